@@ -1,0 +1,1 @@
+"""The CPU target: schedule, emit and load machine code."""

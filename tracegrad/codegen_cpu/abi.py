@@ -1,0 +1,47 @@
+"""The calling convention of compiled code.
+
+    i32 program(ptr context, ptr slots, ptr arena)     one call runs everything
+    i32 kernel(ptr context, ptr arguments, i64 task)   one task of one kernel
+
+Both return a `Status`. `slots` points at each input, constant and output, in that order, all C-contiguous. The slot of
+an output with a run-time size points at words that the program fills: the data's address, then each dimension.
+`arguments` is a kernel's own array of words. The arena is 64-byte aligned and belongs to one call at a time.
+
+The runtime library supplies these by name, so object code holds no process address:
+
+    i32 tg_parallel(ptr context, ptr kernel, ptr arguments, i64 tasks, i64 nanoseconds)
+        Runs each task once and returns the first status that is not OK. `nanoseconds` estimates one thread's time.
+    ptr tg_allocate(ptr context, i64 bytes)    64-byte aligned, or null; freed at the latest when the call ends
+    void tg_free(ptr context, ptr memory)
+    void tg_release(ptr context)               frees what is still allocated; the caller of `program` calls it
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from tracegrad.loops.llvm import I64, PTR, Reg
+
+KERNEL_PARAMETERS = (PTR, PTR, I64)
+PROGRAM_PARAMETERS = (PTR, PTR, PTR)
+
+
+class Status(IntEnum):
+    OK = 0
+    CHECK_FAILED = 1
+    OUT_OF_MEMORY = 2
+    INTERRUPTED = 3
+    HOST_ERROR = 4
+
+
+class Context(IntEnum):
+    """The 64-bit words of the per-call context. The caller zeroes them, then sets the pointers."""
+
+    FAILED_CHECK = 0  # one more than the number of the check that failed first
+    FAILED_VALUE = 1  # the value that it refused
+    INTERRUPT = 2  # points at a word that stops the call, between tasks, once it is not zero
+    HOST_FUNCTIONS = 3  # points at a table of `i32 (ptr context, ptr arguments)`
+    ALLOCATIONS = 4  # belongs to the allocator
+
+    def address(self, context: Reg) -> Reg:
+        return context.offset(self.value, I64)

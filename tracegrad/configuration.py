@@ -1,0 +1,79 @@
+"""Settings: attributes of `tg.config`, with defaults from `TRACEGRAD_<NAME>` in the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+MODES = ("compile", "interpret")
+MAX_THREADS = 256
+
+
+def _available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
+def _parse_threads(value: Any) -> int:
+    if not str(value).isdecimal() or not 1 <= int(value) <= MAX_THREADS:
+        raise ValueError(f"must be a whole number from 1 to {MAX_THREADS}, not {value!r}")
+    return int(value)
+
+
+def parse_mode(value: Any) -> str:
+    if value not in MODES:
+        raise ValueError(f"must be one of {', '.join(map(repr, MODES))}, not {value!r}")
+    return value
+
+
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
+    "threads": (_parse_threads, _available_cores),
+    "mode": (parse_mode, lambda: "compile"),
+}
+# Called after every change, by the parts that keep a setting where native code can read it.
+listeners: list[Callable[[], None]] = []
+
+
+class Config:
+    """The process's settings. Assign to one, or change some for a block: `with tg.config(threads=1): ...`."""
+
+    threads: int
+    mode: str
+
+    def __init__(self) -> None:
+        for name, (_, default) in _SETTINGS.items():
+            variable = f"TRACEGRAD_{name.upper()}"
+            text = os.environ.get(variable, "").strip()
+            self._assign(name, text or default(), label=variable)
+
+    def _assign(self, name: str, value: Any, label: str) -> None:
+        if name not in _SETTINGS:
+            raise AttributeError(f"there is no setting {name!r}; the settings are {', '.join(_SETTINGS)}")
+        try:
+            vars(self)[name] = _SETTINGS[name][0](value)
+        except ValueError as error:
+            raise ValueError(f"{label} {error}") from None
+        for listener in listeners:
+            listener()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._assign(name, value, label=f"config.{name}")
+
+    @contextmanager
+    def __call__(self, **settings: Any) -> Iterator[None]:
+        before = {name: value for name, value in vars(self).items() if name in settings}
+        try:
+            for name, value in settings.items():
+                setattr(self, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"config({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+config = Config()

@@ -1,0 +1,21 @@
+"""Exceptions of our own. Where NumPy would raise, tracegrad raises the same built-in type."""
+
+
+class TracerError(TypeError):
+    """A traced value was used where Python needs a real one, or after its trace had ended."""
+
+
+class UnsupportedError(TypeError):
+    """A function, keyword or dtype that tracegrad cannot trace."""
+
+
+class GradientError(AssertionError):
+    """`verify_grad` found a derivative that disagrees with finite differences."""
+
+
+class DisconnectedInputError(ValueError):
+    """A cost does not depend on a value that its gradient was asked for."""
+
+
+class VerificationError(Exception):
+    """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
