@@ -1,0 +1,1 @@
+"""General matrix products for every shape and stride."""

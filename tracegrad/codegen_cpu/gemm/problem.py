@@ -1,0 +1,34 @@
+"""The description of a matrix product that `i32 tg_gemm_f32(ptr context, ptr problem)` and `tg_gemm_f64` take."""
+
+from __future__ import annotations
+
+from tracegrad.codegen_cpu.pool import Words
+
+WORDS_PER_BATCH_AXIS = 3
+
+
+class Problem(Words):
+    """The 64-bit words of `C = A @ B`. Strides count elements and are arbitrary. C is contiguous and is overwritten.
+
+    The epilogue is null, or
+
+        i32 epilogue(ptr context, ptr arguments, i64 row_start, i64 row_stop, i64 column_start, i64 column_stop)
+
+    It is called once for each finished block of C, on the thread that made the block, and may overwrite it. Rows are
+    numbered `batch * M + row`, and `column_start` is a multiple of 64 bytes. A status other than OK ends the product.
+    """
+
+    M = 0
+    N = 1
+    K = 2
+    A = 3
+    A_ROW = 4
+    A_COLUMN = 5
+    B = 6
+    B_ROW = 7
+    B_COLUMN = 8
+    C = 9
+    EPILOGUE = 10
+    EPILOGUE_ARGUMENTS = 11
+    BATCH_RANK = 12
+    BATCHES = 13  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride

@@ -1,0 +1,67 @@
+"""The runtime library that compiled programs call. Each part is compiled and loaded once a process, on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from tracegrad import configuration
+from tracegrad.codegen_cpu import allocator, pool
+from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
+from tracegrad.loops.llvm import F32, F64, Module
+
+_CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release")
+_GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
+
+
+def address(name: str, machine: Machine) -> int:
+    """The address of a runtime symbol, valid until the process ends."""
+    with lock:
+        if name in _CORE_SYMBOLS:
+            return _core()[name]
+        if name in _GEMM_ELEMENTS:
+            return _gemm(name, machine)[name]
+    raise KeyError(f"the runtime library has no symbol {name!r}")
+
+
+def imports(module: Module, machine: Machine) -> dict[str, int]:
+    """The addresses of the runtime symbols that `module` uses."""
+    return {name: address(name, machine) for name in module.imports if name.startswith("tg_")}
+
+
+def _load_for_good(code: bytes, exports: Iterable[str], imported: Mapping[str, int] | None = None) -> Library:
+    library = Library(code, exports, imported)
+    # Workers and daemon threads may still be running this code while the interpreter clears its modules.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
+
+
+@cache
+def _core() -> Library:
+    module = host().module()
+    pool.define(module)
+    allocator.define(module)
+    library = _load_for_good(host().object_code(module), (*_CORE_SYMBOLS, pool.STATE))
+    state = (ctypes.c_int64 * (pool.STATE_BYTES // 8)).from_address(library[pool.STATE])
+
+    def follow_config() -> None:
+        state[pool.Pool.THREADS] = configuration.config.threads
+
+    def forget_workers() -> None:
+        ctypes.memset(state, 0, pool.STATE_BYTES)
+        follow_config()
+
+    configuration.listeners.append(follow_config)
+    os.register_at_fork(after_in_child=forget_workers)
+    follow_config()
+    return library
+
+
+@cache
+def _gemm(name: str, machine: Machine) -> Library:
+    from tracegrad.codegen_cpu import gemm
+
+    module = gemm.generate(name, _GEMM_ELEMENTS[name], machine)
+    return _load_for_good(machine.object_code(module), (name,), imports(module, machine))
