@@ -33,6 +33,9 @@ class Ty:
     def vector(self, lanes: int) -> Ty:
         return ty(self.kind, self.bits, lanes)
 
+    def of_kind(self, kind: Kind) -> Ty:
+        return ty(kind, self.bits, self.lanes)
+
     @property
     def scalar(self) -> Ty:
         return ty(self.kind, self.bits, 1)
@@ -110,6 +113,10 @@ class Reg:
     def __bool__(self) -> bool:
         raise TypeError("a register has no value while code is written; use `with fn.when(...)`")
 
+    @property
+    def is_constant(self) -> bool:
+        return self.text[0] != "%"
+
     __add__, __radd__ = _operator("+"), _operator("+", True)
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
     __mul__, __rmul__ = _operator("*"), _operator("*", True)
@@ -161,7 +168,7 @@ class Reg:
         if self.ty.lanes != 1:
             raise TypeError(f"cannot spread {self.ty} across {lanes} lanes")
         wide = self.ty.vector(lanes)
-        if self.text[0] != "%":
+        if self.is_constant:
             return Reg(self.fn, wide, f"splat ({self})")
         first = self.fn.emit(wide, f"insertelement {wide.text} poison, {self}, i64 0")
         return self.fn.emit(wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer")

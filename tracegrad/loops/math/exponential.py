@@ -1,0 +1,111 @@
+"""Exponentials, and the hyperbolic functions that are made of them."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from tracegrad.loops.llvm import Reg
+from tracegrad.loops.math.coefficients import EXPM1, SINH
+from tracegrad.loops.math.floats import (
+    absolute,
+    at_least,
+    at_most,
+    copysign,
+    format_of,
+    mad,
+    nearest_integer,
+    odd_series,
+    pieces,
+    polynomial,
+    power_of_two,
+    scale,
+    select,
+)
+
+LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+# The first piece is short, so that its product with any exponent is exact.
+LN2_PIECES = {32: pieces(LN2, 15, 24), 64: pieces(LN2, 41, 53)}
+
+
+def reduce(x: Reg) -> tuple[Reg, Reg]:
+    """An integer n and |r| <= log(2) / 2, with exp(x) = 2 ** n * exp(r)."""
+    high, low = LN2_PIECES[x.ty.bits]
+    n = nearest_integer(x, 1 / math.log(2))
+    return n, mad(n, -low, mad(n, -high, x))
+
+
+def exp_reduced(r: Reg) -> Reg:
+    return polynomial(r, (1, 1, *EXPM1[r.ty.bits]))
+
+
+def expm1_reduced(r: Reg) -> Reg:
+    return mad(polynomial(r, EXPM1[r.ty.bits]) * r, r, r)
+
+
+def limit_overflow(x: Reg, unit: float = math.log(2)) -> Reg:
+    """Caps x where 2 ** (x / unit) is infinite, even after halving."""
+    return at_most(x, (format_of(x).bias + 3) * unit)
+
+
+def limit_underflow(x: Reg, unit: float = math.log(2)) -> Reg:
+    """Caps x so far below underflow that `scale` gives zero without the processor's slow path for subnormals."""
+    return at_least(x, -2 * format_of(x).bias * unit)
+
+
+def exp(x: Reg) -> Reg:
+    return exp_nonpositive(limit_overflow(x))
+
+
+def exp_nonpositive(x: Reg) -> Reg:
+    n, r = reduce(limit_underflow(x))
+    return scale(exp_reduced(r), n)
+
+
+def exp2(x: Reg) -> Reg:
+    x = limit_underflow(limit_overflow(x, unit=1), unit=1)
+    n = nearest_integer(x, 1)
+    return scale(exp_reduced((x - n) * math.log(2)), n)
+
+
+def expm1(x: Reg) -> Reg:
+    form = format_of(x)
+    n, r = reduce(at_least(at_most(x, (form.bias + 1.25) * math.log(2)), -40))
+    # Work on half the result, since 2 ** n overflows a little before the result does.
+    half = power_of_two(n - 1)
+    result = mad(half, expm1_reduced(r), half - 0.5) * 2
+    return select(absolute(x) < 2.0**-60, x, result)
+
+
+def expm1_saturating(x: Reg) -> Reg:
+    """expm1 for |x| < 80, for callers whose dependence on it fades like exp(-|x|): one piece of log(2) will do."""
+    n = nearest_integer(x, 1 / math.log(2))
+    power = power_of_two(n)
+    return mad(power, expm1_reduced(mad(n, -math.log(2), x)), power - 1)
+
+
+def sigmoid(x: Reg) -> Reg:
+    small = exp_nonpositive(-absolute(x))
+    return select(x < 0, small, 1) / (1 + small)
+
+
+def tanh(x: Reg) -> Reg:
+    a = at_most(absolute(x), 20)
+    grown = expm1_saturating(a + a)
+    return copysign(grown / (grown + 2), x)
+
+
+def _half_exp(a: Reg) -> Reg:
+    n, r = reduce(limit_overflow(a))
+    return scale(exp_reduced(r), n - 1)
+
+
+def cosh(x: Reg) -> Reg:
+    half = _half_exp(absolute(x))
+    return half + 0.25 / half
+
+
+def sinh(x: Reg) -> Reg:
+    a = absolute(x)
+    half = _half_exp(a)
+    return copysign(select(a < 1, odd_series(a, a * a, SINH[x.ty.bits]), half - 0.25 / half), x)
