@@ -21,8 +21,8 @@ def remez(target, weight, low, high, terms):
     values, weights = [target(x) for x in grid], [abs(weight(x)) for x in grid]
     nodes = [round((i + 0.4) * size / (terms + 1)) for i in range(terms + 1)]
     for _ in range(40):
-        rows = [[grid[i] ** k for k in range(terms)] + [(-1) ** j / weights[i]] for j, i in enumerate(nodes)]
-        *fit, level = mp.lu_solve(rows, [values[i] for i in nodes])
+        system = [[grid[i] ** k for k in range(terms)] + [(-1) ** j / weights[i]] for j, i in enumerate(nodes)]
+        *fit, level = mp.lu_solve(system, [values[i] for i in nodes])
         errors = [w * (mp.polyval(fit[::-1], x) - y) for x, y, w in zip(grid, values, weights, strict=True)]
         sizes = [abs(error) for error in errors]
         if max(sizes) < 1.01 * abs(level):
@@ -58,7 +58,7 @@ LOG_TAIL = (lambda z: (LOG_RATIO[0](z) - mp.mpf(1) / 12) / z, lambda z: z * z)
 
 # Name: what P is, (P, weight), and for each float width the interval and the number of terms.
 FITS = {
-    "EXPM1": ("expm1(r) = r + r^2 P(r)", tangent(mp.expm1), {32: (-0.347, 0.347, 5), 64: (-0.347, 0.347, 11)}),
+    "EXPM1": ("expm1(r) = r + r^2 P(r)", tangent(mp.expm1), {32: (-0.347, 0.347, 5), 64: (-0.347, 0.347, 10)}),
     "LOG1P": ("log1p(f) = f + f^2 P(f)", tangent(mp.log1p), {32: (-0.25, 0.5, 8)}),
     "LOG_RATIO": ("log((2 + s) / (2 - s)) = s + s^3 P(s^2)", LOG_RATIO, {64: (0, 0.16, 7)}),
     "LOG_RATIO_TAIL": ("log((2 + s) / (2 - s)) = s + s^3 / 12 + s^5 P(s^2)", LOG_TAIL, {64: (0, 0.16, 8)}),
@@ -66,14 +66,25 @@ FITS = {
     "COS": ("cos(r) = 1 + r^2 P(r^2)", COS, {32: (0, 0.64, 4), 64: (0, 0.62, 7)}),
     "ARCSIN": ("arcsin(x) = x + x^3 P(x^2)", odd(mp.asin), {32: (0, 0.25, 5), 64: (0, 0.25, 12)}),
     "ARCTAN": ("arctan(x) = x + x^3 P(x^2)", odd(mp.atan), {32: (0, 1, 8), 64: (0, 1, 20)}),
-    "SINH": ("sinh(x) = x + x^3 P(x^2)", odd(mp.sinh), {32: (0, 1, 4), 64: (0, 1, 7)}),
-    "ERF": ("-log(erfc(a)) = a + a P(a)", ERF, {32: (0, 4, 9), 64: (0, 6, 22)}),
+    "SINH": ("sinh(x) = x + x^3 P(x^2)", odd(mp.sinh), {32: (0, 1, 3), 64: (0, 1, 7)}),
+    "ERF": ("-log(erfc(a)) = a + a P(a)", ERF, {32: (0, 4, 9), 64: (0, 6, 24)}),
     "ERFC": (
         "(1 + 2 a) exp(a^2) erfc(a) = 1 + u P(u - 1/2), where u = a / (a + 3)",
         ERFC,
-        {32: (-0.5, 0.28, 9), 64: (-0.5, 0.404, 22)},
+        {32: (-0.5, 0.28, 10), 64: (-0.5, 0.404, 23)},
     ),
 }
+
+
+def two_over_pi():
+    """Enough words for a 192-bit window at the largest float64."""
+    with mp.workprec(1400):
+        words = [f"0x{int(mp.ldexp(2 / mp.pi, 64 * i)) % 2**64:016X}" for i in range(20)]
+    return ["", "# 2 / pi in base 2^64, from its integer part on", "TWO_OVER_PI = (", *rows(words, 4), ")"]
+
+
+def rows(numbers, indent):
+    return [" " * indent + ", ".join(numbers[i : i + 4]) + "," for i in range(0, len(numbers), 4)]
 
 
 def main():
@@ -85,10 +96,10 @@ def main():
             fit, error = remez(*functions, low, high, terms)
             numbers = [str(np.dtype(f"float{bits}").type(float(c))) for c in fit]
             lines.append(f"    {bits}: (  # on [{low}, {high}], with an error of {float(error):.1e}")
-            lines += ["        " + ", ".join(numbers[i : i + 4]) + "," for i in range(0, terms, 4)]
+            lines += rows(numbers, 8)
             lines.append("    ),")
         lines.append("}")
-    TARGET.write_text("\n".join(lines) + "\n")
+    TARGET.write_text("\n".join(lines + two_over_pi()) + "\n")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracegrad.loops.conversions import FLOAT32, convert, is_half, register_type
 from tracegrad.loops.llvm import Function, Reg
-from tracegrad.loops.math import division, exponential, floats, logarithm
+from tracegrad.loops.math import division, exponential, floats, gaussian, logarithm, powers, trigonometric
 from tracegrad.loops.math.floats import select
 
 __all__ = ["apply", "constant", "convert", "register_type"]
@@ -155,6 +155,18 @@ _FLOAT: Rules = {
     "arcsinh": logarithm.arcsinh,
     "arccosh": logarithm.arccosh,
     "arctanh": logarithm.arctanh,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "arcsin": trigonometric.arcsin,
+    "arccos": trigonometric.arccos,
+    "arctan": trigonometric.arctan,
+    "arctan2": trigonometric.arctan2,
+    "power": powers.power,
+    "cbrt": powers.cbrt,
+    "hypot": powers.hypot,
+    "erf": gaussian.erf,
+    "erfc": gaussian.erfc,
 }
 _RULES = {"bool": _BOOL, "uint": _UNSIGNED, "int": _SIGNED, "float": _FLOAT}
 _HALF_SIGN_RULES: Rules = {

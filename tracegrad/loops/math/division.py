@@ -58,11 +58,11 @@ def fmod(x: Reg, y: Reg) -> Reg:
         exact_bits = exact_bits // 2 - 2
     rest = select(rest < 0, rest + b, rest)  # the division rounded up to an integer
     hard = (quotient >= 2.0**exact_bits) & (a < math.inf) & (b > 0)
-    [rest] = rare.patch([rest], hard, long_division, [a, b])
+    [rest] = rare.patch([rest], hard, _long_division, [a, b])
     return select(a < b, x, copysign(rest, x))
 
 
-def long_division(a: Reg, b: Reg) -> list[Reg]:
+def _long_division(a: Reg, b: Reg) -> list[Reg]:
     """The exact remainder of positive float64 scalars, from their integer significands."""
     fn = a.fn
     (dividend, a_exponent), (divisor, b_exponent) = _integer_parts(a), _integer_parts(b)

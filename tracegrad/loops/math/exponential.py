@@ -16,6 +16,7 @@ from tracegrad.loops.math.floats import (
     mad,
     nearest_integer,
     odd_series,
+    ordered_two_sum,
     pieces,
     polynomial,
     power_of_two,
@@ -60,6 +61,16 @@ def exp(x: Reg) -> Reg:
 def exp_nonpositive(x: Reg) -> Reg:
     n, r = reduce(limit_underflow(x))
     return scale(exp_reduced(r), n)
+
+
+def exp_extended(high: Reg, low: Reg) -> tuple[Reg, Reg]:
+    """m and n with exp(high + low) = m * 2 ** n. m is almost correctly rounded, so exact powers come out exact."""
+    high = limit_underflow(high)
+    ln2_high, ln2_low = LN2_PIECES[high.ty.bits]
+    n = nearest_integer(high, 1 / math.log(2))
+    r, r_low = ordered_two_sum(mad(n, -ln2_high, high), mad(n, -ln2_low, low))
+    head, head_low = ordered_two_sum(1, r)
+    return head + mad(r * r, polynomial(r, EXPM1[r.ty.bits]), mad(r_low, head, head_low)), n
 
 
 def exp2(x: Reg) -> Reg:

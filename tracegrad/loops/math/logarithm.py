@@ -42,14 +42,14 @@ def _log1p_reduced(f: Reg) -> Reg:
     return mad(s, mad(square, polynomial(square, LOG_RATIO[64]), f * -0.5), f)
 
 
-def _assemble(f: Reg, k: Reg) -> Reg:
+def assemble(f: Reg, k: Reg) -> Reg:
     """log((1 + f) * 2 ** k)."""
     return mad(k, math.log(2), _log1p_reduced(f))
 
 
 def log(x: Reg) -> Reg:
     m, k = decompose(x)
-    return _assemble(m - 1, k)
+    return assemble(m - 1, k)
 
 
 def log2(x: Reg) -> Reg:
@@ -92,7 +92,7 @@ def log_extended(m: Reg, k: Reg) -> tuple[Reg, Reg]:
 
 def log1p(x: Reg) -> Reg:
     m, k = decompose(1 + x)
-    return copysign(_assemble(select(k == 0, x, m - 1), k), x)
+    return copysign(assemble(select(k == 0, x, m - 1), k), x)
 
 
 def softplus(x: Reg) -> Reg:
@@ -138,4 +138,4 @@ def arctanh(x: Reg) -> Reg:
     a = absolute(x)
     twice = a + a
     ratio = mad(twice, a / (1 - a), twice)  # 2a / (1 - a), with an exact leading term
-    return copysign(_log1p_or_log_twice(ratio, a >= 1, ratio) * 0.5, x)
+    return select(a > 1, math.nan, copysign(_log1p_or_log_twice(ratio, a == 1, ratio) * 0.5, x))

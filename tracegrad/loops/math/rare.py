@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tracegrad.loops.llvm import F64, I64, PTR, VOID, Module, Reg
+from tracegrad.loops.llvm import F64, I64, PTR, VOID, Module, Operand, Reg
 
 # Takes float64 scalars and gives at most as many. It must be harmless on any values.
 Routine: TypeAlias = Callable[..., Sequence[Reg]]
 
 
-def patch(results: Sequence[Reg], rare: Reg, routine: Routine, operands: Sequence[Reg]) -> list[Reg]:
+def patch(results: Sequence[Reg], rare: Reg, routine: Routine, operands: Sequence[Operand]) -> list[Reg]:
     """`results`, with `routine(*operands)` in their place in the lanes that are `rare`."""
     fn, lanes = rare.fn, rare.ty.lanes
     wide = F64.vector(lanes)
     variables = [fn.variable(result.ty, result) for result in results]
     with fn.when(rare.any(), unlikely=True):
         buffers = [fn.stack(F64, lanes, align=8) for _ in operands]
-        for operand, buffer in zip(operands, buffers, strict=True):
+        for operand, buffer in zip(fn.unify(*operands), buffers, strict=True):
             fn.store(operand.to(wide), buffer)
         fn.call(_in_place_loop(fn.module, routine, len(buffers)), VOID, fn.const(I64, lanes), *buffers)
         for variable, result, buffer in zip(variables, results, buffers, strict=False):
@@ -28,7 +28,7 @@ def patch(results: Sequence[Reg], rare: Reg, routine: Routine, operands: Sequenc
 
 def _in_place_loop(module: Module, routine: Routine, arity: int) -> str:
     """Names a function that takes a length and buffers of operands, and overwrites them with results."""
-    name = f"math.{routine.__name__}"
+    name = f"math.{routine.__name__.lstrip('_')}"
     if not module.defines(name):
         with module.function(name, VOID, [I64, *[PTR] * arity]) as fn:
             length, *buffers = fn.args
