@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, pool
+from tracegrad.codegen_cpu import allocator, gemm, pool
+from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, Module
 
-_CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release")
+_CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 _GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
 
 
@@ -43,7 +44,7 @@ def _core() -> Library:
     module = host().module()
     pool.define(module)
     allocator.define(module)
-    library = _load_for_good(host().object_code(module), (*_CORE_SYMBOLS, pool.STATE))
+    library = _load_for_good(host().object_code(module), _CORE_SYMBOLS)
     state = (ctypes.c_int64 * (pool.STATE_BYTES // 8)).from_address(library[pool.STATE])
 
     def follow_config() -> None:
@@ -61,7 +62,8 @@ def _core() -> Library:
 
 @cache
 def _gemm(name: str, machine: Machine) -> Library:
-    from tracegrad.codegen_cpu import gemm
-
     module = gemm.generate(name, _GEMM_ELEMENTS[name], machine)
-    return _load_for_good(machine.object_code(module), (name,), imports(module, machine))
+    library = _load_for_good(machine.object_code(module), (name, workspace.SET_UP), imports(module, machine))
+    if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[workspace.SET_UP])():
+        raise OSError(error, f"cannot make thread-local storage for {name}: {os.strerror(error)}")
+    return library

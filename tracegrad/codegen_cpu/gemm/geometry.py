@@ -1,0 +1,98 @@
+"""The sizes of tiles and blocks for one element type on one machine, and the strided matrices that they are cut from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.loops.llvm import I32, I64, PTR, Reg, Ty
+
+LINE_BYTES = 64
+TILE_ROWS = 6  # few enough to be read in place: each takes an address register and, at worst, one way of L1
+SHORT_TILE_ROWS = 4
+BLOCK_ROWS = 8 * TILE_ROWS
+BLOCK_DEPTH = 512  # this fixes the order of summation, so it must not depend on the threads or the caches
+MATRIX_PARAMETERS = (PTR, I64, I64)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    element: Ty
+    machine: Machine
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.element.bytes
+
+    @property
+    def vector(self) -> Ty:
+        return self.element.vector(self.lanes)
+
+    @property
+    def line(self) -> int:
+        """The elements in a cache line."""
+        return LINE_BYTES // self.element.bytes
+
+    @property
+    def panel_vectors(self) -> int:
+        """The width of a full tile, whose sums take three quarters of the registers."""
+        return self.machine.vector_registers // 8
+
+    @property
+    def panel_columns(self) -> int:
+        return self.panel_vectors * self.lanes
+
+    @property
+    def packed_b_elements(self) -> int:
+        """How much of B a thread keeps packed: about half of its L2 cache."""
+        return min(max(_l2_bytes() // 2, 256 << 10), 1 << 20) // self.element.bytes
+
+    def mask(self, count: Reg) -> Reg:
+        """Selects the first `count` lanes."""
+        return count.fn.constants(I32, range(self.lanes)) < count.to(I32)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An address with the strides, in elements, from one row and from one column to the next."""
+
+    element: Ty
+    address: Reg
+    row_stride: Reg
+    column_stride: Reg
+
+    @property
+    def arguments(self) -> tuple[Reg, Reg, Reg]:
+        return self.address, self.row_stride, self.column_stride
+
+    @property
+    def transposed(self) -> Matrix:
+        return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
+
+    def from_row(self, row: Reg | int) -> Matrix:
+        return replace(self, address=self.address.offset(row * self.row_stride, self.element))
+
+    def from_column(self, column: Reg | int) -> Matrix:
+        return replace(self, address=self.address.offset(column * self.column_stride, self.element))
+
+    def unless(self, condition: Reg, other: Matrix) -> Matrix:
+        pairs = zip(other.arguments, self.arguments, strict=True)
+        return Matrix(self.element, *(condition.fn.select(condition, *pair) for pair in pairs))
+
+
+def divide_up(count: Reg, size: Reg | int) -> Reg:
+    return (count + (size - 1)) // size
+
+
+def round_up(count: Reg, size: Reg | int) -> Reg:
+    return divide_up(count, size) * size
+
+
+@cache
+def _l2_bytes() -> int:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return 512 << 10

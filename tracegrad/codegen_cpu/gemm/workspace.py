@@ -1,0 +1,55 @@
+"""Each thread's memory for packed operands. It is made on first use and freed when the thread ends."""
+
+from __future__ import annotations
+
+import mmap
+
+from tracegrad.codegen_cpu.pool import Words
+from tracegrad.loops.llvm import I32, I64, PTR, VOID, Module
+
+BYTES = 2 << 20  # one huge page, which spreads evenly over the sets of a physically indexed cache
+SET_UP = "set_up_workspaces"
+
+
+class Workspace(Words):
+    NEXT = 0
+    # Which block of B is packed here.
+    PRODUCT = 1
+    B_SOURCE = 2
+    FIRST_COLUMN = 3
+    PACKED_A = 8
+    RAGGED_C = (384 << 10) // 8
+    PACKED_B = (512 << 10) // 8
+
+
+def define(module: Module) -> None:
+    """A thread keeps a stack of workspaces, because products nest: a split one does, and so may an epilogue."""
+    module.zeroed_data("workspace_key", 8)
+
+    with module.function("free_workspaces", VOID, (PTR,)) as fn:
+        (workspace,) = fn.args
+        with fn.when(workspace != 0):
+            fn.call("free_workspaces", VOID, Workspace.NEXT.load(workspace, PTR))
+            fn.call("free", VOID, workspace)
+
+    with module.function(SET_UP, I32, (), export=True) as fn:
+        fn.ret(fn.call("pthread_key_create", I32, fn.symbol("workspace_key"), fn.symbol("free_workspaces")))
+
+    with module.function("borrow_workspace", PTR, ()) as fn:  # null if memory has run out
+        key, size = fn.load(I64, fn.symbol("workspace_key")), fn.const(I64, BYTES)
+        kept = fn.call("pthread_getspecific", PTR, key)
+        with fn.when(kept != 0):
+            fn.call("pthread_setspecific", I32, key, Workspace.NEXT.load(kept, PTR))
+            fn.ret(kept)
+        fresh = fn.call("aligned_alloc", PTR, size, size)
+        with fn.when(fresh != 0):
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                fn.call("madvise", I32, fresh, size, fn.const(I32, mmap.MADV_HUGEPAGE))
+            Workspace.PRODUCT.store(fresh, 0)
+        fn.ret(fresh)
+
+    with module.function("return_workspace", VOID, (PTR,)) as fn:
+        (workspace,) = fn.args
+        key = fn.load(I64, fn.symbol("workspace_key"))
+        Workspace.NEXT.store(workspace, fn.call("pthread_getspecific", PTR, key))
+        fn.call("pthread_setspecific", I32, key, workspace)
