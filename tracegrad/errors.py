@@ -19,3 +19,14 @@ class DisconnectedInputError(ValueError):
 
 class VerificationError(Exception):
     """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
+
+
+def locate(error: Exception, where: str) -> Exception:
+    """Adds the user's file and line to an error's message, once."""
+    if not getattr(error, "_located", False):
+        error._located = True  # type: ignore[attr-defined]
+        if error.args == (str(error),):
+            error.args = (f"{error} (at {where})",)
+        else:
+            error.add_note(f"at {where}")
+    return error

@@ -1,0 +1,30 @@
+"""A whole graph as one native function: what it is made of, and what its caller must know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracegrad.ir import Node, Type
+from tracegrad.loops.llvm import Module
+
+ENTRY_SYMBOL = "program"
+
+
+@dataclass(frozen=True)
+class Program:
+    """`module` exports `ENTRY_SYMBOL`, with the convention in `abi`. Every output is fresh memory, written whole.
+
+    A run-time size in an input's type is one of the inputs before it. The arguments of host function `i` are, for each
+    operand of `host_calls[i]`, its address and then its dimensions; and then the address of each result.
+    """
+
+    module: Module
+    inputs: list[Type]
+    constants: list[np.ndarray]
+    outputs: list[Type]
+    arena_bytes: int
+    nanoseconds: int  # an estimate, for one thread
+    checks: list[Node]  # the `ops.check` nodes, by the number that a failure records
+    host_calls: list[Node]

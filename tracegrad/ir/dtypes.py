@@ -1,0 +1,71 @@
+"""The element types of the IR. They are NumPy's own dtype objects, in native byte order."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tracegrad.errors import UnsupportedError
+
+DType: TypeAlias = np.dtype[Any]
+# Code asks for a dtype's kind and never lists dtypes, so a "complex" kind can join these.
+Kind: TypeAlias = Literal["bool", "int", "uint", "float"]
+
+BOOL, INT64, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+
+_KINDS: dict[str, Kind] = {
+    "bool": "bool",
+    **{f"int{bits}": "int" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": "uint" for bits in (8, 16, 32, 64)},
+    **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
+}
+
+
+@cache
+def _canonical(dtype: DType) -> DType:
+    # bfloat16 is known by name, so that ml_dtypes is imported only by those who use it.
+    if dtype.name not in _KINDS:
+        raise UnsupportedError(
+            f"dtype {dtype} is not supported; use bool, an integer type, float16, bfloat16, float32 or float64"
+        )
+    return np.dtype(dtype.name)
+
+
+def canonical(dtype: Any) -> DType:
+    """The IR's dtype for anything that `np.dtype` accepts, or an `UnsupportedError`."""
+    return _canonical(np.dtype(dtype))
+
+
+@cache
+def kind(dtype: DType) -> Kind:
+    return _KINDS[dtype.name]
+
+
+def is_float(dtype: DType) -> bool:
+    return kind(dtype) == "float"
+
+
+def is_integer(dtype: DType) -> bool:
+    return kind(dtype) in ("int", "uint")
+
+
+def is_differentiable(dtype: DType) -> bool:
+    return is_float(dtype)
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype that sums and products of `dtype` are carried in: half precision is widened."""
+    return FLOAT32 if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def bounds(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value."""
+    if is_integer(dtype):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-np.inf, np.inf) if is_float(dtype) else (False, True)
+
+
+def short_name(dtype: DType) -> str:
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")

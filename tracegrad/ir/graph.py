@@ -1,0 +1,197 @@
+"""Types, values, nodes and graphs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tracegrad.ir.dtypes import DType
+
+# A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
+Dim: TypeAlias = "int | Value"
+Shape: TypeAlias = tuple[Dim, ...]
+Params: TypeAlias = Mapping[str, Any]
+
+
+class Type(NamedTuple):
+    dtype: DType
+    shape: Shape = ()
+
+    @property
+    def sizes(self) -> list[Value]:
+        """The dimensions that are known only at run time."""
+        return [dim for dim in self.shape if isinstance(dim, Value)]
+
+
+class Origin(NamedTuple):
+    """The user's line that a node came from. `stabilize` is false where formulas must stay as written."""
+
+    file: str
+    line: int
+    stabilize: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+UNKNOWN = Origin("<unknown>", 0)
+
+
+class Effect(IntEnum):
+    """What a node does besides giving results. A node that holds graphs has the strongest effect inside them."""
+
+    PURE = 0
+    MAY_FAIL = 1  # never dropped and never moved past its condition; two equal ones may merge
+    ORDERED = 2  # never dropped, merged, moved or replayed
+
+
+class Value:
+    """An array that is assigned once: a graph's input, a node's output or a `Constant`. Compared by identity."""
+
+    __slots__ = ("__weakref__", "node", "type")
+
+    def __init__(self, type: Type, node: Node | None = None) -> None:
+        self.type, self.node = type, node
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+
+class Constant(Value):
+    """A known array of fixed shape, usable in any graph. When every element is the same, `data` holds just one."""
+
+    __slots__ = ("data",)
+    _uniform: ClassVar[weakref.WeakValueDictionary[tuple[Type, bytes], Constant]] = weakref.WeakValueDictionary()
+
+    def __init__(self, type: Type, data: np.ndarray) -> None:
+        super().__init__(type)
+        self.data = data
+
+    @classmethod
+    def full(cls, type: Type, element: Any) -> Constant:
+        """Equal types and bit patterns give the same object, so that identity finds common subexpressions."""
+        data = np.array(element, type.dtype)
+        key = (type, data.tobytes())
+        return cls._uniform.get(key) or cls._uniform.setdefault(key, cls(type, data))
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Constant:
+        """Keeps `array` itself where it can: nobody may write to it afterwards."""
+        type = Type(array.dtype, array.shape)
+        bits = array.view(f"u{array.itemsize}")
+        if array.size == 0 or (bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all()):
+            return cls.full(type, array.flat[0] if array.size else 0)
+        return cls(type, np.require(array, requirements="CA"))
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.data if self.data.shape == self.shape else np.broadcast_to(self.data, self.shape)  # type: ignore[arg-type]
+
+
+class Op:
+    """What the IR needs to know of an operation. `tracegrad.ops` defines them."""
+
+    name: str
+
+    def result_types(self, inputs: Sequence[Value], params: Params) -> Sequence[Type]:
+        raise NotImplementedError
+
+    def run(self, arrays: Sequence[np.ndarray], params: Params) -> Sequence[np.ndarray]:
+        """The results by NumPy. Run-time sizes in `params` have become ints."""
+        raise NotImplementedError
+
+    def effect(self, params: Params) -> Effect:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    """One operation. A parameter that is a tuple may hold run-time sizes, or closed graphs."""
+
+    __slots__ = ("inputs", "op", "origin", "outputs", "params", "sizes")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], params: Params, origin: Origin) -> None:
+        self.op, self.inputs, self.params, self.origin = op, tuple(inputs), params, origin
+        self.sizes: tuple[Value, ...] = tuple(_held(params, Value)) if params else ()
+        self.outputs = tuple([Value(type, self) for type in op.result_types(inputs, params)])
+
+    @property
+    def uses(self) -> tuple[Value, ...]:
+        return self.inputs + self.sizes
+
+    @property
+    def effect(self) -> Effect:
+        return self.op.effect(self.params)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return list(_held(self.params, Graph))
+
+    def params_with(self, sizes: Mapping[Value, Any]) -> Params:
+        """The parameters, with each run-time size replaced."""
+        if not self.sizes:
+            return self.params
+        return {name: replace_sizes(p, sizes) if type(p) is tuple else p for name, p in self.params.items()}
+
+
+def _held(params: Params, wanted: type) -> Iterator[Any]:
+    return (item for param in params.values() if type(param) is tuple for item in param if isinstance(item, wanted))
+
+
+def replace_sizes(dims: tuple[Any, ...], sizes: Mapping[Value, Any]) -> tuple[Any, ...]:
+    return tuple(as_dim(sizes[dim]) if isinstance(dim, Value) else dim for dim in dims)
+
+
+def as_dim(size: Value | np.ndarray | int) -> Dim:
+    """A size that turns out to be known becomes a plain int."""
+    if isinstance(size, Constant):
+        return int(size.data)
+    return size if isinstance(size, Value) else int(size)
+
+
+class Graph:
+    """A closed function: nodes in the order they run, using only inputs, constants and earlier results."""
+
+    __slots__ = ("inputs", "nodes", "outputs")
+
+    def __init__(self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value]) -> None:
+        self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
+
+    @property
+    def effect(self) -> Effect:
+        return max((node.effect for node in self.nodes), default=Effect.PURE)
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, each listed once."""
+        users: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.uses):
+                users.setdefault(value, []).append(node)
+        return users
+
+    def pruned(self, keep_effects: bool = True) -> Graph:
+        """This graph without its dead code."""
+        live, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs) or (keep_effects and node.effect):
+                kept.append(node)
+                live.update(node.uses)
+        return Graph(self.inputs, reversed(kept), self.outputs)
+
+    def __str__(self) -> str:
+        from tracegrad.ir.printer import format_graph
+
+        return format_graph(self)
+
+    __repr__ = __str__

@@ -1,0 +1,99 @@
+"""The primitives, by family, and the builder that their rules are written in."""
+
+# ruff: noqa: F401
+from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes
+from tracegrad.ops.control import Control, Linearized, cond
+from tracegrad.ops.effects import ManyResults, check, host_call
+from tracegrad.ops.elementwise import (
+    Elementwise,
+    absolute,
+    add,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    ceil,
+    convert,
+    copysign,
+    divide,
+    equal,
+    floor,
+    floor_divide,
+    fmod,
+    invert,
+    isnan,
+    left_shift,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    nextafter,
+    not_equal,
+    remainder,
+    right_shift,
+    rint,
+    select,
+    sign,
+    signbit,
+    subtract,
+    trunc,
+)
+from tracegrad.ops.index_maps import (
+    broadcast,
+    concatenate,
+    element_count,
+    iota,
+    join,
+    pad,
+    reshape,
+    slice,
+    slice_axis,
+    transpose,
+)
+from tracegrad.ops.indexing import gather, scatter_add
+from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
+from tracegrad.ops.primitive import PRIMITIVES, Linear, Primitive
+from tracegrad.ops.products import dot, swap_last
+from tracegrad.ops.reduction import (
+    Reduction,
+    Running,
+    cumprod,
+    cumsum,
+    recurrence,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+)
+from tracegrad.ops.stable import log1mexp, log_softmax, logaddexp, logsumexp, sigmoid, softmax, softplus
+from tracegrad.ops.transcendental import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cbrt,
+    cos,
+    cosh,
+    erf,
+    erfc,
+    exp,
+    exp2,
+    expm1,
+    hypot,
+    integer_power,
+    log,
+    log1p,
+    log2,
+    log10,
+    power,
+    sech_squared,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+)

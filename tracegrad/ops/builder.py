@@ -1,0 +1,219 @@
+"""Builds graphs. `Expr` is a value with operators and broadcasting, the language that rules are written in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad.ir import UNKNOWN, Constant, Dim, Graph, Node, Op, Origin, Shape, Type, Value
+from tracegrad.ir.dtypes import INT64, DType
+from tracegrad.ir.graph import Params, as_dim, replace_sizes
+from tracegrad.ops.primitive import PRIMITIVES
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
+    if swapped:
+        return lambda self, other: PRIMITIVES[name](other, self)
+    return lambda self, other: PRIMITIVES[name](self, other)
+
+
+class Expr:
+    """A value in a builder. Operands broadcast as in NumPy but must share a dtype, which Python numbers take on.
+
+    `==` is not overloaded: use `ops.equal`, or compare `.value` by identity.
+    """
+
+    __slots__ = ("builder", "value")
+    __array_ufunc__ = None
+
+    def __init__(self, builder: Builder, value: Value) -> None:
+        self.builder, self.value = builder, value
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.value.type.shape)
+
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __and__, __or__, __xor__ = _binary("bitwise_and"), _binary("bitwise_or"), _binary("bitwise_xor")
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+
+    def __neg__(self) -> Expr:
+        return PRIMITIVES["negative"](self)
+
+    def __invert__(self) -> Expr:
+        return PRIMITIVES["invert"](self)
+
+    def __abs__(self) -> Expr:
+        return PRIMITIVES["absolute"](self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an Expr has no truth value")
+
+    def astype(self, dtype: DType) -> Expr:
+        return self if dtype == self.dtype else PRIMITIVES["convert"](self, dtype=dtype)
+
+    def full_like(self, element: Any) -> Expr:
+        return self.builder.full(self.shape, element, self.dtype)
+
+    def reshape(self, shape: Iterable[Dim]) -> Expr:
+        shape = tuple(shape)
+        return self if shape == self.shape else PRIMITIVES["reshape"](self, shape=shape)
+
+    def transpose(self, order: Iterable[int]) -> Expr:
+        order = tuple(order)
+        return self if order == tuple(range(self.ndim)) else PRIMITIVES["transpose"](self, order=order)
+
+    def expand(self, shape: Shape, axes: Iterable[int]) -> Expr:
+        """Repeats this value along `axes` of `shape`: the inverse, in shape, of a reduction over them."""
+        axes = tuple(axes)
+        if not axes:
+            return self
+        if isinstance(self.value, Constant) and self.value.data.ndim == 0:
+            return self.builder.full(shape, self.value.data, self.dtype)
+        return PRIMITIVES["broadcast"](self, shape=shape, axes=axes)
+
+    def broadcast_to(self, shape: Shape) -> Expr:
+        if shape == self.shape:
+            return self
+        lead = len(shape) - self.ndim
+        repeated = [axis for axis in range(len(shape)) if axis < lead or self.shape[axis - lead] != shape[axis]]
+        if lead < 0 or any(axis >= lead and self.shape[axis - lead] != 1 for axis in repeated):
+            raise ValueError(f"cannot broadcast shape {self.shape} to {shape}")
+        return self.reshape(dim for axis, dim in enumerate(shape) if axis not in repeated).expand(shape, repeated)
+
+    def sum(self, axes: Iterable[int]) -> Expr:
+        axes = tuple(axes)
+        return PRIMITIVES["sum"](self, axes=axes) if axes else self
+
+    # Matching, for rewrite rules
+
+    def made_by(self, op: Op) -> list[Expr] | None:
+        """The operands, if this is a result of `op`."""
+        node = self.value.node
+        return [Expr(self.builder, value) for value in node.inputs] if node and node.op is op else None
+
+    @property
+    def params(self) -> Params:
+        """The parameters of the node that made this."""
+        return self.value.node.params if self.value.node else {}
+
+    @property
+    def uniform(self) -> np.generic | None:
+        """The one value of all elements, if it is known."""
+        value = self.value
+        if value.node and value.node.op.name == "broadcast":
+            value = value.node.inputs[0]
+        return value.data[()] if isinstance(value, Constant) and value.data.ndim == 0 else None
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = dim
+            elif dim != 1 and dim != result[axis]:
+                raise ValueError(f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}")
+    return tuple(result)
+
+
+class Builder:
+    """A graph under construction. New nodes are marked with the current `origin`."""
+
+    def __init__(self, origin: Origin = UNKNOWN) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.origin = origin
+
+    def input(self, type: Type) -> Expr:
+        self.inputs.append(Value(type))
+        return Expr(self, self.inputs[-1])
+
+    def constant(self, array: np.ndarray) -> Expr:
+        """`array` is kept, and must not change afterwards."""
+        return Expr(self, Constant.of(array))
+
+    def full(self, shape: Shape, element: Any, dtype: DType) -> Expr:
+        if not any(isinstance(dim, Value) for dim in shape):
+            return Expr(self, Constant.full(Type(dtype, shape), element))
+        return PRIMITIVES["broadcast"](self.full((), element, dtype), shape=shape, axes=tuple(range(len(shape))))
+
+    def iota(self, length: Dim) -> Expr:
+        """0, 1, 2... as int64."""
+        return self.apply(PRIMITIVES["iota"], (), {"shape": (length,)})[0]
+
+    def size(self, dim: Dim) -> Expr:
+        """A dimension as an int64 scalar."""
+        return Expr(self, dim) if isinstance(dim, Value) else self.full((), dim, INT64)
+
+    def dim(self, formula: Callable[..., Any], *dims: Dim) -> Dim:
+        """Arithmetic on dimensions, which stays in Python when all of them are fixed."""
+        if not any(isinstance(dim, Value) for dim in dims):
+            return formula(*dims)
+        return as_dim(formula(*map(self.size, dims)).value)
+
+    def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
+        """Every node is made here, so that a subclass can rewrite a graph as it grows."""
+        node = Node(op, inputs, params, self.origin)
+        self.nodes.append(node)
+        return node.outputs
+
+    def apply(self, op: Op, operands: Sequence[Expr], params: Params) -> list[Expr]:
+        return [Expr(self, value) for value in self.emit(op, [operand.value for operand in operands], params)]
+
+    def inline(self, graph: Graph, operands: Sequence[Expr]) -> list[Expr]:
+        copy = Copy(self, zip(graph.inputs, [operand.value for operand in operands], strict=True))
+        origin = self.origin
+        for node in graph.nodes:
+            copy.node(node)
+        self.origin = origin
+        return [copy.expr(value) for value in graph.outputs]
+
+    def inputs_like(self, values: Iterable[Value]) -> list[Expr]:
+        copy = Copy(self)
+        return [copy.input(value) for value in values]
+
+    def finish(self, outputs: Iterable[Expr]) -> Graph:
+        return Graph(self.inputs, self.nodes, [output.value for output in outputs]).pruned()
+
+
+class Copy(dict[Value, Value]):
+    """Copies one graph's nodes into a builder, mapping each old value to its new one."""
+
+    def __init__(self, builder: Builder, known: Iterable[tuple[Value, Value]] = ()) -> None:
+        super().__init__(known)
+        self.builder = builder
+
+    def __missing__(self, value: Value) -> Value:
+        if isinstance(value, Constant):
+            return value
+        raise KeyError("a value of another graph")
+
+    def expr(self, value: Value) -> Expr:
+        return Expr(self.builder, self[value])
+
+    def type(self, value: Value) -> Type:
+        return Type(value.dtype, replace_sizes(value.shape, self))
+
+    def input(self, value: Value) -> Expr:
+        self[value] = self.builder.input(self.type(value)).value
+        return self.expr(value)
+
+    def node(self, node: Node) -> None:
+        self.builder.origin = node.origin
+        results = self.builder.emit(node.op, [self[value] for value in node.inputs], node.params_with(self))
+        self.update(zip(node.outputs, results, strict=True))

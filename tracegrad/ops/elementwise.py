@@ -1,0 +1,158 @@
+"""Elementwise arithmetic, comparisons, selection and conversion. Operands have one shape and, mostly, one dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tracegrad.ir import Type, Value
+from tracegrad.ir.dtypes import BOOL, DType, accumulator, kind
+from tracegrad.ops.builder import Expr, broadcast_shapes
+from tracegrad.ops.primitive import Linear, Primitive, linear_jvp, require
+
+FLOATS = ("float",)
+INTEGERS = ("int", "uint")
+BITS = ("bool", *INTEGERS)
+NUMBERS = (*INTEGERS, "float")
+ANY = ("bool", *NUMBERS)
+
+
+class Elementwise(Primitive):
+    """Calling one broadcasts the operands, and gives Python numbers the dtype of the last `Expr` among them."""
+
+    def __call__(self, *operands: Any, **params: Any) -> Expr:
+        exprs = [operand for operand in operands if isinstance(operand, Expr)]
+        builder, dtype, shape = exprs[-1].builder, exprs[-1].dtype, exprs[-1].shape
+        if any(expr.shape != shape for expr in exprs):
+            shape = broadcast_shapes(*(expr.shape for expr in exprs))
+        full = [x.broadcast_to(shape) if isinstance(x, Expr) else builder.full(shape, x, dtype) for x in operands]
+        return builder.apply(self, full, params)[0]
+
+
+def elementwise(
+    name: str,
+    kinds: Sequence[str],
+    *partials: Callable[..., Expr | None] | None,
+    evaluate: Callable[..., Any] | None = None,
+    result: DType | None = None,
+    **rules: Any,
+) -> Elementwise:
+    """Defines an operation on operands of one type; by default it is NumPy's ufunc of that name.
+
+    There is one of `partials` for each operand: `(tangent, out, *operands)` gives that operand's share of the JVP.
+    """
+    function = evaluate or getattr(np, name)
+
+    def infer(x: Value, *others: Value, **params: Any) -> Type:
+        if kind(x.dtype) not in kinds or any(other.type != x.type for other in others):
+            require(False, f"{name} is not defined for {[value.type for value in (x, *others)]}")
+        return x.type if result is None else Type(result, x.shape)
+
+    def run(*arrays: np.ndarray, **params: Any) -> np.ndarray:
+        dtype = arrays[0].dtype
+        if evaluate is not None:
+            arrays = tuple(array.astype(accumulator(dtype), copy=False) for array in arrays)
+        return np.asarray(function(*arrays, **params)).astype(result or dtype, copy=False)
+
+    def jvp(tangents: Sequence[Expr | None], out: Expr, *operands: Expr, **params: Any) -> Expr | None:
+        shares = [
+            partial(tangent, out, *operands, **params)
+            for partial, tangent in zip(partials, tangents, strict=True)
+            if partial is not None and tangent is not None
+        ]
+        nonzero = [share for share in shares if share is not None]
+        return reduce(add, nonzero) if nonzero else None
+
+    return Elementwise(name, infer, run, **{"jvp": jvp if partials else None, **rules})
+
+
+def unchanged(t: Expr, *_: Expr) -> Expr:
+    return t
+
+
+def _subtract_jvp(tangents: Sequence[Any], *_: Expr) -> Expr:
+    tx, ty = tangents
+    return tx if ty is None else -ty if tx is None else tx - ty
+
+
+def _transpose_multiply(ct: Expr, x: Any, y: Any) -> list[Expr | None]:
+    return [ct * y, None] if isinstance(x, Linear) else [None, x * ct]
+
+
+add: Elementwise = elementwise("add", ANY, unchanged, unchanged, transpose=lambda ct, x, y: [ct, ct])
+subtract = elementwise("subtract", NUMBERS, jvp=_subtract_jvp, transpose=lambda ct, x, y: [ct, -ct])
+negative = elementwise("negative", NUMBERS, lambda t, out, x: -t, transpose=lambda ct, x: [-ct])
+multiply = elementwise(
+    "multiply", ANY, lambda t, out, x, y: t * y, lambda t, out, x, y: x * t, transpose=_transpose_multiply
+)
+divide = elementwise(
+    "divide",
+    FLOATS,
+    lambda t, out, x, y: t / y,
+    lambda t, out, x, y: t * -(out / y),
+    transpose=lambda ct, x, y: [ct / y, None],
+)
+floor_divide = elementwise("floor_divide", NUMBERS)
+remainder = elementwise("remainder", NUMBERS, unchanged, lambda t, out, x, y: t * -floor_divide(x, y))
+fmod = elementwise("fmod", NUMBERS, unchanged, lambda t, out, x, y: t * rint((out - x) / y))
+
+sign = elementwise("sign", NUMBERS)
+absolute = elementwise("absolute", ANY, lambda t, out, x: t * sign(x))
+signbit = elementwise("signbit", FLOATS, result=BOOL)
+copysign: Elementwise = elementwise("copysign", FLOATS, lambda t, out, x, y: t * (sign(x) * copysign(1, y)), None)
+nextafter = elementwise("nextafter", FLOATS, unchanged, None)
+floor, ceil, trunc, rint = (elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "rint"))
+
+equal, not_equal, less, less_equal = (
+    elementwise(name, ANY, result=BOOL) for name in ("equal", "not_equal", "less", "less_equal")
+)
+bitwise_and, bitwise_or, bitwise_xor, invert = (
+    elementwise(name, BITS) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+)
+left_shift, right_shift = (elementwise(name, INTEGERS) for name in ("left_shift", "right_shift"))
+
+
+def isnan(x: Expr) -> Expr:
+    return not_equal(x, x)
+
+
+def _if_larger(t: Expr, x: Expr, y: Expr) -> Expr:
+    """`t` where `x` beats `y`, and half of it in a tie."""
+    return select(x < y, 0, t * select(equal(x, y), 0.5, x.full_like(1)))
+
+
+maximum = elementwise(
+    "maximum", ANY, lambda t, out, x, y: _if_larger(t, x, y), lambda t, out, x, y: _if_larger(t, y, x)
+)
+minimum = elementwise(
+    "minimum", ANY, lambda t, out, x, y: _if_larger(t, y, x), lambda t, out, x, y: _if_larger(t, x, y)
+)
+
+
+def _infer_select(condition: Value, x: Value, y: Value) -> Type:
+    require(condition.type == Type(BOOL, x.shape) and x.type == y.type, "select needs a mask and two like operands")
+    return x.type
+
+
+def _select_jvp(tangents: Sequence[Expr | None], out: Expr, condition: Expr, *_: Expr) -> Expr:
+    return select(condition, *(0 if t is None else t for t in tangents[1:]))
+
+
+select: Elementwise = Elementwise(
+    "select",
+    _infer_select,
+    np.where,
+    jvp=_select_jvp,
+    transpose=lambda ct, condition, x, y: [None, select(condition, ct, 0), select(condition, 0, ct)],
+)
+
+convert = Elementwise(
+    "convert",
+    lambda x, dtype: Type(dtype, x.shape),
+    lambda x, dtype: x.astype(dtype),
+    jvp=linear_jvp("convert"),
+    transpose=lambda ct, x, dtype: [ct.astype(x.dtype)],
+)

@@ -1,0 +1,46 @@
+"""Gather and its transpose. Index arrays are int64, of one shape, and known to be in range; see `ops.check`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracegrad.ir import Shape, Type, Value
+from tracegrad.ir.dtypes import INT64, accumulator
+from tracegrad.ops.primitive import Primitive, linear_jvp, require
+
+
+def _picked_shape(whole: Shape, indices: Sequence[Value]) -> Shape:
+    require(0 < len(indices) <= len(whole), "there must be an axis for each index array")
+    require(all(index.type == Type(INT64, indices[0].shape) for index in indices), "index arrays differ in type")
+    return indices[0].shape + whole[len(indices) :]
+
+
+def _infer_scatter_add(updates: Value, *indices: Value, shape: Shape) -> Type:
+    require(updates.shape == _picked_shape(shape, indices), "updates do not match their indices")
+    return Type(updates.dtype, shape)
+
+
+def _evaluate_scatter_add(updates: np.ndarray, *indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    total = np.zeros(shape, accumulator(updates.dtype))
+    np.add.at(total, indices, updates.astype(total.dtype, copy=False))
+    return total.astype(updates.dtype, copy=False)
+
+
+# x[i, j, ...]: the index arrays address the leading axes.
+gather: Primitive = Primitive(
+    "gather",
+    lambda x, *indices: Type(x.dtype, _picked_shape(x.shape, indices)),
+    lambda x, *indices: x[indices],
+    jvp=linear_jvp("gather"),
+    transpose=lambda ct, x, *indices: [scatter_add(ct, *indices, shape=x.shape), *[None] * len(indices)],
+)
+# Zeros of `shape`, with each update added where `gather` would have read it.
+scatter_add: Primitive = Primitive(
+    "scatter_add",
+    _infer_scatter_add,
+    _evaluate_scatter_add,
+    jvp=linear_jvp("scatter_add"),
+    transpose=lambda ct, updates, *indices, shape: [gather(ct, *indices), *[None] * len(indices)],
+)

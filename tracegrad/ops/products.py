@@ -1,0 +1,41 @@
+"""The batched matrix product, which every dot, matmul and einsum comes down to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad.ir import Type, Value
+from tracegrad.ir.dtypes import accumulator
+from tracegrad.ops.builder import Expr
+from tracegrad.ops.primitive import Linear, Primitive, require
+
+
+def swap_last(x: Expr) -> Expr:
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def _infer_dot(a: Value, b: Value) -> Type:
+    require(a.dtype == b.dtype and len(a.shape) == len(b.shape) >= 2, "dot needs matrices of one dtype and rank")
+    require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], "dot's operands do not line up")
+    return Type(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def _evaluate_dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    wide = accumulator(a.dtype)
+    return np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False)).astype(a.dtype, copy=False)
+
+
+def _dot_jvp(tangents: Sequence[Any], out: Expr, a: Expr, b: Expr) -> Expr:
+    ta, tb = tangents
+    return dot(ta, b) if tb is None else dot(a, tb) if ta is None else dot(ta, b) + dot(a, tb)
+
+
+def _transpose_dot(ct: Expr, a: Any, b: Any) -> list[Expr | None]:
+    return [dot(ct, swap_last(b)), None] if isinstance(a, Linear) else [None, dot(swap_last(a), ct)]
+
+
+# (batch..., m, k) by (batch..., k, n).
+dot: Primitive = Primitive("dot", _infer_dot, _evaluate_dot, jvp=_dot_jvp, transpose=_transpose_dot)

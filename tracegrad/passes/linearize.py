@@ -1,0 +1,85 @@
+"""Forward differentiation: splits a graph into its values and a linear map from tangents to tangents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracegrad.errors import locate
+from tracegrad.ir import Constant, Graph, Node, Value
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ops import Builder, Control, Copy, Expr, Linearized, ManyResults, Primitive
+
+
+def linearize(graph: Graph, active: Sequence[bool]) -> Linearized:
+    """Differentiates by the inputs that are marked `active`."""
+    builder = Builder()
+    copy = Copy(builder)
+    inputs = [copy.input(value).value for value in graph.inputs]
+    tangents = {value: builder.input(copy.type(value)) for value, on in zip(graph.inputs, active, strict=True) if on}
+    seeds = builder.inputs[len(inputs) :]
+    needed = _feeding_derivatives(graph)
+    for node in graph.nodes:
+        given = [tangents.get(value) for value in node.inputs]
+        if node in needed and any(t is not None for t in given):
+            derived = zip(node.outputs, _differentiate(node, copy, given), strict=True)
+            tangents.update((value, t) for value, t in derived if t is not None)
+        else:
+            copy.node(node)
+    derivatives = [
+        (tangents[value] if value in tangents else copy.expr(value).full_like(0)).value
+        for value in graph.outputs
+        if is_differentiable(value.dtype)
+    ]
+    return _split(builder.nodes, inputs, seeds, [copy[value] for value in graph.outputs], derivatives)
+
+
+def _feeding_derivatives(graph: Graph) -> set[Node]:
+    """The nodes whose tangents can reach an output. The others need no derivative, and may have none."""
+    reached, nodes = {value for value in graph.outputs if is_differentiable(value.dtype)}, set()
+    for node in reversed(graph.nodes):
+        if not reached.isdisjoint(node.outputs) and isinstance(node.op, Primitive) and node.op.jvp:
+            nodes.add(node)
+            reached.update(value for value in node.inputs if is_differentiable(value.dtype))
+    return nodes
+
+
+def _differentiate(node: Node, copy: Copy, tangents: Sequence[Expr | None]) -> Sequence[Expr | None]:
+    op, operands, params = node.op, [copy.expr(value) for value in node.inputs], node.params_with(copy)
+    assert isinstance(op, Primitive) and op.jvp
+    copy.builder.origin = node.origin
+    try:
+        if isinstance(op, Control):
+            results, derived = op.jvp(linearize, tangents, *operands, **params)
+            copy.update(zip(node.outputs, [result.value for result in results], strict=True))
+            return derived
+        copy.node(node)
+        results = [copy.expr(value) for value in node.outputs]
+        if isinstance(op, ManyResults):
+            return op.jvp(tangents, results, *operands, **params)
+        return [op.jvp(tangents, results[0], *operands, **params)]
+    except TypeError as error:
+        locate(error, str(node.origin))
+        raise
+
+
+def _split(
+    nodes: Sequence[Node], inputs: list[Value], seeds: list[Value], outputs: list[Value], derivatives: list[Value]
+) -> Linearized:
+    """Whatever depends on a tangent is linear in it. What that part reads from the rest are the residuals."""
+    linear_values, primal_nodes, linear_nodes = set(seeds), [], []
+    for node in nodes:
+        if linear_values.isdisjoint(node.inputs):
+            primal_nodes.append(node)
+        else:
+            linear_nodes.append(node)
+            linear_values.update(node.outputs)
+    live = Graph((), linear_nodes, derivatives).pruned().nodes
+    residuals: dict[Value, None] = {}
+    for value in (*seeds, *(used for node in live for used in node.uses), *derivatives):
+        residuals.update(dict.fromkeys(value.type.sizes))  # a size comes before the arrays that it measures
+        if value not in linear_values and not isinstance(value, Constant):
+            residuals[value] = None
+    builder = Builder()
+    open_graph = Graph([*residuals, *seeds], live, derivatives)
+    linear = builder.finish(builder.inline(open_graph, builder.inputs_like(open_graph.inputs)))
+    return Linearized(Graph(inputs, primal_nodes, [*outputs, *residuals]).pruned(), linear, len(residuals))

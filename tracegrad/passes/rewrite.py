@@ -1,0 +1,64 @@
+"""The one driver of rewrite rules.
+
+A graph is rebuilt in order. Each node meets the rules for its operation when its operands are final, and what a rule
+builds meets them too, so one sweep reaches a fixed point in time linear in the graph. Equal nodes merge on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from tracegrad.ir import Effect, Graph, Op, Value
+from tracegrad.ir.graph import Params
+from tracegrad.ops import Builder, Control, Expr
+
+# rule(*operands, **params) gives the node's replacement, or None where it does not apply.
+Rule: TypeAlias = Callable[..., Expr | None]
+R = TypeVar("R", bound=Rule)
+
+
+class Rules(dict[Op, list[Rule]]):
+    """A table of rules by the operation they start from, tried in the order they were added."""
+
+    def on(self, *ops: Op) -> Callable[[R], R]:
+        def add(rule: R) -> R:
+            for op in ops:
+                self.setdefault(op, []).append(rule)
+            return rule
+
+        return add
+
+    def __add__(self, other: Rules) -> Rules:
+        return Rules({op: self.get(op, []) + other.get(op, []) for op in {**self, **other}})
+
+
+class Rewriter(Builder):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__()
+        self.rules = rules
+        self._results: dict[Any, Sequence[Value]] = {}
+
+    def rebuild(self, graph: Graph) -> Graph:
+        return self.finish(self.inline(graph, self.inputs_like(graph.inputs)))
+
+    def nested(self, graph: Graph) -> Graph:
+        return type(self)(self.rules).rebuild(graph)
+
+    def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
+        for rule in self.rules.get(op, ()):
+            replacement = rule(*[Expr(self, value) for value in inputs], **params)
+            if replacement is not None:
+                return (replacement.value,)
+        return None
+
+    def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
+        if isinstance(op, Control):
+            params = {**params, "graphs": tuple(map(self.nested, params["graphs"]))}
+        if op.effect(params) is Effect.ORDERED:
+            return super().emit(op, inputs, params)
+        key = (op, *inputs, *sorted(params.items()), self.origin.stabilize)
+        results = self._results.get(key)
+        if results is None:
+            results = self._results[key] = self.rewrite(op, inputs, params) or super().emit(op, inputs, params)
+        return results

@@ -1,0 +1,57 @@
+"""Reverse differentiation: runs a linear graph backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracegrad.errors import VerificationError
+from tracegrad.ir import Graph, Node, Value
+from tracegrad.ops import Builder, Control, Copy, Expr, Linear, Primitive
+
+
+def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
+    """The graph from the other inputs and a cotangent for each output to the cotangents of the `linear` inputs."""
+    builder = Builder()
+    copy = Copy(builder)
+    unknowns = [value for value, is_linear in zip(graph.inputs, linear, strict=True) if is_linear]
+    dependent = set(unknowns)
+    for value in graph.inputs:
+        if value not in dependent:
+            copy.input(value)
+    linear_nodes = []
+    for node in graph.nodes:
+        if dependent.isdisjoint(node.inputs):
+            copy.node(node)
+        else:
+            linear_nodes.append(node)
+            dependent.update(node.outputs)
+
+    cotangents: dict[Value, Expr] = {}
+
+    def accumulate(value: Value, cotangent: Expr | None) -> None:
+        if cotangent is not None and value in dependent:
+            cotangents[value] = cotangents[value] + cotangent if value in cotangents else cotangent
+
+    def total(value: Value) -> Expr:
+        dtype, shape = copy.type(value)
+        return cotangents.pop(value) if value in cotangents else builder.full(shape, 0, dtype)
+
+    for value in graph.outputs:
+        accumulate(value, builder.input(copy.type(value)))
+    for node in reversed(linear_nodes):
+        if any(value in cotangents for value in node.outputs):
+            builder.origin = node.origin
+            operands = [Linear(*copy.type(x)) if x in dependent else copy.expr(x) for x in node.inputs]
+            derived = _apply_rule(node, copy, [total(value) for value in node.outputs], operands)
+            for value, cotangent in zip(node.inputs, derived, strict=True):
+                accumulate(value, cotangent)
+    return builder.finish([total(value) for value in unknowns])
+
+
+def _apply_rule(node: Node, copy: Copy, cotangents: list[Expr], operands: list[Expr | Linear]) -> list[Expr | None]:
+    op, params = node.op, node.params_with(copy)
+    if not isinstance(op, Primitive) or op.transpose is None:
+        raise VerificationError(f"{op.name} at {node.origin} was applied to a tangent, but is not linear")
+    if isinstance(op, Control):
+        return op.transpose(transpose, cotangents, *operands, **params)
+    return op.transpose(cotangents[0], *operands, **params)

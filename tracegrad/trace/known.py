@@ -1,0 +1,58 @@
+"""The real values of tracers, for Python's `if`, `while` and `range`. The graph so far is interpreted on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.errors import TracerError
+from tracegrad.ir import Constant, Effect, Graph, Node, Value, interpret
+from tracegrad.ir.interpreter import Arrays
+from tracegrad.passes.stabilize import stabilize
+
+# How far back into values that are known already a query looks, so that an unstable formula is seen whole.
+_LOOKBACK = 4
+
+
+class KnownValues:
+    def __init__(self, known_input: Callable[[Value], np.ndarray]) -> None:
+        self._known_input = known_input
+        self._arrays = Arrays()
+
+    def evaluate(self, wanted: Value) -> np.ndarray:
+        if wanted.node and wanted not in self._arrays:
+            graph = self._unknown_part(wanted)
+            results = interpret(stabilize(graph), [self._array(value) for value in graph.inputs])
+            self._arrays.update(zip(graph.outputs, results, strict=True))
+        return self._array(wanted)
+
+    def _array(self, value: Value) -> np.ndarray:
+        return self._arrays[value] if value.node or isinstance(value, Constant) else self._known_input(value)
+
+    def _unknown_part(self, wanted: Value) -> Graph:
+        """The ancestors of `wanted`, back to a little beyond the values that are known."""
+        nodes: dict[Node, None] = {}
+        inputs: dict[Value, None] = {}
+        pending = [(wanted, _LOOKBACK, False)]
+        while pending:
+            value, lookback, operands_done = pending.pop()
+            node = value.node
+            if isinstance(value, Constant) or value in inputs or node in nodes:
+                continue
+            known = value in self._arrays
+            if node is None or (known and not operands_done and (lookback == 0 or not _is_cheap(node))):
+                inputs[value] = None
+            elif operands_done:
+                nodes[node] = None
+            elif node.effect is Effect.ORDERED:
+                raise TracerError("Python needs a value that comes from an ordered effect, which cannot run early")
+            else:
+                pending.append((value, lookback, True))
+                pending.extend((used, lookback - known, False) for used in node.uses)
+        return Graph(inputs, nodes, [value for node in nodes for value in node.outputs if value not in self._arrays])
+
+
+def _is_cheap(node: Node) -> bool:
+    return isinstance(node.op, ops.Elementwise) or node.op in (ops.broadcast, ops.reshape, ops.reduce_sum)

@@ -1,0 +1,122 @@
+"""From a Python function to a graph, and from a graph back to values that Python can use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Constant, Graph, Value, interpret
+from tracegrad.ops import Builder, Copy
+from tracegrad.passes.stabilize import stabilize
+from tracegrad.trace.source import user_errors
+from tracegrad.trace.stack import Trace, active_trace, opened, wrap
+from tracegrad.trace.tracer import Form, Tracer, as_array, describe, is_dynamic
+
+P = ParamSpec("P")
+HOLE: Any = type("Hole", (), {"__repr__": lambda self: "HOLE"})()
+
+
+class Skeleton(NamedTuple):
+    """A tree with a `HOLE` for each run-time value, and its static leaves in place."""
+
+    structure: tree.Structure
+    leaves: tuple[Any, ...]
+
+    def fill(self, values: Iterable[Any]) -> Any:
+        remaining = iter(values)
+        return tree.unflatten(self.structure, [next(remaining) if leaf is HOLE else leaf for leaf in self.leaves])
+
+    def pick(self, other: Any) -> list[Any]:
+        """What a tree of the same structure has at the holes."""
+        parts = tree.flatten_like(self.structure, other)
+        return [part for part, leaf in zip(parts, self.leaves, strict=True) if leaf is HOLE]
+
+
+def split(values: Any, is_hole: Callable[[Any], bool] = is_dynamic) -> tuple[list[Any], Skeleton]:
+    leaves, structure = tree.flatten(values)
+    return [x for x in leaves if is_hole(x)], Skeleton(structure, tuple(HOLE if is_hole(x) else x for x in leaves))
+
+
+class Recording(NamedTuple):
+    """A traced function. The graph's inputs are the arguments, then the `captures`: outer tracers and live arrays."""
+
+    graph: Graph
+    captures: list[Any]
+    results: Skeleton
+    forms: list[Form]
+
+
+def record(function: Callable[..., Any], arguments: Sequence[Any], eager: bool) -> Recording:
+    """Traces `function(*arguments)`, each of which is a tracer, an array or a number."""
+    with opened(Trace(eager)) as trace:
+        outputs, results, forms = _run(trace, function, arguments)
+    constants, captures = {}, dict(list(trace.sources.items())[len(arguments) :])
+    for captured in trace.captured_arrays:
+        if captured.is_constant():
+            constants[captured.value] = Constant.of(captures.pop(captured.value))
+        else:
+            captures[captured.value] = captured.live()
+    graph = Graph(trace.inputs, trace.nodes, outputs).pruned()
+    return Recording(_bind(graph, constants) if constants else graph, list(captures.values()), results, forms)
+
+
+def _run(trace: Trace, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[list[Value], Any, list[Form]]:
+    # In a frame of its own, so that the function's temporaries are gone when references to them are counted.
+    returned = function(*map(trace.argument, arguments))
+    leaves, results = split(returned, lambda leaf: is_dynamic(leaf) and type(leaf) not in (int, float))
+    for leaf in results.leaves:
+        if any(isinstance(part, Tracer) for part in tree.leaves(_contents(leaf))):
+            raise UnsupportedError(
+                f"a {type(leaf).__name__} that holds traced values cannot be returned; "
+                "make it a dataclass, or use tg.tree.register"
+            )
+    return [trace.lift(leaf).value for leaf in leaves], results, [describe(leaf)[1] for leaf in leaves]
+
+
+def _contents(leaf: Any) -> list[Any]:
+    items = leaf.values() if isinstance(leaf, dict) else leaf if isinstance(leaf, list | tuple | set) else ()
+    return [*items, *getattr(leaf, "__dict__", {}).values()]
+
+
+def _bind(graph: Graph, constants: dict[Value, Constant]) -> Graph:
+    builder = Builder()
+    copy = Copy(builder, constants.items())
+    operands = [copy.expr(value) if value in constants else copy.input(value) for value in graph.inputs]
+    return builder.finish(builder.inline(graph, operands))
+
+
+def call(graph: Graph, operands: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
+    """Inlines a graph into the innermost trace; or, outside all traces, interprets it."""
+    trace = active_trace()
+    if trace is not None:
+        results = trace.inline(graph, [trace.lift(operand) for operand in operands])
+        return [wrap(result, form) for result, form in zip(results, forms, strict=True)]
+    arrays = interpret(graph, [as_array(operand) for operand in operands])
+    return [
+        np.array(x, order="C") if x.ndim or form is Form.ARRAY else x[()] for x, form in zip(arrays, forms, strict=True)
+    ]
+
+
+def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Lets a function that builds on the innermost trace be called outside any, on NumPy arrays, too."""
+
+    @functools.wraps(function)
+    def anywhere(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if active_trace() is not None:
+            return function(*args, **kwargs)
+        with user_errors():
+            arrays, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, np.ndarray))
+
+            def on_tracers(*tracers: Tracer) -> Any:
+                traced_args, traced_kwargs = skeleton.fill(tracers)
+                return function(*traced_args, **traced_kwargs)
+
+            graph, captures, results, forms = record(on_tracers, arrays, eager=True)
+            return results.fill(call(stabilize(graph), [*arrays, *captures], forms))
+
+    return anywhere

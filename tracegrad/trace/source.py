@@ -1,0 +1,55 @@
+"""Finds the user's own line, for nodes and for errors."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType, TracebackType
+
+import numpy as np
+
+from tracegrad.errors import locate
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_MISTAKES = (TypeError, ValueError, IndexError, OverflowError)
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
+def user_line() -> tuple[str, int]:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _steps(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+class user_errors:
+    """A `with` block whose errors are shown as the user's own: at their line, and with none of our frames."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not isinstance(error, _MISTAKES):
+            return
+        steps = list(_steps(traceback))
+        theirs = [step for step in steps if not _is_library(step.tb_frame.f_code.co_filename)]
+        # An error that the user's code raised itself keeps its message.
+        if steps[-1] not in theirs:
+            file, line = (theirs[-1].tb_frame.f_code.co_filename, theirs[-1].tb_lineno) if theirs else user_line()
+            locate(error, f"{file}:{line}")
+        trimmed = None
+        for step in reversed(theirs):
+            trimmed = TracebackType(trimmed, step.tb_frame, step.tb_lasti, step.tb_lineno)
+        error.__traceback__ = trimmed

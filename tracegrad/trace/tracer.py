@@ -1,0 +1,208 @@
+"""The stand-in for an array. It speaks NumPy's protocols, and finds each operation in tables that `numpy/` fills."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracegrad.errors import TracerError, UnsupportedError
+from tracegrad.ir import Type, Value
+from tracegrad.ir.dtypes import FLOAT64, INT64, DType, canonical, is_float, is_integer, short_name
+
+if TYPE_CHECKING:
+    from tracegrad.trace.stack import Trace
+
+# By NumPy function, ufunc, (ufunc, method name) or function of the `operator` module.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+METHODS: dict[str, Callable[..., Any]] = {}
+PROPERTIES: dict[str, Callable[[Tracer], Any]] = {}
+
+
+class Form(Enum):
+    """What Python object a value stands for."""
+
+    ARRAY = "ndarray"
+    SCALAR = "NumPy scalar"
+    WEAK = "Python number"  # takes the other operand's dtype in promotion
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, tuple):
+        return f"{_name(function[0])}.{function[1]}"
+    module = getattr(function, "__module__", None)
+    return f"{module.lstrip('_')}.{function.__name__}" if module else function.__name__
+
+
+def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function not in FUNCTIONS:
+        raise UnsupportedError(f"{_name(function)} cannot be traced")
+    return FUNCTIONS[function](*args, **kwargs)
+
+
+def _operator(function: Any) -> Callable[..., Any]:
+    return lambda *operands: _dispatch(function, operands, {})
+
+
+def _binary(name: str) -> tuple[Callable[..., Any], ...]:
+    """An operator's plain, reflected and in-place methods."""
+    function = getattr(operator, name)
+
+    def in_place(self: Tracer, other: Any) -> Any:
+        if self.form is not Form.ARRAY:
+            return NotImplemented  # numbers are immutable, so Python rebinds the name
+        return _dispatch(getattr(operator, f"i{name.rstrip('_')}"), (self, other), {})
+
+    return _operator(function), lambda self, other: _dispatch(function, (other, self), {}), in_place
+
+
+class Tracer:
+    """An array whose operations are recorded. `base` and `views` tell which tracers would share memory in NumPy."""
+
+    __slots__ = ("__weakref__", "base", "form", "trace", "value", "views")
+
+    def __init__(self, trace: Trace, value: Value, form: Form) -> None:
+        self.trace, self.value, self.form = trace, value, form
+        self.base: object = None
+        self.views: list[weakref.ref[Tracer]] = []
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.value.shape)
+
+    def __repr__(self) -> str:
+        return f"Tracer({short_name(self.dtype)}{list(self.shape)})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in METHODS:
+            return partial(METHODS[name], self)
+        if name in PROPERTIES:
+            return PROPERTIES[name](self)
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise AttributeError(f"ndarray.{name} cannot be traced")
+        raise AttributeError(f"a traced array has no attribute {name!r}")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _dispatch(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _dispatch(function, args, kwargs)
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
+    __mod__, __rmod__, __imod__ = _binary("mod")
+    __pow__, __rpow__, __ipow__ = _binary("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
+    __and__, __rand__, __iand__ = _binary("and_")
+    __or__, __ror__, __ior__ = _binary("or_")
+    __xor__, __rxor__, __ixor__ = _binary("xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
+    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))
+    __getitem__, __setitem__ = _operator(operator.getitem), _operator(operator.setitem)
+    __contains__, __round__, __divmod__ = _operator(operator.contains), _operator(round), _operator(divmod)
+    __hash__ = object.__hash__
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return _dispatch(divmod, (other, self), {})
+
+    def __copy__(self) -> Tracer:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self.copy()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tracer]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        return (self[i] for i in range(len(self)))
+
+    # Where Python needs a real value
+
+    def __bool__(self) -> bool:
+        if any(dim != 1 for dim in self.shape):
+            raise ValueError(f"the truth value of an array of shape {self.shape} is ambiguous; use .any() or .all()")
+        return bool(self.trace.known(self.value))
+
+    def __index__(self) -> int:
+        if self.shape or not is_integer(self.dtype):
+            raise TypeError(f"only an integer scalar can be an index or a size, not {self}")
+        return int(self.trace.known(self.value))
+
+    def __int__(self) -> int:
+        return int(self.trace.known(self.value))
+
+    def __float__(self) -> float:
+        if is_float(self.dtype):
+            raise TracerError(
+                f"{self} cannot become a Python float, which would lose its derivative; "
+                "use NumPy's functions in place of `math` and `float`, and np.stack in place of np.array"
+            )
+        return float(self.trace.known(self.value))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.trace.require_open()
+        if is_float(self.dtype) or not self.trace.can_know(self.value):
+            raise TracerError(
+                f"{self} cannot become a NumPy array; use np.stack in place of np.array, drop np.asarray, "
+                "and pass an array that a traced value indexes as an argument of the function"
+            )
+        return np.array(self.trace.known(self.value), dtype)
+
+
+def is_dynamic(leaf: Any) -> bool:
+    """Whether a leaf is a run-time value. Everything else, Python's bool included, is static."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return not isinstance(leaf, np.str_)
+    return isinstance(leaf, Tracer) or type(leaf) in (int, float, complex)
+
+
+def as_array(leaf: Any) -> np.ndarray:
+    """A number or an array as a plain ndarray of one of the IR's dtypes. Copies only to fix the byte order."""
+    if type(leaf) is int:
+        if not -(2**63) <= leaf < 2**63:
+            raise OverflowError(f"Python integer {leaf} does not fit in int64")
+        return np.array(leaf, INT64)
+    if isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap):
+        if isinstance(leaf, np.ma.MaskedArray):
+            raise UnsupportedError("masked arrays are not supported; pass x.filled() and x.mask, and use np.where")
+        raise UnsupportedError(f"{type(leaf).__name__} may not behave as an ndarray does; pass np.asarray(x)")
+    array = np.asarray(leaf)
+    return array.astype(canonical(array.dtype), copy=False)
+
+
+def describe(leaf: Any) -> tuple[Type, Form]:
+    if isinstance(leaf, Tracer):
+        leaf.trace.require_open()
+        return leaf.value.type, leaf.form
+    if type(leaf) is float:
+        return Type(FLOAT64), Form.WEAK
+    array = as_array(leaf)
+    form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or array.ndim else Form.SCALAR
+    return Type(canonical(array.dtype), array.shape), form

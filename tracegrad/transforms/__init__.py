@@ -1,0 +1,1 @@
+"""The transforms that users call: trace, run a pass, hand over."""

@@ -1,0 +1,122 @@
+"""Derivatives of functions: `grad`, `value_and_grad`, `jvp` and `vjp`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.trace import Skeleton, describe, is_dynamic, record, split, user_errors
+from tracegrad.trace.recording import HOLE
+from tracegrad.transforms.derivative import Derivative, require_differentiable
+
+
+def _linearize(function: Callable[..., Any], primals: Sequence[Any]) -> tuple[Derivative, Skeleton, Skeleton]:
+    """The derivative of `function(*primals)`, and the skeletons of its arguments and of its results."""
+    leaves, arguments = split(tuple(primals))
+    for leaf in arguments.leaves:
+        if type(leaf) is bool or (leaf is not HOLE and not leaves):
+            raise TypeError(f"cannot differentiate with respect to a {type(leaf).__name__}; pass arrays or floats")
+    require_differentiable(leaves)
+    graph, captures, results, forms = record(lambda *tracers: function(*arguments.fill(tracers)), leaves, eager=True)
+    return Derivative(graph, [*leaves, *captures], len(leaves), forms), arguments, results
+
+
+def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A constant that a function returns needs a derivative too, so it cannot stay a static Python number."""
+
+    def converted(*args: Any) -> Any:
+        numbers, skeleton = split(function(*args), lambda leaf: type(leaf) in (int, float))
+        return skeleton.fill(np.asarray(number)[()] for number in numbers)
+
+    return converted
+
+
+def require_cost(cost: Any) -> Any:
+    if not is_dynamic(cost):
+        fix = "; with extra results, pass has_aux=True" if isinstance(cost, tuple) else ""
+        raise TypeError(f"the cost must be a scalar, not a {type(cost).__name__}{fix}")
+    shape = describe(cost)[0].shape
+    if shape:
+        raise TypeError(f"the cost must be a scalar, but has shape {shape}; sum it, or use tg.Lop")
+    return np.asarray(cost)[()] if type(cost) in (int, float) else cost
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives `(f(...), gradient)`; see `grad`. With `has_aux`, `((cost, aux), gradient)`."""
+    if not callable(f):
+        raise TypeError("grad takes a function; for values inside a traced function use tg.gradients")
+    several = isinstance(argnums, Sequence)
+    numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
+
+    @functools.wraps(f, updated=())
+    def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        def cost_and_aux(*variables: Any) -> Any:
+            chosen = dict(zip(positions, variables, strict=True))
+            result = f(*(chosen.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True the function must return a pair, (cost, aux)")
+            return (require_cost(result[0]), result[1]) if has_aux else require_cost(result)
+
+        with user_errors():
+            positions = _positions(numbers, len(args))
+            derivative, arguments, results = _linearize(cost_and_aux, [args[position] for position in positions])
+            seed = np.float64(1) if is_differentiable(derivative.results[0].dtype) else None
+            values, gradients = derivative.pull_back([seed, *[None] * (len(derivative.results) - 1)])
+        gradient = arguments.fill(gradients)
+        return results.fill(values), gradient if several else gradient[0]
+
+    return with_gradient
+
+
+def _positions(numbers: Sequence[int], count: int) -> list[int]:
+    if not all(-count <= number < count for number in numbers):
+        raise TypeError(f"argnums is {list(numbers)}, but the function was given {count} positional arguments")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums {list(numbers)} names an argument twice")
+    return positions
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar `f` by the arguments `argnums`, each of which may be a tree.
+
+    With `has_aux`, `f` returns `(cost, aux)` and the result is `(gradient, aux)`.
+    """
+    with_value = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient_of(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = with_value(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return gradient_of
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*primals)`, and its derivative in the direction `tangents`."""
+    with user_errors():
+        if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+            raise TypeError("primals and tangents must be tuples, with one entry an argument")
+        derivative, arguments, results = _linearize(_numbers_as_arrays(f), primals)
+        values, derived = derivative.push_forward(arguments.pick(tuple(tangents)))
+    return results.fill(values), results.fill(derived)
+
+
+def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`f(*primals)`, and a function from a cotangent of that result to a cotangent for each argument."""
+    with user_errors():
+        derivative, arguments, results = _linearize(_numbers_as_arrays(f), primals)
+        values, pull = derivative.pullback()
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        with user_errors():
+            return arguments.fill(pull(results.pick(cotangent)))
+
+    return results.fill(values), pullback

@@ -1,0 +1,32 @@
+"""Functions that leave a value alone and change only its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tracegrad import ops, tree
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ops import Expr
+from tracegrad.trace import Tracer, lift, wrap
+
+
+def _mark(values: Any, marker: Callable[[Expr], Expr]) -> Any:
+    def mark(leaf: Any) -> Any:
+        if isinstance(leaf, Tracer) and is_differentiable(leaf.dtype):
+            return wrap(marker(lift(leaf)), leaf.form)
+        return leaf
+
+    return tree.map(mark, values)
+
+
+def stop_gradient(x: Any) -> Any:
+    """The tree `x`, as a constant to every derivative."""
+    return _mark(x, ops.stop_gradient)
+
+
+def grad_clip(x: Any, low: Any, high: Any) -> Any:
+    """The tree `x`. The gradient that flows back through it is clipped to `[low, high]`."""
+    if all(isinstance(bound, int | float) for bound in (low, high)) and low > high:
+        raise ValueError(f"grad_clip needs low <= high, not {low} and {high}")
+    return _mark(x, lambda e: ops.grad_clip(e, *(lift(b).astype(e.dtype).broadcast_to(e.shape) for b in (low, high))))

@@ -1,0 +1,153 @@
+"""Theano's way to differentiate: between values inside a traced function. `gradients`, `Rop` and `Lop`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops, tree
+from tracegrad.errors import DisconnectedInputError
+from tracegrad.ir import Effect, Graph, Value
+from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.trace import Trace, Tracer, active_trace, lift, split, user_errors, wrap
+from tracegrad.trace.tracer import Form
+from tracegrad.transforms.derivative import Derivative, require_differentiable
+from tracegrad.transforms.differentiate import jvp, require_cost, vjp
+
+
+class _History:
+    """The open traces as one graph. Its first inputs are handles that perturb `variables`.
+
+    Nothing is differentiated through `constants`. That holds for this derivative alone, and not for outer ones.
+    """
+
+    def __init__(self, variables: Sequence[Tracer], constants: Iterable[Tracer]) -> None:
+        self.builder = Builder()
+        self.copy = Copy(self.builder)
+        self.operands: list[Any] = [wrap(lift(variable).full_like(0)) for variable in variables]
+        self.handles = [self.builder.input(variable.value.type) for variable in variables]
+        self.before_cut: dict[Value, Value] = {}
+        self._constants = {tracer.value for tracer in constants}
+        self._handles_of: dict[Value, list[Expr]] = {}
+        for variable, handle in zip(variables, self.handles, strict=True):
+            self._handles_of.setdefault(variable.value, []).append(handle)
+
+    def graph(self, results: Sequence[Tracer]) -> Graph:
+        for trace in _innermost().lineage():
+            self._copy_trace(trace)
+        outputs = [self.before_cut.get(result.value) or self.copy[result.value] for result in results]
+        return Graph(self.builder.inputs, self.builder.nodes, outputs).pruned(keep_effects=False)
+
+    def _copy_trace(self, trace: Trace) -> None:
+        outer_values = {inner: outer for outer, inner in trace.captured_values.items()}
+        for value in trace.inputs:
+            self.copy[value] = self.copy[outer_values[value]] if value in outer_values else self._input(trace, value)
+            self._mark(trace, value)
+        for node in trace.nodes:
+            if node.effect is Effect.ORDERED:
+                self.copy.update({value: self._input(trace, value) for value in node.outputs})
+            else:
+                self.copy.node(node)
+            for value in node.outputs:
+                self._mark(trace, value)
+
+    def _input(self, trace: Trace, value: Value) -> Value:
+        self.operands.append(Tracer(trace, value, Form.ARRAY))
+        return self.builder.input(value.type).value
+
+    def _mark(self, trace: Trace, value: Value) -> None:
+        if value in self._constants:
+            self.before_cut[value] = self._perturbed(value)
+            self.copy[value] = self._input(trace, value)
+        self.copy[value] = self._perturbed(value)
+
+    def _perturbed(self, value: Value) -> Value:
+        expr = self.copy.expr(value)
+        for handle in self._handles_of.get(value, ()):
+            expr = ops.perturb(expr, handle)
+        return expr.value
+
+
+def _innermost() -> Trace:
+    trace = active_trace()
+    if trace is None:
+        raise TypeError("values can be differentiated only inside a traced function; outside, pass a function")
+    return trace
+
+
+def _tracers(values: Any, role: str) -> list[Tracer]:
+    _innermost()
+    leaves = tree.leaves(values)
+    for leaf in leaves:
+        if not isinstance(leaf, Tracer):
+            raise TypeError(f"{role} must be traced values, not {type(leaf).__name__}; pass it as an argument")
+        leaf.trace.require_open()
+    return leaves
+
+
+def _derivative(results: Sequence[Any], wrt: Any, constants: Any = None, disconnected: str = "raise") -> Derivative:
+    variables = _tracers(wrt, "wrt")
+    require_differentiable(variables)
+    traced = [result if isinstance(result, Tracer) else wrap(lift(result)) for result in results]
+    history = _History(variables, _tracers(constants, "consider_constant and the keys of known_grads"))
+    graph = history.graph(_tracers(traced, "the results"))
+    used = {value for node in graph.nodes for value in node.inputs}
+    for position, handle in enumerate(history.handles):
+        if handle.value not in used and disconnected != "ignore":
+            message = f"the result does not depend on leaf {position} of wrt, {variables[position]}"
+            if disconnected == "raise":
+                raise DisconnectedInputError(f"{message}; tg.gradients gives zeros with disconnected_inputs='ignore'")
+            warnings.warn(message, stacklevel=3)
+    return Derivative(graph, history.operands, len(variables), [None] * len(traced))
+
+
+def gradients(
+    cost: Any,
+    wrt: Any,
+    *,
+    known_grads: Mapping[Any, Any] | None = None,
+    consider_constant: Any = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """The gradient of the traced scalar `cost` by the tree of traced values `wrt`, which may be intermediate ones.
+
+    `known_grads` maps traced values to their gradients, which are then taken as given; `cost` may be None.
+    Nothing is differentiated through `consider_constant`. When `cost` does not depend on a leaf of `wrt`,
+    `disconnected_inputs` says what to do: "raise", "warn" or "ignore".
+    """
+    with user_errors():
+        if disconnected_inputs not in ("raise", "warn", "ignore"):
+            raise ValueError(f"disconnected_inputs must be 'raise', 'warn' or 'ignore', not {disconnected_inputs!r}")
+        seeds = list((known_grads or {}).items())
+        constants = [consider_constant, [value for value, _ in seeds]]
+        if cost is not None or not seeds:
+            seeds.append((require_cost(cost), np.float64(1)))
+        derivative = _derivative([value for value, _ in seeds], wrt, constants, disconnected_inputs)
+        return split(wrt)[1].fill(derivative.pull_back([seed for _, seed in seeds])[1])
+
+
+def Rop(f: Any, wrt: Any, eval_points: Any) -> Any:
+    """The Jacobian times a vector, `J v`.
+
+    `f` is a function and `wrt` its argument (a tuple means several arguments), or both are values inside a traced
+    function. `eval_points` is shaped like `wrt`.
+    """
+    if callable(f):
+        return (jvp(f, wrt, eval_points) if type(wrt) is tuple else jvp(f, (wrt,), (eval_points,)))[1]
+    with user_errors():
+        results, skeleton = split(f)
+        derivative = _derivative(results, wrt, disconnected="ignore")
+        return skeleton.fill(derivative.push_forward(split(wrt)[1].pick(eval_points))[1])
+
+
+def Lop(f: Any, wrt: Any, eval_points: Any) -> Any:
+    """A vector times the Jacobian, `v J`. As `Rop`, but `eval_points` is shaped like the result of `f`."""
+    if callable(f):
+        return vjp(f, *wrt)[1](eval_points) if type(wrt) is tuple else vjp(f, wrt)[1](eval_points)[0]
+    with user_errors():
+        results, skeleton = split(f)
+        derivative = _derivative(results, wrt, disconnected="ignore")
+        return split(wrt)[1].fill(derivative.pull_back(skeleton.pick(eval_points))[1])

@@ -1,0 +1,95 @@
+"""`verify_grad`: checks derivatives against finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad.errors import GradientError
+from tracegrad.ir.dtypes import DType, is_differentiable
+from tracegrad.trace import as_array, describe, is_dynamic, split, traceable
+from tracegrad.transforms.differentiate import grad
+
+# The step and the tolerance, by the size in bytes of the coarsest float involved.
+_DEFAULTS = {2: (5e-2, 2e-1), 4: (5e-3, 1e-2), 8: (1e-6, 1e-4)}
+
+
+def _is_float(leaf: Any) -> bool:
+    return is_dynamic(leaf) and is_differentiable(describe(leaf)[0].dtype)
+
+
+def verify_grad(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    order: int = 1,
+    n_tests: int = 2,
+    eps: float | None = None,
+    abs_tol: float | None = None,
+    rel_tol: float | None = None,
+) -> None:
+    """Raises `GradientError` unless the gradients of `f(*args)`, up to `order`, agree with central differences.
+
+    Each test projects the results onto random weights and checks every element of every float argument. An element
+    fails when it exceeds both tolerances. The defaults depend on the coarsest dtype.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError("args must be a tuple or a list, with one entry an argument")
+    if order < 1 or n_tests < 1:
+        raise ValueError("order and n_tests must be at least 1")
+    leaves, skeleton = split(tuple(args), _is_float)
+    point = [np.array(as_array(leaf)) for leaf in leaves]
+
+    def flat(arrays: list[Any]) -> list[Any]:
+        return split(f(*skeleton.fill(arrays)), _is_float)[0]
+
+    results = traceable(flat)(point)
+    if not point or not results:
+        raise TypeError("verify_grad needs a float among the arguments, and one among the results")
+    dtypes: list[DType] = [np.asarray(x).dtype for x in (*point, *results)]
+    step, tolerance = _DEFAULTS[min(dtype.itemsize for dtype in dtypes)]
+    limits = (tolerance if abs_tol is None else abs_tol, tolerance if rel_tol is None else rel_tol)
+    rng = np.random.default_rng(0)
+    for _ in range(n_tests):
+        function: Callable[[list[Any]], list[Any]] = flat
+        for level in range(1, order + 1):
+            cost = _projected(function, [rng.uniform(0.5, 1.5, np.shape(x)) for x in traceable(function)(point)])
+            function = grad(cost)
+            for position, analytic in enumerate(function(point)):
+                numeric = _central_differences(traceable(cost), point, position, step if eps is None else eps)
+                _compare(np.asarray(analytic, float), numeric, *limits, f"order {level}, float argument {position}")
+
+
+def _projected(function: Callable[[list[Any]], list[Any]], weights: list[np.ndarray]) -> Callable[[list[Any]], Any]:
+    return lambda arrays: sum(np.sum(x * w) for x, w in zip(function(arrays), weights, strict=True))
+
+
+def _central_differences(cost: Callable[..., Any], point: list[np.ndarray], position: int, step: float) -> np.ndarray:
+    array = point[position]
+    slopes = np.empty(array.shape)
+    for index in np.ndindex(array.shape):
+        centre, samples = array[index], []
+        for offset in (step, -step):
+            array[index] = centre + offset
+            samples.append((np.float64(array[index]), np.float64(cost(point))))
+        array[index] = centre
+        (right, above), (left, below) = samples
+        with np.errstate(all="ignore"):
+            slopes[index] = (above - below) / (right - left)
+    return slopes
+
+
+def _compare(analytic: np.ndarray, numeric: np.ndarray, abs_tol: float, rel_tol: float, where: str) -> None:
+    with np.errstate(all="ignore"):
+        absolute = np.abs(analytic - numeric)
+        relative = absolute / np.maximum(np.abs(analytic) + np.abs(numeric), 1e-8)
+    wrong = ~((absolute <= abs_tol) | (relative <= rel_tol))
+    if wrong.any():
+        index = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, absolute, -1)), wrong.shape)))
+        raise GradientError(
+            f"{where}, element {index}: the gradient is {analytic[index]:.8g} but finite differences give "
+            f"{numeric[index]:.8g} (absolute error {absolute[index]:.2g} > {abs_tol:g}, "
+            f"relative error {relative[index]:.2g} > {rel_tol:g})"
+        )
