@@ -1,7 +1,9 @@
 """Compiles elementwise emitters into loops over arrays, many to a module since each compilation has a fixed cost."""
 
 import ctypes
+import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,6 +14,50 @@ from tracegrad.loops.llvm import BOOL, I64, PTR, U8, VOID
 MACHINES = {"host": machine.host(), "avx2": machine.AVX2, "sse4": machine.SSE4}
 RUNNABLE = {name: target for name, target in MACHINES.items() if target.features <= machine.host().features}
 on_each_machine = pytest.mark.parametrize("target", RUNNABLE.values(), ids=RUNNABLE.keys())
+
+BOOLEAN, BFLOAT16 = np.dtype(bool), np.dtype(ml_dtypes.bfloat16)
+INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+HALVES = [np.dtype(np.float16), BFLOAT16]
+FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
+DTYPES = [BOOLEAN, *INTEGERS, *HALVES, *FLOATS]
+
+
+def special_values(dtype):
+    if dtype == BOOLEAN:
+        return np.array([False, True])
+    if dtype in INTEGERS:
+        info = np.iinfo(dtype)
+        small = np.array([0, 1, 2, 3, 7, info.bits - 1, info.bits, info.bits + 1, 100])
+        extreme = np.array([info.min, info.min + 1, info.max // 2 + 1, info.max - 1, info.max], dtype)
+        return np.concatenate([small.astype(dtype), (-small).astype(dtype), extreme])
+    info = ml_dtypes.finfo(dtype)
+    magnitudes = [0, info.smallest_subnormal, info.smallest_normal, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 1000, info.max, np.inf]
+    magnitudes = np.array([*map(float, magnitudes), np.nan]).astype(dtype)
+    return np.concatenate([magnitudes, -magnitudes])
+
+
+def special_operands(dtype, arity):
+    """Every combination of special values."""
+    return [grid.ravel() for grid in np.meshgrid(*[special_values(dtype)] * arity)]
+
+
+def random_values(dtype, count, rng):
+    """A shuffled mix of any bit patterns and of moderate numbers."""
+    if dtype == BOOLEAN:
+        return rng.random(count) < 0.5
+    moderate = rng.normal(0, 20, count // 2)
+    moderate = moderate.astype(np.int64) if dtype in INTEGERS else moderate
+    patterns = np.frombuffer(rng.bytes(count // 2 * dtype.itemsize), dtype)
+    return rng.permutation(np.concatenate([moderate.astype(dtype), patterns]))
+
+
+def assert_identical(got, expected, operands, label):
+    """The same bits, except that any NaN is as good as another."""
+    assert got.dtype == expected.dtype
+    bits = f"u{got.itemsize}"
+    with np.errstate(invalid="ignore"):
+        wrong = np.flatnonzero((got.view(bits) != expected.view(bits)) & ((got == got) | (expected == expected)))[:5]
+    assert not len(wrong), f"{label} of {[x[wrong] for x in operands]} gave {got[wrong]}, not {expected[wrong]}"
 
 
 class Kernels:
@@ -43,6 +89,11 @@ class Kernels:
             return elementwise.apply(fn, name, dtype, operands)
 
         return self.add(emit, [dtype] * arity, dtype if result is None else result, lanes)
+
+    def external_calls(self):
+        """The functions that the machine code calls and the module does not define."""
+        callees = re.findall(r"^\s+(?:callq|bl)\s+(\S+)", self.target.assembly(self.module), re.MULTILINE)
+        return {name for name in callees if not self.module.defines(name)}
 
     def entry(self, name, array_count):
         if self.library is None:

@@ -33,9 +33,8 @@ def convert(fn: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
     if is_half(source):
         x = _from_float16(x) if source.kind == "f" else from_bits(x.to(U32) << 16)
     if is_half(target):
-        if target.kind != "f":
-            return _to_bfloat16(x.to(F32))  # ml_dtypes also rounds through float32
-        return _to_float16(_round_to_odd(x) if x.ty.scalar is F64 else x.to(F32))
+        narrow = _narrow_for_rounding(x)
+        return _to_float16(narrow) if target.kind == "f" else _to_bfloat16(narrow)
     result = register_type(target)
     if result is BOOL:
         return x != 0
@@ -55,11 +54,20 @@ def _to_integer(x: Reg, target: Ty) -> Reg:
     return select(absolute(x) < limit, x, -limit).to(signed).to(target)
 
 
-def _round_to_odd(x: Reg) -> Reg:
-    """Narrows to float32 and folds the dropped bits into the last one, so that a second rounding is right."""
-    dropped = (1 << 29) - 1
-    bits = bits_of(x)
-    return from_bits((bits | ((bits & dropped) + dropped)) & ~dropped).to(F32)
+def _narrow_for_rounding(x: Reg) -> Reg:
+    """A float32 that rounds to either 16-bit format as x does."""
+    if x.ty.scalar is F32 or x.ty.bits < 32:
+        return x.to(F32)
+    if x.ty.kind != "float" and x.ty.bits == 64:
+        x = select(absolute(x.to(F64)) < 2.0**53, x, _round_to_odd(x, 11))
+    # Thirteen bits are two more than float16 has, and few enough to fit among float32's subnormals.
+    return from_bits(_round_to_odd(bits_of(x.to(F64)), 53 - 13)).to(F32)
+
+
+def _round_to_odd(bits: Reg, count: int) -> Reg:
+    """Clears the low `count` bits and, if any was set, sets the next: a later, coarser rounding sees no false tie."""
+    dropped = (1 << count) - 1
+    return (bits | ((bits & dropped) + dropped)) & ~dropped
 
 
 def _shift_to_nearest_even(bits: Reg, count: int) -> Reg:

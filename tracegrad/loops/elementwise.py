@@ -44,8 +44,12 @@ def _apply_half(fn: Function, name: str, dtype: np.dtype, patterns: Sequence[Reg
         return _HALF_SIGN_RULES[name](*patterns)
     values = [convert(fn, pattern, dtype, FLOAT32) for pattern in patterns]
     if name == "nextafter":
-        return _next_pattern(values[0], values[1], patterns[0], patterns[1])
+        stepped = _next_pattern(*values, *patterns)
+        # Given two zeros, NumPy's float16 loop alone returns the first.
+        return select(values[0] == values[1], patterns[0], stepped) if dtype.kind == "f" else stepped
     result = apply(fn, name, FLOAT32, values)
+    if name == "sign" and dtype.name == "bfloat16":
+        result = floats.copysign(result, values[0])  # ml_dtypes keeps the sign of a zero
     return result if result.ty.kind == "bool" else convert(fn, result, FLOAT32, dtype)
 
 

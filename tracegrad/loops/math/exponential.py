@@ -37,7 +37,7 @@ def reduce(x: Reg) -> tuple[Reg, Reg]:
 
 
 def exp_reduced(r: Reg) -> Reg:
-    return polynomial(r, (1, 1, *EXPM1[r.ty.bits]))
+    return mad(mad(polynomial(r, EXPM1[r.ty.bits]), r, 1), r, 1)
 
 
 def expm1_reduced(r: Reg) -> Reg:
@@ -49,34 +49,47 @@ def limit_overflow(x: Reg, unit: float = math.log(2)) -> Reg:
     return at_most(x, (format_of(x).bias + 3) * unit)
 
 
-def limit_underflow(x: Reg, unit: float = math.log(2)) -> Reg:
-    """Caps x so far below underflow that `scale` gives zero without the processor's slow path for subnormals."""
-    return at_least(x, -2 * format_of(x).bias * unit)
+def underflows(x: Reg, unit: float = math.log(2)) -> Reg:
+    """Where 2 ** (x / unit) rounds to zero.
+
+    Callers compute those lanes on a harmless argument. A product that underflows takes a slow path in Intel's
+    processors, thirty times the cost of exp, and masked attention scores would hit it all the time.
+    """
+    form = format_of(x)
+    return x < -(form.bias + form.fraction_bits + 0.01) * unit
 
 
 def exp(x: Reg) -> Reg:
-    return exp_nonpositive(limit_overflow(x))
+    zero = underflows(x)
+    return _exp_or_zero(limit_overflow(x), zero)
 
 
-def exp_nonpositive(x: Reg) -> Reg:
-    n, r = reduce(limit_underflow(x))
-    return scale(exp_reduced(r), n)
+def exp_of_minus_magnitude(x: Reg) -> Reg:
+    negative = -absolute(x)
+    return _exp_or_zero(negative, underflows(negative))
+
+
+def _exp_or_zero(x: Reg, zero: Reg) -> Reg:
+    n, r = reduce(select(zero, 0, x))
+    return select(zero, 0, scale(exp_reduced(r), n))
 
 
 def exp_extended(high: Reg, low: Reg) -> tuple[Reg, Reg]:
     """m and n with exp(high + low) = m * 2 ** n. m is almost correctly rounded, so exact powers come out exact."""
-    high = limit_underflow(high)
+    zero = underflows(high)
+    high = select(zero, 0, high)
     ln2_high, ln2_low = LN2_PIECES[high.ty.bits]
     n = nearest_integer(high, 1 / math.log(2))
     r, r_low = ordered_two_sum(mad(n, -ln2_high, high), mad(n, -ln2_low, low))
     head, head_low = ordered_two_sum(1, r)
-    return head + mad(r * r, polynomial(r, EXPM1[r.ty.bits]), mad(r_low, head, head_low)), n
+    return select(zero, 0, head + mad(r * r, polynomial(r, EXPM1[r.ty.bits]), mad(r_low, head, head_low))), n
 
 
 def exp2(x: Reg) -> Reg:
-    x = limit_underflow(limit_overflow(x, unit=1), unit=1)
+    zero = underflows(x, unit=1)
+    x = select(zero, 0, limit_overflow(x, unit=1))
     n = nearest_integer(x, 1)
-    return scale(exp_reduced((x - n) * math.log(2)), n)
+    return select(zero, 0, scale(exp_reduced((x - n) * math.log(2)), n))
 
 
 def expm1(x: Reg) -> Reg:
@@ -96,7 +109,7 @@ def expm1_saturating(x: Reg) -> Reg:
 
 
 def sigmoid(x: Reg) -> Reg:
-    small = exp_nonpositive(-absolute(x))
+    small = exp_of_minus_magnitude(x)
     return select(x < 0, small, 1) / (1 + small)
 
 

@@ -99,6 +99,10 @@ def mad(a: Reg, b: Operand, c: Operand) -> Reg:
 
 def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     """Horner's rule, for coefficients that start at degree 0."""
+    if len(coefficients) >= 10:
+        # A long chain of dependent products stalls the processor, so run two side by side.
+        square = x * x
+        return mad(polynomial(square, coefficients[1::2]), x, polynomial(square, coefficients[::2]))
     total = mad(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = mad(total, x, coefficient)

@@ -96,21 +96,22 @@ def log1p(x: Reg) -> Reg:
 
 
 def softplus(x: Reg) -> Reg:
-    small = exponential.exp_nonpositive(-absolute(x))
+    small = exponential.exp_of_minus_magnitude(x)
     halved = small > 0.5
     tail = _log1p_reduced(select(halved, mad(small, 0.5, -0.5), small))
     return x.fn.maximum(x, 0) + select(halved, tail + math.log(2), tail)
 
 
 def log1mexp(x: Reg) -> Reg:
-    n, r = exponential.reduce(exponential.limit_underflow(at_most(x, 1)))
+    zero = exponential.underflows(x)
+    n, r = exponential.reduce(select(zero, 0, at_most(x, 1)))
     excess = exponential.expm1_reduced(r)
     power = power_of_two(at_least(n, -format_of(x).bias))
     rest, lost = ordered_two_sum(1 - power, -(power * excess))  # 1 - exp(x)
     m, k = decompose(rest)
     # Where k is -1, `rest` was doubled; further down its rounding no longer matters.
     f = select(k == 0, -scale(1 + excess, n), mad(lost, 2, m - 1))
-    return mad(k, math.log(2), copysign(_log1p_reduced(f), f))
+    return select(zero, -0.0, assemble(f, k))
 
 
 def _log1p_or_log_twice(x: Reg, huge: Reg, alternative: Reg) -> Reg:

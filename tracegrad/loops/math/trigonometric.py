@@ -132,19 +132,22 @@ def arccos(x: Reg) -> Reg:
     return select(small, _subtract_from(1, copysign(angle, x)), select(x < 0, _subtract_from(2, angle), angle))
 
 
-def _first_quadrant_angle(rise: Reg, run: Operand) -> Reg:
+def _octant_angle(rise: Reg, run: Operand) -> tuple[Reg, Reg]:
+    """Whether a direction in the first quadrant is steep, and its angle to the nearer axis."""
     steep = rise > run
     slope = select(steep, run, rise) / select(steep, rise, run)
-    angle = odd_series(slope, slope * slope, ARCTAN[rise.ty.bits])
-    return select(steep, _subtract_from(1, angle), angle)
+    return steep, odd_series(slope, slope * slope, ARCTAN[rise.ty.bits])
 
 
 def arctan(x: Reg) -> Reg:
-    return copysign(_first_quadrant_angle(absolute(x), 1), x)
+    steep, angle = _octant_angle(absolute(x), 1)
+    return copysign(select(steep, _subtract_from(1, angle), angle), x)
 
 
 def arctan2(y: Reg, x: Reg) -> Reg:
     rise, run = absolute(y), absolute(x)
+    steep, angle = _octant_angle(rise, run)
     # Two zeros or two infinities have no quotient.
-    angle = select(rise == run, select(rise == 0, rise, math.pi / 4), _first_quadrant_angle(rise, run))
-    return copysign(select(signbit(x), _subtract_from(2, angle), angle), y)
+    angle = select(rise == run, select(rise == 0, rise, math.pi / 4), angle)
+    shallow = select(signbit(x), _subtract_from(2, angle), angle)
+    return copysign(select(steep, _subtract_from(1, copysign(angle, x)), shallow), y)
