@@ -98,14 +98,19 @@ def mad(a: Reg, b: Operand, c: Operand) -> Reg:
 
 
 def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
-    """Horner's rule, for coefficients that start at degree 0."""
-    if len(coefficients) >= 10:
-        # A long chain of dependent products stalls the processor, so run two side by side.
-        square = x * x
-        return mad(polynomial(square, coefficients[1::2]), x, polynomial(square, coefficients[::2]))
+    """Coefficients start at degree 0."""
+    if len(coefficients) < 10:
+        return _horner(x, coefficients)
+    # A long chain of dependent products stalls the processor. Pair the higher terms, whose rounding matters least.
+    first_paired = 2 + len(coefficients) % 2
+    pairs = [mad(x, coefficients[i + 1], coefficients[i]) for i in range(first_paired, len(coefficients), 2)]
+    return _horner(x, [*coefficients[:first_paired], _horner(x * x, pairs)])
+
+
+def _horner(x: Reg, coefficients: Sequence[Operand]) -> Reg:
     total = mad(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = mad(total, x, coefficient)
+        total = mad(x, total, coefficient)
     return total
 
 

@@ -20,7 +20,9 @@ def erf(x: Reg) -> Reg:
 def erfc(x: Reg) -> Reg:
     a = at_most(absolute(x), _ERFC_IS_ZERO[x.ty.bits])
     u = a / (a + 3)
-    excess = u * polynomial(u - 0.5, ERFC[x.ty.bits])
+    denominator = mad(a, 2, 1)
+    # Taking the denominator's rounding error out of the numerator keeps the total below 4 ULP.
+    excess = mad(u, polynomial(u - 0.5, ERFC[x.ty.bits]), mad(a, -2, denominator - 1) / denominator)
     gaussian, n = exponential.exp_extended(*two_product(a, -a))
-    tail = scale(mad(gaussian, excess, gaussian) / mad(a, 2, 1), n)
+    tail = scale(mad(gaussian, excess, gaussian) / denominator, n)
     return select(x < 0, 2 - tail, tail)

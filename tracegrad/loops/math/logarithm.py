@@ -29,7 +29,7 @@ from tracegrad.loops.math.floats import (
 
 _LOG10_E = pieces(Fraction("0.434294481903251827651128918916605082294397"), 53, 53)
 _TWELFTH = pieces(Fraction(1, 12), 53, 53)
-_HUGE = 2.0**28  # beyond this, 1 is nothing beside a square
+_HUGE = 2.0**28  # beyond this, x * x + 1 rounds to x * x
 
 
 def _log1p_reduced(f: Reg) -> Reg:

@@ -28,8 +28,8 @@ def power(x: Reg, y: Reg) -> Reg:
     magnitude = in_float64(_plain_power, m, k, y) if x.ty.bits == 32 else _extended_power(m, k, y)
     magnitude = select((a == 1) | (y == 0), 1, magnitude)
 
-    whole, half = x.fn.intrinsic("trunc", y), y * 0.5
-    odd = (whole == y) & (x.fn.intrinsic("trunc", half) * 2 != y)
+    whole = x.fn.intrinsic("trunc", y)
+    odd = (whole == y) & (x.fn.intrinsic("trunc", y * 0.5) * 2 != y)
     undefined = (whole != y) & (x < 0) & (a < math.inf)
     return select(undefined, math.nan, select(odd & signbit(x), -magnitude, magnitude))
 
@@ -50,8 +50,9 @@ def cbrt(x: Reg) -> Reg:
     a = absolute(x)
     m, k = decompose(a)
     third = nearest_integer(k, 1 / 3)
-    cube = scale(m, mad(third, -3, k))
-    root = exponential.exp_reduced(logarithm.assemble(m - 1, mad(third, -3, k)) * (1 / 3))
+    leftover = mad(third, -3, k)
+    cube = scale(m, leftover)
+    root = exponential.exp_reduced(logarithm.assemble(m - 1, leftover) * (1 / 3))
     # One step of Newton's method, on a residual that is nearly exact.
     square, square_low = two_product(root, root)
     product, product_low = two_product(square, root)
