@@ -1,1 +1,34 @@
-"""Building blocks of neural networks."""
+"""Building blocks of neural networks. Each works on traced values, and on plain arrays outside a trace."""
+
+from tracegrad.nn.activations import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    leaky_relu,
+    log_sigmoid,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+)
+from tracegrad.nn.losses import binary_crossentropy, categorical_crossentropy, one_hot
+from tracegrad.nn.normalization import layer_norm, log_softmax, logsumexp, softmax
+
+__all__ = [
+    "binary_crossentropy",
+    "categorical_crossentropy",
+    "elu",
+    "gelu",
+    "hard_sigmoid",
+    "layer_norm",
+    "leaky_relu",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
+    "one_hot",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+]

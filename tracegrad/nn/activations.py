@@ -1,0 +1,83 @@
+"""Elementwise activation functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import accumulator
+from tracegrad.numpy.operands import array, cast, floating
+from tracegrad.ops import Expr
+from tracegrad.trace import Tracer, traceable, wrap
+
+
+@traceable
+def relu(x: Any) -> Tracer:
+    """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0."""
+    x = array(x)
+    return wrap(ops.select(x <= 0, 0, x))
+
+
+@traceable
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Tracer:
+    """`x`, times `negative_slope` where it is negative."""
+    x = floating(x)
+    return wrap(ops.select(x >= 0, x, cast(negative_slope, x.dtype) * x))
+
+
+@traceable
+def elu(x: Any, alpha: Any = 1.0) -> Tracer:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = floating(x)
+    return wrap(ops.select(x > 0, x, cast(alpha, x.dtype) * ops.expm1(x)))
+
+
+@traceable
+def sigmoid(x: Any) -> Tracer:
+    """`1 / (1 + exp(-x))`."""
+    return wrap(ops.sigmoid(floating(x)))
+
+
+@traceable
+def log_sigmoid(x: Any) -> Tracer:
+    """`log(sigmoid(x))`."""
+    return wrap(-ops.softplus(-floating(x)))
+
+
+@traceable
+def hard_sigmoid(x: Any) -> Tracer:
+    """`clip((x + 3) / 6, 0, 1)`, as in JAX and PyTorch. The gradient at the two corners is 0."""
+    x = floating(x)
+    return wrap(ops.select(x <= -3, 0, ops.select(x >= 3, 1, (x + 3) / 6)))
+
+
+@traceable
+def softplus(x: Any) -> Tracer:
+    """`log(1 + exp(x))`."""
+    return wrap(ops.softplus(floating(x)))
+
+
+def _gated(x: Expr, gate: Expr) -> Expr:
+    """`x * gate`, for a gate that shuts fast enough to make 0 of -inf."""
+    return ops.select(ops.equal(x, -math.inf), -0.0, x) * gate
+
+
+@traceable
+def silu(x: Any) -> Tracer:
+    """`x * sigmoid(x)`."""
+    x = floating(x)
+    return wrap(_gated(x, ops.sigmoid(x)))
+
+
+@traceable
+def gelu(x: Any, approximate: bool = True) -> Tracer:
+    """`x` times the normal distribution function of `x`, or by default the usual approximation of it by tanh."""
+    x = floating(x)
+    wide = x.astype(accumulator(x.dtype))
+    # 1 + tanh and 1 + erf would cancel in the negative tail; sigmoid and erfc do not.
+    if approximate:
+        gate = ops.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * ops.integer_power(wide, exponent=3)))
+    else:
+        gate = 0.5 * ops.erfc(wide * -math.sqrt(0.5))
+    return wrap(_gated(wide, gate).astype(x.dtype))

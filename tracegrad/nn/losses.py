@@ -1,0 +1,86 @@
+"""Cross-entropies, with one loss an example, and the one-hot encoding of labels."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import INT64, canonical, is_float, is_integer
+from tracegrad.numpy.operands import array, cast, dims, floating, one_axis, operand, positions, promotable, promote
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import without
+from tracegrad.trace import Tracer, traceable, wrap
+
+
+def _checked_labels(labels: Expr, classes: int) -> Expr:
+    if not is_integer(labels.dtype):
+        raise TypeError(f"labels must be integers, not {labels.dtype}")
+    labels = labels.astype(INT64)
+    message = f"label {{}} is out of bounds for {classes} classes"
+    return ops.check(labels, (labels >= 0) & (labels < classes), error=IndexError, message=message)
+
+
+@traceable
+def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1) -> Tracer:
+    """A new `axis` of `num_classes` zeros, with a one at each label. A label out of range raises `IndexError`."""
+    classes = operator.index(num_classes)
+    if classes < 0:
+        raise ValueError(f"num_classes must not be negative, not {classes}")
+    labels = _checked_labels(array(labels), classes)
+    axis = one_axis(axis, labels.ndim + 1)
+    shape = (*dims(labels)[:axis], classes, *dims(labels)[axis:])
+    return wrap(ops.equal(labels.expand(shape, [axis]), positions(shape, axis)).astype(canonical(dtype)))
+
+
+def _with_target(pred: Any, target: Any) -> list[Expr]:
+    """Both as floats. Integer and boolean targets do not widen the predictions."""
+    pred, target = floating(pred), operand(target)
+    dtype = promotable(target)
+    if isinstance(dtype, np.dtype) and is_float(dtype):
+        return promote(pred, target)
+    return [pred, cast(target, pred.dtype)]
+
+
+def _weighted(weight: Expr, log_probability: Expr) -> Expr:
+    """The product, where an impossible outcome of no weight counts for nothing."""
+    return weight * ops.select(ops.equal(weight, 0) & ops.equal(log_probability, -np.inf), 0, log_probability)
+
+
+@traceable
+def binary_crossentropy(pred: Any, target: Any, *, from_logits: bool) -> Tracer:
+    """`-target * log(p) - (1 - target) * log(1 - p)`, where `p` is `pred`, or `sigmoid(pred)` with `from_logits`."""
+    pred, target = _with_target(pred, target)
+    if from_logits:
+        log_yes, log_no = -ops.softplus(-pred), -ops.softplus(pred)
+    else:
+        log_yes, log_no = ops.log(pred), ops.log(1 - pred)
+    return wrap(0 - (_weighted(target, log_yes) + _weighted(1 - target, log_no)))
+
+
+@traceable
+def categorical_crossentropy(pred: Any, target: Any, *, from_logits: bool, axis: int = -1) -> Tracer:
+    """`-sum(target * log(p), axis)`, where `p` is `pred`, or `softmax(pred, axis)` with `from_logits`.
+
+    `target` is a distribution with the rank of `pred`, or integer labels with the shape of `pred` less `axis`.
+    """
+    pred, target = floating(pred), array(target)
+    axis = one_axis(axis, pred.ndim)
+    are_labels = is_integer(target.dtype) and target.shape == without(pred.shape, [axis])
+    if not are_labels:
+        if target.ndim != pred.ndim or target.shape[axis] != pred.shape[axis]:
+            raise ValueError(
+                f"predictions of shape {pred.shape} need a distribution of that shape or integer labels of shape "
+                f"{without(pred.shape, [axis])}, not {target.dtype} of shape {target.shape}"
+            )
+        pred, target = _with_target(pred, target)
+    log_p = ops.log_softmax(pred, axes=(axis,)) if from_logits else ops.log(pred)
+    if are_labels:
+        labels = _checked_labels(target, dims(pred)[axis]).expand(pred.shape, [axis])
+        # A selection and not a gather: it fuses with the softmax, and so does its gradient.
+        terms = ops.select(ops.equal(labels, positions(dims(pred), axis)), log_p, 0)
+    else:
+        terms = _weighted(target, log_p)
+    return wrap(0 - terms.sum([axis]))

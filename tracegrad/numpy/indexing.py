@@ -1,0 +1,199 @@
+"""`x[index]` in NumPy's full generality, and the functions that pick elements by integer arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
+from tracegrad.numpy.aliasing import view
+from tracegrad.numpy.operands import Ints, array, dims, holds, one_axis, positions, scalar
+from tracegrad.numpy.registry import implements, require_option
+from tracegrad.numpy.shapes import flat, moved
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import replaced, without
+from tracegrad.trace import Tracer, current_trace
+
+_INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
+
+
+def _out_of_bounds(axis: int, size: int) -> str:
+    return f"index {{}} is out of bounds for axis {axis} with size {size}"
+
+
+def in_range(index: Expr, axis: int, size: int) -> Expr:
+    """`index` as checked, non-negative int64."""
+    signed, index = kind(index.dtype) == "int", index.astype(INT64)
+    ok = (index >= (-size if signed else 0)) & (index < size)
+    index = ops.check(index, ok, error=IndexError, message=_out_of_bounds(axis, size))
+    return ops.select(index < 0, index + size, index) if signed else index
+
+
+def gather(x: Expr, axes: Sequence[int], indices: Sequence[Expr], destination: int) -> Expr:
+    """Picks along `axes` by indices that are in range. Their common shape goes to `destination` in the result."""
+    try:
+        shape = ops.broadcast_shapes(*(index.shape for index in indices))
+    except ValueError:
+        shapes = " ".join(str(index.shape) for index in indices)
+        raise IndexError(f"index arrays could not be broadcast together with shapes {shapes}") from None
+    picked = ops.gather(moved(x, axes, range(len(axes))), *(index.broadcast_to(shape) for index in indices))
+    return moved(picked, range(len(shape)), range(destination, destination + len(shape)))
+
+
+def _index_array(item: Any) -> Expr:
+    index = array(item)
+    return index.astype(INT64) if isinstance(item, list | tuple | range) and 0 in index.shape else index
+
+
+def _parse(item: Any) -> Any:
+    """One of: None, Ellipsis, a slice, an int, an `Expr` of integers, or a mask as an ndarray."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool | list | tuple | range):
+        if not hasattr(item, "__index__"):
+            raise IndexError(_INVALID)
+        return operator.index(item)
+    index = _index_array(item)
+    if is_integer(index.dtype):
+        return index
+    if index.dtype != BOOL:
+        raise IndexError(f"arrays used as indices must be of integer or boolean type, not {index.dtype}")
+    if holds(item, Tracer):
+        raise UnsupportedError("a traced mask selects a number of elements that is not known; use np.where(mask, x, 0)")
+    return np.asarray(item)
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is Ellipsis else item.ndim if isinstance(item, np.ndarray) else 1
+
+
+def _mask_positions(mask: np.ndarray, shape: Ints) -> list[Expr]:
+    """Where a mask is true now, behind a check that nobody has written to it since. It fixes the result's shape."""
+    if mask.shape != shape:
+        raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of shape {shape}")
+    trace = current_trace()
+    same = flat(ops.equal(array(mask), trace.constant(mask.copy())))
+    message = "a boolean index was changed in place after tracing; call clear_cache(), or use np.where"
+    zero = ops.check(scalar(0, INT64), ops.reduce_min(same, axes=(0,)), error=ValueError, message=message)
+    return [trace.constant(found.astype(INT64)) + zero for found in np.atleast_1d(mask).nonzero()]
+
+
+class _Selection:
+    """An index, read from left to right into a window, a reshape of that window, and index arrays into the result."""
+
+    def __init__(self, whole: Ints) -> None:
+        self.whole = whole
+        self.window: list[range] = []  # one for each axis read so far
+        self.shape: list[int] = []
+        self.indices: dict[int, Expr] = {}  # by axis of `shape`
+
+    def add(self, item: Any) -> None:
+        axis = len(self.window)
+        if item is None:
+            self.shape.append(1)
+        elif isinstance(item, slice):
+            self.window.append(range(self.whole[axis])[item])
+            self.shape.append(len(self.window[-1]))
+        elif isinstance(item, int):
+            size = self.whole[axis]
+            if not -size <= item < size:
+                raise IndexError(_out_of_bounds(axis, size).format(item))
+            self.window.append(range(item % size, item % size + 1))
+        elif isinstance(item, Expr):
+            self._add_array(in_range(item, axis, self.whole[axis]), slice(None))
+        else:
+            for index in _mask_positions(item, self.whole[axis : axis + item.ndim]):
+                self._add_array(index, slice(None) if item.ndim else None)
+
+    def _add_array(self, index: Expr, over: slice | None) -> None:
+        self.indices[len(self.shape)] = index
+        self.add(over)
+
+    def windowed(self, x: Expr) -> Expr:
+        if self.window != list(map(range, self.whole)):
+            starts = tuple(part.start if part else 0 for part in self.window)
+            steps = tuple(part.step if len(part) > 1 else 1 for part in self.window)
+            x = ops.slice(x, starts=starts, steps=steps, shape=tuple(map(len, self.window)))
+        return x.reshape(self.shape)
+
+
+@implements(operator.getitem)
+def getitem(a: Tracer, index: Any) -> Any:
+    x, given = array(a), index if isinstance(index, tuple) else (index,)
+    items = [_parse(item) for item in given]
+    used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if used > x.ndim:
+        raise IndexError(f"too many indices for an array of shape {x.shape}: {used} were given")
+    selection = _Selection(dims(x))
+    for item in items if ellipses else [*items, Ellipsis]:
+        for part in [slice(None)] * (x.ndim - used) if item is Ellipsis else [item]:
+            selection.add(part)
+    result = selection.windowed(x)
+    if selection.indices:
+        # The picked axes stay in place only if all arrays, and all integers too, stand side by side in the index.
+        places = [place for place, item in enumerate(items) if isinstance(item, int | Expr | np.ndarray)]
+        axes = list(selection.indices)
+        destination = axes[0] if places[-1] - places[0] < len(places) else 0
+        result = gather(result, axes, list(selection.indices.values()), destination)
+    is_copy = any(picked.ndim for picked in selection.indices.values())
+    return view(a, result) if not is_copy and (result.ndim or ellipses) else result
+
+
+@implements(operator.setitem)
+def setitem(a: Tracer, index: Any, value: Any) -> None:
+    raise UnsupportedError(
+        "assigning to part of a traced array is not supported; build a new array, as in `x = np.where(mask, y, x)`, "
+        "`x = np.concatenate(parts)` or `x = x + y`"
+    )
+
+
+def _integer_array(indices: Any) -> Expr:
+    index = _index_array(indices)
+    if kind(index.dtype) == "float":
+        raise TypeError(f"indices must be integers, not {index.dtype}")
+    return index
+
+
+@implements(np.take, method="take")
+def take(a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Expr:
+    require_option("mode", mode, "raise", "wrap", "clip")
+    x = flat(array(a)) if axis is None else array(a)
+    axis = one_axis(axis or 0, x.ndim)
+    index, size = _integer_array(indices), dims(x)[axis]
+    if mode == "raise" or size == 0:
+        index = in_range(index, axis, size)
+    elif mode == "wrap":
+        index = ops.remainder(index.astype(INT64), size)
+    else:
+        index = ops.minimum(ops.maximum(index.astype(INT64), 0), size - 1)
+    return gather(x, [axis], [index], axis)
+
+
+def pick_along(x: Expr, index: Expr, axis: int) -> Expr:
+    """`take_along_axis`, for an index that is in range."""
+    try:
+        others = ops.broadcast_shapes(replaced(x.shape, axis, 1), replaced(index.shape, axis, 1))
+    except ValueError:
+        raise IndexError(f"indices of shape {index.shape} do not fit an array of shape {x.shape}") from None
+    index = index.broadcast_to(replaced(others, axis, index.shape[axis]))
+    units = [other for other, size in enumerate(x.shape) if size == 1 and other != axis]
+    indices = [index if other == axis else positions(dims(index), other) for other in without(range(x.ndim), units)]
+    return ops.gather(x.reshape(without(x.shape, units)), *indices)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
+    x, index = flat(array(arr)) if axis is None else array(arr), array(indices)
+    axis = one_axis(axis or 0, x.ndim)
+    if not is_integer(index.dtype):
+        raise IndexError(f"indices must be integers, not {index.dtype}")
+    if index.ndim != x.ndim:
+        raise ValueError(f"indices of shape {index.shape} and an array of shape {x.shape} differ in rank")
+    return pick_along(x, in_range(index, axis, dims(x)[axis]), axis)

@@ -1,0 +1,150 @@
+"""From whatever NumPy takes as an operand to an `Expr`, with NumPy 2's promotion of dtypes and of Python numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from tracegrad import ops
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, bounds, canonical, is_float, is_integer
+from tracegrad.ops import Expr
+from tracegrad.trace import Form, Tracer, as_array, current_trace, lift
+
+Ints: TypeAlias = tuple[int, ...]
+# What an operand brings to promotion: a dtype, or the type `int` or `float` for a Python number.
+Promotable: TypeAlias = DType | type
+
+
+def is_literal(x: Any) -> bool:
+    return type(x) in (int, float)
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, or stands for one."""
+    return x.form is Form.WEAK if isinstance(x, Tracer) else type(x) in (bool, int, float)
+
+
+def holds(x: Any, wanted: Any) -> bool:
+    """Whether `x`, or anything in its nested lists, is an instance of `wanted`."""
+    return any(holds(item, wanted) for item in x) if isinstance(x, list | tuple) else isinstance(x, wanted)
+
+
+def array(x: Any) -> Expr:
+    """As `np.asarray`: a Python number becomes int64 or float64."""
+    if isinstance(x, Expr):
+        return x
+    if isinstance(x, list | tuple) and holds(x, Tracer | np.ndarray):
+        items = promote(*map(array, x))
+        if any(item.shape != items[0].shape for item in items):
+            raise ValueError(f"a list has items of different shapes: {' '.join(str(item.shape) for item in items)}")
+        return ops.join([item.reshape((1, *item.shape)) for item in items], 0)
+    return lift(x)
+
+
+def operand(x: Any) -> Any:
+    """As `array`, but Python numbers, literal or traced, are left to take their dtype later."""
+    return x if is_weak(x) else array(x)
+
+
+def promotable(x: Any) -> Promotable:
+    """For the result of `operand`."""
+    if isinstance(x, Expr):
+        return x.dtype
+    if isinstance(x, Tracer):
+        return BOOL if x.dtype == BOOL else float if is_float(x.dtype) else int
+    return BOOL if type(x) is bool else type(x)
+
+
+def scalar(number: Any, dtype: DType) -> Expr:
+    return current_trace().full((), number, dtype)
+
+
+def cast(x: Any, dtype: DType) -> Expr:
+    """`x` as `dtype`. Arrays wrap around, but a Python integer must fit."""
+    if not is_weak(x):
+        return array(x).astype(dtype)
+    if not isinstance(x, Tracer):
+        return scalar(float(x) if is_float(dtype) else x, dtype)
+    value = lift(x)
+    if value.dtype == INT64 and is_integer(dtype) and dtype != INT64:
+        least, greatest = bounds(dtype)
+        fits = (value >= least) & (value <= min(greatest, bounds(INT64)[1]))
+        value = ops.check(value, fits, error=OverflowError, message=f"Python integer {{}} out of bounds for {dtype}")
+    return value.astype(dtype)
+
+
+@cache
+def common_dtype(*types: Promotable) -> DType:
+    return canonical(np.result_type(*(each() if isinstance(each, type) else each for each in types)))
+
+
+def promote(*values: Any) -> list[Expr]:
+    operands = [operand(x) for x in values]
+    dtype = common_dtype(*dict.fromkeys(map(promotable, operands)))
+    return [cast(x, dtype) for x in operands]
+
+
+@cache
+def dtype_given_by(function: Callable[..., Any], *dtypes: DType) -> DType:
+    """Asks NumPy itself, on arrays of one element. It raises here what it would raise for these dtypes."""
+    return as_array(function(*(np.ones(1, dtype) for dtype in dtypes))).dtype
+
+
+def require_castable(source: DType, target: DType, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise TypeError(f"cannot cast {source} to {target} according to the rule {casting!r}")
+
+
+def floating(x: Any) -> Expr:
+    """Integers and booleans become float64."""
+    x = array(x)
+    return x if is_float(x.dtype) else x.astype(FLOAT64)
+
+
+def truth(x: Any) -> Expr:
+    x = array(x)
+    return x if x.dtype == BOOL else ops.not_equal(x, 0)
+
+
+def dims(x: Expr) -> Ints:
+    """The shape, for code that needs plain integers."""
+    shape = tuple(dim for dim in x.shape if isinstance(dim, int))
+    if len(shape) < x.ndim:
+        raise UnsupportedError("this function needs sizes that are known while tracing")
+    return shape
+
+
+def integers(values: Any) -> Ints:
+    """A shape or some axes, given as one integer or as a sequence."""
+    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    return tuple(map(operator.index, values if several else [values]))
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    return normalize_axis_index(operator.index(axis), rank)
+
+
+def some_axes(axes: Any, rank: int) -> Ints:
+    """In the order given; all of them for None."""
+    if axes is None:
+        return tuple(range(rank))
+    result = tuple(normalize_axis_index(axis, rank) for axis in integers(axes))
+    if len(set(result)) < len(result):
+        raise ValueError(f"repeated axis in {axes}")
+    return result
+
+
+def along(vector: Expr, axis: int, shape: Ints) -> Expr:
+    """`vector` laid along one axis of `shape`, and repeated along the others."""
+    return vector.expand(shape, (other for other in range(len(shape)) if other != axis))
+
+
+def positions(shape: Ints, axis: int) -> Expr:
+    """Each element's index along `axis`."""
+    return along(current_trace().iota(shape[axis]), axis, shape)

@@ -1,0 +1,130 @@
+"""Dot, matrix, inner and outer products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import canonical
+from tracegrad.numpy.contraction import Factor, contract
+from tracegrad.numpy.operands import array, dims, dtype_given_by, one_axis, some_axes
+from tracegrad.numpy.registry import implements
+from tracegrad.numpy.shapes import flat, moved
+from tracegrad.numpy.ufuncs import apply, loop_dtypes
+from tracegrad.ops import Expr
+from tracegrad.trace import Form
+
+
+def _misaligned(name: str, a: Expr, b: Expr) -> ValueError:
+    return ValueError(f"{name}: shapes {a.shape} and {b.shape} are not aligned")
+
+
+def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str, dtype: Any) -> Expr:
+    """The last axes have the core labels, and "k" is summed over. The axes before them broadcast."""
+    operands = ((a, a_core), (b, b_core))
+    if a.ndim < len(a_core) or b.ndim < len(b_core):
+        raise ValueError(f"{ufunc.__name__}: shapes {a.shape} and {b.shape} do not have enough axes")
+    dtype = loop_dtypes(ufunc, (a.dtype, b.dtype), None if dtype is None else canonical(dtype))[0]
+    left, right = (Factor(x.astype(dtype), [*range(len(core) - x.ndim, 0), *core]) for x, core in operands)
+    sizes = left.sizes
+    for label, size in right.sizes.items():
+        known = sizes.setdefault(label, size)
+        if known != size and (label == "k" or 1 not in (known, size)):
+            raise _misaligned(ufunc.__name__, a, b)
+        sizes[label] = size if known == 1 else known
+    result = [*sorted(label for label in sizes if isinstance(label, int)), *(a_core + b_core).replace("k", "")]
+    return contract(left.without_broadcast_axes(sizes), right.without_broadcast_axes(sizes), result).ordered(result)
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
+    a, b = array(x1), array(x2)
+    return _stacked_product(np.matmul, a, b, "mk" if a.ndim > 1 else "k", "kn" if b.ndim > 1 else "k", dtype)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None) -> Expr:
+    a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(x1), array(x2)))
+    return _stacked_product(np.vecdot, a, b, "k", "k", dtype)
+
+
+def _register_matrix_and_vector(ufunc: np.ufunc, a_core: str, b_core: str) -> None:
+    @implements(ufunc)
+    def product(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
+        return _stacked_product(ufunc, array(x1), array(x2), a_core, b_core, dtype)
+
+
+if hasattr(np, "matvec"):  # since NumPy 2.2
+    _register_matrix_and_vector(np.matvec, "mk", "k")
+    _register_matrix_and_vector(np.vecmat, "k", "kn")
+
+
+def _paired_product(name: str, a: Expr, b: Expr, a_axes: Sequence[int], b_axes: Sequence[int]) -> Expr:
+    """Sums over pairs of axes. The result has the other axes of `a`, then those of `b`."""
+    if [a.shape[axis] for axis in a_axes] != [b.shape[axis] for axis in b_axes]:
+        raise _misaligned(name, a, b)
+    dtype = dtype_given_by(np.dot, a.dtype, b.dtype)
+    partners = dict(zip(b_axes, a_axes, strict=True))
+    left = Factor(a.astype(dtype), range(a.ndim))
+    right = Factor(b.astype(dtype), [partners.get(axis, a.ndim + axis) for axis in range(b.ndim)])
+    result = [label for label in (*left.labels, *right.labels) if label not in a_axes]
+    return contract(left, right, result).ordered(result)
+
+
+@implements(np.dot, method="dot")
+def dot(a: Any, b: Any, out: None = None) -> Expr:
+    a, b = array(a), array(b)
+    axes = ([a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else ([], [])
+    return _paired_product("dot", a, b, *axes)
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Expr:
+    a, b = array(a), array(b)
+    axes = ([a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else ([], [])
+    return _paired_product("inner", a, b, *axes)
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Expr:
+    return _paired_product("vdot", flat(array(a)), flat(array(b)), [0], [0])
+
+
+@implements(np.tensordot, np.linalg.tensordot, form=Form.ARRAY)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
+    a, b = array(a), array(b)
+    a_axes, b_axes = axes if isinstance(axes, Iterable) else (range(-axes, 0), range(axes))
+    return _paired_product("tensordot", a, b, some_axes(a_axes, a.ndim), some_axes(b_axes, b.ndim))
+
+
+@implements(np.outer)
+def outer(a: Any, b: Any, out: None = None) -> Expr:
+    column = flat(array(a))
+    return apply(np.multiply, column.reshape((*column.shape, 1)), flat(array(b)))
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Expr:
+    a, b = array(a), array(b)
+    rank = max(a.ndim, b.ndim)
+    blocks, within = ((1,) * (rank - x.ndim) + dims(x) for x in (a, b))
+    a = a.reshape(dim for size in blocks for dim in (size, 1))
+    b = b.reshape(dim for size in within for dim in (1, size))
+    return apply(np.multiply, a, b).reshape(m * n for m, n in zip(blocks, within, strict=True))
+
+
+@implements(np.cross, np.linalg.cross)
+def cross(a: Any, b: Any, *, axis: int = -1) -> Expr:
+    a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(a), array(b)))
+    if not a.shape[-1] == b.shape[-1] == 3:
+        raise ValueError(f"a cross product needs vectors of 3 elements, not shapes {a.shape} and {b.shape}")
+
+    def term(i: int, j: int) -> Expr:
+        return apply(np.multiply, ops.slice_axis(a, a.ndim - 1, i, 1), ops.slice_axis(b, b.ndim - 1, j, 1))
+
+    last = max(a.ndim, b.ndim) - 1
+    parts = [apply(np.subtract, term(i, j), term(j, i)) for i, j in ((1, 2), (2, 0), (0, 1))]
+    return moved(ops.join(parts, last), [last], [one_axis(axis, last + 1)])

@@ -1,0 +1,252 @@
+"""Reductions and their running forms, as functions, as methods, and as `ufunc.reduce` and `ufunc.accumulate`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, canonical, is_float
+from tracegrad.numpy.operands import Ints, array, cast, dims, dtype_given_by, one_axis, positions, some_axes, truth
+from tracegrad.numpy.registry import implements
+from tracegrad.numpy.shapes import flat, with_rank, with_unit_axes
+from tracegrad.numpy.ufuncs import LOOPS, apply
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import replaced, without
+from tracegrad.ops.reduction import identity
+
+_PRIMITIVES: dict[np.ufunc, Callable[..., Expr]] = {
+    np.add: ops.reduce_sum,
+    np.multiply: ops.reduce_prod,
+    np.maximum: ops.reduce_max,
+    np.minimum: ops.reduce_min,
+    np.logical_or: ops.reduce_max,
+    np.logical_and: ops.reduce_min,
+    np.logaddexp: ops.logsumexp,
+}
+_RUNNING_PRIMITIVES: dict[np.ufunc, Callable[..., Expr]] = {np.add: ops.cumsum, np.multiply: ops.cumprod}
+# Those without a primitive combine halves of the axis, in a number of steps that is logarithmic in its length.
+_ASSOCIATIVE: tuple[np.ufunc, ...] = (
+    *_PRIMITIVES,
+    *(np.fmax, np.fmin, np.hypot, np.logaddexp2, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+)
+
+
+def reduced_axes(x: Expr, axis: Any) -> Ints:
+    if x.ndim == 0 and axis in (0, -1):
+        return ()
+    return tuple(sorted(some_axes(axis, x.ndim)))
+
+
+def kept(result: Expr, axes: Ints, keepdims: bool) -> Expr:
+    return with_unit_axes(result, axes) if keepdims else result
+
+
+def _in_loop_dtype(method: Callable[..., Any], x: Expr, dtype: Any) -> Expr:
+    return x.astype(dtype_given_by(method, x.dtype) if dtype is None else canonical(dtype))
+
+
+def _neutral(ufunc: np.ufunc, dtype: DType) -> Any:
+    if ufunc in (np.fmax, np.fmin) and is_float(dtype):
+        return np.nan
+    if ufunc.identity is None:
+        return identity("maximum" if ufunc in (np.maximum, np.fmax) else "minimum", dtype)
+    return np.array(ufunc.identity).astype(dtype)
+
+
+def _by_halves(ufunc: np.ufunc, x: Expr, axis: int) -> Expr:
+    neutral = x.builder.full(replaced(x.shape, axis, 1), _neutral(ufunc, x.dtype), x.dtype)
+    x = ops.join([neutral, x], axis)
+    while (size := dims(x)[axis]) > 1:
+        half = (size + 1) // 2
+        x = ops.join([x, neutral], axis) if size % 2 else x
+        x = LOOPS[ufunc](ops.slice_axis(x, axis, 0, half), ops.slice_axis(x, axis, half, half))
+    return x.reshape(without(x.shape, [axis]))
+
+
+def _selected(where: Any, x: Expr) -> Expr:
+    mask = array(where)
+    if mask.dtype != BOOL:
+        raise TypeError(f"`where` must be boolean, not {mask.dtype}")
+    return mask.broadcast_to(x.shape)
+
+
+def reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Expr:
+    x = _in_loop_dtype(ufunc.reduce, array(a), dtype)
+    axes = reduced_axes(x, axis)
+    if ufunc.identity is None and initial is None:
+        if where is not True:
+            raise ValueError(f"{ufunc.__name__} has no identity, so `where` needs an `initial`")
+        if any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"{ufunc.__name__} has no identity, so it cannot reduce an empty axis of shape {x.shape}")
+    if where is not True:
+        x = ops.select(_selected(where, x), x, _neutral(ufunc, x.dtype))
+    if ufunc not in _PRIMITIVES:
+        for position in reversed(axes):
+            x = _by_halves(ufunc, x, position)
+    elif axes:
+        x = _PRIMITIVES[ufunc](x, axes=axes)
+    if initial is not None:
+        x = LOOPS[ufunc](cast(initial, x.dtype).broadcast_to(()), x)
+    return kept(x, axes, keepdims)
+
+
+def accumulate(ufunc: np.ufunc, a: Any, axis: int, dtype: Any = None) -> Expr:
+    x = _in_loop_dtype(ufunc.accumulate, array(a), dtype)
+    axis = one_axis(axis, x.ndim)
+    if ufunc in _RUNNING_PRIMITIVES:
+        return _RUNNING_PRIMITIVES[ufunc](x, axis=axis, reverse=False)
+    size, done = dims(x)[axis], 1
+    while done < size:
+        later = LOOPS[ufunc](ops.slice_axis(x, axis, 0, size - done), ops.slice_axis(x, axis, done, size - done))
+        x, done = ops.join([ops.slice_axis(x, axis, 0, done), later], axis), 2 * done
+    return x
+
+
+def _register_ufunc_methods(ufunc: np.ufunc) -> None:
+    @implements((ufunc, "reduce"))
+    def reduce_method(
+        a: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Expr:
+        return reduce(ufunc, a, axis, dtype, keepdims, initial, where)
+
+    @implements((ufunc, "accumulate"))
+    def accumulate_method(a: Any, axis: int = 0, dtype: Any = None) -> Expr:
+        return accumulate(ufunc, a, axis, dtype)
+
+
+def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
+    @implements(getattr(np, name), method=name)
+    def total(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Expr:
+        return reduce(ufunc, a, axis, dtype, keepdims, initial, where)
+
+    @implements(getattr(np, f"cum{name}"), method=f"cum{name}")
+    def running(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Expr:
+        return accumulate(ufunc, flat(array(a)) if axis is None else with_rank(array(a), 1), axis or 0, dtype)
+
+
+def _register_extremum(ufunc: np.ufunc, name: str) -> None:
+    @implements(getattr(np, name), getattr(np, f"a{name}"), method=name)
+    def extremum(
+        a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Expr:
+        return reduce(ufunc, a, axis, None, keepdims, initial, where)
+
+    @implements(getattr(np, f"arg{name}"), method=f"arg{name}")
+    def first_position(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Expr:
+        whole = array(a)
+        x = flat(whole) if axis is None else with_rank(whole, 1)
+        along = one_axis(axis or 0, x.ndim)
+        found = ops.equal(x, reduce(ufunc, x, along).expand(x.shape, [along]))
+        if is_float(x.dtype):
+            found |= ops.isnan(x)
+        first = ops.reduce_min(ops.select(found, positions(dims(x), along), x.shape[along]), axes=(along,))
+        return kept(first, reduced_axes(whole, axis), keepdims)
+
+
+def _register_logical(ufunc: np.ufunc, name: str) -> None:
+    @implements(getattr(np, name), method=name)
+    def logical(a: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True) -> Expr:
+        return reduce(ufunc, a, axis, None, keepdims, None, where)
+
+
+for _ufunc in _ASSOCIATIVE:
+    _register_ufunc_methods(_ufunc)
+_register_arithmetic(np.add, "sum")
+_register_arithmetic(np.multiply, "prod")
+_register_extremum(np.maximum, "max")
+_register_extremum(np.minimum, "min")
+_register_logical(np.logical_and, "all")
+_register_logical(np.logical_or, "any")
+
+
+@implements(operator.contains)
+def contains(a: Any, item: Any) -> Expr:
+    return reduce(np.logical_or, apply(np.equal, a, item), None)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Expr:
+    return reduce(np.add, truth(a), axis, INT64, keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Expr:
+    return apply(np.subtract, *(reduce(ufunc, a, axis, None, keepdims) for ufunc in (np.maximum, np.minimum)))
+
+
+def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0) -> Expr:
+    """The sum of `x` over its count less `ddof`."""
+    total = reduce(np.add, x, axes, x.dtype, where=where)
+    count = math.prod(dims(x)[axis] for axis in axes) if where is True else _selected(where, x).astype(INT64).sum(axes)
+    if isinstance(count, int) and isinstance(ddof, int | float):
+        divisor = max(count - ddof, 0)
+    else:
+        divisor = ops.maximum(apply(np.subtract, count, ddof), 0)
+    dtype = x.dtype if is_float(x.dtype) else FLOAT64
+    return (total.astype(dtype) / cast(divisor, dtype)).astype(x.dtype)
+
+
+def _float_dtype(x: Expr, dtype: Any) -> DType:
+    return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
+
+
+@implements(np.mean, method="mean")
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
+) -> Expr:
+    x = array(a)
+    axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
+    return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
+
+
+def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
+    @implements(getattr(np, name), method=name)
+    def spread(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Expr:
+        if correction is not None and ddof != 0:
+            raise ValueError("ddof and correction cannot both be given")
+        x = array(a)
+        axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
+        wide = accumulator(dtype)
+        centre = _average_of(x.astype(wide), axes, where).expand(x.shape, axes) if mean is None else mean
+        deviations = apply(np.subtract, x, centre)
+        if where is not True:
+            deviations = ops.select(_selected(where, x), deviations, 0)
+        squares = ops.integer_power(deviations, exponent=2).astype(wide)
+        variance = _average_of(squares, axes, where, ddof if correction is None else correction)
+        return kept(from_variance(variance).astype(dtype), axes, keepdims)
+
+
+_register_spread("var", lambda variance: variance)
+_register_spread("std", lambda variance: apply(np.sqrt, variance))

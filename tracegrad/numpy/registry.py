@@ -1,0 +1,61 @@
+"""Enters implementations in the tracer's tables. They take NumPy's arguments, and give `Expr`s or finished results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tracegrad.errors import UnsupportedError
+from tracegrad.ops import Expr
+from tracegrad.trace import FUNCTIONS, METHODS, Form, wrap
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def traced(result: Any, form: Form | None = None) -> Any:
+    """`result` with a tracer for each `Expr`."""
+    if isinstance(result, Expr):
+        return wrap(result, form)
+    return tuple(traced(part, form) for part in result) if type(result) is tuple else result
+
+
+def refuse_out(name: str, out: Any) -> None:
+    if out is not None:
+        raise UnsupportedError(f"{name} cannot write into an existing array; write `x = x + y`, not `out=x` or `+=`")
+
+
+def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> Callable[..., Any]:
+    code = implementation.__code__
+    keywords = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    # An implementation lists `out` only to keep the parameters after it in NumPy's positions.
+    out_position = keywords.index("out") if "out" in keywords else None
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if out_position is not None and len(args) > out_position:
+            refuse_out(name, args[out_position])
+        refuse_out(name, kwargs.pop("out", None))
+        for keyword in kwargs:
+            if keyword not in keywords:
+                raise UnsupportedError(f"{name} cannot be traced with the keyword {keyword!r}")
+        return traced(implementation(*args, **kwargs), form)
+
+    return entry
+
+
+def implements(*functions: Any, method: str = "", form: Form | None = None) -> Callable[[Function], Function]:
+    """Registers NumPy's `functions` and an ndarray's `method`. A result of no axes has `form`, or is a NumPy scalar."""
+
+    def register(implementation: Function) -> Function:
+        for function in functions:
+            name = f"{function[0].__name__}.{function[1]}" if isinstance(function, tuple) else function.__name__
+            FUNCTIONS[function] = _entry(name, implementation, form)
+        if method:
+            METHODS[method] = _entry(method, implementation, form)
+        return implementation
+
+    return register
+
+
+def require_option(name: str, given: Any, *supported: Any) -> None:
+    if given not in supported:
+        raise UnsupportedError(f"{name}={given!r} cannot be traced; use {' or '.join(map(repr, supported))}")

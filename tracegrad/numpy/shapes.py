@@ -1,0 +1,190 @@
+"""Functions that rearrange axes. In NumPy nearly all of them give views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.numpy.aliasing import view
+from tracegrad.numpy.operands import Ints, array, dims, integers, one_axis, some_axes
+from tracegrad.numpy.registry import implements, require_option
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import without
+from tracegrad.trace import PROPERTIES, Form, Tracer
+
+
+def flat(x: Expr) -> Expr:
+    return x.reshape([math.prod(dims(x))])
+
+
+def with_unit_axes(x: Expr, axes: Sequence[int]) -> Expr:
+    """`axes` are positions in the result."""
+    sizes = iter(x.shape)
+    return x.reshape(1 if axis in axes else next(sizes) for axis in range(x.ndim + len(axes)))
+
+
+def with_rank(x: Expr, rank: int) -> Expr:
+    return with_unit_axes(x, range(rank - x.ndim))
+
+
+def moved(x: Expr, sources: Sequence[int], destinations: Sequence[int]) -> Expr:
+    order = list(without(range(x.ndim), sources))
+    for destination, source in sorted(zip(destinations, sources, strict=True)):
+        order.insert(destination, source)
+    return x.transpose(order)
+
+
+def flipped(x: Expr, axes: Sequence[int]) -> Expr:
+    starts = tuple(max(size - 1, 0) if axis in axes else 0 for axis, size in enumerate(dims(x)))
+    return ops.slice(x, starts=starts, steps=tuple(-1 if axis in axes else 1 for axis in range(x.ndim)), shape=x.shape)
+
+
+def counts(shape: Any) -> Ints:
+    sizes = integers(shape)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"negative dimensions are not allowed: {sizes}")
+    return sizes
+
+
+def _reshaped(x: Expr, shape: Any, order: str | None) -> Expr:
+    # "A" and "K" depend on the layout in memory, which a traced array does not have.
+    require_option("order", order or "C", "C", "F")
+    wanted, total = integers(shape), math.prod(dims(x))
+    known = math.prod(size for size in wanted if size >= 0)
+    unknown = sum(size < 0 for size in wanted)
+    sizes = [size if size >= 0 else total // max(known, 1) for size in wanted]
+    if unknown > 1 or (unknown and not known) or math.prod(sizes) != total:
+        raise ValueError(f"cannot reshape an array of shape {x.shape} into shape {wanted}")
+    if order == "F":
+        return x.transpose(reversed(range(x.ndim))).reshape(sizes[::-1]).transpose(reversed(range(len(sizes))))
+    return x.reshape(sizes)
+
+
+@implements(np.reshape)
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    result = _reshaped(array(a), shape, order)
+    return result if copy else view(a, result)
+
+
+@implements(method="reshape")
+def _reshape_method(a: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+    return reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+@implements(np.ravel, method="ravel")
+def ravel(a: Any, order: str = "C") -> Tracer:
+    return view(a, flatten(a, order))
+
+
+@implements(method="flatten")
+def flatten(a: Any, order: str = "C") -> Expr:
+    return _reshaped(array(a), -1, order)
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Tracer:
+    x = array(a)
+    order = range(x.ndim)[::-1] if axes is None else some_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"axes {axes} do not match an array of shape {x.shape}")
+    return view(a, x.transpose(order))
+
+
+@implements(method="transpose")
+def _transpose_method(a: Any, *axes: Any) -> Tracer:
+    return transpose(a, axes[0] if len(axes) == 1 else axes or None)
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(a: Any) -> Tracer:
+    x = array(a)
+    if x.ndim < 2:
+        raise ValueError(f"a matrix transpose needs two axes or more, not shape {x.shape}")
+    return view(a, ops.swap_last(x))
+
+
+PROPERTIES.update(T=transpose, mT=matrix_transpose)
+
+
+@implements(np.swapaxes, method="swapaxes")
+def swapaxes(a: Any, axis1: int, axis2: int) -> Tracer:
+    x = array(a)
+    first, second = one_axis(axis1, x.ndim), one_axis(axis2, x.ndim)
+    return view(a, x.transpose({first: second, second: first}.get(axis, axis) for axis in range(x.ndim)))
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Tracer:
+    x = array(a)
+    sources, destinations = some_axes(source, x.ndim), some_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ValueError(f"source {source} and destination {destination} must have the same number of axes")
+    return view(a, moved(x, sources, destinations))
+
+
+@implements(np.squeeze, method="squeeze")
+def squeeze(a: Any, axis: Any = None) -> Tracer:
+    x = array(a)
+    axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else some_axes(axis, x.ndim)
+    if any(x.shape[i] != 1 for i in axes):
+        raise ValueError(f"cannot squeeze axis {axis} of shape {x.shape}: its size is not 1")
+    return view(a, x.reshape(without(x.shape, axes)))
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Tracer:
+    x, axes = array(a), integers(axis)
+    return view(a, with_unit_axes(x, some_axes(axes, x.ndim + len(axes))))
+
+
+@implements(np.broadcast_to)
+def broadcast_to(a: Any, shape: Any) -> Tracer:
+    result = view(a, array(a).broadcast_to(counts(shape)))
+    result.form, result.base = Form.ARRAY, result.base or "a read-only array"
+    return result
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Tracer, ...]:
+    shape = ops.broadcast_shapes(*(array(a).shape for a in args))
+    return tuple(broadcast_to(a, shape) for a in args)
+
+
+def at_least_3d(x: Expr) -> Expr:
+    return x if x.ndim >= 3 else with_unit_axes(with_rank(x, 2), [2])
+
+
+def _register_at_least(function: Callable[..., Any], raised: Callable[[Expr], Expr]) -> None:
+    @implements(function)
+    def at_least(*arrays: Any) -> Any:
+        results = tuple(view(a, raised(array(a))) for a in arrays)
+        return results[0] if len(results) == 1 else results
+
+
+_register_at_least(np.atleast_1d, lambda x: with_rank(x, 1))
+_register_at_least(np.atleast_2d, lambda x: with_rank(x, 2))
+_register_at_least(np.atleast_3d, at_least_3d)
+
+
+@implements(np.flip)
+def flip(m: Any, axis: Any = None) -> Any:
+    x = array(m)
+    axes = some_axes(axis, x.ndim)
+    return view(m, flipped(x, axes)) if x.ndim else x
+
+
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+@implements(np.rot90)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tracer:
+    x = array(m)
+    first, second = some_axes(axes, x.ndim)
+    for _ in range(k % 4):
+        x = moved(flipped(x, [second]), [first, second], [second, first])
+    return view(m, x)
