@@ -31,8 +31,16 @@ LAYOUTS = [
     "one row",
     "one column",
 ]
-# (M, K, N) that need several blocks of rows, of depth and of columns, and several parts of K.
-BLOCKED_SHAPES = [(131, 70, 203), (50, 1100, 77), (13, 500, 1300), (1201, 520, 33), (3, 9, 20_011), (7, 6200, 19)]
+BLOCKED_SHAPES = [  # (M, K, N)
+    (131, 70, 203),  # several blocks of rows, which share a packed B
+    (50, 1100, 77),  # several blocks of depth
+    (13, 500, 1300),  # B is streamed
+    (801, 520, 33),  # several bands that each pack B
+    (3, 9, 20_011),  # several blocks of columns
+    (1201, 600, 3),  # transposed
+    (7, 6200, 19),  # K is split
+    (45, 4100, 2),  # K is split, and the parts are transposed
+]
 
 every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 every_machine = pytest.mark.parametrize("target", MACHINES, ids=lambda target: target.cpu)
@@ -127,8 +135,18 @@ def test_many_blocks(dtype, target, threads):
                 check(rng, shape, dtype, target, layouts)
 
 
+@every_machine
 @every_dtype
-@pytest.mark.parametrize("shape", [(5, 3, 7), (70, 90, 130), (4, 5000, 6)])
+def test_random_shapes_and_thread_counts(dtype, target):
+    rng = np.random.default_rng(8)
+    shapes = np.exp(rng.uniform(0, 8.7, (1000, 3))).astype(int)
+    for shape in shapes[shapes.prod(axis=1) < 3e6][:150].tolist():
+        with config(threads=rng.choice([1, 2, 5, 24])):
+            check(rng, shape, dtype, target, rng.choice(LAYOUTS[:4], 2))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(5, 3, 7), (70, 90, 130), (4, 5000, 6), (150, 40, 3), (5, 0, 7)])
 def test_batches(dtype, shape):
     rng = np.random.default_rng(3)
     m, k, n = shape

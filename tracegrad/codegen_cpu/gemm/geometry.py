@@ -1,4 +1,4 @@
-"""The sizes of tiles and blocks for one element type on one machine, and the strided matrices that they are cut from."""
+"""The sizes of tiles and blocks for one element type on one machine, and the strided matrices they are cut from."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.loops.llvm import I32, I64, PTR, Reg, Ty
+from tracegrad.loops.llvm import I32, I64, PTR, U64, Reg, Ty
 
 LINE_BYTES = 64
 TILE_ROWS = 6  # few enough to be read in place: each takes an address register and, at worst, one way of L1
-SHORT_TILE_ROWS = 4
-BLOCK_ROWS = 8 * TILE_ROWS
-BLOCK_DEPTH = 512  # this fixes the order of summation, so it must not depend on the threads or the caches
 MATRIX_PARAMETERS = (PTR, I64, I64)
 
 
@@ -45,8 +42,8 @@ class Geometry:
         return self.panel_vectors * self.lanes
 
     @property
-    def packed_b_elements(self) -> int:
-        """How much of B a thread keeps packed: about half of its L2 cache."""
+    def l2_elements(self) -> int:
+        """How much one operand may keep in the L2 cache: about half of it."""
         return min(max(_l2_bytes() // 2, 256 << 10), 1 << 20) // self.element.bytes
 
     def mask(self, count: Reg) -> Reg:
@@ -62,6 +59,10 @@ class Matrix:
     address: Reg
     row_stride: Reg
     column_stride: Reg
+
+    @staticmethod
+    def of_rows(element: Ty, address: Reg, row_stride: Reg) -> Matrix:
+        return Matrix(element, address, row_stride, address.fn.const(I64, 1))
 
     @property
     def arguments(self) -> tuple[Reg, Reg, Reg]:
@@ -82,8 +83,13 @@ class Matrix:
         return Matrix(self.element, *(condition.fn.select(condition, *pair) for pair in pairs))
 
 
+def divide(count: Reg, size: Reg | int) -> Reg:
+    """Counts are never negative, and unsigned division takes less code."""
+    return (count.to(U64) // size).to(I64)
+
+
 def divide_up(count: Reg, size: Reg | int) -> Reg:
-    return (count + (size - 1)) // size
+    return divide(count + (size - 1), size)
 
 
 def round_up(count: Reg, size: Reg | int) -> Reg:

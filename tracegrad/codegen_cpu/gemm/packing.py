@@ -1,59 +1,86 @@
-"""Copies a narrow piece of any strided matrix into rows that are adjacent, aligned and padded to whole vectors."""
+"""Copies pieces of strided matrices, above all into the aligned and padded rows that the micro-kernels read."""
 
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.gemm.geometry import MATRIX_PARAMETERS, Geometry, Matrix
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
-_PARAMETERS = (PTR, I64, *MATRIX_PARAMETERS, I64, I64)
+
+def copy(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
+    """Copies at least one element, one by one."""
+    rows.fn.call("copy", VOID, *target.arguments, *source.arguments, rows, columns)
 
 
-def define(module: Module, geometry: Geometry) -> None:
-    """Defines `void pack(ptr target, i64 target_row, matrix source, i64 rows, i64 columns)`, for positive sizes.
+def pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
+    """Copies at least one element into rows that are padded to whole vectors, or on to the next row if masks are cheap.
 
     The padding gets zeros or copies of the last column, never stale values that might be slow to multiply.
     """
+    rows.fn.call("pack", VOID, target.address, target.row_stride, *source.arguments, rows, columns)
+
+
+def define(module: Module, geometry: Geometry) -> None:
     element, lanes = geometry.element, geometry.lanes
-    piece = max(geometry.machine.vector_bytes // 2, 16) // element.bytes
-    with module.function("pack", VOID, _PARAMETERS) as fn:
-        target = Matrix(element, fn.args[0], fn.args[1], fn.const(I64, 1))
-        source = Matrix(element, *fn.args[2:5])
+    with module.function("copy", VOID, (*MATRIX_PARAMETERS, *MATRIX_PARAMETERS, I64, I64)) as fn:
+        target, source = Matrix(element, *fn.args[:3]), Matrix(element, *fn.args[3:6])
+        rows, columns = fn.args[6:]
+        with fn.loop(0, rows, runs=True) as row:
+            old, new = source.from_row(row), target.from_row(row)
+            with fn.loop(0, columns, runs=True) as column:
+                fn.store(fn.load(element, old.from_column(column).address), new.from_column(column).address)
+
+    with module.function("pack", VOID, (PTR, I64, *MATRIX_PARAMETERS, I64, I64)) as fn:
+        target, source = Matrix.of_rows(element, *fn.args[:2]), Matrix(element, *fn.args[2:5])
         rows, columns = fn.args[5:]
 
-        has_whole_vectors = columns % lanes == 0
-        with fn.when((source.column_stride == 1) & (has_whole_vectors | geometry.machine.has_cheap_masks)):
-            last = (columns - 1) & -lanes
-            mask = geometry.mask(columns - last) if geometry.machine.has_cheap_masks else None
-            with fn.loop(0, rows, runs=True) as row:
-                old, new = source.from_row(row).address, target.from_row(row).address
-                with fn.loop(0, last, lanes) as column:
-                    fn.store(fn.load(geometry.vector, old.offset(column, element)), new.offset(column, element))
-                fn.store(fn.load(geometry.vector, old.offset(last, element), mask), new.offset(last, element))
+        if geometry.machine.has_cheap_masks:
+            with fn.when(source.column_stride == 1):
+                with fn.loop(0, columns, lanes, runs=True) as left:
+                    old, new, mask = source.from_column(left), target.from_column(left), geometry.mask(columns - left)
+                    room = _room(geometry, target, left)
+                    with fn.loop(0, rows, runs=True) as row:
+                        values = fn.load(geometry.vector, old.from_row(row).address, mask)
+                        fn.store(values, new.from_row(row).address, room)
+                fn.ret()
+
+        with fn.when((source.row_stride == 1) & (rows >= _piece_lanes(geometry))):
+            _pack_transposed(geometry, target, source, rows, columns)
             fn.ret()
 
-        with fn.when((source.row_stride == 1) & (rows >= piece)):
-            with fn.loop(0, columns, lanes, runs=True) as left:
-                starts = [source.from_column(fn.intrinsic("smin", left + i, columns - 1)).address for i in range(lanes)]
-                with fn.loop(0, rows, piece, runs=True) as step:
-                    top = fn.intrinsic("smin", step, rows - piece)  # the last step overlaps the one before
-                    pieces = [fn.load(element.vector(piece), start.offset(top, element)) for start in starts]
-                    corner = target.from_row(top).from_column(left)
-                    for row_number, values in enumerate(_transpose(pieces)):
-                        fn.store(values, corner.from_row(row_number).address)
-            fn.ret()
-
+        last_vector = (columns - 1) & -lanes
+        room = _room(geometry, target, last_vector)
         with fn.loop(0, rows, runs=True) as row:
-            old_row, new_row = source.from_row(row), target.from_row(row)
-            fn.store(fn.const(geometry.vector, 0), new_row.from_column((columns - 1) & -lanes).address)
-            with fn.loop(0, columns, runs=True) as column:
-                fn.store(fn.load(element, old_row.from_column(column).address), new_row.from_column(column).address)
+            fn.store(fn.const(geometry.vector, 0), target.from_column(last_vector).from_row(row).address, room)
+        copy(target, source, rows, columns)
+
+
+def _room(geometry: Geometry, target: Matrix, column: Reg) -> Reg | None:
+    return geometry.mask(target.row_stride - column) if geometry.machine.has_cheap_masks else None
+
+
+def _piece_lanes(geometry: Geometry) -> int:
+    """Half vectors are joined while they are loaded, which saves a round of shuffles."""
+    return max(geometry.machine.vector_bytes // 2, 16) // geometry.element.bytes
+
+
+def _pack_transposed(geometry: Geometry, target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
+    fn, element, lanes, piece = rows.fn, geometry.element, geometry.lanes, _piece_lanes(geometry)
+    with fn.loop(0, columns, lanes, runs=True) as left:
+        starts, present = [source.from_column(left).address], columns - left
+        for column in range(1, lanes):
+            starts.append(starts[-1].offset(fn.select(present > column, source.column_stride, 0), element))
+        room = _room(geometry, target, left)
+        with fn.loop(0, rows, piece, runs=True) as step:
+            top = fn.minimum(step, rows - piece)  # the last step overlaps the one before
+            pieces = [fn.load(element.vector(piece), start.offset(top, element)) for start in starts]
+            row = target.from_row(top).from_column(left)
+            for values in _transpose(pieces):
+                fn.store(values, row.address, room)
+                row = row.from_row(1)
 
 
 def _transpose(pieces: list[Reg]) -> list[Reg]:
-    """Gives, for each lane of the pieces, the vector of that lane from every piece.
-
-    Pieces of half a vector are first joined in pairs, which the loads do for free and which saves a round of shuffles.
-    """
+    """Gives, for each lane of the pieces, the vector of that lane from every piece."""
     size, lanes = pieces[0].ty.lanes, len(pieces)
     vectors = pieces if size == lanes else [pieces[i].shuffle(range(lanes), pieces[i + size]) for i in range(size)]
     half = size // 2

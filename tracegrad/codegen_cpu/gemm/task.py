@@ -6,10 +6,11 @@ for each other.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.gemm.geometry import BLOCK_ROWS, TILE_ROWS, Geometry, Matrix, divide_up
+from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, Matrix, divide, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.packing import copy, pack
 from tracegrad.codegen_cpu.gemm.plan import Plan
 from tracegrad.codegen_cpu.gemm.problem import WORDS_PER_BATCH_AXIS, Problem
 from tracegrad.codegen_cpu.gemm.tiles import Panel
@@ -19,7 +20,7 @@ from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
 
 @dataclass(frozen=True)
 class Piece:
-    """The product that one task computes. Its C starts at row `top` and column `left` of the whole."""
+    """A part of the product."""
 
     a: Matrix
     b: Matrix
@@ -27,33 +28,26 @@ class Piece:
     rows: Reg
     columns: Reg
     depth: Reg
-    top: Reg
-    left: Reg
 
 
 def define(module: Module, geometry: Geometry) -> None:
     with module.function("task", I32, KERNEL_PARAMETERS) as fn:
         context, plan, task = fn.args
-        problem = Plan.PROBLEM.load(plan, PTR)
-        piece = _locate(fn, geometry, plan, task)
         workspace = fn.call("borrow_workspace", PTR)
         with fn.when(workspace == 0):
             fn.ret(Status.OUT_OF_MEMORY)
-        block_depth = Plan.BLOCK_DEPTH.load(plan)
+        piece, first_row, first_column = _locate(fn, geometry, plan, task, workspace)
+        block_rows, block_depth = Plan.BLOCK_ROWS.load(plan), Plan.BLOCK_DEPTH.load(plan)
         holds_b = _claim_b(workspace, plan, piece) & (piece.depth <= block_depth)
 
-        with fn.loop(0, fn.maximum(piece.depth, 1), block_depth, runs=True) as front:
+        with fn.loop(0, piece.depth, block_depth, runs=True) as front:
             depth = fn.minimum(piece.depth - front, block_depth)
-            with fn.loop(0, piece.rows, BLOCK_ROWS, runs=True) as top:
-                rows = fn.minimum(piece.rows - top, BLOCK_ROWS)
+            with fn.loop(0, piece.rows, block_rows, runs=True) as top:
                 a, b, c = piece.a.from_row(top).from_column(front), piece.b.from_row(front), piece.c.from_row(top)
-                block = Piece(a, b, c, rows, piece.columns, depth, piece.top + top, piece.left)
-                _multiply_block(fn, geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
-
-                epilogue = Plan.EPILOGUE.load(plan, PTR)
-                with fn.when((epilogue != 0) & (front + depth == piece.depth)):
-                    bounds = block.top, block.top + rows, block.left, block.left + block.columns
-                    status = fn.call(epilogue, I32, context, Problem.EPILOGUE_ARGUMENTS.load(problem, PTR), *bounds)
+                block = replace(piece, a=a, b=b, c=c, rows=fn.minimum(piece.rows - top, block_rows), depth=depth)
+                _multiply_block(geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
+                with fn.when(front + depth == piece.depth):
+                    status = _finish_block(geometry, context, plan, block, first_row + top, first_column)
                     with fn.when(status != Status.OK, unlikely=True):
                         fn.call("return_workspace", VOID, workspace)
                         fn.ret(status)
@@ -61,112 +55,135 @@ def define(module: Module, geometry: Geometry) -> None:
         fn.ret(Status.OK)
 
 
-def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg) -> Piece:
+def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: Reg) -> tuple[Piece, Reg, Reg]:
+    """Gives the task's piece, and the row and column of C at which it starts."""
     element, problem = geometry.element, Plan.PROBLEM.load(plan, PTR)
-    rows, columns = Problem.M.load(problem), Problem.N.load(problem)
-    bands = Plan.BANDS.load(plan)
-    rest, band = _divmod(task, bands)
-    matrix, column_block = _divmod(rest, Plan.COLUMN_BLOCKS.load(plan))
+    digits = fn.variable(I64, task)
 
+    def next_digit(base: Reg) -> Reg:
+        number = digits.get()
+        digits.set(divide(number, base))
+        return number - digits.get() * base
+
+    bands = Plan.BANDS.load(plan)
+    band, column_block = next_digit(bands), next_digit(Plan.COLUMN_BLOCKS.load(plan))
+    matrix = digits.get()
     a_start, b_start = fn.variable(PTR, Problem.A.load(problem, PTR)), fn.variable(PTR, Problem.B.load(problem, PTR))
-    outer, rank = fn.variable(I64, matrix), Problem.BATCH_RANK.load(problem)
+    rank = Problem.BATCH_RANK.load(problem)
     with fn.loop(0, rank) as inner_axes:
         axis = Problem.BATCHES.address(problem).offset((rank - 1 - inner_axes) * WORDS_PER_BATCH_AXIS, I64)
         extent, a_stride, b_stride = (fn.load(I64, axis.offset(i, I64)) for i in range(WORDS_PER_BATCH_AXIS))
-        rest, index = _divmod(outer.get(), extent)
-        outer.set(rest)
+        index = next_digit(extent)
         a_start.set(a_start.get().offset(index * a_stride, element))
         b_start.set(b_start.get().offset(index * b_stride, element))
-    part = outer.get()
+    part = digits.get()
 
+    rows, block_columns, part_depth = (word.load(plan) for word in (Plan.ROWS, Plan.BLOCK_COLUMNS, Plan.PART_DEPTH))
     tiles = divide_up(rows, TILE_ROWS)
-    top, bottom = (fn.minimum(tiles * edge // bands * TILE_ROWS, rows) for edge in (band, band + 1))
-    block_columns, part_depth = Plan.BLOCK_COLUMNS.load(plan), Plan.PART_DEPTH.load(plan)
+    top, bottom = (fn.minimum(divide(tiles * edge, bands) * TILE_ROWS, rows) for edge in (band, band + 1))
     left, front = column_block * block_columns, part * part_depth
-    a = Matrix(element, a_start.get(), Problem.A_ROW.load(problem), Problem.A_COLUMN.load(problem))
-    b = Matrix(element, b_start.get(), Problem.B_ROW.load(problem), Problem.B_COLUMN.load(problem))
-    c = Matrix(element, Plan.RESULT.load(plan, PTR), columns, fn.const(I64, 1))
-    return Piece(
-        a.from_row(top).from_column(front),
-        b.from_row(front).from_column(left),
-        c.from_row(matrix * rows + top).from_column(left),
-        rows=bottom - top,
-        columns=fn.minimum(columns - left, block_columns),
-        depth=fn.minimum(Problem.K.load(problem) - front, part_depth),
-        top=matrix * rows + top,
-        left=left,
-    )
+    columns = fn.minimum(Plan.COLUMNS.load(plan) - left, block_columns)
+    depth = fn.minimum(Problem.K.load(problem) - front, part_depth)
+
+    # A transposed product has one band, which is made in the workspace.
+    is_transposed = Plan.IS_TRANSPOSED.load(plan) != 0
+    starts = a_start.get(), b_start.get()
+    a = Matrix(element, fn.select(is_transposed, *starts[::-1]), Plan.A_ROW.load(plan), Plan.A_COLUMN.load(plan))
+    b = Matrix(element, fn.select(is_transposed, *starts), Plan.B_ROW.load(plan), Plan.B_COLUMN.load(plan))
+    first_row = matrix * Problem.M.load(problem) + fn.select(is_transposed, left, top)
+    first_column = fn.select(is_transposed, 0, left)
+    scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), _odd_lines(geometry, columns))
+    c = _result(geometry, plan).from_row(first_row).from_column(first_column).unless(is_transposed, scratch)
+    a, b = a.from_row(top).from_column(front), b.from_row(front).from_column(left)
+    return Piece(a, b, c, bottom - top, columns, depth), first_row, first_column
 
 
-def _divmod(dividend: Reg, divisor: Reg) -> tuple[Reg, Reg]:
-    quotient = dividend // divisor
-    return quotient, dividend - quotient * divisor
+def _result(geometry: Geometry, plan: Reg) -> Matrix:
+    return Matrix.of_rows(geometry.element, Plan.RESULT.load(plan, PTR), Problem.N.load(Plan.PROBLEM.load(plan, PTR)))
+
+
+def _odd_lines(geometry: Geometry, count: Reg) -> Reg:
+    """A row stride that spreads the rows over the cache's sets."""
+    return round_up(count, geometry.line) | geometry.line
 
 
 def _claim_b(workspace: Reg, plan: Reg, piece: Piece) -> Reg:
-    """Labels the workspace with this task's block of B, and says whether it had that label already."""
+    """Labels the workspace with this task's block of B, and says whether it is packed there already."""
     label = {
         Workspace.PRODUCT: Plan.NUMBER.load(plan),
         Workspace.B_SOURCE: piece.b.address.to(I64),
-        Workspace.FIRST_COLUMN: piece.left,
+        Workspace.B_COLUMNS: piece.columns,
     }
-    product, source, left = (word.load(workspace) == value for word, value in label.items())
+    product, source, columns = (word.load(workspace) == value for word, value in label.items())
     for word, value in label.items():
         word.store(workspace, value)
-    return product & source & left
+    return product & source & columns & _keeps_b(plan)
 
 
-def _multiply_block(
-    fn: Function, geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, accumulates: Reg
-) -> None:
-    element, one = geometry.element, fn.const(I64, 1)
-    has_depth = block.depth > 0
-    packs_a, packs_b = ((word.load(plan) != 0) & has_depth for word in (Plan.PACKS_A, Plan.PACKS_B))
+def _keeps_b(plan: Reg) -> Reg:
+    """Whether each panel of B has a place of its own. With only one block of rows, each takes the place of the last."""
+    return Plan.BLOCK_ROWS.load(plan) < Plan.ROWS.load(plan)
 
-    packed_a = Matrix(element, Workspace.PACKED_A.address(workspace), one, fn.const(I64, BLOCK_ROWS))
+
+def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
+    fn, element = plan.fn, geometry.element
+    packs_a = Plan.PACKS_A.load(plan) != 0
+    packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), _odd_lines(geometry, block.depth))
     with fn.when(packs_a):
-        _pack(packed_a.transposed, block.a.transposed, block.depth, block.rows)
+        pack(packed_a, block.a, block.rows, block.depth)
+    a = block.a.unless(packs_a, packed_a)
     panel = fn.stack(I64, len(Panel), align=None)
-    for word, value in zip(
-        (Panel.A, Panel.A_ROW, Panel.A_COLUMN), block.a.unless(packs_a, packed_a).arguments, strict=True
-    ):
-        word.store(panel, value)
+    Panel.A_ROW.store(panel, a.row_stride)
+    Panel.A_COLUMN.store(panel, a.column_stride)
     Panel.DEPTH.store(panel, block.depth)
+    Panel.ACCUMULATES.store(panel, adds.to(I64))
+    Panel.PREFETCHES_C.store(panel, Plan.PREFETCHES_C.load(plan))
+    Panel.SOURCE_ROW.store(panel, block.b.row_stride)
+
+    def multiply_into(c: Matrix) -> None:
+        Panel.C_ROW.store(panel, c.row_stride)
+        fn.call("multiply_panel", VOID, panel, a.address, c.address, block.rows)
 
     with fn.loop(0, block.columns, geometry.panel_columns, runs=True) as left:
         columns = fn.minimum(block.columns - left, geometry.panel_columns)
-        padded_columns = (columns + (geometry.lanes - 1)) & -geometry.lanes
+        padded_columns = round_up(columns, geometry.lanes)
         b, c = block.b.from_column(left), block.c.from_column(left)
-        place = Workspace.PACKED_B.address(workspace).offset(left * block.depth, element)
-        packed_b = Matrix(element, place, padded_columns, one)
-        with fn.when(packs_b & is_new_b):
-            _pack(packed_b, b, block.depth, columns)
-        b = b.unless(packs_b, packed_b)
+        place = Workspace.PACKED_B.address(workspace).offset(fn.select(_keeps_b(plan), left * block.depth, 0), element)
+        packed_b = Matrix.of_rows(element, place, padded_columns)
+
+        is_whole_vectors = (b.column_stride == 1) & (columns == padded_columns)
+        is_in_place = is_whole_vectors & (b.row_stride != 0) & (Plan.PACKS_B.load(plan) == 0)
+        is_unpacked = ~is_in_place & is_new_b
+        kernel_packs = is_unpacked & is_whole_vectors & (columns == geometry.panel_columns)
+        with fn.when(is_unpacked & ~kernel_packs):
+            pack(packed_b, b, block.depth, columns)
+        Panel.SOURCE.store(panel, fn.select(kernel_packs, b.address, 0))
+        b = packed_b.unless(is_in_place, b)
         Panel.B.store(panel, b.address)
         Panel.B_ROW.store(panel, b.row_stride)
         Panel.COLUMNS.store(panel, columns)
 
-        def multiply_into(target: Matrix, adds: Reg) -> None:
-            Panel.C.store(panel, target.address)
-            Panel.C_ROW.store(panel, target.row_stride)
-            Panel.ACCUMULATES.store(panel, adds.to(I64))
-            fn.call("multiply_panel", VOID, panel, block.rows)
-
-        def multiply_through_scratch() -> None:
-            scratch = Matrix(element, Workspace.RAGGED_C.address(workspace), padded_columns, one)
-            with fn.when(accumulates):
-                _pack(scratch, c, block.rows, columns)
-            multiply_into(scratch, accumulates)
-            with fn.loop(0, block.rows, runs=True) as row:
-                with fn.loop(0, columns, runs=True) as column:
-                    value = fn.load(element, scratch.from_row(row).from_column(column).address)
-                    fn.store(value, c.from_row(row).from_column(column).address)
-
         if geometry.machine.has_cheap_masks:
-            multiply_into(c, accumulates)
+            multiply_into(c)
         else:
-            fn.choose(columns == padded_columns, lambda: multiply_into(c, accumulates), multiply_through_scratch)
+            is_ragged = columns != padded_columns
+            scratch = Matrix.of_rows(element, Workspace.RAGGED_C.address(workspace), padded_columns)
+            with fn.when(is_ragged & adds):
+                pack(scratch, c, block.rows, columns)
+            multiply_into(c.unless(is_ragged, scratch))
+            with fn.when(is_ragged):
+                copy(c, scratch, block.rows, columns)
 
 
-def _pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
-    rows.fn.call("pack", VOID, target.address, target.row_stride, *source.arguments, rows, columns)
+def _finish_block(geometry: Geometry, context: Reg, plan: Reg, block: Piece, top: Reg, left: Reg) -> Reg:
+    fn, is_transposed = plan.fn, Plan.IS_TRANSPOSED.load(plan) != 0
+    with fn.when(is_transposed):
+        store = pack if geometry.machine.has_cheap_masks else copy  # the rows of C have no padding
+        store(_result(geometry, plan).from_row(top), block.c.transposed, block.columns, block.rows)
+    status, epilogue = fn.variable(I32, Status.OK), Plan.EPILOGUE.load(plan, PTR)
+    with fn.when(epilogue != 0):
+        arguments = Problem.EPILOGUE_ARGUMENTS.load(Plan.PROBLEM.load(plan, PTR), PTR)
+        bottom = top + fn.select(is_transposed, block.columns, block.rows)
+        right = left + fn.select(is_transposed, block.rows, block.columns)
+        status.set(fn.call(epilogue, I32, context, arguments, top, bottom, left, right))
+    return status.get()

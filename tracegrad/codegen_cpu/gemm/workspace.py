@@ -16,10 +16,11 @@ class Workspace(Words):
     # Which block of B is packed here.
     PRODUCT = 1
     B_SOURCE = 2
-    FIRST_COLUMN = 3
+    B_COLUMNS = 3
     PACKED_A = 8
-    RAGGED_C = (384 << 10) // 8
-    PACKED_B = (512 << 10) // 8
+    TRANSPOSED_C = (384 << 10) // 8
+    RAGGED_C = (640 << 10) // 8
+    PACKED_B = (768 << 10) // 8
 
 
 def define(module: Module) -> None:

@@ -1,0 +1,68 @@
+"""The entry point. It deals with empty products, and splits a long K when C is too small to keep the threads busy."""
+
+from __future__ import annotations
+
+from tracegrad.codegen_cpu.abi import Status
+from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up
+from tracegrad.codegen_cpu.gemm.plan import BLOCK_DEPTH
+from tracegrad.codegen_cpu.gemm.problem import WORDS_PER_BATCH_AXIS, Problem
+from tracegrad.codegen_cpu.gemm.workspace import Workspace
+from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
+
+SMALLEST_PART_DEPTH = 4 * BLOCK_DEPTH
+MOST_PARTS = 64
+PARTIAL_SUM_BYTES = 1 << 20
+
+
+def define(module: Module, geometry: Geometry, name: str) -> None:
+    with module.function(name, I32, (PTR, PTR), export=True) as fn:
+        context, problem = fn.args
+        batches = _count_batches(fn, problem)
+        rows, columns, depth = batches * Problem.M.load(problem), Problem.N.load(problem), Problem.K.load(problem)
+        c, epilogue = Problem.C.load(problem, PTR), Problem.EPILOGUE.load(problem, PTR)
+        arguments = Problem.EPILOGUE_ARGUMENTS.load(problem, PTR)
+        size, room = rows * columns, fn.const(I64, PARTIAL_SUM_BYTES // geometry.element.bytes)
+        null, zero, one = fn.const(PTR, 0), fn.const(I64, 0), fn.const(I64, 1)
+
+        def multiply(problem: Reg, result: Reg, epilogue: Reg, part_depth: Reg, matrices: Reg) -> Reg:
+            return fn.call("multiply", I32, context, problem, result, epilogue, part_depth, matrices)
+
+        with fn.when(size == 0):
+            fn.ret(Status.OK)
+        with fn.when(depth == 0):
+            zeros = fn.variable(geometry.element, 0).address
+            outer_product = _new_problem(fn, M=rows, N=columns, K=one, A=zeros, B=zeros, EPILOGUE_ARGUMENTS=arguments)
+            fn.ret(multiply(outer_product, c, epilogue, one, one))
+        with fn.when((depth < 2 * SMALLEST_PART_DEPTH) | (2 * size > room)):
+            fn.ret(multiply(problem, c, epilogue, depth, batches))
+
+        parts = fn.minimum(fn.minimum(divide(depth, SMALLEST_PART_DEPTH), divide(room, size)), MOST_PARTS)
+        workspace = fn.call("borrow_workspace", PTR)
+        with fn.when(workspace == 0):
+            fn.ret(Status.OUT_OF_MEMORY)
+        partial_sums = Workspace.PACKED_B.address(workspace)
+        status = fn.variable(I32, multiply(problem, partial_sums, null, divide_up(depth, parts), parts * batches))
+        with fn.when(status.get() == Status.OK):
+            ones = fn.variable(geometry.element, 1).address
+            summation = _new_problem(fn, M=one, N=size, K=parts, A=ones, B=partial_sums, B_ROW=size, B_COLUMN=one)
+            status.set(multiply(summation, c, null, parts, one))
+        fn.call("return_workspace", VOID, workspace)
+        with fn.when((status.get() == Status.OK) & (epilogue != 0)):
+            status.set(fn.call(epilogue, I32, context, arguments, zero, rows, zero, columns))
+        fn.ret(status.get())
+
+
+def _count_batches(fn: Function, problem: Reg) -> Reg:
+    batches = fn.variable(I64, 1)
+    with fn.loop(0, Problem.BATCH_RANK.load(problem)) as axis:
+        extent = fn.load(I64, Problem.BATCHES.address(problem).offset(axis * WORDS_PER_BATCH_AXIS, I64))
+        batches.set(batches.get() * extent)
+    return batches.get()
+
+
+def _new_problem(fn: Function, **words: Reg) -> Reg:
+    """The words that are left out are zero."""
+    problem = fn.stack(I64, len(Problem), align=None)
+    for word in Problem:
+        word.store(problem, words.get(word.name, 0))
+    return problem
