@@ -9,7 +9,8 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.numpy.operands import cast, floating
-from tracegrad.numpy.reductions import kept, mean, reduced_axes
+from tracegrad.numpy.reductions import kept, reduced_axes
+from tracegrad.numpy.statistics import mean
 from tracegrad.numpy.ufuncs import apply
 from tracegrad.trace import Tracer, traceable, wrap
 

@@ -3,12 +3,19 @@
 # ruff: noqa: F401
 from tracegrad.numpy import (
     attributes,
+    diagonals,
+    einsum,
     elementwise,
     indexing,
+    joining,
+    norms,
     operators,
     products,
     reductions,
+    refused,
+    repeating,
     shapes,
+    statistics,
     ufuncs,
 )
 

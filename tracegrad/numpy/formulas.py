@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, accumulator, is_float, kind
+from tracegrad.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator, is_float, kind
 from tracegrad.ops import Expr
 
 # Beyond this, repeated squaring rounds worse than the general power does.
@@ -42,6 +42,8 @@ def power(x: Expr, y: Expr) -> Expr:
     least = -_LARGEST_UNROLLED_EXPONENT if is_float(x.dtype) else 0
     if known.is_integer() and least <= known <= _LARGEST_UNROLLED_EXPONENT:
         return ops.integer_power(x, exponent=int(known))
+    if known == 0.5 and x.ndim and x.dtype in (FLOAT32, FLOAT64):  # NumPy's loops have this shortcut too
+        return ops.sqrt(x)
     if kind(y.dtype) == "int":
         y = ops.check(y, y >= 0, error=ValueError, message="Integers to negative integer powers are not allowed.")
     return ops.power(x, y)

@@ -12,11 +12,11 @@ from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
 from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import Ints, array, dims, holds, one_axis, positions, scalar
+from tracegrad.numpy.operands import Ints, array, dims, frozen, holds, one_axis, positions
 from tracegrad.numpy.registry import implements, require_option
 from tracegrad.numpy.shapes import flat, moved
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import replaced, without
+from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Tracer, current_trace
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
@@ -52,8 +52,10 @@ def _index_array(item: Any) -> Expr:
 
 def _parse(item: Any) -> Any:
     """One of: None, Ellipsis, a slice, an int, an `Expr` of integers, or a mask as an ndarray."""
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    if item is None or item is Ellipsis:
         return item
+    if isinstance(item, slice):
+        return slice(frozen(item.start), frozen(item.stop), frozen(item.step))
     if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool | list | tuple | range):
         if not hasattr(item, "__index__"):
             raise IndexError(_INVALID)
@@ -65,7 +67,7 @@ def _parse(item: Any) -> Any:
         raise IndexError(f"arrays used as indices must be of integer or boolean type, not {index.dtype}")
     if holds(item, Tracer):
         raise UnsupportedError("a traced mask selects a number of elements that is not known; use np.where(mask, x, 0)")
-    return np.asarray(item)
+    return frozen(np.asarray(item))
 
 
 def _axes_used(item: Any) -> int:
@@ -73,14 +75,9 @@ def _axes_used(item: Any) -> int:
 
 
 def _mask_positions(mask: np.ndarray, shape: Ints) -> list[Expr]:
-    """Where a mask is true now, behind a check that nobody has written to it since. It fixes the result's shape."""
     if mask.shape != shape:
         raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of shape {shape}")
-    trace = current_trace()
-    same = flat(ops.equal(array(mask), trace.constant(mask.copy())))
-    message = "a boolean index was changed in place after tracing; call clear_cache(), or use np.where"
-    zero = ops.check(scalar(0, INT64), ops.reduce_min(same, axes=(0,)), error=ValueError, message=message)
-    return [trace.constant(found.astype(INT64)) + zero for found in np.atleast_1d(mask).nonzero()]
+    return [current_trace().constant(found.astype(INT64)) for found in np.atleast_1d(mask).nonzero()]
 
 
 class _Selection:
@@ -146,14 +143,6 @@ def getitem(a: Tracer, index: Any) -> Any:
     return view(a, result) if not is_copy and (result.ndim or ellipses) else result
 
 
-@implements(operator.setitem)
-def setitem(a: Tracer, index: Any, value: Any) -> None:
-    raise UnsupportedError(
-        "assigning to part of a traced array is not supported; build a new array, as in `x = np.where(mask, y, x)`, "
-        "`x = np.concatenate(parts)` or `x = x + y`"
-    )
-
-
 def _integer_array(indices: Any) -> Expr:
     index = _index_array(indices)
     if kind(index.dtype) == "float":
@@ -176,18 +165,6 @@ def take(a: Any, indices: Any, axis: int | None = None, out: None = None, mode: 
     return gather(x, [axis], [index], axis)
 
 
-def pick_along(x: Expr, index: Expr, axis: int) -> Expr:
-    """`take_along_axis`, for an index that is in range."""
-    try:
-        others = ops.broadcast_shapes(replaced(x.shape, axis, 1), replaced(index.shape, axis, 1))
-    except ValueError:
-        raise IndexError(f"indices of shape {index.shape} do not fit an array of shape {x.shape}") from None
-    index = index.broadcast_to(replaced(others, axis, index.shape[axis]))
-    units = [other for other, size in enumerate(x.shape) if size == 1 and other != axis]
-    indices = [index if other == axis else positions(dims(index), other) for other in without(range(x.ndim), units)]
-    return ops.gather(x.reshape(without(x.shape, units)), *indices)
-
-
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
     x, index = flat(array(arr)) if axis is None else array(arr), array(indices)
@@ -196,4 +173,6 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
         raise IndexError(f"indices must be integers, not {index.dtype}")
     if index.ndim != x.ndim:
         raise ValueError(f"indices of shape {index.shape} and an array of shape {x.shape} differ in rank")
-    return pick_along(x, in_range(index, axis, dims(x)[axis]), axis)
+    indices = [positions(replaced((1,) * x.ndim, other, size), other) for other, size in enumerate(dims(x))]
+    indices[axis] = in_range(index, axis, dims(x)[axis])
+    return gather(x, range(x.ndim), indices, 0)

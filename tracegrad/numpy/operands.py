@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -91,9 +91,9 @@ def promote(*values: Any) -> list[Expr]:
 
 
 @cache
-def dtype_given_by(function: Callable[..., Any], *dtypes: DType) -> DType:
+def dtype_given_by(function: Callable[..., Any], *types: Promotable) -> DType:
     """Asks NumPy itself, on arrays of one element. It raises here what it would raise for these dtypes."""
-    return as_array(function(*(np.ones(1, dtype) for dtype in dtypes))).dtype
+    return as_array(function(*(each(1) if isinstance(each, type) else np.ones(1, each) for each in types))).dtype
 
 
 def require_castable(source: DType, target: DType, casting: Any) -> None:
@@ -120,14 +120,32 @@ def dims(x: Expr) -> Ints:
     return shape
 
 
+def require_all(ok: Expr, error: type[Exception], message: str) -> None:
+    """Raises at run time unless `ok` holds everywhere."""
+    everywhere = ops.reduce_min(ok, axes=tuple(range(ok.ndim))) if ok.ndim else ok
+    ops.check(scalar(0, INT64), everywhere, error=error, message=message)
+
+
+def frozen(x: Any) -> Any:
+    """`x`, for when its contents fix a shape. If it is an ndarray, later calls check that nobody has written to it."""
+    if isinstance(x, np.ndarray):
+        same = ops.equal(lift(x), current_trace().constant(as_array(x).copy()))
+        message = "a mask or an array of sizes was changed in place after tracing; call clear_cache()"
+        require_all(same, ValueError, message)
+    return x
+
+
+def integer(value: Any) -> int:
+    return operator.index(frozen(value))
+
+
 def integers(values: Any) -> Ints:
     """A shape or some axes, given as one integer or as a sequence."""
-    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    return tuple(map(operator.index, values if several else [values]))
+    return tuple(map(integer, frozen(values))) if np.iterable(values) else (integer(values),)
 
 
 def one_axis(axis: Any, rank: int) -> int:
-    return normalize_axis_index(operator.index(axis), rank)
+    return normalize_axis_index(integer(axis), rank)
 
 
 def some_axes(axes: Any, rank: int) -> Ints:

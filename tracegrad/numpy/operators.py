@@ -96,20 +96,24 @@ def _checked_integer(ufunc: np.ufunc, result: Expr, operands: list[Expr]) -> Exp
     return result
 
 
-def _is_operand(x: Any) -> bool:
-    return isinstance(x, Tracer | int | float | complex | list | tuple | range) or hasattr(x, "__array__")
+def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
+    """If not, the operator is left to the other operand."""
+    if any(isinstance(x, list | tuple | range) for x in operands):
+        form = next(x.form for x in operands if isinstance(x, Tracer))
+        return form is Form.ARRAY or (form is Form.SCALAR and ufunc is not np.multiply)  # `[0] * n` repeats
+    return all(isinstance(x, Tracer | int | float | complex) or hasattr(x, "__array__") for x in operands)
 
 
 def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
     def plain(*operands: Any) -> Any:
-        if not all(map(_is_operand, operands)):
+        if not _takes(ufunc, operands):
             return NotImplemented
         if all(map(is_weak, operands)):
             return traced(_on_numbers(ufunc, *operands), Form.WEAK)
         return traced(_on_arrays(ufunc, *operands))
 
     def in_place(target: Tracer, other: Any) -> Any:
-        if not _is_operand(other):
+        if not _takes(ufunc, (target, other)):
             return NotImplemented
         result = _on_arrays(ufunc, target, other)
         require_castable(result.dtype, target.dtype, "same_kind")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, canonical, is_float
+from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
 from tracegrad.numpy.operands import Ints, array, cast, dims, dtype_given_by, one_axis, positions, some_axes, truth
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import flat, with_rank, with_unit_axes
@@ -68,7 +67,7 @@ def _by_halves(ufunc: np.ufunc, x: Expr, axis: int) -> Expr:
     return x.reshape(without(x.shape, [axis]))
 
 
-def _selected(where: Any, x: Expr) -> Expr:
+def selected(where: Any, x: Expr) -> Expr:
     mask = array(where)
     if mask.dtype != BOOL:
         raise TypeError(f"`where` must be boolean, not {mask.dtype}")
@@ -92,7 +91,7 @@ def reduce(
         if any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"{ufunc.__name__} has no identity, so it cannot reduce an empty axis of shape {x.shape}")
     if where is not True:
-        x = ops.select(_selected(where, x), x, _neutral(ufunc, x.dtype))
+        x = ops.select(selected(where, x), x, _neutral(ufunc, x.dtype))
     if ufunc not in _PRIMITIVES:
         for position in reversed(axes):
             x = _by_halves(ufunc, x, position)
@@ -193,60 +192,3 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Expr:
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Expr:
     return apply(np.subtract, *(reduce(ufunc, a, axis, None, keepdims) for ufunc in (np.maximum, np.minimum)))
-
-
-def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0) -> Expr:
-    """The sum of `x` over its count less `ddof`."""
-    total = reduce(np.add, x, axes, x.dtype, where=where)
-    count = math.prod(dims(x)[axis] for axis in axes) if where is True else _selected(where, x).astype(INT64).sum(axes)
-    if isinstance(count, int) and isinstance(ddof, int | float):
-        divisor = max(count - ddof, 0)
-    else:
-        divisor = ops.maximum(apply(np.subtract, count, ddof), 0)
-    dtype = x.dtype if is_float(x.dtype) else FLOAT64
-    return (total.astype(dtype) / cast(divisor, dtype)).astype(x.dtype)
-
-
-def _float_dtype(x: Expr, dtype: Any) -> DType:
-    return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
-
-
-@implements(np.mean, method="mean")
-def mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
-) -> Expr:
-    x = array(a)
-    axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
-    return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
-
-
-def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
-    @implements(getattr(np, name), method=name)
-    def spread(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        ddof: Any = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-        mean: Any = None,
-        correction: Any = None,
-    ) -> Expr:
-        if correction is not None and ddof != 0:
-            raise ValueError("ddof and correction cannot both be given")
-        x = array(a)
-        axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
-        wide = accumulator(dtype)
-        centre = _average_of(x.astype(wide), axes, where).expand(x.shape, axes) if mean is None else mean
-        deviations = apply(np.subtract, x, centre)
-        if where is not True:
-            deviations = ops.select(_selected(where, x), deviations, 0)
-        squares = ops.integer_power(deviations, exponent=2).astype(wide)
-        variance = _average_of(squares, axes, where, ddof if correction is None else correction)
-        return kept(from_variance(variance).astype(dtype), axes, keepdims)
-
-
-_register_spread("var", lambda variance: variance)
-_register_spread("std", lambda variance: apply(np.sqrt, variance))

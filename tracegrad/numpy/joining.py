@@ -1,0 +1,169 @@
+"""Joining arrays along an axis, and cutting them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import BOOL, canonical
+from tracegrad.numpy.aliasing import view
+from tracegrad.numpy.operands import (
+    array,
+    cast,
+    dims,
+    integer,
+    integers,
+    is_weak,
+    one_axis,
+    operand,
+    promote,
+    require_castable,
+)
+from tracegrad.numpy.registry import implements
+from tracegrad.numpy.shapes import at_least_3d, flat, moveaxis, with_rank, with_unit_axes
+from tracegrad.numpy.ufuncs import apply
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import replaced, without
+from tracegrad.trace import Tracer
+
+
+def _shapes(parts: Iterable[Expr]) -> str:
+    return " ".join(str(part.shape) for part in parts)
+
+
+def joined(parts: Sequence[Expr], axis: int) -> Expr:
+    """`ops.join`, less the parts that are empty."""
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    return ops.join(parts, axis) if len(parts) > 1 else parts[0]
+
+
+@implements(np.concatenate)
+def concatenate(
+    arrays: Any, axis: int | None = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Expr:
+    operands = [operand(x) for x in arrays]
+    parts = promote(*operands) if dtype is None else [cast(x, canonical(dtype)) for x in operands]
+    for x in operands:
+        if not is_weak(x):
+            require_castable(x.dtype, parts[0].dtype, casting)
+    if axis is None:
+        return joined([flat(part) for part in parts], 0)
+    if parts[0].ndim == 0:
+        raise ValueError("zero-dimensional arrays cannot be concatenated; use np.stack")
+    axis = one_axis(axis, parts[0].ndim)
+    if len({(part.ndim, without(part.shape, [axis])) for part in parts}) > 1:
+        raise ValueError(f"shapes {_shapes(parts)} cannot be concatenated along axis {axis}")
+    return joined(parts, axis)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
+    parts = [array(x) for x in arrays]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"stacked arrays must have one shape, not {_shapes(parts)}")
+    axis = one_axis(axis, parts[0].ndim + 1)
+    return concatenate([with_unit_axes(part, [axis]) for part in parts], axis, dtype=dtype, casting=casting)
+
+
+def _register_stack(function: Callable[..., Any], raised: Callable[[Expr], Expr], axis: int) -> None:
+    @implements(function)
+    def stacked(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
+        parts = [raised(array(x)) for x in tup]
+        return concatenate(parts, min(axis, parts[0].ndim - 1), dtype=dtype, casting=casting)
+
+
+_register_stack(np.vstack, lambda x: with_rank(x, 2), 0)
+_register_stack(np.hstack, lambda x: with_rank(x, 1), 1)
+_register_stack(np.dstack, at_least_3d, 2)
+_register_stack(np.column_stack, lambda x: with_unit_axes(x, range(x.ndim, 2)), 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Expr:
+    return concatenate([array(arr), array(values)], axis)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Expr:
+    def depths(nest: Any) -> set[int]:
+        if isinstance(nest, tuple):
+            raise TypeError("np.block takes nested lists, not tuples")
+        return {1 + depth for item in nest for depth in depths(item)} if isinstance(nest, list) else {0}
+
+    def assemble(nest: Any, depth: int) -> Expr:
+        if depth == 0:
+            return array(nest)
+        if not nest:
+            raise ValueError("np.block cannot take an empty list")
+        parts = [assemble(item, depth - 1) for item in nest]
+        rank = max(depth, *(part.ndim for part in parts))
+        return concatenate([with_rank(part, rank) for part in parts], -depth)
+
+    depth, *others = depths(arrays)
+    if others:
+        raise ValueError("the lists of np.block differ in depth")
+    return assemble(arrays, depth)
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    x = array(ary)
+    axis = one_axis(axis, x.ndim)
+    size, cuts = dims(x)[axis], integers(indices_or_sections)
+    if np.ndim(indices_or_sections) == 0:
+        (sections,) = cuts
+        if sections <= 0:
+            raise ValueError(f"the number of sections must be positive, not {sections}")
+        cuts = tuple(accumulate(size // sections + (i < size % sections) for i in range(sections - 1)))
+    windows = [range(size)[start:stop] for start, stop in pairwise((0, *cuts, size))]
+    return [view(ary, ops.slice_axis(x, axis, window.start if window else 0, len(window))) for window in windows]
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if np.ndim(indices_or_sections) == 0 and parts[0].shape != parts[-1].shape:
+        raise ValueError(f"axis {axis} of shape {array(ary).shape} does not split into {len(parts)} equal parts")
+    return parts
+
+
+def _register_split(function: Callable[..., Any], least_rank: int, axis: int) -> None:
+    @implements(function)
+    def split_along(ary: Any, indices_or_sections: Any) -> list[Tracer]:
+        x = array(ary)
+        if x.ndim < least_rank:
+            raise ValueError(f"{function.__name__} needs {least_rank} axes or more, not shape {x.shape}")
+        return split(ary, indices_or_sections, min(axis, x.ndim - 1))
+
+
+_register_split(np.vsplit, 2, 0)
+_register_split(np.hsplit, 1, 1)
+_register_split(np.dsplit, 3, 2)
+
+
+def unstack(x: Tracer, *, axis: int = 0) -> tuple[Tracer, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+if hasattr(np, "unstack"):  # since NumPy 2.1
+    implements(np.unstack)(unstack)
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    x, n = array(a), integer(n)
+    if n == 0:
+        return a
+    if n < 0 or x.ndim == 0:
+        raise ValueError(f"there is no difference of order {n} for shape {x.shape}")
+    axis = one_axis(axis, x.ndim)
+    parts = [array(part) for part in (prepend, x, append) if part is not None]
+    x = concatenate([part if part.ndim else part.broadcast_to(replaced(x.shape, axis, 1)) for part in parts], axis)
+    for _ in range(min(n, dims(x)[axis])):
+        later, earlier = (ops.slice_axis(x, axis, start, dims(x)[axis] - 1) for start in (1, 0))
+        x = apply(np.not_equal if x.dtype == BOOL else np.subtract, later, earlier)
+    return x

@@ -1,0 +1,103 @@
+"""Means and spreads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_float
+from tracegrad.numpy.operands import Ints, array, cast, common_dtype, dims, require_all, some_axes
+from tracegrad.numpy.reductions import kept, reduce, reduced_axes, selected
+from tracegrad.numpy.registry import implements
+from tracegrad.numpy.ufuncs import apply
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import inverse_order, without
+
+
+def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0) -> Expr:
+    """The sum of `x` over its count less `ddof`."""
+    total = reduce(np.add, x, axes, x.dtype, where=where)
+    count = math.prod(dims(x)[axis] for axis in axes) if where is True else selected(where, x).astype(INT64).sum(axes)
+    if isinstance(count, int) and isinstance(ddof, int | float):
+        divisor: Any = max(count - ddof, 0)
+    else:
+        divisor = ops.maximum(apply(np.subtract, count, ddof), 0)
+    dtype = x.dtype if is_float(x.dtype) else FLOAT64
+    return (total.astype(dtype) / cast(divisor, dtype)).astype(x.dtype)
+
+
+def _float_dtype(x: Expr, dtype: Any) -> DType:
+    return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
+
+
+@implements(np.mean, method="mean")
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
+) -> Expr:
+    x = array(a)
+    axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
+    return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
+
+
+def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
+    @implements(getattr(np, name), method=name)
+    def spread(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Expr:
+        if correction is not None and ddof != 0:
+            raise ValueError("ddof and correction cannot both be given")
+        x = array(a)
+        axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
+        wide = accumulator(dtype)
+        centre = _average_of(x.astype(wide), axes, where).expand(x.shape, axes) if mean is None else mean
+        deviations = apply(np.subtract, x, centre)
+        if where is not True:
+            deviations = ops.select(selected(where, x), deviations, 0)
+        squares = ops.integer_power(deviations, exponent=2).astype(wide)
+        variance = _average_of(squares, axes, where, ddof if correction is None else correction)
+        return kept(from_variance(variance).astype(dtype), axes, keepdims)
+
+
+_register_spread("var", lambda variance: variance)
+_register_spread("std", lambda variance: apply(np.sqrt, variance))
+
+
+def _laid_out(weights: Expr, x: Expr, axis: Any) -> Expr:
+    """Weights of the shape of `x`, from those of its shape or of the shape of its `axis`."""
+    if weights.shape == x.shape:
+        return weights
+    if axis is None:
+        raise TypeError(f"weights of shape {weights.shape} for an array of shape {x.shape} need an axis")
+    axes = some_axes(axis, x.ndim)
+    if weights.shape != tuple(x.shape[each] for each in axes):
+        raise ValueError(f"weights of shape {weights.shape} do not fit axis {axis} of shape {x.shape}")
+    return weights.transpose(inverse_order(axes)).expand(x.shape, without(range(x.ndim), axes))
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    x = array(a)
+    if weights is None:
+        result = mean(x, axis, keepdims=keepdims)
+        total = result.full_like(math.prod(dims(x)[each] for each in reduced_axes(x, axis)))
+    else:
+        weights = array(weights)
+        dtype = common_dtype(_float_dtype(x, None), weights.dtype)
+        weights = _laid_out(weights.astype(dtype), x, axis)
+        total = reduce(np.add, weights, axis, keepdims=keepdims)
+        require_all(ops.not_equal(total, 0), ZeroDivisionError, "weights sum to zero, and cannot be normalized")
+        result = reduce(np.add, x.astype(dtype) * weights, axis, keepdims=keepdims) / total
+    return (result, total) if returned else result
