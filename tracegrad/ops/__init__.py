@@ -27,6 +27,7 @@ from tracegrad.ops.elementwise import (
     maximum,
     minimum,
     multiply,
+    multiply_add,
     negative,
     nextafter,
     not_equal,

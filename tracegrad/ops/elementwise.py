@@ -156,3 +156,6 @@ convert = Elementwise(
     jvp=linear_jvp("convert"),
     transpose=lambda ct, x, dtype: [ct.astype(x.dtype)],
 )
+
+# x * y + z, rounded once or twice. Only `fastmath` makes these, after all differentiation.
+multiply_add = elementwise("multiply_add", FLOATS, evaluate=lambda x, y, z: x * y + z)

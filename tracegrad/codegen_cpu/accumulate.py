@@ -1,0 +1,82 @@
+"""Emits combining stores: in registers while the index stands still, and otherwise in memory."""
+
+from __future__ import annotations
+
+import math
+
+from tracegrad.codegen_cpu.frame import memory_type
+from tracegrad.codegen_cpu.lanes import Lanes
+from tracegrad.ir.dtypes import is_float
+from tracegrad.loops import elementwise
+from tracegrad.loops.llvm import I64, Function, Reg
+from tracegrad.loops.nest import Store
+from tracegrad.loops.scalars import Apply
+from tracegrad.ops.reduction import identity
+
+# A float sum adds this many terms plainly in each lane, as NumPy's does, before it is folded with compensation.
+RUN = 16
+
+
+def _combine(store: Store, a: Reg, b: Reg) -> Reg:
+    assert store.combine
+    return elementwise.apply(a.fn, store.combine, store.buffer.dtype, [a, b])
+
+
+def _take_in(scope: Lanes, store: Store, total: Reg) -> Reg:
+    value = store.value
+    is_product = isinstance(value, Apply) and value.name == "multiply" and is_float(value.dtype)
+    if store.combine == "add" and is_product and not scope.has(value):
+        return scope.fn.intrinsic("fmuladd", *map(scope.value, value.operands), total)
+    return _combine(store, total, scope.value(value))
+
+
+class Accumulator:
+    """A partial result in each lane, which `flush` reduces to one."""
+
+    def __init__(self, fn: Function, store: Store, width: int, terms_per_lane: int) -> None:
+        assert store.combine
+        self.fn, self.store, dtype = fn, store, store.buffer.dtype
+        self._identity = elementwise.constant(fn, dtype, identity(store.combine, dtype)).splat(width)
+        self._recent = fn.variable(self._identity.ty)
+        self.compensated = store.combine == "add" and is_float(dtype) and terms_per_lane > 2 * RUN
+        self._total = fn.variable(self._identity.ty) if self.compensated else None
+
+    def reset(self) -> None:
+        for variable in (self._recent, self._total):
+            if variable:
+                variable.set(self._identity)
+
+    def add(self, scope: Lanes) -> None:
+        before = self._recent.get()
+        after = _take_in(scope, self.store, before)
+        self._recent.set(after if scope.mask is None else self.fn.select(scope.mask, after, before))
+
+    def fold(self) -> None:
+        """Kahan's step: the run goes into the total, and what that rounded away starts the next run."""
+        if self._total:
+            recent, before = self._recent.get(), self._total.get()
+            after = before + recent
+            self._total.set(after)
+            finite = self.fn.intrinsic("fabs", after) < math.inf
+            self._recent.set(self.fn.select(finite, recent - (after - before), 0))
+
+    def flush(self, scope: Lanes, overwrite: bool) -> None:
+        result = self._recent.get() + self._total.get() if self._total else self._recent.get()
+        while (half := result.ty.lanes // 2) > 0:
+            result = _combine(self.store, result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
+        buffer, offset = self.store.buffer, self.store.offset
+        scope.store(buffer, offset, result if overwrite else _combine(self.store, scope.load(buffer, offset), result))
+
+
+def combine_in_memory(scope: Lanes, store: Store) -> None:
+    if scope.stride(store.offset) is not None:
+        scope.store(store.buffer, store.offset, _take_in(scope, store, scope.load(store.buffer, store.offset)))
+        return
+    # Lanes may collide, so they go one at a time, in order.
+    fn, element = scope.fn, memory_type(store.buffer.dtype)
+    offsets, values = fn.stack(I64, scope.width), fn.stack(element, scope.width)
+    fn.store(scope.each(store.offset).splat(scope.width), offsets)
+    fn.store(scope.value(store.value).splat(scope.width), values)
+    with fn.loop(0, scope.width if scope.active is None else scope.active, runs=True) as lane:
+        address = scope.frame.addresses[store.buffer].offset(fn.load(I64, offsets.offset(lane, I64)), element)
+        fn.store(_combine(store, fn.load(element, address), fn.load(element, values.offset(lane, element))), address)

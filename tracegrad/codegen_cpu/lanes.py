@@ -1,0 +1,195 @@
+"""Emits scalar expressions across the lanes of a vector loop, choosing how each load and store reaches memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from tracegrad.codegen_cpu.frame import Frame, evaluate, memory_type, plus, times
+from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
+from tracegrad.ir.dtypes import DType
+from tracegrad.loops import elementwise
+from tracegrad.loops import index as ix
+from tracegrad.loops.costs import LIBRARY_WEIGHT
+from tracegrad.loops.index import Atom, Integer
+from tracegrad.loops.llvm import BOOL, I32, I64, U8, Reg, ty
+from tracegrad.loops.nest import Loop
+from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
+
+_WIDEST_SHUFFLED_STRIDE = 4
+
+
+class Lanes:
+    """The values known in one scope. Outside a vector loop there is one lane.
+
+    With `compact`, math routines are called rather than inlined, which is slower to run and quicker to compile.
+    """
+
+    def __init__(self, frame: Frame, compact: bool) -> None:
+        self.frame, self.fn, self.compact = frame, frame.fn, compact
+        self.loop = Loop((), 1)
+        self.width = 1
+        self.active: Reg | int | None = None  # in a partial vector, the number of leading lanes that count
+        self.mask: Reg | None = None
+        self._values: dict[Scalar, Reg] = {}
+        self._stored: dict[tuple[Buffer, Integer], Reg] = {}
+
+    def inner(self) -> Lanes:
+        scope = copy.copy(self)
+        scope._values, scope._stored = dict(self._values), {}
+        return scope
+
+    def vector(self, loop: Loop, width: int, active: Reg | int | None) -> Lanes:
+        """The scope of one step of `loop`, whose variable holds the first lane's value."""
+        scope = self.inner()
+        scope.loop, scope.width, scope.active = loop, width, active
+        scope.mask = None if active is None else scope.first_lanes(active)
+        return scope
+
+    def first_lanes(self, count: Reg | int) -> Reg:
+        """A mask of `count` lanes, from none to all."""
+        fn = self.fn
+        if isinstance(count, int):
+            return fn.constants(BOOL, [lane < count for lane in range(self.width)])
+        if self.frame.machine.has_cheap_masks and self.width > 1:
+            return (~(-1 << count)).to(ty("uint", self.width, 1)).view(BOOL)
+        return fn.constants(I32, range(self.width)) < count.to(I32)
+
+    def has(self, scalar: Scalar) -> bool:
+        return scalar in self._values
+
+    def varies(self, variables: frozenset[ix.Var]) -> bool:
+        return self.width > 1 and not variables.isdisjoint(self.loop.variables)
+
+    # Indices
+
+    def stride(self, index: Integer) -> Integer | None:
+        """The distance between neighbouring lanes, or None if they are irregular."""
+        if not self.varies(ix.variables(index)):
+            return 0
+        strides = [ix.stride(index, var) for var in self.loop.variables]
+        return None if None in strides else strides[-1]
+
+    def _atom(self, atom: Atom) -> Reg | int:
+        return self.value(atom.scalar) if isinstance(atom, ix.Data) else self.frame.atom(atom)
+
+    def first(self, index: Integer) -> Reg | int:
+        """A regular index, in the first lane."""
+        return evaluate(index, self._atom)
+
+    def each(self, index: Integer) -> Reg:
+        """An index, in every lane."""
+        counting, stride = self.fn.constants(I64, range(self.width)), self.stride(index)
+        if stride is not None:
+            result = plus(self.first(index), times(counting, self.first(stride)))
+        else:
+            counter = self.loop.variables[-1]
+            result = evaluate(index, lambda atom: plus(self._atom(atom), counting if atom == counter else 0))
+        return self.fn.const(I64, result) if isinstance(result, int) else result
+
+    # Expressions
+
+    def value(self, scalar: Scalar) -> Reg:
+        """A vector if the expression varies from lane to lane, and otherwise a scalar."""
+        known = self._values.get(scalar)
+        if known is None:
+            known = self._values[scalar] = self._emit(scalar)
+        return known
+
+    def _emit(self, scalar: Scalar) -> Reg:
+        if isinstance(scalar, Literal):
+            return elementwise.constant(self.fn, scalar.dtype, scalar.value)
+        if isinstance(scalar, Position):
+            return self.each(scalar.index)
+        if isinstance(scalar, Load):
+            known = self._stored.get((scalar.buffer, scalar.index))
+            guard = None if scalar.guard is None else self.value(scalar.guard)
+            return self.load(scalar.buffer, scalar.index, guard) if known is None else known
+        assert isinstance(scalar, Apply)
+        edge = self._edge(scalar)
+        if edge is not None:
+            return edge
+        operands, source = [self.value(operand) for operand in scalar.operands], scalar.operands[-1].dtype
+        if scalar.name == "select":
+            return self.fn.select(*operands)
+        if scalar.name == "convert":
+            return elementwise.convert(self.fn, operands[0], source, scalar.dtype)
+        if scalar.name == "multiply_add":
+            return self.fn.intrinsic("fmuladd", *operands)
+        if self.compact and scalar.weight >= LIBRARY_WEIGHT:
+            return self._call_routine(scalar.name, source, self.fn.unify(*operands))
+        return elementwise.apply(self.fn, scalar.name, source, operands)
+
+    def _edge(self, scalar: Apply) -> Reg | None:
+        """`0 <= index` splits the lanes in two when the index counts up or down, and needs no wide comparison."""
+        low, index = scalar.operands[0], scalar.operands[-1]
+        if scalar.name != "less_equal" or not (isinstance(low, Literal) and isinstance(index, Position)):
+            return None
+        stride = self.stride(index.index)
+        if low.value != 0 or stride not in (1, -1):
+            return None
+        first = self.fn.coerce(self.first(index.index), I64)
+        leading = self.first_lanes(
+            self.fn.minimum(self.fn.maximum(-first if stride == 1 else first + 1, 0), self.width)
+        )
+        return ~leading if stride == 1 else leading
+
+    def _call_routine(self, name: str, dtype: DType, operands: Sequence[Reg]) -> Reg:
+        module, vector = self.fn.module, operands[0].ty
+        symbol = f"{name}.{dtype.name}x{vector.lanes}"
+        if not module.defines(symbol):
+            with module.function(symbol, vector, [vector] * len(operands)) as routine:
+                routine.ret(elementwise.apply(routine, name, dtype, routine.args))
+        return self.fn.call(symbol, vector, *operands)
+
+    # Memory
+
+    def _address(self, buffer: Buffer, offset: Reg | int) -> Reg:
+        return self.frame.addresses[buffer].offset(offset, memory_type(buffer.dtype))
+
+    def load(self, buffer: Buffer, index: Integer, guard: Reg | None = None) -> Reg:
+        fn, element, stride = self.fn, memory_type(buffer.dtype), self.stride(index)
+        vector, mask = element.vector(self.width), self.mask
+        if guard is not None and stride != 0:
+            mask = guard.splat(self.width) if mask is None else guard & mask
+        if stride == 0:
+            if guard is not None and guard.ty.lanes > 1 and mask is not None:
+                guard = guard & mask
+            raw = fn.load(element, self._address(buffer, self.first(index)), None if guard is None else guard.any())
+        elif stride == 1:
+            raw = fn.load(vector, self._address(buffer, self.first(index)), mask)
+        elif stride == -1:
+            address = self._address(buffer, plus(self.first(index), 1 - self.width))
+            raw = _reversed(fn.load(vector, address, None if mask is None else _reversed(mask)))
+        elif mask is None and isinstance(stride, int) and 0 < stride <= min(_WIDEST_SHUFFLED_STRIDE, self.width):
+            raw = self._load_interleaved(buffer, self._address(buffer, self.first(index)), stride)
+        else:
+            raw = fn.load(vector, self._address(buffer, self.each(index).splat(self.width)), mask)
+        return raw != 0 if buffer.dtype == BOOL_DTYPE else raw
+
+    def _load_interleaved(self, buffer: Buffer, address: Reg, stride: int) -> Reg:
+        """Whole vectors, shuffled together. The last is moved back so that nothing past the last lane is read."""
+        width, vector = self.width, memory_type(buffer.dtype).vector(self.width)
+        result = self.fn.const(vector, 0)
+        for piece in range(stride):
+            start = min(piece * width, (width - 1) * (stride - 1))
+            picks = [
+                width + lane * stride - start if 0 <= lane * stride - start < width else lane for lane in range(width)
+            ]
+            result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector)))
+        return result
+
+    def store(self, buffer: Buffer, index: Integer, value: Reg) -> None:
+        """Lanes must not share an index."""
+        self._stored[buffer, index] = value
+        if buffer in self.frame.registers:
+            return
+        raw, stride = (value.to(U8) if buffer.dtype == BOOL_DTYPE else value).splat(self.width), self.stride(index)
+        if self.width == 1 or stride == 1:
+            self.fn.store(raw, self._address(buffer, self.first(index)), self.mask)
+        else:
+            self.fn.store(raw, self._address(buffer, self.each(index)), self.mask)
+
+
+def _reversed(x: Reg) -> Reg:
+    return x.shuffle(range(x.ty.lanes)[::-1])

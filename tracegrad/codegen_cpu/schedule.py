@@ -1,0 +1,150 @@
+"""Cuts a kernel into tasks for threads and tiles for the cache. The cuts depend on shapes alone, so results do too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tracegrad.loops import index as ix
+from tracegrad.loops.costs import WORK_PER_NANOSECOND
+from tracegrad.loops.index import Integer, Var
+from tracegrad.loops.nest import Nest, Store
+from tracegrad.loops.scalars import Buffer, Scalars
+from tracegrad.loops.steps import Kernel
+from tracegrad.ops.reduction import identity
+
+_MOST_TASKS = 128
+_WORK_PER_TASK = 2500 * WORK_PER_NANOSECOND
+_TILE_BYTES = 32 << 10  # what one tile touches should stay in the first-level cache
+_STACK_BYTES = 192 << 10
+_CACHE_LINE = 64
+
+
+@dataclass
+class Schedule:
+    """Each task runs `setup`, and then the kernel's nests on its rows, `tile` of them at a time.
+
+    The kernel's private buffers hold one tile. Combining stores fold into what is in memory, except the `overwriting`.
+    """
+
+    kernel: Kernel
+    task: Var
+    grain: int = 1  # tasks start at multiples of this many rows
+    tile: int | None = None
+    setup: list[Nest] = field(default_factory=list)
+    overwriting: set[Store] = field(default_factory=set)
+
+    @property
+    def tasks(self) -> int:
+        return ix.estimate(self.task.extent)
+
+    def row_size(self, buffer: Buffer) -> Integer:
+        return buffer.size // self.kernel.rows
+
+
+def schedule(kernel: Kernel) -> list[Schedule]:
+    """The kernel, and after it one that combines the tasks' partial results, if there are any."""
+    tile, grain, scratch = _tiling(kernel)
+    tasks = _task_count(kernel, grain)
+    plan = Schedule(Kernel([], kernel.rows, kernel.registers | scratch, kernel.registers), Var(-1, tasks), grain, tile)
+    combining: list[Nest] = []
+    for nest in kernel.nests:
+        partials: dict[Store, Store] = {}
+        filled: set[Buffer] = set()
+        for store in (store for store in nest.stores if store.combine):
+            if _crosses_rows(kernel, nest, store):
+                partials[store] = _through_partials(plan, nest, store, combining)
+            elif _completes_each_element(nest, store):
+                plan.overwriting.add(store)
+            elif store.buffer not in filled:
+                filled.add(store.buffer)
+                plan.kernel.nests.append(_fill(store, 0, store.buffer.size))
+        plan.kernel.nests.append(nest.redirected(partials))
+    return [plan, *(schedule(Kernel(_by_result(combining))) if combining else ())]
+
+
+def _crosses_rows(kernel: Kernel, nest: Nest, store: Store) -> bool:
+    return not ix.divides(kernel.rows, nest.locality(store.buffer, store.offset))
+
+
+def _kept(nest: Nest, store: Store) -> tuple[Var, ...]:
+    return tuple(var for var in nest.variables if var in ix.variables(store.offset))
+
+
+def _completes_each_element(nest: Nest, store: Store) -> bool:
+    """Whether the reduced loops are the innermost, so that a result is whole when they end."""
+    kept = _kept(nest, store)
+    return ix.is_affine(store.offset) and kept == nest.variables[: len(kept)] != nest.variables
+
+
+def _fill(store: Store, start: Integer, count: Integer) -> Nest:
+    assert store.combine
+    var, dtype = Var(0, count), store.buffer.dtype
+    return Nest(
+        [var], [Store(store.buffer, start + ix.of(var), Scalars().literal(dtype, identity(store.combine, dtype)))]
+    )
+
+
+def _through_partials(plan: Schedule, nest: Nest, store: Store, combining: list[Nest]) -> Store:
+    """Gives each task a contiguous result of its own, and adds the nest that folds those into the real one."""
+    if ix.is_affine(store.offset):
+        kept, offset = _kept(nest, store), store.offset
+        own = local = ix.ravel([ix.of(var) for var in kept], [var.extent for var in kept])
+    else:
+        kept, own = (Var(0, store.buffer.size),), store.offset
+        offset = local = ix.of(kept[0])
+    size = span = ix.product(var.extent for var in kept)
+    if kept and isinstance(size, int):
+        span = size + -size % (_CACHE_LINE // store.buffer.dtype.itemsize)  # so that threads share no line
+    partials, start = Buffer(store.buffer.dtype, (plan.tasks, span)), ix.of(plan.task) * span
+    redirected = store._replace(buffer=partials, offset=start + own)
+    if kept:
+        plan.setup.append(_fill(redirected, start, size))
+    else:
+        plan.overwriting.add(redirected)
+    value = Scalars().load(partials, start + local)
+    combining.append(Nest([plan.task, *kept], [Store(store.buffer, offset, value, store.combine)]))
+    return redirected
+
+
+def _by_result(nests: list[Nest]) -> list[Nest]:
+    """One nest for each buffer written, so that it is filled once."""
+    groups: dict[Buffer, list[Nest]] = {}
+    for nest in nests:
+        groups.setdefault(nest.stores[0].buffer, []).append(nest)
+    return [Nest(group[0].variables, [s for nest in group for s in nest.statements]) for group in groups.values()]
+
+
+def _power_of_two_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _tiling(kernel: Kernel) -> tuple[int | None, int, set[Buffer]]:
+    """The rows in a tile, the grain of tasks, and the private buffers whose tile fits on the stack."""
+    row_bytes: dict[Buffer, Integer] = {}
+    for nest in kernel.nests:
+        for buffer, index in nest.accesses():
+            if buffer not in kernel.registers and ix.divides(kernel.rows, nest.locality(buffer, index)):
+                row_bytes[buffer] = buffer.bytes // kernel.rows
+    total = max(1, sum(map(ix.estimate, row_bytes.values())))
+    rows = ix.estimate(kernel.rows)
+    # Small enough for the cache, and for there to be tiles to share out.
+    tile = _power_of_two_below(min(_TILE_BYTES // total, max(rows // 16, min(rows // 2, 16))))
+    scratch, room = set(), _STACK_BYTES
+    for buffer, size in row_bytes.items():
+        if buffer in kernel.private and isinstance(size, int) and size * tile <= room:
+            scratch.add(buffer)
+            room -= size * tile + _CACHE_LINE
+    fills = any(store.combine for nest in kernel.nests for store in nest.stores)
+    return (tile if len(kernel.nests) > 1 or fills else None), min(tile, _CACHE_LINE), scratch
+
+
+def _task_count(kernel: Kernel, grain: int) -> int:
+    grains = -(-ix.estimate(kernel.rows) // grain)
+    tasks = min(_MOST_TASKS, grains, sum(ix.estimate(nest.work) for nest in kernel.nests) // _WORK_PER_TASK)
+    for nest in kernel.nests:
+        for store in nest.stores:
+            if store.combine and _crosses_rows(kernel, nest, store):
+                # Partial results are filled and then combined by one thread, so they must stay a small share.
+                values = ix.estimate(nest.elements * len(nest.stores)) // max(1, ix.estimate(store.buffer.size))
+                tasks = min(tasks, max(values // 48, min(values // 8, 4)))
+    return max(1, tasks - tasks % 2)

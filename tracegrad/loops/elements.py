@@ -1,0 +1,174 @@
+"""One element of a value, as a scalar expression. Index maps leave no trace but in the addresses of loads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any, TypeAlias
+
+from tracegrad import ops
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Constant, Dim, Node, Value
+from tracegrad.loops import index as ix
+from tracegrad.loops.index import Integer
+from tracegrad.loops.scalars import Buffer, Literal, Scalar, Scalars
+from tracegrad.ops.index_maps import inverse_order, replaced, without
+from tracegrad.ops.reduction import identity
+
+At: TypeAlias = tuple[Integer, ...]
+# Where the element is wanted; None is everywhere. Elsewhere its position may be out of range, and nothing is read.
+Guard: TypeAlias = Scalar | None
+
+
+class Elements:
+    def __init__(self) -> None:
+        self.scalars = Scalars()
+        self.buffers: dict[Value, Buffer] = {}
+        self.constants: list[Buffer] = []
+        self._known: dict[tuple[Value, At, Guard], Scalar] = {}
+
+    def extents(self, dims: Iterable[Dim]) -> At:
+        return tuple(dim if isinstance(dim, int) else ix.of(ix.Size(self.buffers[dim])) for dim in dims)
+
+    def nested(self) -> Elements:
+        """For a graph inside this one."""
+        inner = Elements()
+        inner.constants = self.constants
+        return inner
+
+    def stored(self, value: Value) -> Buffer | None:
+        if isinstance(value, Constant) and value.data.ndim and value not in self.buffers:
+            self.buffers[value] = Buffer(value.dtype, self.extents(value.shape), value.data)
+            self.constants.append(self.buffers[value])
+        return self.buffers.get(value)
+
+    def element(self, value: Value, at: At, guard: Guard = None) -> Scalar:
+        key = (value, at, guard)
+        if key not in self._known:
+            buffer = self.stored(value)
+            if 0 in value.shape:
+                self._known[key] = self.scalars.literal(value.dtype, 0)
+            elif buffer is not None:
+                self._known[key] = self.scalars.load(buffer, ix.ravel(at, self.extents(value.shape)), guard)
+            else:
+                self._known[key] = self.compute(value, at, guard)
+        return self._known[key]
+
+    def compute(self, value: Value, at: At, guard: Guard = None) -> Scalar:
+        """The element by its own node's formula, even if the value has a buffer."""
+        if isinstance(value, Constant):
+            return self.scalars.literal(value.dtype, value.data)
+        node = value.node
+        assert node is not None
+        if isinstance(node.op, ops.Elementwise):
+            operands = [self.element(operand, at, guard) for operand in node.inputs]
+            return self.scalars.apply(node.op.name, value.dtype, *operands)
+        rule = _unrolled_reduction if isinstance(node.op, ops.Reduction) else _RULES.get(node.op)
+        if rule is None:
+            raise UnsupportedError(f"{node.op.name} at {node.origin} cannot be compiled")
+        return rule(self, node, at, guard, **node.params)
+
+    def guarded(self, condition: Scalar, guard: Guard, inside: Callable[[Guard], Scalar], outside: Scalar) -> Scalar:
+        """`inside` where `condition` holds, and `outside` elsewhere."""
+        if isinstance(condition, Literal):
+            return inside(guard) if condition.value else outside
+        value = inside(self.scalars.all([guard, condition]))
+        return self.scalars.apply("select", outside.dtype, condition, value, outside)
+
+    def addressed(self, indices: Sequence[Value], whole: At, at: At, guard: Guard) -> At:
+        """The position in an array of shape `whole` that a gather or scatter reaches from `at`."""
+        rank = len(indices[0].shape)
+        picks = [self.element(index, at[:rank], guard) for index in indices]
+        leading = (
+            int(pick.value) if isinstance(pick, Literal) else ix.of(ix.Data(pick, extent))
+            for pick, extent in zip(picks, whole, strict=False)
+        )
+        return (*leading, *at[rank:])
+
+
+def _iota(e: Elements, node: Node, at: At, guard: Guard, **_: Any) -> Scalar:
+    return e.scalars.position(at[0])
+
+
+def _broadcast(e: Elements, node: Node, at: At, guard: Guard, axes: Sequence[int], **_: Any) -> Scalar:
+    return e.element(node.inputs[0], without(at, axes), guard)
+
+
+def _transpose(e: Elements, node: Node, at: At, guard: Guard, order: Sequence[int]) -> Scalar:
+    return e.element(node.inputs[0], tuple(at[axis] for axis in inverse_order(order)), guard)
+
+
+def _reshape(e: Elements, node: Node, at: At, guard: Guard, shape: Sequence[Dim]) -> Scalar:
+    (x,) = node.inputs
+    offset, buffer = ix.ravel(at, e.extents(shape)), e.stored(x)
+    if buffer is not None:
+        return e.scalars.load(buffer, offset, guard)
+    if [dim for dim in shape if dim != 1] == [dim for dim in x.shape if dim != 1]:
+        kept = (index for index, dim in zip(at, shape, strict=True) if dim != 1)
+        return e.element(x, tuple(0 if dim == 1 else next(kept) for dim in x.shape), guard)
+    return e.element(x, ix.unravel(offset, e.extents(x.shape)), guard)
+
+
+def _slice(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: At, **_: Any) -> Scalar:
+    moved = (start + index * step for start, index, step in zip(e.extents(starts), at, steps, strict=True))
+    return e.element(node.inputs[0], tuple(moved), guard)
+
+
+def _in_range(e: Elements, index: Integer, extent: Integer) -> list[Scalar]:
+    return [e.scalars.at_least_zero(index), e.scalars.at_least_zero(extent - 1 - index)]
+
+
+def _pad(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: Any, shape: Any) -> Scalar:
+    (x,), s = node.inputs, e.scalars
+    conditions, inner = [], []
+    for index, start, step, count, whole in zip(at, e.extents(starts), steps, x.shape, shape, strict=True):
+        position, gap = ix.divide(index - start if step > 0 else start - index, abs(step))
+        inner.append(position)
+        if count != whole:
+            conditions += _in_range(e, position, *e.extents([count]))
+        if gap != 0:
+            conditions.append(s.at_least_zero(-gap))
+    return e.guarded(s.all(conditions), guard, partial(e.element, x, tuple(inner)), s.literal(x.dtype, 0))
+
+
+def _concatenate(e: Elements, node: Node, at: At, guard: Guard, axis: int, **_: Any) -> Scalar:
+    parts = [part for part in node.inputs if part.shape[axis] != 0]
+    lengths = e.extents(part.shape[axis] for part in parts)
+    result, index = e.scalars.literal(parts[0].dtype, 0), at[axis]
+    for part, length in zip(parts, lengths, strict=True):
+        condition = e.scalars.all(_in_range(e, index, length))
+        position = replaced(at, axis, index)
+        result = e.guarded(condition, guard, partial(e.element, part, position), result)
+        index = index - length
+    return result
+
+
+def _gather(e: Elements, node: Node, at: At, guard: Guard) -> Scalar:
+    x, *indices = node.inputs
+    return e.element(x, e.addressed(indices, e.extents(x.shape), at, guard), guard)
+
+
+def _unrolled_reduction(e: Elements, node: Node, at: At, guard: Guard, axes: Sequence[int]) -> Scalar:
+    (x,) = node.inputs
+    assert isinstance(node.op, ops.Reduction)
+    combine, kept = node.op.combine, iter(at)
+    start = e.scalars.literal(x.dtype, identity(combine, x.dtype))
+    if 0 in x.shape:
+        return start
+    ranges: list[Any] = [range(dim) if axis in axes else [next(kept)] for axis, dim in enumerate(x.shape)]  # type: ignore[arg-type]
+    terms = [e.element(x, position, guard) for position in itertools.product(*ranges)]
+    # A sum starts from +0, as NumPy's does, so it is never -0.
+    return reduce(lambda a, b: e.scalars.apply(combine, x.dtype, a, b), [start, *terms] if combine == "add" else terms)
+
+
+_RULES: dict[Any, Callable[..., Scalar]] = {
+    ops.iota: _iota,
+    ops.broadcast: _broadcast,
+    ops.transpose: _transpose,
+    ops.reshape: _reshape,
+    ops.slice: _slice,
+    ops.pad: _pad,
+    ops.concatenate: _concatenate,
+    ops.gather: _gather,
+}

@@ -1,0 +1,184 @@
+"""Groups nests into kernels, in one sweep.
+
+Nests that share an outer axis form one kernel and run row by row, reductions included. Elementwise nests that follow a
+matrix product become its epilogue. Steps keep an order, and a nest joins only a step that is no earlier than everything
+it reads, so no cycle can arise.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from tracegrad.loops import index as ix
+from tracegrad.loops.costs import WORK_PER_NANOSECOND
+from tracegrad.loops.index import Integer
+from tracegrad.loops.merge import merge_nests, register_buffers
+from tracegrad.loops.nest import Nest, finest_cut
+from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.steps import Kernel, Product, Step, buffers
+
+# Below this, work is not worth cutting up: it stays in cache and on one thread.
+SMALL_WORK = 4000 * WORK_PER_NANOSECOND
+_ENOUGH_ROWS = 8
+_MOST_EXPRESSIONS = 500  # in one kernel, since LLVM's time grows faster than a function's length
+# A combining store may be cut across its reduced axes when each element of the result gets this many values.
+_VALUES_PER_PARTIAL = 16
+
+
+class _Profile:
+    """How some nests can be cut into rows, and how each buffer follows such a cut."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.work, self.expressions = ix.estimate(nest.work), len(nest.scalars)
+        self.written = {store.buffer for store in nest.stores}
+        self.locality: dict[Buffer, Integer] = {}
+        self._note((buffer, nest.locality(buffer, index)) for buffer, index in nest.accesses())
+        self.rows = finest_cut(nest.loops())
+        carried = {load.buffer for load in nest.carried()}
+        for buffer, _, _, combine in nest.stores:
+            few_values = ix.estimate(nest.elements) < _VALUES_PER_PARTIAL * ix.estimate(buffer.size)
+            if buffer in carried or (combine and few_values):
+                self.rows = ix.gcd(self.rows, self.locality[buffer])
+
+    def _note(self, localities: Iterable[tuple[Buffer, Integer]]) -> None:
+        for buffer, parts in localities:
+            self.locality[buffer] = ix.gcd(self.locality.get(buffer, parts), parts)
+
+    def absorb(self, other: _Profile, shared: Iterable[Buffer]) -> bool:
+        """Takes on `other` if both can follow one useful cut, which the `shared` and all passed buffers follow too."""
+        rows = ix.gcd(self.rows, other.rows)
+        for buffer in (*shared, *(self.written & other.locality.keys() - other.written)):
+            rows = ix.gcd(rows, ix.gcd(self.locality[buffer], other.locality[buffer]))
+        count, work = ix.estimate(rows), self.work + other.work
+        useful = count >= _ENOUGH_ROWS or work <= SMALL_WORK * count or rows == self.rows == other.rows
+        if not useful or self.expressions + other.expressions > _MOST_EXPRESSIONS:
+            return False
+        self.rows, self.work, self.expressions = rows, work, self.expressions + other.expressions
+        self.written |= other.written
+        self._note(other.locality.items())
+        return True
+
+
+class _Group:
+    """A step in the making. Steps run in the order of their `place`."""
+
+    def __init__(self, place: tuple[int, int], step: Step, profile: _Profile | None = None) -> None:
+        self.place, self.step, self.profile = place, step, profile
+
+    def admit(self, nest: Nest, profile: _Profile, shared: Sequence[Buffer] = ()) -> bool:
+        step = self.step
+        if isinstance(step, Product) and not shared and _fits_epilogue(step, nest):
+            step.epilogue.nests.append(nest)
+        elif isinstance(step, Kernel) and self.profile and self.profile.absorb(profile, shared):
+            step.nests.append(nest)
+        else:
+            return False
+        return True
+
+
+def _fits_epilogue(product: Product, nest: Nest) -> bool:
+    nests, variables = product.epilogue.nests, nest.variables
+    if not variables or variables[-1].extent != product.shape[-1] or nest.elements != product.result.size:
+        return False
+    if sum(len(other.scalars) for other in (*nests, nest)) > _MOST_EXPRESSIONS:
+        return False
+    own = ix.ravel([ix.of(var) for var in variables], [var.extent for var in variables])
+    written = {product.result, *(store.buffer for other in (*nests, nest) for store in other.stores)}
+    in_step = all(index == own for buffer, index in nest.accesses() if buffer in written)
+    return in_step and not any(store.combine for store in nest.stores)
+
+
+class _Fusion:
+    def __init__(self) -> None:
+        self.groups: list[_Group] = []
+        self.barrier = _Group((0, 0), Kernel([]))  # nothing moves before the latest step that may have an effect
+        self.writer: dict[Buffer, _Group] = {}
+        self.reader: dict[Buffer, _Group] = {}
+        self.small_after: dict[int, _Group] = {}
+
+    def _open(self, step: Step, profile: _Profile | None = None, after: _Group | None = None) -> _Group:
+        number = len(self.groups) + 1
+        self.groups.append(_Group((after.place[0] if after else number, number), step, profile))
+        return self.groups[-1]
+
+    def _latest(self, read: Iterable[Buffer]) -> _Group:
+        return max([self.barrier, *(self.writer[b] for b in read if b in self.writer)], key=lambda group: group.place)
+
+    def add_step(self, step: Step) -> None:
+        group = self._open(step)
+        if isinstance(step, Product):
+            self.writer[step.result] = group
+        else:
+            self.barrier = group
+
+    def add_nest(self, nest: Nest) -> None:
+        profile = _Profile(nest)
+        read = list(dict.fromkeys(load.buffer for load in nest.loads))
+        group = self._place(nest, profile, read)
+        for buffer in profile.written:
+            self.writer[buffer] = max(self.writer.get(buffer, group), group, key=lambda g: g.place)
+        if group.profile:
+            self.reader.update(dict.fromkeys(read, group))
+
+    def _place(self, nest: Nest, profile: _Profile, read: list[Buffer]) -> _Group:
+        sized = self._latest(nest.sizes())  # a size must be known before its kernel starts
+        latest = max(self._latest(read), sized, key=lambda group: group.place)
+        if latest is not sized and latest.admit(nest, profile):
+            return latest
+        for buffer in sorted(read, key=lambda buffer: -ix.estimate(buffer.bytes)):
+            other = self.reader.get(buffer)
+            if other and other.place > latest.place and other.admit(nest, profile, [buffer]):
+                return other
+        if profile.work > SMALL_WORK:
+            return self._open(Kernel([nest]), profile)
+        # Small work goes as early as it can, so that it does not come between nests that could fuse.
+        small = self.small_after.get(latest.place[0])
+        if not (small and small.place > latest.place and small.admit(nest, profile)):
+            small = self.small_after[latest.place[0]] = self._open(Kernel([nest]), profile, after=latest)
+        return small
+
+
+def fuse(unfused: Sequence[Nest | Step], kept: set[Buffer]) -> list[Step]:
+    """The steps, in order. The `kept` buffers are read afterwards."""
+    fusion = _Fusion()
+    for item in unfused:
+        if isinstance(item, Nest):
+            fusion.add_nest(item)
+        else:
+            fusion.add_step(item)
+    groups = sorted(fusion.groups, key=lambda group: group.place)
+    uses = Counter(buffer for group in groups for buffer in buffers(group.step))
+    uses.update(kept)
+    for group in groups:
+        step = group.step
+        if isinstance(step, Kernel) and group.profile:
+            step.rows = group.profile.rows if group.profile.work > SMALL_WORK else 1
+            _finish_kernel(step, group.profile, {b for b in group.profile.written if uses[b] == 1})
+        elif isinstance(step, Product):
+            _finish_product(step, uses)
+    return [group.step for group in groups]
+
+
+def _finish_kernel(kernel: Kernel, profile: _Profile, internal: set[Buffer]) -> None:
+    kernel.nests = merge_nests(kernel.nests, kernel.rows)
+    kernel.registers = register_buffers(kernel.nests, internal)
+    kernel.private = kernel.registers | {b for b in internal if ix.divides(kernel.rows, profile.locality[b])}
+
+
+def _finish_product(product: Product, uses: Counter[Buffer]) -> None:
+    epilogue = product.epilogue
+    internal = {store.buffer for nest in epilogue.nests for store in nest.stores if uses[store.buffer] == 1}
+    # A store that follows the last read of the result can have the same memory.
+    candidates: list[Buffer] = []
+    last_reader = max((i for i, nest in enumerate(epilogue.nests) if _reads(nest, product.result)), default=None)
+    unmerged, epilogue.nests = epilogue.nests, merge_nests(epilogue.nests, 1, keep_order=True)
+    epilogue.private = epilogue.registers = register_buffers(epilogue.nests, internal)
+    if uses[product.result] == 1 and last_reader is not None:
+        candidates = [store.buffer for nest in unmerged[last_reader:] for store in nest.stores]
+    like_result = (b for b in candidates if (b.dtype, b.size) == (product.result.dtype, product.result.size))
+    product.lodged_in = next((buffer for buffer in like_result if buffer not in epilogue.registers), None)
+
+
+def _reads(nest: Nest, buffer: Buffer) -> bool:
+    return any(load.buffer is buffer for load in nest.loads)

@@ -1,0 +1,149 @@
+"""Decides which values get a buffer. The others are computed inside the loops that use them.
+
+Storing is the safe side: when its readers end up in the same nest or kernel, fusion shrinks a buffer away again.
+"""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from tracegrad import ops
+from tracegrad.ir import Constant, Graph, Node, Shape, Value
+from tracegrad.loops.costs import weight
+
+VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice)
+_CHEAP_TO_REPEAT = 4  # in each of several readers
+_CHEAP_TO_HOIST = 18  # once a row, in each reader
+_LARGEST_EXPRESSION = 48
+_MOST_INLINE_PARTS = 4
+_SHORT_AXIS = 4
+
+
+class Reuse(IntEnum):
+    """How often a reader needs each element."""
+
+    ONCE = 0
+    PER_ROW = 1  # repeated along inner axes only, so a loop can hoist it
+    OFTEN = 2
+    IN_MEMORY = 3
+
+
+class _Expression(NamedTuple):
+    """What computing a value in place would take."""
+
+    weight: int = 0
+    nodes: int = 0
+    sources: frozenset[Value] = frozenset()  # the buffers that it reads in full
+    flat: bool = True  # whether it reads them all in their own order
+
+
+def _count(shape: Shape) -> float:
+    return math.prod(dim if isinstance(dim, int) else math.inf for dim in shape) if 0 not in shape else 0
+
+
+def is_unrolled(node: Node) -> bool:
+    """Whether a reduction is short enough to be written out as an elementwise formula."""
+    shape, axes = node.inputs[0].shape, node.params["axes"]
+    return _count(tuple(shape[axis] for axis in axes)) <= _SHORT_AXIS * (1 if len(shape) - 1 in axes else 2)
+
+
+def is_piecewise(node: Node) -> bool:
+    """Whether a concatenation has each part stored by a loop of its own."""
+    return node.op is ops.concatenate and len(node.inputs) > _MOST_INLINE_PARTS
+
+
+def _can_inline(node: Node) -> bool:
+    if isinstance(node.op, ops.Reduction):
+        return is_unrolled(node)
+    if isinstance(node.op, ops.Elementwise):
+        return not node.effect
+    return node.op in (*VIEWS, ops.iota, ops.pad, ops.concatenate, ops.gather) and not is_piecewise(node)
+
+
+def _reuse(node: Node, position: int) -> Reuse:
+    operand, op = node.inputs[position], node.op
+    if op is ops.dot:
+        return Reuse.IN_MEMORY
+    if op is ops.broadcast:
+        return Reuse.PER_ROW if min(node.params["axes"]) >= len(operand.shape) else Reuse.OFTEN
+    if op in (ops.gather, ops.scatter_add) and position > 0:
+        return Reuse.ONCE if op is ops.scatter_add or operand.shape == node.outputs[0].shape else Reuse.PER_ROW
+    # A guarded operand is computed for every element of the result.
+    if op is ops.gather or (op in (ops.pad, ops.concatenate) and not is_piecewise(node)):
+        return Reuse.OFTEN
+    return Reuse.ONCE
+
+
+def _merges_last_axis(node: Node) -> bool:
+    old, new = ([1, *(dim for dim in value.shape if dim != 1)][-1] for value in (node.inputs[0], node.outputs[0]))
+    return old != new and not (isinstance(old, int) and isinstance(new, int) and new and old % new == 0)
+
+
+def materialized(graph: Graph) -> set[Value]:
+    stored = {*graph.inputs, *graph.outputs}
+    readers: dict[Value, int] = {}
+    reuse: dict[Value, Reuse] = {}
+    must_be_flat: set[Value] = set()
+    for node in reversed(graph.nodes):
+        stored.update(node.sizes)
+        if isinstance(node.op, ops.ManyResults):
+            stored.update(node.inputs)
+        if not _can_inline(node):
+            stored.update(node.outputs)
+        if node.op is ops.reshape:
+            if node.outputs[0] in stored:
+                stored.add(node.inputs[0])  # the two share a buffer
+            elif _merges_last_axis(node):
+                must_be_flat.add(node.inputs[0])  # or the vector loop would have to divide
+        passed_on = node.outputs[0] if node.op in VIEWS and node.outputs[0] not in stored else None
+        for value, position in {value: position for position, value in enumerate(node.inputs)}.items():
+            readers[value] = readers.get(value, 0) + (readers.get(passed_on, 0) if passed_on else 1)
+            inherited = reuse.get(passed_on, Reuse.ONCE) if passed_on else Reuse.ONCE
+            reuse[value] = max(reuse.get(value, Reuse.ONCE), _reuse(node, position), inherited)
+
+    expressions: dict[Value, _Expression] = {}
+
+    def expression(value: Value) -> _Expression:
+        if isinstance(value, Constant) and value.data.ndim == 0:
+            return _Expression()
+        return expressions.get(value) or _Expression(sources=frozenset((value,)))
+
+    for node in graph.nodes:
+        if node.outputs and node.outputs[0] not in stored:
+            (value,) = node.outputs
+            cost = _compose(node, [expression(operand) for operand in dict.fromkeys(node.inputs)])
+            too_costly = node.op not in VIEWS and _worth_storing(cost, readers.get(value, 0), reuse.get(value))
+            if too_costly or cost.nodes > _LARGEST_EXPRESSION or (value in must_be_flat and not cost.flat):
+                stored.add(value)
+            else:
+                expressions[value] = cost
+    return stored
+
+
+def _compose(node: Node, operands: list[_Expression]) -> _Expression:
+    op = node.op
+    total, nodes = sum(x.weight for x in operands), sum(x.nodes for x in operands) + 1
+    sources = frozenset().union(*(x.sources for x in operands))
+    flat = all(x.flat for x in operands)
+    if isinstance(op, ops.Elementwise):
+        return _Expression(total + weight(op.name), nodes, sources, flat)
+    if isinstance(op, ops.Reduction):
+        terms = int(_count(tuple(node.inputs[0].shape[axis] for axis in node.params["axes"])))
+        return _Expression((total + 2) * terms, nodes * terms, sources, False)
+    if op is ops.broadcast:
+        return _Expression(min(total, 1), nodes, frozenset(), not node.inputs[0].shape)
+    if op in VIEWS:
+        return _Expression(total, nodes, sources, flat and op is ops.reshape)
+    return _Expression(total + {ops.iota: 0, ops.gather: 8}.get(op, 2), nodes, sources, False)
+
+
+def _worth_storing(cost: _Expression, readers: int, reuse: Reuse | None) -> bool:
+    if reuse is Reuse.IN_MEMORY:
+        return True
+    if reuse is Reuse.OFTEN:
+        return cost.weight > 1
+    if reuse is Reuse.PER_ROW:
+        return cost.weight > _CHEAP_TO_HOIST
+    return readers > 1 and (cost.weight > _CHEAP_TO_REPEAT or len(cost.sources) > 1)

@@ -1,0 +1,141 @@
+"""A perfect loop nest with its statements, and what fusion needs to know about how it touches memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tracegrad.ir import Node
+from tracegrad.loops import index as ix
+from tracegrad.loops.index import Integer, Var
+from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, index_operands, walk
+
+
+class Store(NamedTuple):
+    """`buffer[index] = value`. With `combine`, the values for one index are folded with that elementwise primitive."""
+
+    buffer: Buffer
+    offset: Integer
+    value: Scalar
+    combine: str | None = None
+
+
+class Check(NamedTuple):
+    """Unless `ok`, the call ends here with the error of `node`, about `value`."""
+
+    ok: Scalar
+    value: Scalar
+    node: Node
+
+
+Statement: TypeAlias = Store | Check
+
+
+class Loop(NamedTuple):
+    """Adjacent loops that walk memory as one. The innermost variable counts through them all; the others stay 0."""
+
+    variables: tuple[Var, ...]
+    extent: Integer
+
+
+def _roots(statement: Statement) -> list[Scalar]:
+    if isinstance(statement, Check):
+        return [statement.ok, statement.value]
+    return [statement.value, *index_operands(statement.offset)]
+
+
+class Nest:
+    """Statements that run in order for each value of `variables`.
+
+    Iterations are independent but for combining stores, unless the nest reads what it wrote at another index.
+    """
+
+    def __init__(self, variables: Sequence[Var], statements: Iterable[Statement]) -> None:
+        self.variables = tuple(variables)
+        self.statements = list(statements)
+        self.elements = ix.product(var.extent for var in variables)
+        self.scalars = list(walk(root for statement in self.statements for root in _roots(statement)))
+        self.loads = [scalar for scalar in self.scalars if isinstance(scalar, Load)]
+        self.stores = [statement for statement in self.statements if isinstance(statement, Store)]
+        self.weight = sum(scalar.weight for scalar in self.scalars) + len(self.statements)
+        indices = dict.fromkeys(self.indices())
+        # The depths at which a loop cannot be collapsed into the one around it.
+        self.breaks = {
+            depth
+            for depth in range(1, len(variables))
+            if not all(_contiguous(index, variables[depth - 1], variables[depth]) for index in indices)
+        }
+
+    def redirected(self, stores: Mapping[Store, Store]) -> Nest:
+        """The same loops, with some stores sent elsewhere."""
+        nest = copy.copy(self)
+        nest.statements = [stores.get(s, s) if isinstance(s, Store) else s for s in self.statements]
+        nest.stores = [stores.get(store, store) for store in self.stores]
+        return nest
+
+    def indices(self) -> Iterator[Integer]:
+        yield from (scalar.index for scalar in self.scalars if isinstance(scalar, Load | Position))
+        yield from (store.offset for store in self.stores)
+
+    def accesses(self) -> Iterator[tuple[Buffer, Integer]]:
+        yield from ((load.buffer, load.index) for load in self.loads)
+        yield from ((store.buffer, store.offset) for store in self.stores)
+
+    def sizes(self) -> list[Buffer]:
+        """The buffers of the run-time sizes that it depends on."""
+        extents = (var.extent for var in self.variables)
+        return size_buffers([*extents, *self.indices(), *(buffer.size for buffer, _ in self.accesses())])
+
+    @property
+    def work(self) -> Integer:
+        """In the units of `costs.WORK_PER_NANOSECOND`."""
+        return self.elements * self.weight * max(4, *(scalar.dtype.itemsize for scalar in self.scalars))
+
+    def carried(self) -> list[Load]:
+        """The loads of what an earlier iteration stored."""
+        stored = {(store.buffer, store.offset) for store in self.stores}
+        written = {buffer for buffer, _ in stored}
+        return [load for load in self.loads if load.buffer in written and (load.buffer, load.index) not in stored]
+
+    def loops(self) -> list[Loop]:
+        return collapse(self.variables, self.breaks)
+
+    def locality(self, buffer: Buffer, index: Integer) -> Integer:
+        """Into how many equal parts the nest and the buffer can both be cut, so that each part keeps to its own."""
+        parts: Integer = 1
+        best, span, rest = parts, buffer.size, index
+        for var in self.variables:
+            step = ix.exact_quotient(span, var.extent)
+            if step is None or ix.stride(index, var) != step:
+                break
+            parts, span, rest = parts * var.extent, step, rest - ix.of(var) * step
+            if ix.within(rest, span):
+                best = parts
+        return best
+
+
+def size_buffers(integers: Iterable[Integer]) -> list[Buffer]:
+    found = (atom for x in integers if not isinstance(x, int) for atom in ix.atoms(x))
+    return list(dict.fromkeys(atom.buffer for atom in found if isinstance(atom, ix.Size)))
+
+
+def _contiguous(index: Integer, outer: Var, inner: Var) -> bool:
+    if isinstance(index, int):
+        return True
+    if any(
+        isinstance(a, ix.Quotient | ix.Remainder) and {outer, inner} & ix.atom_variables(a) for a in ix.atoms(index)
+    ):
+        return False
+    return ix.coefficient(index, outer) == ix.coefficient(index, inner) * inner.extent
+
+
+def collapse(variables: Sequence[Var], breaks: set[int]) -> list[Loop]:
+    edges = [0, *sorted(breaks), len(variables)] if variables else []
+    groups = (tuple(variables[start:stop]) for start, stop in zip(edges, edges[1:], strict=False))
+    return [Loop(group, ix.product(var.extent for var in group)) for group in groups]
+
+
+def finest_cut(loops: Sequence[Loop]) -> Integer:
+    """The most parts that these loops can be run in. The innermost is for vectors, and is cut only when alone."""
+    return ix.product(loop.extent for loop in (loops[:-1] or loops))

@@ -1,0 +1,104 @@
+"""The loop IR's top level: a program is a sequence of steps over buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from tracegrad.ir import Node
+from tracegrad.loops.index import Integer
+from tracegrad.loops.nest import Nest, size_buffers
+from tracegrad.loops.scalars import Buffer
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nests that can all be cut into `rows` parts, where no part reads what another part writes.
+
+    So any range of rows may run through every nest before the next range starts, on any thread. The exception is a
+    combining store that all parts add to; nothing in the kernel reads its buffer.
+    """
+
+    nests: list[Nest]
+    rows: Integer = 1
+    # Buffers that exist only inside the kernel, and those of them that never leave one iteration of one nest.
+    private: set[Buffer] = field(default_factory=set)
+    registers: set[Buffer] = field(default_factory=set)
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: Integer
+    strides: tuple[Integer, ...]
+
+
+@dataclass(eq=False)
+class Product:
+    """`result = a @ b`, over leading batch axes. The nests of `epilogue` run on each block of it as that is finished.
+
+    They cover the result element for element, with their innermost loop along its last axis, and may overwrite it.
+    """
+
+    a: View
+    b: View
+    depth: Integer
+    shape: tuple[Integer, ...]
+    result: Buffer
+    epilogue: Kernel = field(default_factory=lambda: Kernel([]))
+    # The buffer whose memory holds the result, when the epilogue replaces it in place.
+    lodged_in: Buffer | None = None
+
+
+@dataclass(eq=False)
+class Branch:
+    """Runs the block that `index` selects, clamped. Every block writes all of `results`."""
+
+    index: Buffer
+    operands: list[Buffer]
+    results: list[Buffer]
+    blocks: list[list[Step]]
+
+
+@dataclass(eq=False)
+class HostCall:
+    node: Node
+    operands: list[Buffer]
+    shapes: list[tuple[Integer, ...]]
+    results: list[Buffer]
+
+
+Step: TypeAlias = Kernel | Product | Branch | HostCall
+
+
+@dataclass
+class LoopProgram:
+    inputs: list[Buffer]
+    constants: list[Buffer]
+    outputs: list[Buffer]
+    output_shapes: list[tuple[Integer, ...]]  # a reshaped output has its operand's buffer
+    steps: list[Step]
+
+
+def _all_buffers(step: Step) -> Iterator[Buffer]:
+    if isinstance(step, Kernel):
+        for nest in step.nests:
+            yield from (buffer for buffer, _ in nest.accesses() if buffer not in step.private)
+            yield from nest.sizes()
+    elif isinstance(step, Product):
+        yield from (step.a.buffer, step.b.buffer, step.lodged_in or step.result)
+        yield from size_buffers(
+            [step.depth, *step.shape, step.a.offset, step.b.offset, *step.a.strides, *step.b.strides]
+        )
+        yield from (buffer for buffer in _all_buffers(step.epilogue) if buffer is not step.result)
+    elif isinstance(step, Branch):
+        yield from (step.index, *step.operands, *step.results)
+    else:
+        yield from (*step.operands, *step.results)
+        yield from size_buffers(dim for shape in step.shapes for dim in shape)
+
+
+def buffers(step: Step) -> list[Buffer]:
+    """The buffers that must be in memory while a step runs, each after the sizes that measure it."""
+    used = list(dict.fromkeys(_all_buffers(step)))
+    return list(dict.fromkeys([*size_buffers(dim for buffer in used for dim in buffer.shape), *used]))

@@ -1,0 +1,51 @@
+"""Brings a graph down to the primitives that the loop IR has code for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir import Shape
+from tracegrad.ir.dtypes import BOOL, accumulator, is_float
+from tracegrad.ops import Expr, Primitive
+from tracegrad.passes.rewrite import Rule, Rules
+
+RULES = Rules()
+# Multiplications in one matrix product, below which plain loops beat a call to the tuned routine.
+_TINY_PRODUCT = 1024
+_SHALLOW = 2
+
+
+def _in_wider_dtype(op: Primitive) -> Rule:
+    def accumulate_in_float32(*operands: Expr, **params: Any) -> Expr | None:
+        dtype = operands[0].dtype
+        if accumulator(dtype) == dtype:
+            return None
+        return op(*(x.astype(accumulator(x.dtype)) for x in operands), **params).astype(dtype)
+
+    return accumulate_in_float32
+
+
+for _op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.dot, ops.scatter_add):
+    RULES.on(_op)(_in_wider_dtype(_op))
+for _op in ops.PRIMITIVES.values():
+    if _op.decompose:
+        RULES.on(_op)(_op.decompose)
+
+
+def _needs_gemm(sizes: Shape) -> bool:
+    m, k, n = (dim if isinstance(dim, int) else math.inf for dim in sizes)
+    return min(m, n) > 1 and k > _SHALLOW and m * k * n > _TINY_PRODUCT
+
+
+@RULES.on(ops.dot)
+def dot_as_loops(a: Expr, b: Expr) -> Expr | None:
+    """Thin, tiny and integer products are sums of elementwise products, which fuse with what is around them."""
+    *batch, m, k = a.shape
+    n, axis = b.shape[-1], len(batch)
+    if is_float(a.dtype) and _needs_gemm((m, k, n)) and 0 not in batch:
+        return None
+    shape = (*batch, m, k, n)
+    terms = a.expand(shape, [axis + 2]) * b.expand(shape, [axis])
+    return ops.reduce_max(terms, axes=(axis + 1,)) if a.dtype == BOOL else terms.sum([axis + 1])

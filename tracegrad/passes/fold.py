@@ -1,0 +1,47 @@
+"""Constant folding: a node whose operands are all known runs now, in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir import Constant, Effect, Op, Type, Value
+from tracegrad.ir.graph import Params
+
+_ALWAYS_SMALL = 256
+
+
+def fold(op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
+    """The node's results as constants, unless they are unknown or would take more memory than its operands."""
+    constants = [value for value in inputs if isinstance(value, Constant)]
+    if not inputs or len(constants) < len(inputs) or isinstance(op, ops.ManyResults):
+        return None
+    (result,) = op.result_types(inputs, params)
+    if result.sizes or any(isinstance(start, Value) for start in params.get("starts", ())):
+        return None
+    uniform = all(constant.data.ndim == 0 for constant in constants)
+    if uniform and op in (ops.broadcast, ops.reshape, ops.transpose, ops.slice):
+        return (Constant.full(result, constants[0].data),)
+    if uniform and isinstance(op, ops.Elementwise) and 0 not in result.shape:
+        element = _run(op, [constant.data for constant in constants], params)
+        return None if element is None else (Constant.full(result, element),)
+    room = max(_ALWAYS_SMALL, *(constant.data.size for constant in constants))
+    if op is ops.broadcast or any(_count(type) > room for type in (result, *(x.type for x in inputs))):
+        return None
+    array = _run(op, [constant.array for constant in constants], params)
+    return None if array is None else (Constant.of(array),)
+
+
+def _count(type: Type) -> int:
+    return math.prod(dim for dim in type.shape if isinstance(dim, int))
+
+
+def _run(op: Op, arrays: Sequence[np.ndarray], params: Params) -> np.ndarray | None:
+    """A check that fails is left for run time, since its branch may never be taken."""
+    if op.effect(params) is Effect.MAY_FAIL and not arrays[1].all():
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(op.run(arrays, params)[0])
