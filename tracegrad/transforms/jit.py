@@ -2,25 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, overload
 
+from tracegrad.configuration import parse_mode
+from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
-from tracegrad.trace import active_trace, call, record, split, stabilizing, user_errors
+from tracegrad.trace import user_errors
+from tracegrad.transforms.jit_arguments import Arguments, BoundMethod, StaticArguments
+from tracegrad.transforms.jit_cache import Cache, CacheInfo, Options
+
+if TYPE_CHECKING:
+    from tracegrad.codegen_cpu.machine import Machine
+    from tracegrad.loops.llvm import Module
 
 
-def jit(f: Callable[..., Any], *, stabilize: bool = True, mode: str | None = None) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with user_errors(), stabilizing(stabilize):
-            if active_trace() is not None:
-                return f(*args, **kwargs)
-            leaves, skeleton = split((args, kwargs))
+@overload
+def jit(f: Callable[..., Any], **options: Any) -> Jitted: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    f: Callable[..., Any] | None = None,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    fastmath: bool = False,
+    stabilize: bool = True,
+    mode: str | None = None,
+) -> Any:
+    """Compiles `f` to machine code, once for each combination of shapes, dtypes and static values that it meets.
 
-            def flat(*tracers: Any) -> Any:
-                traced_args, traced_kwargs = skeleton.fill(tracers)
-                return f(*traced_args, **traced_kwargs)
+    Also a decorator, with or without options, for functions and methods.
 
-            graph, captures, results, forms = record(flat, leaves, eager=False)
-            return results.fill(call(stabilized(graph), [*leaves, *captures], forms))
+    static_argnums, static_argnames: arguments that `f` sees as they are, so that Python can branch and loop on them
+    fastmath: lets the compiler make changes that alter rounding
+    stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
+    mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
+    """
+    try:
+        mode = mode if mode is None else parse_mode(mode)
+    except ValueError as error:
+        raise ValueError(f"mode {error}") from None
 
-    return run
+    def decorate(function: Callable[..., Any]) -> Jitted:
+        if not callable(function):
+            raise TypeError(f"jit takes a function, not a {type(function).__name__}; options go by keyword")
+        static = StaticArguments.of(function, static_argnums, static_argnames)
+        return Jitted(function, Options(static, bool(fastmath), bool(stabilize), mode))
+
+    return decorate if f is None else decorate(f)
+
+
+class Jitted:
+    """A function that `jit` has wrapped."""
+
+    # As a slot, `__call__` can be the native entry itself, with no Python frame before it.
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_jit_cache")
+    __call__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._jit_cache = Cache(function, options, functools.partial(_install_entry, weakref.ref(self)))
+        self.__call__ = self._jit_cache.call
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else BoundMethod(self, instance)
+
+    def __repr__(self) -> str:
+        return f"jit({self._jit_cache.function!r})"
+
+    def __reduce__(self) -> Any:
+        """Pickles by name where it replaced the function that it decorates. Compiled code does not travel."""
+        name = getattr(self, "__qualname__", "")
+        holder: Any = sys.modules.get(self.__module__)
+        if functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), holder) is self:
+            return name
+        return Jitted, (self._jit_cache.function, self._jit_cache.options)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        """Traces a call with these arguments, to show what would run. The cache is left alone."""
+        cache = self._jit_cache
+        with user_errors():
+            return Lowered(cache.trace(Arguments(args, kwargs, cache.options.static)).graph, cache.options.fastmath)
+
+    def cache_info(self) -> CacheInfo:
+        return self._jit_cache.info
+
+    def clear_cache(self) -> None:
+        """Forgets every specialisation, frees its code, and sets the counts of `cache_info` to zero."""
+        self._jit_cache.clear()
+
+
+def _install_entry(weak: weakref.ref[Jitted], tables: list[Any], otherwise: Callable[..., Any]) -> None:
+    from tracegrad.codegen_cpu.entry import make_entry
+
+    if jitted := weak():
+        jitted.__call__ = make_entry(tables, otherwise)
+
+
+class Lowered:
+    """The stages between one call and its machine code. `graph` is the function as it was traced."""
+
+    def __init__(self, graph: Graph, fastmath: bool) -> None:
+        self.graph, self._fastmath = graph, fastmath
+
+    @functools.cached_property
+    def optimized(self) -> Graph:
+        from tracegrad.runtime.pipeline import optimize
+
+        return optimize(stabilized(self.graph), self._fastmath)
+
+    def llvm_ir(self, machine: Machine | None = None) -> str:
+        """For this processor, or for one of those in `tracegrad.codegen_cpu.machine`."""
+        return str(self._generate(machine)[1])
+
+    def assembly(self, machine: Machine | None = None) -> str:
+        machine, module = self._generate(machine)
+        return machine.assembly(module)
+
+    def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
+        from tracegrad.codegen_cpu.generate import generate
+        from tracegrad.codegen_cpu.machine import host
+
+        machine = machine or host()
+        return machine, generate(self.optimized, machine).module

@@ -1,0 +1,129 @@
+"""NumPy's allocator for large results: aligned blocks that are kept when freed, so that the next call has no page faults.
+
+NumPy calls an allocator with the GIL held, which is all the locking that the pool needs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+
+from tracegrad.codegen_cpu.entry import cpython
+from tracegrad.codegen_cpu.entry.cpython import immortal
+from tracegrad.codegen_cpu.entry.dispatch import load
+from tracegrad.codegen_cpu.entry.steps import ALIGNMENT
+from tracegrad.codegen_cpu.machine import host, lock
+from tracegrad.codegen_cpu.pool import Words
+from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg
+
+SMALLEST_POOLED = 32 << 10
+MOST_BLOCKS = 256
+MOST_BYTES = 256 << 20
+_LARGEST_BLOCK = 1 << 62
+_FUNCTIONS = ("take", "take_zeroed", "resize", "give_back")
+_CAPSULE_NAME = immortal(b"mem_handler")
+
+
+class Block(Words):
+    """The words before a block's data."""
+
+    START = -2
+    BYTES = -1
+
+
+class Kept(Words):
+    COUNT = 0
+    BYTES = 1
+    BLOCKS = 2  # oldest first
+
+
+class _Handler(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        ("context", ctypes.c_void_p),
+        ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
+    )
+
+
+def allocator() -> object:
+    """The capsule to give to `PyDataMem_SetHandler`."""
+    with lock:
+        return _allocator()
+
+
+@cache
+def _allocator() -> object:
+    # Fresh memory comes from NumPy's own allocator, which asks for huge pages.
+    usual_capsule = cpython.word(cpython.address("PyDataMem_DefaultHandler"))
+    usual = _Handler.from_address(cpython.capsule_pointer(usual_capsule, _CAPSULE_NAME))
+    module = host().module()
+    _define(module)
+    library = load(module, list(_FUNCTIONS), {"numpy_malloc": usual.functions[0], "numpy_free": usual.functions[3]})
+    handler = immortal(_Handler(b"tracegrad", 1, usual.context, tuple(library[name] for name in _FUNCTIONS)))
+    parameters = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    new_capsule = cpython.python_function("PyCapsule_New", ctypes.py_object, *parameters)
+    return immortal(new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None))
+
+
+def _kept_at(fn: Function, position: Reg | int) -> Reg:
+    return Kept.BLOCKS.address(fn.symbol("kept")).offset(position, PTR)
+
+
+def _define(module: Module) -> None:
+    module.zeroed_data("kept", 8 * (Kept.BLOCKS + MOST_BLOCKS + 1))
+
+    with module.function("remove", PTR, (I64,)) as fn:
+        (position,), kept = fn.args, fn.symbol("kept")
+        block, count = fn.load(PTR, _kept_at(fn, position)), Kept.COUNT.load(kept) - 1
+        fn.call("memmove", PTR, _kept_at(fn, position), _kept_at(fn, position + 1), (count - position) * 8)
+        Kept.COUNT.store(kept, count)
+        Kept.BYTES.store(kept, Kept.BYTES.load(kept) - Block.BYTES.load(block))
+        fn.ret(block)
+
+    with module.function("take", PTR, (PTR, I64), export=True) as fn:
+        context, size = fn.args
+        count = Kept.COUNT.load(fn.symbol("kept"))
+        with fn.loop(1, count + 1) as age:  # the newest is the likeliest to be in a cache
+            with fn.when(Block.BYTES.load(fn.load(PTR, _kept_at(fn, count - age))) == size):
+                fn.ret(fn.call("remove", PTR, count - age))
+        start = fn.call("numpy_malloc", PTR, context, fn.minimum(size.to(U64), _LARGEST_BLOCK).to(I64) + 2 * ALIGNMENT)
+        with fn.when(start == 0):
+            fn.ret(0)
+        block = ((start.to(I64) + 2 * ALIGNMENT) & -ALIGNMENT).to(PTR)
+        Block.START.store(block, start)
+        Block.BYTES.store(block, size)
+        fn.ret(block)
+
+    with module.function("discard", VOID, (PTR, PTR)) as fn:
+        context, block = fn.args
+        fn.call("numpy_free", VOID, context, Block.START.load(block, PTR), Block.BYTES.load(block) + 2 * ALIGNMENT)
+
+    with module.function("give_back", VOID, (PTR, PTR), export=True) as fn:
+        (context, block), kept = fn.args, fn.symbol("kept")
+        with fn.when(block == 0):
+            fn.ret()
+        with fn.when(Block.BYTES.load(block) > MOST_BYTES):
+            fn.call("discard", VOID, context, block)
+            fn.ret()
+        fn.store(block, _kept_at(fn, Kept.COUNT.load(kept)))
+        Kept.COUNT.store(kept, Kept.COUNT.load(kept) + 1)
+        Kept.BYTES.store(kept, Kept.BYTES.load(kept) + Block.BYTES.load(block))
+        with fn.forever() as trimming:
+            trimming.leave_if((Kept.COUNT.load(kept) <= MOST_BLOCKS) & (Kept.BYTES.load(kept) <= MOST_BYTES))
+            fn.call("discard", VOID, context, fn.call("remove", PTR, fn.const(I64, 0)))
+
+    with module.function("take_zeroed", PTR, (PTR, I64, I64), export=True) as fn:
+        context, count, itemsize = fn.args
+        block = fn.call("take", PTR, context, count * itemsize)
+        with fn.when(block != 0):
+            fn.call("memset", PTR, block, fn.const(I32, 0), count * itemsize)
+        fn.ret(block)
+
+    with module.function("resize", PTR, (PTR, PTR, I64), export=True) as fn:
+        context, old, size = fn.args
+        block = fn.call("take", PTR, context, size)
+        with fn.when((block != 0) & (old != 0)):
+            fn.call("memcpy", PTR, block, old, fn.minimum(size, Block.BYTES.load(old)))
+            fn.call("discard", VOID, context, old)
+        fn.ret(block)

@@ -1,0 +1,372 @@
+"""The steps that tables are made of. Each is a native function of the call's state, one register and four operands.
+
+A step returns a new reference, which goes into the next free register, or else an `Outcome`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import signal
+from collections.abc import Callable
+from enum import IntEnum, IntFlag
+
+from tracegrad.codegen_cpu.abi import Context, Status
+from tracegrad.codegen_cpu.entry.cpython import Array, Object, Sized, data, decref, element, incref
+from tracegrad.codegen_cpu.pool import Words
+from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
+
+ALIGNMENT = 64
+OPERANDS = 4
+Step = Callable[..., "Reg | Outcome"]
+STEPS: list[Step] = []
+
+
+class Outcome(IntEnum):
+    ERROR = 0  # Python's exception is set; a null from the C API means the same
+    MISS = 1  # this table is not for this call
+    DONE = 2
+    NEXT = 3
+
+
+class Call(Words):
+    """The state of one call. It starts with the program's context."""
+
+    REGISTERS = len(Context)
+    RESULT = REGISTERS + 1
+    ARENA = REGISTERS + 2  # the array that holds the slots and, after them, the program's arena
+    SLOTS = REGISTERS + 3
+    HOST_ERROR = REGISTERS + 4  # type, value and traceback
+    SIZE = HOST_ERROR + 3
+
+
+class Launch(Words):
+    """How a program is run."""
+
+    PROGRAM = 0
+    ARENA_OFFSET = 1
+    OPTIONS = 2
+    HOST_FUNCTIONS = 3
+    FAILURE = 4  # a Python function from the status and the address of the context to an exception
+    MAY_INTERRUPT = 5  # a Python function that says whether Ctrl-C would raise in this thread
+
+
+class Option(IntFlag):
+    RELEASE_GIL = 1
+    INTERRUPTIBLE = 2
+
+
+def step(write: Step) -> Step:
+    """Registers `write(fn, call, source, *operands)`. Operands come as pointers; `.to(I64)` gives a number."""
+    STEPS.append(write)
+    return write
+
+
+def symbol(write: Step) -> str:
+    return f"step_{write.__name__}"
+
+
+def define(module: Module) -> None:
+    _define_interrupt_handler(module)
+    for write in STEPS:
+        with module.function(symbol(write), PTR, [PTR] * (2 + OPERANDS), export=True) as fn:
+            _finish(fn, write(fn, *fn.args[: len(inspect.signature(write).parameters) - 1]))
+
+
+def _finish(fn: Function, result: Reg | Outcome) -> None:
+    fn.ret(result if isinstance(result, Reg) else fn.const(I64, result).to(PTR))
+
+
+def _end_if(condition: Reg, outcome: Outcome) -> None:
+    with condition.fn.when(condition, unlikely=True):
+        _finish(condition.fn, outcome)
+
+
+def _passes_if(condition: Reg) -> Reg:
+    fn = condition.fn
+    return fn.select(condition, fn.const(I64, Outcome.NEXT), Outcome.MISS).to(PTR)
+
+
+def _or_absent(borrowed: Reg) -> Reg:
+    return incref(borrowed.fn.select(borrowed == 0, data(borrowed.fn, "absent"), borrowed))
+
+
+def _slot(call: Reg, index: Reg) -> Reg:
+    return Call.SLOTS.load(call, PTR).offset(index.to(I64), PTR)
+
+
+def _register(call: Reg, index: Reg) -> Reg:
+    return element(Call.REGISTERS.load(call, PTR), index.to(I64))
+
+
+# Reading
+
+
+@step
+def constant(fn: Function, call: Reg, source: Reg, value: Reg) -> Reg:
+    return incref(value)
+
+
+@step
+def referent(fn: Function, call: Reg, source: Reg, weak: Reg) -> Reg:
+    value = fn.call("PyWeakref_GetObject", PTR, weak)
+    _end_if(value == data(fn, "_Py_NoneStruct"), Outcome.MISS)
+    return incref(value)
+
+
+@step
+def read(fn: Function, call: Reg, source: Reg, function: Reg, key: Reg) -> Reg:
+    """Applies a getter of the C API. What cannot be read is absent."""
+    value = fn.call(function, PTR, source, key)
+    with fn.when(value == 0, unlikely=True):
+        ordinary = fn.call("PyErr_ExceptionMatches", I32, fn.load(PTR, data(fn, "PyExc_Exception")))
+        _end_if(ordinary == 0, Outcome.ERROR)
+        fn.call("PyErr_Clear", VOID)
+        fn.ret(incref(data(fn, "absent")))
+    return value
+
+
+@step
+def read_entry(fn: Function, call: Reg, source: Reg, key: Reg) -> Reg:
+    return _or_absent(fn.call("PyDict_GetItem", PTR, source, key))
+
+
+@step
+def read_global(fn: Function, call: Reg, function: Reg, name: Reg) -> Reg:
+    return _or_absent(fn.call("PyDict_GetItem", PTR, fn.call("PyFunction_GetGlobals", PTR, function), name))
+
+
+@step
+def read_cell(fn: Function, call: Reg, function: Reg, index: Reg) -> Reg:
+    cells = Sized.ITEMS.address(fn.call("PyFunction_GetClosure", PTR, function))
+    return _or_absent(Object.PAYLOAD.load(element(cells, index.to(I64)), PTR))
+
+
+@step
+def apply(fn: Function, call: Reg, source: Reg, function: Reg) -> Reg:
+    return fn.call("PyObject_CallOneArg", PTR, function, source)
+
+
+# Testing
+
+
+@step
+def is_unset(fn: Function, call: Reg, source: Reg, variable: Reg) -> Reg:
+    """Passes while a context variable holds None."""
+    none, value = data(fn, "_Py_NoneStruct"), fn.variable(PTR)
+    _end_if(fn.call("PyContextVar_Get", I32, variable, none, value.address) != 0, Outcome.ERROR)
+    decref(value.get())
+    return _passes_if(value.get() == none)
+
+
+@step
+def is_referent(fn: Function, call: Reg, source: Reg, weak: Reg) -> Reg:
+    return _passes_if((source == fn.call("PyWeakref_GetObject", PTR, weak)) & (source != data(fn, "_Py_NoneStruct")))
+
+
+@step
+def is_value(fn: Function, call: Reg, source: Reg, expected: Reg, is_equal: Reg) -> Reg:
+    """Passes the object itself and, given the Python function `is_equal`, others that it accepts."""
+    _end_if(source == expected, Outcome.NEXT)
+    _end_if(is_equal == 0, Outcome.MISS)
+    verdict = fn.call("PyObject_CallOneArg", PTR, is_equal, source)
+    _end_if(verdict == 0, Outcome.ERROR)
+    decref(verdict)
+    return _passes_if(verdict == data(fn, "_Py_TrueStruct"))
+
+
+@step
+def is_register(fn: Function, call: Reg, source: Reg, register: Reg) -> Reg:
+    return _passes_if(source == _register(call, register))
+
+
+@step
+def has_type(fn: Function, call: Reg, source: Reg, kind: Reg) -> Reg:
+    return _passes_if(Object.TYPE.load(source, PTR) == kind)
+
+
+@step
+def has_length(fn: Function, call: Reg, source: Reg, length: Reg) -> Reg:
+    actual = fn.call("PyObject_Size", I64, source)
+    _end_if(actual < 0, Outcome.ERROR)
+    return _passes_if(actual == length.to(I64))
+
+
+@step
+def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape: Reg, flags: Reg) -> Reg:
+    _end_if(Array.NDIM.load(array, I32) != ndim.to(I32), Outcome.MISS)
+    _end_if(Array.FLAGS.load(array, I32) & flags.to(I32) != flags.to(I32), Outcome.MISS)
+    with fn.loop(0, ndim.to(I64)) as axis:
+        _end_if(element(Array.SHAPE.load(array, PTR), axis) != element(shape, axis), Outcome.MISS)
+    actual = Array.DTYPE.load(array, PTR)
+    _end_if(actual == dtype, Outcome.NEXT)
+    return _passes_if(fn.call("PyArray_EquivTypes", I32, actual, dtype) & 0xFF != 0)
+
+
+# Running
+
+
+def _new_array(fn: Function, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
+    null, kind = fn.const(PTR, 0), data(fn, "PyArray_Type")
+    return fn.call("PyArray_NewFromDescr", PTR, kind, incref(dtype), ndim, shape, null, null, fn.const(I32, 0), null)
+
+
+@step
+def take_arena(fn: Function, call: Reg, source: Reg, size: Reg, byte: Reg) -> Outcome:
+    """Takes the spare arena that was used last, or a new one if that is too small. `size` points at the size."""
+    spares, arena = data(fn, "spare_arenas"), fn.variable(PTR, 0)
+    last = Sized.LENGTH.load(spares) - 1
+    with fn.when(last >= 0):
+        arena.set(element(Sized.ITEMS.load(spares, PTR), last))
+        Sized.LENGTH.store(spares, last)
+        with fn.when(fn.load(I64, Array.SHAPE.load(arena.get(), PTR)) < fn.load(I64, size), unlikely=True):
+            decref(arena.get())
+            arena.set(0)
+    with fn.when(arena.get() == 0, unlikely=True):
+        arena.set(_new_array(fn, byte, fn.const(I32, 1), size))
+        _end_if(arena.get() == 0, Outcome.ERROR)
+    Call.ARENA.store(call, arena.get())
+    Call.SLOTS.store(call, (Array.DATA.load(arena.get()) + (ALIGNMENT - 1)) & -ALIGNMENT)
+    return Outcome.NEXT
+
+
+@step
+def bind_array(fn: Function, call: Reg, array: Reg, slot: Reg) -> Outcome:
+    fn.store(Array.DATA.load(array), _slot(call, slot))
+    return Outcome.NEXT
+
+
+@step
+def bind_scalar(fn: Function, call: Reg, scalar: Reg, slot: Reg) -> Outcome:
+    fn.store(Object.PAYLOAD.address(scalar), _slot(call, slot))
+    return Outcome.NEXT
+
+
+@step
+def bind_address(fn: Function, call: Reg, source: Reg, slot: Reg, address: Reg) -> Outcome:
+    fn.store(address, _slot(call, slot))
+    return Outcome.NEXT
+
+
+@step
+def bind_words(fn: Function, call: Reg, source: Reg, slot: Reg, first: Reg) -> Outcome:
+    """Points a slot at spare words after the slots."""
+    fn.store(_slot(call, first), _slot(call, slot))
+    return Outcome.NEXT
+
+
+@step
+def unbox_integer(fn: Function, call: Reg, integer: Reg, word: Reg) -> Reg:
+    overflow = fn.variable(I32)
+    fn.store(fn.call("PyLong_AsLongLongAndOverflow", I64, integer, overflow.address), _slot(call, word))
+    return _passes_if(overflow.get() == 0)
+
+
+@step
+def new_array(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
+    return _new_array(fn, dtype, ndim.to(I32), shape)
+
+
+@step
+def new_array_from(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg, allocator: Reg) -> Reg:
+    usual = fn.call("PyDataMem_SetHandler", PTR, allocator)
+    _end_if(usual == 0, Outcome.ERROR)
+    array = _new_array(fn, dtype, ndim.to(I32), shape)
+    decref(fn.call("PyDataMem_SetHandler", PTR, usual))
+    decref(usual)
+    return array
+
+
+def _define_interrupt_handler(module: Module) -> None:
+    module.zeroed_data("interrupted", 8)
+    with module.function("on_interrupt", VOID, (I32,)) as fn:
+        fn.atomic_store(fn.const(I64, 1), fn.symbol("interrupted"))
+        fn.call("PyErr_SetInterrupt", VOID)
+
+
+@step
+def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
+    options, slots, sigint = Launch.OPTIONS.load(launch), Call.SLOTS.load(call, PTR), fn.const(I32, signal.SIGINT)
+    usual_handler, thread = fn.variable(PTR, 0), fn.variable(PTR, 0)
+    fn.store(Launch.HOST_FUNCTIONS.load(launch), Context.HOST_FUNCTIONS.address(call))
+    with fn.when(options & Option.INTERRUPTIBLE != 0, unlikely=True):
+        verdict = fn.call("PyObject_CallNoArgs", PTR, Launch.MAY_INTERRUPT.load(launch, PTR))
+        _end_if(verdict == 0, Outcome.ERROR)
+        decref(verdict)
+        with fn.when(verdict == data(fn, "_Py_TrueStruct")):
+            fn.atomic_store(fn.const(I64, 0), fn.symbol("interrupted"))
+            fn.store(fn.symbol("interrupted"), Context.INTERRUPT.address(call))
+            usual_handler.set(fn.call("PyOS_setsig", PTR, sigint, fn.symbol("on_interrupt")))
+    with fn.when(options & Option.RELEASE_GIL != 0):
+        thread.set(fn.call("PyEval_SaveThread", PTR))
+
+    status = fn.call(Launch.PROGRAM.load(launch, PTR), I32, call, slots, slots.offset(Launch.ARENA_OFFSET.load(launch)))
+
+    with fn.when(thread.get() != 0):
+        fn.call("PyEval_RestoreThread", VOID, thread.get())
+    with fn.when(fn.load(PTR, Context.INTERRUPT.address(call)) != 0, unlikely=True):
+        fn.call("PyOS_setsig", PTR, sigint, usual_handler.get())
+    with fn.when(status != Status.OK, unlikely=True):
+        _raise_failure(fn, call, launch, status)
+        _finish(fn, Outcome.ERROR)
+    return Outcome.NEXT
+
+
+def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
+    host_error = [element(Call.HOST_ERROR.address(call), part) for part in range(3)]
+    with fn.when(host_error[0] != 0):
+        fn.call("PyErr_Restore", VOID, *host_error)
+        _finish(fn, Outcome.ERROR)
+    code, record = fn.call("PyLong_FromLongLong", PTR, status.to(I64)), fn.call("PyLong_FromVoidPtr", PTR, call)
+    arguments = fn.stack(PTR, 2, align=None)
+    fn.store(code, arguments)
+    fn.store(record, arguments.offset(1, PTR))
+    _end_if(record == 0, Outcome.ERROR)
+    failure = Launch.FAILURE.load(launch, PTR)
+    error = fn.call("PyObject_Vectorcall", PTR, failure, arguments, fn.const(I64, 2), fn.const(PTR, 0))
+    decref(code)
+    decref(record)
+    with fn.when(error != 0):
+        fn.call("PyErr_SetObject", VOID, Object.TYPE.load(error, PTR), error)
+        decref(error)
+
+
+# Building the result
+
+
+@step
+def box_scalar(fn: Function, call: Reg, source: Reg, word: Reg, dtype: Reg) -> Reg:
+    return fn.call("PyArray_Scalar", PTR, _slot(call, word), dtype, fn.const(PTR, 0))
+
+
+@step
+def copy_out(fn: Function, call: Reg, source: Reg, first: Reg, dtype: Reg, ndim: Reg, itemsize: Reg) -> Reg:
+    """An output of run-time size, whose address and shape the program has left in the words from `first`."""
+    words = _slot(call, first)
+    shape, size = words.offset(1, I64), fn.variable(I64, itemsize.to(I64))
+    array = _new_array(fn, dtype, ndim.to(I32), shape)
+    _end_if(array == 0, Outcome.ERROR)
+    with fn.loop(0, ndim.to(I64), runs=True) as axis:
+        size.set(size.get() * element(shape, axis).to(I64))
+    fn.call("memcpy", PTR, Array.DATA.load(array, PTR), element(words, 0), size.get())
+    return array
+
+
+@step
+def pack_sequence(fn: Function, call: Reg, source: Reg, count: Reg, registers: Reg, new: Reg, set_item: Reg) -> Reg:
+    sequence = fn.call(new, PTR, count)
+    _end_if(sequence == 0, Outcome.ERROR)
+    with fn.loop(0, count.to(I64)) as position:
+        fn.call(set_item, I32, sequence, position, incref(_register(call, element(registers, position))))
+    return sequence
+
+
+@step
+def set_entry(fn: Function, call: Reg, mapping: Reg, key: Reg, register: Reg) -> Outcome:
+    _end_if(fn.call("PyDict_SetItem", I32, mapping, key, _register(call, register)) != 0, Outcome.ERROR)
+    return Outcome.NEXT
+
+
+@step
+def give(fn: Function, call: Reg, result: Reg) -> Outcome:
+    Call.RESULT.store(call, incref(result))
+    return Outcome.DONE

@@ -1,0 +1,67 @@
+"""The arrays that a function reads without being given them. They are hidden inputs, read afresh on every call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracegrad.ir.dtypes import DType, canonical
+
+if TYPE_CHECKING:
+    from tracegrad.codegen_cpu.entry import TableWriter
+
+# Gives a view of the user's memory.
+Capture = Callable[[], np.ndarray]
+
+
+def dense(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """The array as compiled code reads it: C-contiguous, aligned and of `dtype`. Copies only if it must."""
+    array = np.asarray(array, dtype, order="C")
+    return array if array.flags.aligned else array.copy()
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def capture(views: Iterable[np.ndarray], watched: Iterable[Any]) -> list[Capture]:
+    """Memory that a `watched` array keeps alive is held weakly: use the captures only while the watches hold."""
+    watched_owners = {id(_owner(value)) for value in watched if issubclass(type(value), np.ndarray)}
+    return [_capture(view, is_watched=id(_owner(view)) in watched_owners) for view in views]
+
+
+def _capture(view: np.ndarray, is_watched: bool) -> Capture:
+    # NumPy refuses to resize an array that is weakly referenced, so the memory stays where it is.
+    owner = weakref.ref(_owner(view))
+    offset = view.ctypes.data - _owner(view).ctypes.data
+    shape, dtype, strides = view.shape, view.dtype, view.strides
+
+    def rebuilt() -> np.ndarray:
+        return np.ndarray(shape, dtype, owner(), offset, strides)
+
+    if is_watched:
+        with suppress(TypeError, ValueError, BufferError):  # not every array can be a buffer
+            rebuilt()
+            return rebuilt
+    return partial(_held, view, owner)
+
+
+def _held(view: np.ndarray, pin: object) -> np.ndarray:
+    return view
+
+
+def binding(table: TableWriter, capture: Capture) -> Callable[[int], None]:
+    view = capture()
+    dtype = canonical(view.dtype)
+    if view.flags.c_contiguous and view.flags.aligned and view.dtype == dtype:
+        table.keep(capture)
+        return partial(table.bind_address, address=view.ctypes.data)
+    copy = table.apply(lambda get: dense(get(), dtype), table.constant(capture))
+    return partial(table.bind_array, source=copy)

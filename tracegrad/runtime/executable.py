@@ -1,0 +1,144 @@
+"""Graph in, callable out."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tracegrad.codegen_cpu import support
+from tracegrad.codegen_cpu.abi import Context, Status
+from tracegrad.codegen_cpu.entry import Register, TableWriter, host_table, make_entry, release_arenas
+from tracegrad.codegen_cpu.entry.cpython import word
+from tracegrad.codegen_cpu.machine import Library, Machine, host
+from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
+from tracegrad.errors import locate
+from tracegrad.ir import Graph, Node, Value
+from tracegrad.ir.dtypes import DType
+from tracegrad.ops.effects import failure
+from tracegrad.runtime.captures import dense
+
+# Dropping a program that needed more than this gives the spare arenas back to the system.
+_LARGE_ARENA = 1 << 20
+
+# Fills one input's slot: `bind(slot)`.
+Binding = Callable[[int], None]
+
+
+def compile_graph(graph: Graph, fastmath: bool = False, machine: Machine | None = None) -> Executable:
+    """Optimises, compiles and loads a graph. It is taken as it stands: stabilise it first."""
+    from tracegrad.codegen_cpu.generate import generate
+    from tracegrad.runtime.pipeline import optimize
+
+    machine = machine or host()
+    optimized = optimize(graph, fastmath)
+    return Executable(generate(optimized, machine), machine, optimized.inputs)
+
+
+class Executable:
+    """A loaded program: a function from a list of arrays to a list of new arrays. Dropping it unloads the code.
+
+    `inputs` are those of the program's graph, by which the run-time sizes in its input types are known.
+    """
+
+    def __init__(self, program: Program, machine: Machine | None = None, inputs: Sequence[Value] = ()) -> None:
+        machine = machine or host()
+        code = machine.object_code(program.module)
+        library = Library(code, [ENTRY_SYMBOL], support.imports(program.module, machine))
+        self.inputs, self.outputs = program.inputs, program.outputs
+        self._positions = {value: position for position, value in enumerate(inputs)}
+        self._has_sizes = any(type.sizes for type in self.inputs)
+        self._constants = [np.require(constant, requirements="CA") for constant in program.constants]
+        host_functions = [partial(_call_host, node) for node in program.host_calls]
+        self._launch = (
+            library[ENTRY_SYMBOL],
+            program.arena_bytes,
+            program.nanoseconds,
+            host_table(host_functions) if host_functions else None,
+            partial(_failure, [(node.params, str(node.origin)) for node in program.checks]),
+        )
+        self._resources = (library, host_functions, self._constants)
+        if program.arena_bytes > _LARGE_ARENA:
+            weakref.finalize(library, release_arenas)
+
+    def __call__(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        results = None if self._has_sizes else self._entry(*arrays)
+        return self._entry(*self._conformed(arrays)) if results is None else results
+
+    @cached_property
+    def _entry(self) -> Callable[..., Any]:
+        """Gives None for arrays that the program cannot read as they are."""
+        table = TableWriter(len(self.inputs))
+        for argument, type in zip(table.arguments, self.inputs, strict=True):
+            if not type.sizes:
+                table.require_type(argument, np.ndarray)
+                table.require_layout(argument, type.dtype, type.shape, dense=True)  # type: ignore[arg-type]
+        bindings = [partial(table.bind_array, source=argument) for argument in table.arguments]
+        results = self.write_call(table, bindings, as_scalar=[False] * len(self.outputs))
+        return make_entry([table.finish(table.sequence(list, results))], lambda *arrays: None)
+
+    def _conformed(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Checks the arrays against the input types, and copies those that are not dense and in native byte order."""
+        if len(arrays) != len(self.inputs):
+            raise TypeError(f"the program takes {len(self.inputs)} arrays, but was given {len(arrays)}")
+        conformed: list[np.ndarray] = []
+        for position, (array, (dtype, dims)) in enumerate(zip(map(np.asarray, arrays), self.inputs, strict=True)):
+            shape = tuple(int(conformed[self._positions[dim]]) if isinstance(dim, Value) else dim for dim in dims)
+            if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
+                raise TypeError(f"input {position} has dtype {array.dtype}, but the program takes {dtype}")
+            if array.shape != shape:
+                raise ValueError(f"input {position} has shape {array.shape}, but the program takes {shape}")
+            conformed.append(dense(array, dtype))
+        return conformed
+
+    def write_call(self, table: TableWriter, bindings: Sequence[Binding], as_scalar: Sequence[bool]) -> list[Register]:
+        """Adds the steps that run the program, and gives the outputs: arrays or, where asked for, NumPy scalars."""
+        first_output = len(self.inputs) + len(self._constants)
+        table.keep(self._resources)
+        table.open_slots(first_output + len(self.outputs))
+        for slot, bind in enumerate(bindings):
+            bind(slot)
+        for slot, constant in enumerate(self._constants, len(self.inputs)):
+            table.bind_address(slot, constant.ctypes.data)
+
+        def prepare(slot: int, dtype: DType, shape: Any, is_scalar: bool) -> Callable[[], Register]:
+            if is_scalar:
+                return partial(table.scalar_in, table.bind_words(slot, 1), dtype)
+            if any(isinstance(dim, Value) for dim in shape):
+                return partial(table.array_described_by, table.bind_words(slot, 1 + len(shape)), dtype, len(shape))
+            array = table.bind_new_array(slot, dtype, shape)
+            return lambda: array
+
+        outputs = enumerate(zip(self.outputs, as_scalar, strict=True), first_output)
+        collectors = [prepare(slot, *type, is_scalar) for slot, (type, is_scalar) in outputs]
+        table.run(*self._launch)
+        return [collect() for collect in collectors]
+
+
+def _failure(checks: Sequence[tuple[Any, str]], status: int, context: int) -> BaseException:
+    if status == Status.CHECK_FAILED:
+        params, where = checks[word(context, Context.FAILED_CHECK) - 1]
+        return locate(failure(word(context, Context.FAILED_VALUE), **params), where)
+    if status == Status.OUT_OF_MEMORY:
+        return MemoryError("compiled code could not allocate an array")
+    if status == Status.INTERRUPTED:
+        return KeyboardInterrupt()
+    return SystemError(f"compiled code ended with status {status}")
+
+
+def _call_host(node: Node, arguments: int) -> None:
+    words = (word(arguments, index) for index in itertools.count())
+
+    def view(address: int, dtype: DType, shape: Any) -> np.ndarray:
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or arguments)
+        return np.ndarray(shape, dtype, memory)
+
+    operands = [view(next(words), value.dtype, [next(words) for _ in value.shape]).copy() for value in node.inputs]
+    for value, result in zip(node.outputs, node.op.run(operands, node.params), strict=True):
+        view(next(words), *value.type)[...] = result

@@ -1,0 +1,236 @@
+"""The specialisations of one jitted function, and the Python way to them: for first calls and unusual arguments."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from types import NoneType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.configuration import config
+from tracegrad.ir import Graph
+from tracegrad.passes.stabilize import stabilize
+from tracegrad.runtime import captures, watches
+from tracegrad.runtime.fingerprint import fingerprint
+from tracegrad.trace import Form, Recording, Skeleton, active_trace, as_array, call, record, stabilizing, user_errors
+from tracegrad.trace.recording import HOLE
+from tracegrad.trace.stack import innermost
+from tracegrad.transforms.jit_arguments import Arguments, StaticArguments
+from tracegrad.transforms.jit_watch import Walk
+
+if TYPE_CHECKING:
+    from tracegrad.codegen_cpu.entry import Register, Table, TableWriter
+    from tracegrad.runtime.executable import Executable
+
+MOST_SPECIALISATIONS = 128
+MOST_TABLES = 8  # the specialisations that the native entry tries
+MOST_EXECUTABLES = 16  # kept for a trace that gives a graph seen before
+
+_clock = itertools.count()
+
+
+class Options(NamedTuple):
+    static: StaticArguments
+    fastmath: bool
+    stabilize: bool
+    mode: str | None
+
+
+class CacheInfo(NamedTuple):
+    """How often a function has been traced and compiled since its cache was last cleared."""
+
+    traces: int = 0
+    compiles: int = 0
+    disk_hits: int = 0
+
+
+@dataclass(eq=False)
+class Specialisation:
+    """The function as it was traced for one kind of arguments, valid while its watches hold."""
+
+    program: Executable | Graph
+    results: Skeleton
+    forms: list[Form]
+    watches: list[watches.Watch]
+    captures: list[captures.Capture]
+    table: Table | None = None
+    last_used: int = 0
+
+    def run(self, values: Sequence[Any]) -> Any:
+        arrays = [value if type(value) is np.ndarray else as_array(value) for value in values]
+        arrays += [capture() for capture in self.captures]
+        if isinstance(self.program, Graph):
+            return self.results.fill(call(self.program, arrays, self.forms))
+        outputs = zip(self.program(arrays), self.forms, strict=True)
+        return self.results.fill([x if form is Form.ARRAY or x.ndim else x[()] for x, form in outputs])
+
+    def write_table(self, executable: Executable, arguments: Arguments, follows_config: bool) -> Table:
+        from tracegrad.codegen_cpu.entry import TableWriter
+
+        table = TableWriter(arguments.count)
+        bindings = arguments.write(table)
+        table.require_unset(innermost)
+        if follows_config:
+            watches.Equal("compile").write(table, table.entry(table.constant(vars(config)), "mode"), ())
+        watches.write(self.watches, table)
+        bindings += [captures.binding(table, capture) for capture in self.captures]
+        pairs = zip(self.forms, executable.outputs, strict=True)
+        outputs = executable.write_call(table, bindings, [form is not Form.ARRAY and not t.shape for form, t in pairs])
+        if not _is_built_natively(self.results.structure):
+            return table.finish(table.apply(self.results.fill, table.sequence(list, outputs)))
+        remaining = iter(outputs)
+        leaves = (next(remaining) if leaf is HOLE else table.constant(leaf) for leaf in self.results.leaves)
+        return table.finish(_build(table, self.results.structure, leaves))
+
+
+def _is_built_natively(structure: tree.Structure) -> bool:
+    return structure.kind in (None, NoneType, tuple, list, dict) and all(map(_is_built_natively, structure.children))
+
+
+def _build(table: TableWriter, structure: tree.Structure, leaves: Iterator[Register]) -> Register:
+    if structure.kind is None:
+        return next(leaves)
+    if structure.kind is NoneType:
+        return table.constant(None)
+    parts = [_build(table, child, leaves) for child in structure.children]
+    if structure.kind is not dict:
+        return table.sequence(structure.kind, parts)
+    keys = structure.data[0]
+    by_key = dict(zip(tree.leaf_order(keys), parts, strict=True))
+    return table.dictionary({key: by_key[key] for key in keys})
+
+
+class Cache:
+    """Reading needs no lock, and neither does discarding, which the garbage collector may do at any moment.
+
+    `on_first_table(tables, call)` is called when there is something for a native entry to try.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Options, on_first_table: Callable[..., None]) -> None:
+        self.function, self.options = function, options
+        self.info = CacheInfo()
+        self._on_first_table: Callable[..., None] | None = on_first_table
+        self._specialisations: dict[Hashable, dict[object, Specialisation]] = {}  # by key, then by ticket
+        self._tables: list[Table] = []  # the most recent first
+        self._executables: dict[Hashable, Executable] = {}  # by fingerprint, the most recent last
+        self._locks: dict[int, threading.RLock] = {}
+
+    @property
+    def _lock(self) -> threading.RLock:
+        # One a process: the thread that held it at a fork does not exist in the child.
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        with user_errors():
+            if active_trace() is not None:
+                with stabilizing(self.options.stabilize):
+                    return self.function(*args, **kwargs)
+            arguments = Arguments(args, kwargs, self.options.static)
+            key = (self.options.mode or config.mode, arguments.key)
+            found = self._find(key)
+            if found is None:
+                with self._lock:
+                    found = self._find(key) or self._specialise(key, arguments)
+            specialisation, _kept_alive = found
+            specialisation.last_used = next(_clock)
+            self._offer_natively(specialisation, arguments)
+            return specialisation.run(arguments.values)
+
+    def trace(self, arguments: Arguments) -> Recording:
+        with stabilizing(self.options.stabilize):
+            return record(partial(arguments.call, self.function), arguments.values, eager=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._tables.clear()
+            self._specialisations.clear()
+            self._executables.clear()
+            self.info = CacheInfo()
+
+    def _find(self, key: Hashable) -> tuple[Specialisation, list[Any]] | None:
+        """A valid specialisation, and the watched objects, which keep its captured memory alive."""
+        for specialisation in reversed(list(self._specialisations.get(key, {}).values())):
+            if (watched := watches.check(specialisation.watches)) is not None:
+                return specialisation, watched
+        return None
+
+    def _specialise(self, key: tuple[str, Hashable], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
+        roots, ticket = [self.function, *arguments.objects], object()
+        before = Walk(roots)
+        graph, views, results, forms = self.trace(arguments)
+        self.info = self.info._replace(traces=self.info.traces + 1)
+        own_state, disturbed = before.changes()
+        after = Walk(roots, own_state, on_death=partial(_discard_from, weakref.ref(self), key, ticket))
+
+        program = self._compile(graph) if key[0] == "compile" else stabilize(graph)
+        specialisation = Specialisation(program, results, forms, after.watches, captures.capture(views, after.found))
+        # If another thread changed a variable meanwhile, nobody knows which value the trace saw.
+        if not disturbed:
+            self._make_room()
+            self._specialisations.setdefault(key, {})[ticket] = specialisation
+            specialisation.last_used = next(_clock)
+        return specialisation, after.found
+
+    def _compile(self, graph: Graph) -> Executable:
+        from tracegrad.runtime.executable import compile_graph
+
+        identity = fingerprint(graph)
+        executable = self._executables.pop(identity, None)
+        if executable is None:
+            executable = compile_graph(stabilize(graph), self.options.fastmath)
+            self.info = self.info._replace(compiles=self.info.compiles + 1)
+        self._executables[identity] = executable
+        if len(self._executables) > MOST_EXECUTABLES:
+            del self._executables[next(iter(self._executables))]
+        return executable
+
+    def _offer_natively(self, specialisation: Specialisation, arguments: Arguments) -> None:
+        program, table = specialisation.program, specialisation.table
+        if table is None:
+            if isinstance(program, Graph) or not arguments.suit_native_entry:
+                return
+            table = specialisation.table = specialisation.write_table(program, arguments, self.options.mode is None)
+        if table in self._tables:
+            return
+        with self._lock:
+            if table not in self._tables and any(held is specialisation for _, _, held in self._entries()):
+                self._tables.insert(0, table)
+                del self._tables[MOST_TABLES:]
+                if self._on_first_table:
+                    self._on_first_table(self._tables, self.call)
+                    self._on_first_table = None
+
+    def _entries(self) -> list[tuple[Hashable, object, Specialisation]]:
+        groups = list(self._specialisations.items())
+        return [(key, ticket, held) for key, group in groups for ticket, held in list(group.items())]
+
+    def _make_room(self) -> None:
+        entries = self._entries()
+        if len(entries) >= MOST_SPECIALISATIONS:
+            # Native calls leave no mark, so having a table on offer counts as recent use.
+            key, ticket, _ = min(entries, key=lambda entry: (entry[2].table in self._tables, entry[2].last_used))
+            self.discard(key, ticket)
+
+    def discard(self, key: Hashable, ticket: object) -> None:
+        group = self._specialisations.get(key, {})
+        specialisation = group.pop(ticket, None)
+        if not group:
+            self._specialisations.pop(key, None)
+        if specialisation and specialisation.table:
+            with suppress(ValueError):
+                self._tables.remove(specialisation.table)
+
+
+def _discard_from(cache: weakref.ref[Cache], key: Hashable, ticket: object, dead: object) -> None:
+    """Something that a specialisation relied on is gone, so it can never be used again."""
+    if alive := cache():
+        alive.discard(key, ticket)

@@ -1,0 +1,400 @@
+"""Finds what a function can read besides its arguments, by walking from it along the paths in its bytecode.
+
+A path from a global or closure variable is followed exactly. The object at its end is *loose*: it may be looped over,
+called or handed on. Of a loose container every item is loose, of a loose function the code is read, and to any loose
+object are applied all the paths that start from a local variable in any code that the walk has met.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial, partialmethod
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.runtime import watches
+from tracegrad.runtime.values import value_key
+from tracegrad.runtime.watches import (
+    ABSENT,
+    ATTRIBUTE,
+    CELL,
+    ENTRY,
+    GLOBAL,
+    ITEM,
+    ITSELF,
+    MEMBERS,
+    ROOT,
+    Expected,
+    OnDeath,
+    Read,
+    Watch,
+)
+from tracegrad.transforms.jit_bytecode import Item, Path, Reads, reads_of
+
+LONGEST_CONTAINER = 2_000
+MOST_WATCHES = 50_000
+
+_LIBRARIES = ("tracegrad", "numpy", "scipy", "ml_dtypes")
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)
+_ONLY_WRITE = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
+# Where the callables of Python's own making keep what they call.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    partial: ("func", "args", "keywords"),
+    partialmethod: ("func", "args", "keywords"),
+    property: ("fget",),
+    cached_property: ("func",),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+}
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+_NEVER_COMPUTE = frozenset({"__repr__", "__del__", "__getstate__", "__setstate__", "__reduce__", "__init_subclass__"})
+
+
+class Walk:
+    """The watches for everything that can be read from `roots`, except at the `ignored` places."""
+
+    def __init__(self, roots: Iterable[Any], ignored: Collection[Hashable] = (), on_death: OnDeath = None) -> None:
+        self.watches: list[Watch] = []
+        self.found: list[Any] = []
+        self._places: list[Hashable] = []  # the route to each watch, which is the same from one walk to the next
+        self._ignored, self._on_death = ignored, on_death
+        self._by_place: dict[Hashable, int] = {}
+        self._by_identity: dict[int, int] = {}
+        self._pending: deque[tuple[int, Path]] = deque()
+        self._followed: set[tuple[int, Path]] = set()
+        # Loose objects and the code's paths meet by attribute name, whichever is found first.
+        self._holders: defaultdict[str, list[int]] = defaultdict(list)
+        self._paths: defaultdict[str, dict[Path, None]] = defaultdict(dict)
+        self._loose: list[int] = []
+        self._probes: dict[str, None] = {}
+        self._stores: set[str] = set()
+        self._reflects = False
+
+        for root in roots:
+            self._follow(self._root(root))
+        while self._pending and len(self.watches) < MOST_WATCHES:
+            self._advance(*self._pending.popleft())
+        if self._pending:
+            warnings.warn(
+                f"a jitted function can read more than {MOST_WATCHES:,} Python objects, and changes to the farthest "
+                "will go unseen until clear_cache(); pass what changes as arguments",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def changes(self) -> tuple[set[Hashable], bool]:
+        """After tracing: the places that the function itself has changed, and whether anything else has changed too.
+
+        A place that held None or nothing is not among them: it has been initialised, and is worth watching.
+        """
+        own, disturbed = set(), False
+        for position in watches.failures(self.watches):
+            source, read, key, _ = self.watches[position]
+            name = self.found[source].__code__.co_freevars[key] if read is CELL else key
+            disturbed |= read in (GLOBAL, CELL, ATTRIBUTE) and name not in self._stores
+            if self.found[position] is not None and self.found[position] is not ABSENT:
+                # A container is taken apart afresh on every read, so its members stand or fall together.
+                is_member = read is not ROOT and self.watches[source].read is MEMBERS
+                own.add(self._places[source if is_member else position])
+        return own, disturbed
+
+    # Adding watches. Each method gives the position of the first watch that found the object, or None if it is ignored.
+
+    def _root(self, value: Any) -> int | None:
+        if id(value) in self._by_identity:
+            return self._by_identity[id(value)]
+        reference = watches.Reference(value, self._on_death)
+        return self._add((id(value),), Watch(-1, ROOT, reference, watches.Alive()), value)
+
+    def _read(self, source: int | None, read: Read, key: Any = None) -> int | None:
+        if source is None:
+            return None
+        place = (self._places[source], read.name, value_key(key) or id(key))
+        if place in self._by_place or place in self._ignored:
+            return self._by_place.get(place)
+        value = read(self.found[source], key)
+        return self._add(place, Watch(source, read, key, self._expect(value, is_fresh=read is MEMBERS)), value)
+
+    def _require(self, position: int, expected: Expected) -> None:
+        place = (self._places[position], type(expected))
+        if place not in self._ignored:
+            self._add(place, Watch(position, ITSELF, None, expected), self.found[position])
+
+    def _add(self, place: Hashable, watch: Watch, value: Any) -> int:
+        position = len(self.watches)
+        self.watches.append(watch)
+        self.found.append(value)
+        self._places.append(place)
+        if not isinstance(watch.expected, watches.Equal) and watch.read is not MEMBERS:
+            position = self._by_identity.setdefault(id(value), position)
+        self._by_place[place] = position
+        if issubclass(type(value), np.ndarray) and watch.read is not ITSELF and position == len(self.watches) - 1:
+            self._require(position, watches.OfLayout(value))
+        return position
+
+    def _expect(self, value: Any, is_fresh: bool) -> Expected:
+        kind = type(value)
+        if is_fresh and value is not ABSENT:
+            return watches.OfType(kind)
+        if value is ABSENT or value_key(value) is not None:
+            return watches.Equal(value)
+        if id(value) in self._by_identity:
+            return watches.SameAs(self._by_identity[id(value)])
+        if kind is MethodType or (issubclass(kind, _CONTAINERS) and len(value) <= LONGEST_CONTAINER):
+            return watches.OfType(kind)
+        return watches.Identical(value, self._on_death)
+
+    # Following paths
+
+    def _follow(self, position: int | None, path: Path = ()) -> None:
+        if position is None or isinstance(self.watches[position].expected, watches.Equal):
+            return
+        if (position, path) not in self._followed:
+            self._followed.add((position, path))
+            self._pending.append((position, path))
+
+    def _advance(self, position: int, path: Path) -> None:
+        value = self.found[position]
+        if _is_library(value):
+            return
+        if not path:
+            self._loosen(position)
+        elif isinstance(path[0], Item):
+            self._follow_item(position, path[0].key, path[1:])
+        else:
+            self._follow_attribute(position, path[0], path[1:])
+
+    def _follow_item(self, position: int, key: Any, rest: Path) -> None:
+        value = self.found[position]
+        kind = type(value)
+        if getattr(kind, "__getitem__", None) is dict.__getitem__ and key in value:
+            self._follow(self._read(position, ENTRY, key), rest)
+        elif kind in (list, tuple, dict) or (kind is np.ndarray and isinstance(ITEM(value, key), np.number | np.bool)):
+            self._follow(self._read(position, ITEM, key), rest)
+        else:
+            self._follow(position)
+            self._add_path(rest)
+
+    def _follow_attribute(self, position: int, name: str, rest: Path) -> None:
+        value = self.found[position]
+        definitions = [vars(owner)[name] for owner in _classes(value) if name in vars(owner)]
+        descriptor = type(definitions[0]) if definitions else object
+        is_stored = name in _dictionary(value) and not hasattr(descriptor, "__set__")
+        is_computed = hasattr(descriptor, "__get__") if definitions else _has_fallback(value)
+        is_slot = descriptor is MemberDescriptorType and not isinstance(value, type)
+        if type(value) is not MethodType and (is_stored or is_slot or not is_computed):
+            self._follow(self._read(position, ATTRIBUTE, name), rest)
+        elif not (name in _ONLY_WRITE and type(value) in _CONTAINERS):
+            # Code runs, and is given the object.
+            self._follow(position)
+            self._add_path(rest)
+            if self._follow_definitions(value, name):
+                self._watch_absence(position, name)
+
+    def _follow_definitions(self, value: Any, name: str) -> bool:
+        """Follows a method in every class of the user's that has it, for the sake of `super()`. Says if any has."""
+        owners = [owner for owner in _user_classes(value) if name in vars(owner)]
+        for owner in owners:
+            self._follow(self._read(self._read(self._root(owner), ATTRIBUTE, "__dict__"), ITEM, name))
+        return bool(owners)
+
+    def _watch_absence(self, position: int, name: str) -> None:
+        value = self.found[position]
+        if type(ATTRIBUTE(value, "__dict__")) is dict and name not in _dictionary(value):
+            self._read(self._read(position, ATTRIBUTE, "__dict__"), ENTRY, name)
+
+    def _add_path(self, path: Path) -> None:
+        """Applies a path to all loose objects, present and future. The items of a loose container are loose anyway."""
+        while path and isinstance(path[0], Item):
+            path = path[1:]
+        if path and isinstance(name := path[0], str) and path not in self._paths[name]:
+            self._paths[name][path] = None
+            for position in self._holders[name]:
+                self._follow(position, path)
+
+    # Loose objects
+
+    def _loosen(self, position: int) -> None:
+        value = self.found[position]
+        kind = type(value)
+        if kind is FunctionType:
+            self._loosen_function(position)
+        elif issubclass(kind, _CONTAINERS):
+            self._loosen_items(position)
+        for wrapper, names in _WRAPPERS.items():
+            for name in names if issubclass(kind, wrapper) else ():
+                self._follow(self._read(position, ATTRIBUTE, name))
+        if kind is MethodType:
+            return
+
+        self._loose.append(position)
+        for name in _attribute_names(value):
+            self._holders[name].append(position)
+            for path in self._paths[name]:
+                self._follow(position, path)
+        if "__wrapped__" in _dictionary(value):
+            self._follow(position, ("__wrapped__",))
+        self._follow_special_methods(value)
+        self._probe(position, self._probes)
+        if self._reflects or _is_read_whole(value):
+            self._loosen_attributes(position)
+
+    def _loosen_items(self, position: int) -> None:
+        value = self.found[position]
+        is_sequence = isinstance(value, tuple | list)
+        if is_sequence or len(value) > LONGEST_CONTAINER:
+            self._require(position, watches.OfLength(len(value)))
+        if len(value) > LONGEST_CONTAINER:
+            return
+        if is_sequence:
+            for index in range(len(value)):
+                self._follow(self._read(position, ITEM, index))
+            return
+        self._follow(self._read(position, MEMBERS))
+        for key in list(value) if isinstance(value, Mapping) else ():
+            self._follow(self._read(position, ENTRY if isinstance(value, dict) else ITEM, key))
+
+    def _loosen_attributes(self, position: int) -> None:
+        value = self.found[position]
+        if type(value) is FunctionType or (_is_library(type(value)) and _is_library_callable(value)):
+            return
+        if type(ATTRIBUTE(value, "__dict__")) is dict and not isinstance(value, ModuleType):
+            self._follow(self._read(position, ATTRIBUTE, "__dict__"))
+        for name in _attribute_names(value):
+            if not name.startswith("__") and name != "_abc_impl":
+                self._follow(position, (name,))
+
+    def _follow_special_methods(self, value: Any) -> None:
+        """Operators, calls and loops reach these with no name in the bytecode."""
+        skipped = _NEVER_COMPUTE if isinstance(value, type) else _NEVER_COMPUTE | _CONSTRUCTORS
+        for owner in _user_classes(value):
+            for name, definition in list(vars(owner).items()):
+                is_method = callable(definition) and hasattr(type(definition), "__get__")
+                if is_method and name.startswith("__") and name not in skipped:
+                    self._follow_definitions(value, name)
+
+    def _probe(self, position: int, names: Iterable[str]) -> None:
+        if type(self.found[position]) is not FunctionType:
+            for name in names:
+                self._watch_absence(position, name)
+
+    def _loosen_function(self, position: int) -> None:
+        function = self.found[position]
+        code = function.__code__
+        if _is_library_file(code.co_filename):
+            # A wrapper such as `grad` keeps the user's function in its closure.
+            for index in range(len(code.co_freevars)):
+                self._follow(self._read(position, CELL, index))
+            return
+        self._read(position, ATTRIBUTE, "__code__")
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                self._follow(self._read(position, ATTRIBUTE, defaults))
+        reads = reads_of(code)
+        for name, path in reads.globals:
+            self._follow(self._read(position, GLOBAL, name), path)
+        for name, path in reads.cells:
+            self._follow(self._read(position, CELL, code.co_freevars.index(name)), path)
+        for name, level in reads.imports:
+            for module in _imported(name, level, function.__globals__.get("__package__")):
+                self._follow(self._root(module))
+        self._apply_to_loose_objects(reads)
+
+    def _apply_to_loose_objects(self, reads: Reads) -> None:
+        self._stores |= reads.stores
+        for path in reads.paths:
+            self._add_path(path)
+        probes = [name for name in reads.probes if name not in self._probes]
+        starts_reflecting = reads.reflects and not self._reflects
+        self._probes |= reads.probes
+        self._reflects |= reads.reflects
+        for position in self._loose if probes or starts_reflecting else ():
+            self._probe(position, probes)
+            if starts_reflecting:
+                self._loosen_attributes(position)
+
+
+# Looking at objects without running their code
+
+
+def _dictionary(value: Any) -> dict[str, Any]:
+    attributes = ATTRIBUTE(value, "__dict__")
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def _classes(value: Any) -> Sequence[type]:
+    return (value if issubclass(type(value), type) else type(value)).__mro__
+
+
+def _user_classes(value: Any) -> list[type]:
+    return [owner for owner in _classes(value) if not _is_library(owner)]
+
+
+def _attribute_names(value: Any) -> list[str]:
+    names = [*_dictionary(value), *(name for owner in _user_classes(value) for name in vars(owner))]
+    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+
+def _has_fallback(value: Any) -> bool:
+    return hasattr(type(value), "__getattr__") or "__getattr__" in _dictionary(value)
+
+
+def _is_library_callable(value: Any) -> bool:
+    return callable(value) and "__wrapped__" in _dictionary(value)
+
+
+def _is_read_whole(value: Any) -> bool:
+    """Whether code that the walk does not read may go through all its attributes: a tree's node or a collection."""
+    kind = type(value)
+    if issubclass(kind, (type, ModuleType, *_CONTAINERS)):
+        return False
+    if dataclasses.is_dataclass(kind) or issubclass(kind, Mapping | Sequence):
+        return True
+    return any("__getattr__" in vars(owner) for owner in _user_classes(value)) or bool(tree.flatten(value)[1].kind)
+
+
+def _imported(name: str, level: int, package: str | None) -> list[ModuleType]:
+    """The modules that an import statement inside a function gives, as far as they are loaded."""
+    with suppress(ImportError, TypeError):
+        full_name = importlib.util.resolve_name("." * level + name, package)
+        return [sys.modules[part] for part in (full_name, full_name.partition(".")[0]) if part in sys.modules]
+    return []
+
+
+def _is_library(value: Any) -> bool:
+    """Whether this is a module or class of tracegrad, NumPy, SciPy or Python, whose attributes are taken as fixed."""
+    if issubclass(type(value), type):
+        module = sys.modules.get(value.__module__)
+        # A class that the user makes at run time may name the library that made it as its module.
+        is_made_by_call = value.__module__ in ("abc", "types") and not hasattr(module, value.__name__)
+        return _is_library(module) and not is_made_by_call
+    if not issubclass(type(value), ModuleType):
+        return False
+    name, file = value.__name__, vars(value).get("__file__")
+    return _is_library_file(file) if file else name in sys.builtin_module_names and name != "__main__"
+
+
+@cache
+def _is_library_file(file: str) -> bool:
+    folders = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in _LIBRARIES if name in sys.modules)
+    return file.startswith(tuple(folders)) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
