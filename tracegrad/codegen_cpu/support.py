@@ -41,7 +41,8 @@ def _load_for_good(code: bytes, exports: Iterable[str], imported: Mapping[str, i
 
 @cache
 def _core() -> Library:
-    module = host().module()
+    # Optimising would double the time to compile this code, and save a few nanoseconds a task.
+    module = Module(host().features, "optnone noinline")
     pool.define(module)
     allocator.define(module)
     library = _load_for_good(host().object_code(module), _CORE_SYMBOLS)

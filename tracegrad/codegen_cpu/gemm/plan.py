@@ -6,7 +6,7 @@ Only the cuts along K change the order of summation. They follow from sizes and 
 from __future__ import annotations
 
 from tracegrad.codegen_cpu import pool
-from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, divide, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
 from tracegrad.codegen_cpu.pool import Pool, Words
 from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
@@ -18,10 +18,11 @@ L1_BYTES = 32 << 10
 
 BLOCK_ROWS = 8 * TILE_ROWS
 MOST_BLOCK_ROWS = 128
-MOST_BLOCK_COLUMNS = 1024
+MOST_BLOCK_COLUMNS = 1024  # so that a block of C is still in the cache for its epilogue
+BLOCKS_PER_PACKED_BAND = 16  # enough rows to repay packing B
 BLOCK_DEPTH = 512
 STREAMS = 32  # about how many rows of a matrix the hardware prefetches at once
-STREAMED_BYTES = 2 << 20
+STREAMED_BYTES = 2 << 20  # a smaller B is likely to be in the cache
 
 
 class Plan(Words):
@@ -79,7 +80,10 @@ def define(module: Module, geometry: Geometry) -> None:
         with fn.when((nanoseconds > SMALLEST_TASK) | (depth > BLOCK_DEPTH)):
             Plan.NUMBER.store(plan, fn.atomic_update("add", fn.symbol("products"), fn.const(I64, 1), "monotonic") + 1)
             _choose_blocks(fn, geometry, plan, matrices)
-            _choose_tasks(fn, geometry, plan, matrices, divide(nanoseconds, SMALLEST_TASK) + 1)
+            most_tasks = divide(nanoseconds, SMALLEST_TASK) + 1
+            threads = fn.minimum(Pool.THREADS.load(fn.symbol(pool.STATE)), most_tasks)
+            _choose_columns(fn, geometry, plan, matrices, threads, most_tasks)
+            _choose_bands(fn, plan, matrices, threads, most_tasks)
         tasks = matrices * Plan.COLUMN_BLOCKS.load(plan) * Plan.BANDS.load(plan)
         fn.ret(fn.call("tg_parallel", I32, context, fn.symbol("task"), plan, tasks, nanoseconds))
 
@@ -88,7 +92,7 @@ def _orient(geometry: Geometry, plan: Reg) -> None:
     """Vectors run along the rows of C, unless those are so short that running down its columns repays a copy of C."""
     fn, problem = plan.fn, Plan.PROBLEM.load(plan, PTR)
     rows, columns, depth = Problem.M.load(problem), Problem.N.load(problem), Plan.PART_DEPTH.load(plan)
-    is_thin = columns <= max(geometry.lanes, 3 * geometry.panel_columns // 8)
+    is_thin = columns <= 3 * geometry.lanes // 2
     is_transposed = is_thin & (rows > fn.maximum(3 * columns, 2 * TILE_ROWS)) & (2 * depth > columns)
     Plan.IS_TRANSPOSED.store(plan, is_transposed.to(I64))
     for word, plain, transposed in (
@@ -109,15 +113,12 @@ def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -
         for stride in (Plan.A_COLUMN.load(plan), Plan.B_ROW.load(plan))
     )
 
-    # A is read in place unless each step along K takes it to another cache line, and those overflow L1.
-    packs_a = (
-        (Plan.A_ROW.load(plan) == 1)
-        & (a_step >= 128)
-        & (a_step * depth > L1_BYTES)
-        & ((columns > geometry.panel_columns) | (a_step * depth > 512 << 10))
-    )
-    # With so few rows that B comes from memory no faster than it is used, read it as streams along its rows.
-    streams_b = (rows <= 4 * TILE_ROWS) & (b_step > 1024) & (b_step * depth > STREAMED_BYTES)
+    # A is read in place unless each step along K skips cache lines, and those are wanted again or are far too many.
+    a_limit = fn.select(columns > geometry.panel_columns, fn.const(I64, L1_BYTES), 16 * L1_BYTES)
+    packs_a = (Plan.A_ROW.load(plan) == 1) & (a_step >= 2 * LINE_BYTES) & (a_step * depth > a_limit)
+    # Few rows use B up faster than memory delivers it, unless the hardware can follow it as streams along its rows.
+    streams_b = (rows <= 4 * TILE_ROWS) & (b_step > 16 * LINE_BYTES) & (b_step * depth > STREAMED_BYTES)
+    # Shallower blocks are wider, so that A is packed fewer times.
     deepest = fn.select(streams_b, STREAMS, fn.select(packs_a, fn.const(I64, BLOCK_DEPTH // 2), BLOCK_DEPTH))
     block_depth = fn.minimum(round_up(divide_up(depth, divide_up(depth, deepest)), geometry.line), depth)
 
@@ -126,41 +127,45 @@ def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -
     Plan.BLOCK_ROWS.store(plan, fn.select(is_one_block, rows, BLOCK_ROWS))
     Plan.BLOCK_DEPTH.store(plan, block_depth)
     Plan.PACKS_A.store(plan, packs_a.to(I64))
-    Plan.PACKS_B.store(plan, ((rows > TILE_ROWS) & (b_step * block_depth > 0)).to(I64))
+    Plan.PACKS_B.store(plan, (rows > TILE_ROWS).to(I64))
     Plan.PREFETCHES_C.store(plan, (matrices * rows * columns > geometry.l2_elements).to(I64))
 
 
-def _choose_tasks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg, most_tasks: Reg) -> None:
-    rows, columns, depth = (word.load(plan) for word in (Plan.ROWS, Plan.COLUMNS, Plan.PART_DEPTH))
-    block_rows, block_depth = Plan.BLOCK_ROWS.load(plan), Plan.BLOCK_DEPTH.load(plan)
-    threads = fn.minimum(Pool.THREADS.load(fn.symbol(pool.STATE)), most_tasks)
+def _choose_columns(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg, threads: Reg, most_tasks: Reg) -> None:
+    """Blocks are as wide as fits the cache, unless narrower ones give each thread a squarer piece and less to read."""
+    rows, columns, block_depth = (word.load(plan) for word in (Plan.ROWS, Plan.COLUMNS, Plan.BLOCK_DEPTH))
     panel = geometry.panel_columns
-
-    # Blocks are as wide as fits the cache, unless narrower ones give each thread a squarer piece of C and less to read.
     panels_that_fit = divide(fn.const(I64, geometry.l2_elements // panel), block_depth)
-    widest = fn.minimum(panels_that_fit, MOST_BLOCK_COLUMNS // panel) * panel
-    blocks = fn.variable(I64, divide_up(columns, widest))
-    repacks_nothing = (block_rows == rows) & (Plan.PACKS_A.load(plan) == 0) & (block_depth > STREAMS) & (threads > 1)
-    wanted = fn.select(repacks_nothing, fn.minimum(TASKS_PER_THREAD * threads, most_tasks), threads)
+    blocks = fn.variable(I64, divide_up(columns, fn.minimum(panels_that_fit * panel, MOST_BLOCK_COLUMNS)))
+
+    # Where narrow blocks cost nothing, more of them balance the load.
+    narrow_is_free = (Plan.BLOCK_ROWS.load(plan) == rows) & (Plan.PACKS_A.load(plan) == 0) & (block_depth > STREAMS)
+    wanted = fn.select(narrow_is_free & (threads > 1), fn.minimum(TASKS_PER_THREAD * threads, most_tasks), threads)
     with fn.forever() as halving:
         pieces = matrices * blocks.get()
         is_tall = columns * threads <= rows * pieces * blocks.get()
-        halving.leave_if((pieces >= wanted) | (is_tall & ~repacks_nothing) | (columns <= blocks.get() * panel))
+        halving.leave_if((pieces >= wanted) | (is_tall & ~narrow_is_free) | (columns <= blocks.get() * panel))
         blocks.set(2 * blocks.get())
+
+    # Whole panels are faster, and whole cache lines share a narrow C out more evenly.
     width = round_up(divide_up(columns, blocks.get()), geometry.line)
     width = fn.select(2 * width > 3 * panel, round_up(width, panel), fn.maximum(width, panel))
-    column_blocks = divide_up(columns, width)
+    Plan.BLOCK_COLUMNS.store(plan, width)
+    Plan.COLUMN_BLOCKS.store(plan, divide_up(columns, width))
 
+
+def _choose_bands(fn: Function, plan: Reg, matrices: Reg, threads: Reg, most_tasks: Reg) -> None:
+    rows, block_rows = Plan.ROWS.load(plan), Plan.BLOCK_ROWS.load(plan)
+    pieces = matrices * Plan.COLUMN_BLOCKS.load(plan)
     # A thread keeps its block of B from one task to the next if that block spans K. Then bands of rows are cheap, and
     # many of them balance the load. Otherwise each band packs B again.
-    pieces = matrices * column_blocks
-    cheap_bands = divide_up(rows, fn.select(block_depth == depth, block_rows, 16 * block_rows))
+    keeps_b = Plan.BLOCK_DEPTH.load(plan) == Plan.PART_DEPTH.load(plan)
+    cheap_bands = divide_up(rows, fn.select(keeps_b, block_rows, BLOCKS_PER_PACKED_BAND * block_rows))
     bands = fn.variable(I64, fn.maximum(fn.minimum(cheap_bands, most_tasks), divide(threads, pieces)))
     tiles = divide_up(rows, TILE_ROWS)
     with fn.forever() as balancing:
         tasks = pieces * bands.get()
-        balancing.leave_if((bands.get() >= tiles) | (8 * tasks >= 7 * round_up(tasks, threads)))
+        is_balanced = 8 * tasks >= 7 * round_up(tasks, threads)  # the threads idle an eighth of the time at most
+        balancing.leave_if(is_balanced | (bands.get() >= tiles))
         bands.set(bands.get() + 1)
-    Plan.BLOCK_COLUMNS.store(plan, width)
-    Plan.COLUMN_BLOCKS.store(plan, column_blocks)
     Plan.BANDS.store(plan, fn.select(Plan.IS_TRANSPOSED.load(plan) != 0, 1, fn.minimum(bands.get(), tiles)))

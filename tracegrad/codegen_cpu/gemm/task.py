@@ -152,7 +152,7 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
         packed_b = Matrix.of_rows(element, place, padded_columns)
 
         is_whole_vectors = (b.column_stride == 1) & (columns == padded_columns)
-        is_in_place = is_whole_vectors & (b.row_stride != 0) & (Plan.PACKS_B.load(plan) == 0)
+        is_in_place = is_whole_vectors & (b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0)
         is_unpacked = ~is_in_place & is_new_b
         kernel_packs = is_unpacked & is_whole_vectors & (columns == geometry.panel_columns)
         with fn.when(is_unpacked & ~kernel_packs):

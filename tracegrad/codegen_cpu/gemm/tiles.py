@@ -9,12 +9,13 @@ from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 SHORT_TILE_ROWS = 4
 NARROW_TILE_ROWS = 8  # a tile one vector wide needs more rows to hide the latency of its sums
 PREFETCH_ROWS = 8
+UNROLL = 2
 
 
 class Panel(Words):
     """A product, not empty, whose B and C are at most one panel wide and have adjacent columns.
 
-    B's rows are distinct, and readable to the end of their last vector. Without cheap masks, C's are whole vectors.
+    B's row stride is positive, and its rows are readable to the end of their last vector. Without cheap masks, C's are whole vectors.
     """
 
     A_ROW = 0
@@ -69,55 +70,102 @@ def define(module: Module, geometry: Geometry) -> None:
 
 
 def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int, packs: bool = False) -> str:
-    """A kernel that `packs` reads the panel from its source and stores it on the way, hidden behind the arithmetic."""
     name = f"{'packing_tile' if packs else 'tile'}_{height}x{vectors}"
-    element, lanes = geometry.element, geometry.lanes
-    columns = range(0, vectors * lanes, lanes)
     with module.function(name, VOID, (PTR, PTR, PTR, I64)) as fn:
         panel, a, c, rows = fn.args
+        tile = _Tile(geometry, panel, a, rows, height, vectors)
+        if packs:
+            tile.multiply_while_packing()
+        elif (height, vectors) == (TILE_ROWS, geometry.panel_vectors):
+            tile.multiply(first_step=tile.multiply_unrolled())
+        else:
+            tile.multiply(first_step=0)
+        tile.store(c)
+    return name
 
-        def row_addresses(first: Reg, stride: Reg) -> list[Reg]:
-            """A tile that hangs over the edge repeats the last row, and stores the same values again."""
-            addresses = [first]
-            for row in range(1, height):
-                addresses.append(addresses[-1].offset(fn.select(rows > row, stride, 0), element))
-            return addresses
 
-        a_rows, a_column = row_addresses(a, Panel.A_ROW.load(panel)), Panel.A_COLUMN.load(panel)
-        b, b_row = fn.variable(PTR, Panel.B.load(panel, PTR)), Panel.B_ROW.load(panel)
-        b_end = b.get().offset(Panel.DEPTH.load(panel) * b_row, element)
-        source, source_row = fn.variable(PTR, Panel.SOURCE.load(panel, PTR)), Panel.SOURCE_ROW.load(panel)
-        along = fn.variable(I64, 0)
-        sums = [[fn.variable(geometry.vector, 0) for _ in columns] for _ in a_rows]
-        with fn.forever() as steps:
-            row = (source if packs else b).get()
-            b_vectors = [fn.load(geometry.vector, row.offset(column, element)) for column in columns]
-            if packs:
-                for column, b_vector in zip(columns, b_vectors, strict=True):
-                    fn.store(b_vector, b.get().offset(column, element))
-                ahead = row.offset(PREFETCH_ROWS * source_row, element)
-                for column in range(0, vectors * lanes, geometry.line):
-                    fn.prefetch(ahead.offset(column + geometry.line - 1, element))
-                source.set(row.offset(source_row, element))
-            for address, row_sums in zip(a_rows, sums, strict=True):
-                factor = fn.load(element, address.offset(along.get(), element)).splat(lanes)
-                for total, b_vector in zip(row_sums, b_vectors, strict=True):
-                    total.set(fn.intrinsic("fmuladd", factor, b_vector, total.get()))
-            along.set(along.get() + a_column)
-            b.set(b.get().offset(b_row, element))
-            steps.leave_if(b.get() == b_end)
+class _Tile:
+    """Writes the code of one tile of C, whose sums stay in registers."""
 
-        masks: list[Reg | None] = [None] * vectors
-        if geometry.machine.has_cheap_masks and not packs:
-            masks[-1] = geometry.mask(Panel.COLUMNS.load(panel) - columns[-1])
+    def __init__(self, geometry: Geometry, panel: Reg, a: Reg, rows: Reg, height: int, vectors: int) -> None:
+        self.fn, self.geometry, self.element = panel.fn, geometry, geometry.element
+        self.panel, self.rows, self.height = panel, rows, height
+        self.columns = range(0, vectors * geometry.lanes, geometry.lanes)
+        self.depth = Panel.DEPTH.load(panel)
+        self.a, self.a_column = self.fn.variable(PTR, a), Panel.A_COLUMN.load(panel)
+        self.a_offsets = self._row_offsets(Panel.A_ROW.load(panel))
+        self.b, self.b_row = Panel.B.load(panel, PTR), Panel.B_ROW.load(panel)
+        self.sums = [[self.fn.variable(geometry.vector, 0) for _ in self.columns] for _ in range(height)]
+
+    def multiply(self, first_step: Reg | int) -> None:
+        start, stop = first_step * self.b_row, self.depth * self.b_row
+        with self.fn.loop(start, stop, self.b_row, runs=isinstance(first_step, int)) as offset:
+            self._add_products(self._take_a(self.a_column), self._load_row(self.b.offset(offset, self.element)))
+
+    def multiply_unrolled(self) -> Reg:
+        """Takes as many steps as it can with the strides of the commonest case built in, and says how many."""
+        width = self.geometry.panel_columns
+        steps = self.fn.select((self.a_column == 1) & (self.b_row == width), self.depth & -UNROLL, 0)
+        with self.fn.loop(0, steps * width, UNROLL * width) as offset:
+            a, b = self._take_a(UNROLL), self.b.offset(offset, self.element)
+            for step in range(UNROLL):
+                self._add_products(a.offset(step, self.element), self._load_row(b.offset(step * width, self.element)))
+        return steps
+
+    def multiply_while_packing(self) -> None:
+        """Reads B from its source and stores it on the way, so that the copy hides behind the arithmetic."""
+        fn, element, line = self.fn, self.element, self.geometry.line
+        source, source_row = Panel.SOURCE.load(self.panel, PTR), Panel.SOURCE_ROW.load(self.panel)
+        with fn.loop(0, self.depth, runs=True) as step:
+            old, new = source.offset(step * source_row, element), self.b.offset(step * self.columns.stop, element)
+            b_vectors = self._load_row(old)
+            for column, b_vector in zip(self.columns, b_vectors, strict=True):
+                fn.store(b_vector, new.offset(column, element))
+            ahead = _opaque(old).offset(PREFETCH_ROWS * source_row, element)
+            for column in range(line - 1, self.columns.stop + line - 1, line):
+                fn.prefetch(ahead.offset(column, element))
+            self._add_products(self._take_a(self.a_column), b_vectors)
+
+    def store(self, c: Reg) -> None:
+        fn, geometry = self.fn, self.geometry
+        masks: list[Reg | None] = [None] * len(self.columns)
+        if geometry.machine.has_cheap_masks:
+            masks[-1] = geometry.mask(Panel.COLUMNS.load(self.panel) - self.columns[-1])
+        c_rows = [c.offset(offset) for offset in self._row_offsets(Panel.C_ROW.load(self.panel))]
         c_vectors = [
-            (total, address.offset(column, element), mask)
-            for address, row_sums in zip(row_addresses(c, Panel.C_ROW.load(panel)), sums, strict=True)
-            for total, column, mask in zip(row_sums, columns, masks, strict=True)
+            (total, row.offset(column, self.element), mask)
+            for row, row_sums in zip(c_rows, self.sums, strict=True)
+            for total, column, mask in zip(row_sums, self.columns, masks, strict=True)
         ]
-        with fn.when(Panel.ACCUMULATES.load(panel) != 0):
+        with fn.when(Panel.ACCUMULATES.load(self.panel) != 0):
             for total, address, mask in c_vectors:
                 total.set(total.get() + fn.load(geometry.vector, address, mask))
         for total, address, mask in c_vectors:
             fn.store(total.get(), address, mask)
-    return name
+
+    def _row_offsets(self, stride: Reg) -> list[Reg]:
+        """In bytes. A tile that hangs over the edge repeats the last row, and stores the same values again."""
+        offsets, stride_bytes = [self.fn.const(I64, 0)], stride * self.element.bytes
+        for row in range(1, self.height):
+            offsets.append(offsets[-1] + self.fn.select(self.rows > row, stride_bytes, 0))
+        return offsets
+
+    def _take_a(self, advance: Reg | int) -> Reg:
+        """Gives the address of A's next column, and moves on."""
+        column = _opaque(self.a.get())
+        self.a.set(column.offset(advance, self.element))
+        return column
+
+    def _load_row(self, row: Reg) -> list[Reg]:
+        return [self.fn.load(self.geometry.vector, row.offset(column, self.element)) for column in self.columns]
+
+    def _add_products(self, a_column: Reg, b_vectors: list[Reg]) -> None:
+        for offset, row_sums in zip(self.a_offsets, self.sums, strict=True):
+            factor = self.fn.load(self.element, a_column.offset(offset)).splat(self.geometry.lanes)
+            for total, b_vector in zip(row_sums, b_vectors, strict=True):
+                total.set(self.fn.intrinsic("fmuladd", factor, b_vector, total.get()))
+
+
+def _opaque(pointer: Reg) -> Reg:
+    """Hides that a pointer advances steadily. LLVM would give each offset from it a register and an addition a step."""
+    return pointer.fn.emit(PTR, f"freeze {pointer}")

@@ -12,11 +12,14 @@ SET_UP = "set_up_workspaces"
 
 
 class Workspace(Words):
+    """The regions are large enough for the largest blocks that `plan` chooses."""
+
     NEXT = 0
     # Which block of B is packed here.
     PRODUCT = 1
     B_SOURCE = 2
     B_COLUMNS = 3
+    # Where the regions start.
     PACKED_A = 8
     TRANSPOSED_C = (384 << 10) // 8
     RAGGED_C = (640 << 10) // 8
