@@ -12,9 +12,10 @@ def copy(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
 
 
 def pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
-    """Copies at least one element into rows that are padded to whole vectors, or on to the next row if masks are cheap.
+    """Copies at least one element into rows that are padded to whole vectors.
 
-    The padding gets zeros or copies of the last column, never stale values that might be slow to multiply.
+    The padding gets zeros or copies of the last column, never stale values that might be slow to multiply. With cheap
+    masks it stops where the next row starts, so the target may also be a contiguous matrix.
     """
     rows.fn.call("pack", VOID, target.address, target.row_stride, *source.arguments, rows, columns)
 

@@ -15,7 +15,8 @@ UNROLL = 2
 class Panel(Words):
     """A product, not empty, whose B and C are at most one panel wide and have adjacent columns.
 
-    B's row stride is positive, and its rows are readable to the end of their last vector. Without cheap masks, C's are whole vectors.
+    B's row stride is positive, and its rows are readable to the end of their last vector. Without cheap masks, the
+    rows of C are whole vectors too.
     """
 
     A_ROW = 0
