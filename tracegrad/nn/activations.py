@@ -47,9 +47,9 @@ def log_sigmoid(x: Any) -> Tracer:
 
 @traceable
 def hard_sigmoid(x: Any) -> Tracer:
-    """`clip((x + 3) / 6, 0, 1)`, as in JAX and PyTorch. The gradient at the two corners is 0."""
+    """`clip(0.2 * x + 0.5, 0, 1)`, as in Theano. The gradient at the two corners is 0."""
     x = floating(x)
-    return wrap(ops.select(x <= -3, 0, ops.select(x >= 3, 1, (x + 3) / 6)))
+    return wrap(ops.select(x <= -2.5, 0, ops.select(x >= 2.5, 1, 0.2 * x + 0.5)))
 
 
 @traceable
@@ -77,7 +77,8 @@ def gelu(x: Any, approximate: bool = True) -> Tracer:
     wide = x.astype(accumulator(x.dtype))
     # 1 + tanh and 1 + erf would cancel in the negative tail; sigmoid and erfc do not.
     if approximate:
-        gate = ops.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * ops.integer_power(wide, exponent=3)))
+        near = ops.minimum(ops.maximum(wide, -100), 100)  # beyond, the gate is 0 or 1, and the cube could overflow
+        gate = ops.sigmoid(math.sqrt(8 / math.pi) * (near + 0.044715 * ops.integer_power(near, exponent=3)))
     else:
         gate = 0.5 * ops.erfc(wide * -math.sqrt(0.5))
     return wrap(_gated(wide, gate).astype(x.dtype))

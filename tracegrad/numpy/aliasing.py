@@ -10,18 +10,16 @@ from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, current_trace, wrap
 
 
-def view(source: Any, result: Expr) -> Tracer:
-    """The tracer for a `result` that in NumPy may be a view of `source`."""
-    if not isinstance(source, Tracer):
-        tracer = wrap(result, Form.ARRAY)
-        tracer.base = "the caller's array"
-    elif source.form is Form.ARRAY:
-        tracer = wrap(result, Form.ARRAY)
-        owner = source.base if isinstance(source.base, Tracer) else source
-        tracer.base = owner
+def view(source: Any, result: Expr, of_scalar: Form = Form.SCALAR) -> Tracer:
+    """The tracer for a `result` that in NumPy may be a view of `source`. A NumPy scalar has no views."""
+    if isinstance(source, Tracer) and source.form is not Form.ARRAY:
+        return wrap(result, of_scalar if source.form is Form.SCALAR else Form.ARRAY)
+    tracer = wrap(result, Form.ARRAY)
+    if isinstance(source, Tracer):
+        owner = tracer.base = source.base if isinstance(source.base, Tracer) else source
         owner.views.append(weakref.ref(tracer))
     else:
-        tracer = wrap(result, Form.SCALAR if source.form is Form.SCALAR else Form.ARRAY)
+        tracer.base = "the caller's array"
     return tracer
 
 

@@ -17,8 +17,9 @@ from tracegrad.numpy.registry import implements, require_option
 from tracegrad.numpy.shapes import flat, moved
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
-from tracegrad.trace import Tracer, current_trace
+from tracegrad.trace import Form, Tracer, current_trace, wrap
 
+_ARRAY_LIKE = np.ndarray | np.bool_ | bool | list | tuple | range
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
 
@@ -56,7 +57,7 @@ def _parse(item: Any) -> Any:
         return item
     if isinstance(item, slice):
         return slice(frozen(item.start), frozen(item.stop), frozen(item.step))
-    if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool | list | tuple | range):
+    if not isinstance(item, Tracer | _ARRAY_LIKE):
         if not hasattr(item, "__index__"):
             raise IndexError(_INVALID)
         return operator.index(item)
@@ -68,6 +69,13 @@ def _parse(item: Any) -> Any:
     if holds(item, Tracer):
         raise UnsupportedError("a traced mask selects a number of elements that is not known; use np.where(mask, x, 0)")
     return frozen(np.asarray(item))
+
+
+def _is_basic(item: Any) -> bool:
+    """NumPy gives a view if every item of the index is."""
+    if isinstance(item, Tracer):
+        return item.form is not Form.ARRAY
+    return not isinstance(item, _ARRAY_LIKE)
 
 
 def _axes_used(item: Any) -> int:
@@ -139,8 +147,9 @@ def getitem(a: Tracer, index: Any) -> Any:
         axes = list(selection.indices)
         destination = axes[0] if places[-1] - places[0] < len(places) else 0
         result = gather(result, axes, list(selection.indices.values()), destination)
-    is_copy = any(picked.ndim for picked in selection.indices.values())
-    return view(a, result) if not is_copy and (result.ndim or ellipses) else result
+    if not (result.ndim or ellipses):
+        return result
+    return view(a, result, Form.ARRAY) if all(map(_is_basic, given)) else wrap(result, Form.ARRAY)
 
 
 def _integer_array(indices: Any) -> Expr:

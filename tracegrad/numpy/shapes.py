@@ -120,7 +120,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tracer:
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Tracer:
     x = array(a)
-    sources, destinations = some_axes(source, x.ndim), some_axes(destination, x.ndim)
+    sources, destinations = some_axes(integers(source), x.ndim), some_axes(integers(destination), x.ndim)
     if len(sources) != len(destinations):
         raise ValueError(f"source {source} and destination {destination} must have the same number of axes")
     return view(a, moved(x, sources, destinations))
@@ -143,8 +143,9 @@ def expand_dims(a: Any, axis: Any) -> Tracer:
 
 @implements(np.broadcast_to)
 def broadcast_to(a: Any, shape: Any) -> Tracer:
-    result = view(a, array(a).broadcast_to(counts(shape)))
-    result.form, result.base = Form.ARRAY, result.base or "a read-only array"
+    result = view(a, array(a).broadcast_to(counts(shape)), Form.ARRAY)
+    if result.base is None:
+        result.base = "a read-only array"
     return result
 
 
