@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.ops.builder import Expr
-from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, equal, maximum, select
+from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, equal, maximum, minimum, select
 from tracegrad.ops.primitive import Primitive
 from tracegrad.ops.reduction import Axes, infer_reduction, reduce_max
 from tracegrad.ops.transcendental import exp, expm1, log1p, sech_squared
@@ -92,12 +92,15 @@ def _decompose_log_softmax(x: Expr, axes: Axes) -> Expr:
 
 
 def _evaluate_softmax(x: np.ndarray, axes: Axes) -> np.ndarray:
-    weights = np.exp(x - np.max(x, axes, keepdims=True, initial=-np.inf))
+    peak = np.max(x, axes, keepdims=True, initial=-np.inf)
+    weights = np.exp(x - np.minimum(peak, np.finfo(x.dtype).max))
     return weights / weights.sum(axes, keepdims=True)
 
 
 def _decompose_softmax(x: Expr, axes: Axes) -> Expr:
-    weights = exp(x - reduce_max(x, axes=axes).expand(x.shape, axes))
+    # With a finite peak the shares beside an infinite logit are 0, as they are when the formula is written out.
+    peak = minimum(reduce_max(x, axes=axes), np.finfo(x.dtype).max)
+    weights = exp(x - peak.expand(x.shape, axes))
     return weights * (1 / weights.sum(axes)).expand(x.shape, axes)
 
 
@@ -109,6 +112,13 @@ def _centred(t: Expr, shares: Expr, axes: Axes) -> Expr:
     """
     t = t - select(shares > 0.75, t, 0).sum(axes).expand(t.shape, axes)
     return t - (shares * t).sum(axes).expand(t.shape, axes)
+
+
+def _logsumexp_jvp(tangents: Sequence[Expr], out: Expr, x: Expr, axes: Axes) -> Expr:
+    # Equal infinities are level, as in logaddexp: a row of -inf would otherwise spread NaN to every sum that it is in.
+    wide = x.astype(accumulator(x.dtype))
+    level = select(equal(wide, -np.inf), np.finfo(wide.dtype).min, wide)
+    return (tangents[0] * softmax(level, axes=axes).astype(x.dtype)).sum(axes)
 
 
 def _infer_normalised(x: Value, axes: Axes) -> Type:
@@ -151,5 +161,5 @@ logsumexp = _over_axes(
     infer_reduction,
     _evaluate_logsumexp,
     _decompose_logsumexp,
-    lambda tangents, out, x, axes: (tangents[0] * softmax(x, axes=axes)).sum(axes),
+    _logsumexp_jvp,
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -51,7 +53,7 @@ def _destinations(move: Node) -> dict[int | None, int | None]:
 
 def _counting_axis(index: Value, length: Dim) -> int | None:
     """The axis along which `index` is `arange(length)`, if there is one."""
-    seen = see(Expr(Builder(), index))
+    seen = _unchecked(see(Expr(Builder(), index)))
     core = seen.core.value
     for axis, dim in enumerate(core.shape):
         if dim == length and (seen.op is ops.iota or (isinstance(core, Constant) and _counts(core.array, axis))):
@@ -59,19 +61,37 @@ def _counting_axis(index: Value, length: Dim) -> int | None:
     return None
 
 
+def _unchecked(index: Seen) -> Seen:
+    """An index before it was checked and its negative entries wrapped around. Neither changes an `arange`."""
+    if index.op is ops.select:
+        negative, _, given = index.inputs
+        match negative.made_by(ops.less):
+            case [x, zero] if x.value is given.value and zero.uniform == 0:
+                index = index.operands[2]
+    return index.operands[0] if index.op is ops.check else index
+
+
 def _counts(array: np.ndarray, axis: int) -> bool:
     return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
 
 
-def pick_of(x: Seen, logits: Seen, reduced: Seen) -> Callable[[Expr], Expr] | None:
-    """The moves that take `logits` to `x`, if each element of `x` meets its own row's entry of `reduced`.
+def normalised(op: ops.Primitive, x: Seen, logits: Seen, reduced: Seen) -> Expr | None:
+    """The elements of `op(logits)`, a softmax or its logarithm, that `x` picks from the logits.
 
-    `reduced` is a reduction of an array that is shaped like `logits`.
+    `reduced` is a reduction over an array shaped like `logits`. None unless each element of `x` meets its own row's.
     """
-    if x.key[: len(logits.key)] != logits.key:
+    if x.core.value is not logits.core.value:
         return None
-    pick = x._replace(moves=x.moves[len(logits.moves) :])
-    axes, shape = reduced.core.params["axes"], reduced.source.shape
-    rows: Places = [axis for axis in long_axes(shape) if axis not in axes]
-    places = follow(rows, pick.moves)
-    return pick.carry if None not in places and places == follow(after_reducing(rows, axes), reduced.moves) else None
+    shared = sum(1 for _ in takewhile(bool, map(operator.eq, x.key[1:], logits.key[1:])))
+    common, pick = x._replace(moves=x.moves[:shared]), x._replace(moves=x.moves[shared:])
+    rearranged, reduced_axes = logits.moves[shared:], reduced.core.params["axes"]
+    places = dict(zip(long_axes(common.shape), follow(long_axes(common.shape), rearranged), strict=True))
+    if None in places.values() or any(move.op not in (ops.transpose, ops.reshape) for move in rearranged):
+        return None
+    axes = tuple(axis for axis, place in places.items() if place in reduced_axes) if rearranged else reduced_axes
+    rows = [axis for axis in places if axis not in axes]
+    picked_rows = follow(rows, pick.moves)
+    reduced_rows = follow(after_reducing([places[row] for row in rows], reduced_axes), reduced.moves)
+    if not axes or None in picked_rows or picked_rows != reduced_rows:
+        return None
+    return pick.carry(op(common.build(), axes=axes))

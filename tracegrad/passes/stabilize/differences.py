@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 
 from tracegrad import ops
 from tracegrad.ops import Expr
 from tracegrad.ops.reduction import Axes
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.stabilize.alignment import after_reducing, follow, long_axes, pick_of
-from tracegrad.passes.stabilize.reading import Part, Seen, factors, negated, product, see, terms
+from tracegrad.passes.stabilize.alignment import after_reducing, follow, long_axes, normalised
+from tracegrad.passes.stabilize.exponentials import unstacked
+from tracegrad.passes.stabilize.reading import (
+    Part,
+    Seen,
+    factors,
+    negated,
+    product,
+    register,
+    see,
+    terms,
+    with_minus_zero,
+)
 
 RULES = Rules()
 
@@ -34,29 +45,17 @@ def _unsigned(term: Part) -> Part:
 def _on_differences(rule: DifferenceRule) -> DifferenceRule:
     """Adds a rule for every way to write a difference or its negative."""
 
-    def written_with(op: ops.Primitive) -> None:
-        @RULES.on(op)
-        @wraps(rule)
-        def spelled(x: Expr, y: Expr) -> Expr | None:
-            pair = as_difference(x, y, op is ops.subtract)
-            if pair is None:
-                return None
-            if (result := rule(*pair)) is not None:
-                return result
-            result = rule(pair[1], pair[0])
-            return None if result is None else _from_zero(result)
+    def in_either_order(op: ops.Primitive, x: Expr, y: Expr) -> Expr | None:
+        pair = as_difference(x, y, op is ops.subtract)
+        if pair is None:
+            return None
+        if (result := rule(*pair)) is not None:
+            return result
+        result = rule(pair[1], pair[0])
+        return None if result is None else 0 - with_minus_zero(result)
 
-    written_with(ops.add)
-    written_with(ops.subtract)
+    register(RULES, rule, {op: partial(in_either_order, op) for op in (ops.add, ops.subtract)})
     return rule
-
-
-def _from_zero(x: Expr) -> Expr:
-    """The negative of a difference. Equal terms give +0 in either order."""
-    match x.made_by(ops.add):
-        case [value, zero] if zero.uniform == 0:
-            return 0 - value
-    return 0 - x
 
 
 @_on_differences
@@ -75,8 +74,20 @@ def one_minus_sigmoid(x: Seen, y: Seen) -> Expr | None:
 @_on_differences
 def logit_minus_logsumexp(x: Seen, y: Seen) -> Expr | None:
     """x - logsumexp(x) -> log_softmax(x), or the elements of it that the first term picks"""
-    pick = pick_of(x, see(y.source), y) if y.op is ops.logsumexp else None
-    return pick(ops.log_softmax(y.source, **y.core.params)) if pick else None
+    return normalised(ops.log_softmax, x, see(y.source), y) if y.op is ops.logsumexp else None
+
+
+@_on_differences
+def term_minus_written_logsumexp(x: Seen, y: Seen) -> Expr | None:
+    """a - logsumexp(stack(a, b, c)) -> log_softmax(stack(a, b, c))[0]"""
+    if y.op is not ops.logsumexp or y.moves or y.core.params["axes"] != (0,):
+        return None
+    stack = see(y.source)
+    if stack.op is ops.concatenate and not stack.moves and stack.core.params["axis"] == 0:
+        own = see(x.build().reshape((1, *x.shape))).key
+        if len(stack.inputs) == stack.shape[0] and own in (keys := [see(part).key for part in stack.inputs]):
+            return unstacked(ops.log_softmax(y.source, axes=(0,)), keys.index(own))
+    return None
 
 
 @_on_differences
@@ -89,19 +100,36 @@ def logaddexp_minus_operand(x: Seen, y: Seen) -> Expr | None:
     return None
 
 
-@_on_differences
-def softplus_minus_logit(x: Seen, y: Seen) -> Expr | None:
-    """softplus(z) - label * z, the cross-entropy of a logit. For z > 0 it is softplus(-z) + (1 - label) * z."""
-    if x.op is not ops.softplus:
-        return None
-    logit, parts = x.operands[0], factors(Part(y))
-    if y.key == logit.key:
-        return ops.softplus(negated(logit.build()))
-    for part in parts:
-        if part.seen.key == logit.key and not part.inverse and len(parts) > 1:
-            z, label = logit.build(), product(other for other in parts if other is not part)
-            return ops.softplus(ops.select(z > 0, -z, z)) + ((z > 0).astype(z.dtype) - label) * z
+def softplus_and_logit(op: ops.Primitive, x: Expr, y: Expr) -> Expr | None:
+    """softplus(z) - label * z, the cross-entropy of a logit, -> softplus(-z) + (1 - label) * z where z > 0"""
+    parts = terms(Part(see(x)), Part(see(y), op is ops.subtract), limit=2)
+    for softplus, linear in (parts, parts[::-1]) if len(parts) == 2 else ():
+        if softplus.seen.op is ops.softplus:
+            loss = _crossentropy(softplus.seen.operands[0], Part(linear.seen, linear.inverse == softplus.inverse))
+            if loss is not None:
+                return 0 - loss if softplus.inverse else loss
     return None
+
+
+register(RULES, softplus_and_logit, {op: partial(softplus_and_logit, op) for op in (ops.add, ops.subtract)})
+
+
+def _crossentropy(logit: Seen, subtracted: Part) -> Expr | None:
+    """`softplus(logit) - subtracted`, if that is a multiple of the logit."""
+    match terms(Part(logit), limit=1):
+        case [Part(unsigned, minus)]:
+            flipped = minus != subtracted.inverse
+        case _:
+            return None
+    parts = [Part(unsigned)] if subtracted.seen.key == unsigned.key else factors(Part(subtracted.seen))
+    own = next((part for part in parts if part.seen.key == unsigned.key and not part.inverse), None)
+    if own is None:
+        return None
+    z, others = logit.build(), [part for part in parts if part is not own]
+    if not others:
+        return None if flipped else ops.softplus(negated(z))
+    label = -product(others) if flipped else product(others)
+    return ops.softplus(ops.select(z > 0, -z, z)) + ((z > 0).astype(z.dtype) - label) * z
 
 
 def _without_markers(seen: Seen) -> Seen:

@@ -60,6 +60,10 @@ def stacked(parts: Sequence[Expr]) -> Expr:
     return ops.join([part.reshape((1, *part.shape)) for part in parts], 0)
 
 
+def unstacked(stack: Expr, position: int) -> Expr:
+    return ops.slice_axis(stack, 0, position, 1).reshape(stack.shape[1:])
+
+
 def difference(x: Expr, y: Expr) -> Expr:
     return x if see(y).number == 0 else negated(y) if see(x).number == 0 else x - y
 
@@ -147,7 +151,7 @@ class Reader:
             if factor is None:
                 weights.append(part)
                 continue
-            found.append(factor._replace(exponent=negated(factor.exponent)) if part.inverse else factor)
+            found.append(factor._replace(exponent=0 - factor.exponent) if part.inverse else factor)
             weights += [Part(weight.seen, weight.inverse != part.inverse) for weight in factor.weights]
         return Exponential(reduce(ops.add, [f.exponent for f in found]), _holds(found), weights) if found else None
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ops import Expr
-from tracegrad.passes.rewrite import Rule, Rules
-from tracegrad.passes.stabilize.exponentials import Holds, Reader, as_written
-from tracegrad.passes.stabilize.reading import Part, Seen, see, split_off, terms, total
+from tracegrad.passes.rewrite import Rules
+from tracegrad.passes.stabilize.exponentials import MAX_DEPTH, Holds, Reader, as_written
+from tracegrad.passes.stabilize.reading import Part, Seen, register, see, signed_number, terms, total, with_minus_zero
 
 RULES = Rules()
 
@@ -32,28 +32,31 @@ def _before_narrowing(x: Expr) -> Expr:
     return x
 
 
+def _in_base(op: ops.Primitive, natural: Expr) -> Expr:
+    return natural if op is ops.log else natural / LOGARITHMS[op]
+
+
 def _on_logarithms(rule: SumRule) -> SumRule:
     """Adds a rule for every way to write a logarithm."""
 
-    def in_base(scale: float, x: Expr) -> Expr | None:
+    def of_value(op: ops.Primitive, x: Expr) -> Expr | None:
         result = rule(terms(Part(see(_before_narrowing(x)))))
-        return None if result is None else (result if scale == 1 else result / scale).astype(x.dtype)
+        return None if result is None else _in_base(op, result).astype(x.dtype)
 
     def of_one_plus(x: Expr) -> Expr | None:
         wide = _before_narrowing(x)
         result = rule(terms(Part(see(wide.full_like(1))), Part(see(wide))))
-        return None if result is None else result.astype(x.dtype)
+        return None if result is None else with_minus_zero(result).astype(x.dtype)
 
-    spellings: dict[ops.Primitive, Rule] = {op: partial(in_base, scale) for op, scale in LOGARITHMS.items()}
-    for op, spelled in {**spellings, ops.log1p: of_one_plus}.items():
-        RULES.on(op)(wraps(rule)(spelled))
+    register(RULES, rule, {ops.log1p: of_one_plus, **{op: partial(of_value, op) for op in LOGARITHMS}})
     return rule
 
 
 def _subtracted_from_one(parts: list[Part]) -> Seen | None:
-    match split_off(1, parts):
-        case [Part(seen, True)]:
-            return seen
+    if len(parts) == 2:
+        for one, other in (parts, parts[::-1]):
+            if signed_number(one) == 1 and other.inverse:
+                return other.seen
     return None
 
 
@@ -81,36 +84,41 @@ def log_of_exponentials(parts: list[Part]) -> Expr | None:
     return found.log() if found and found.holds is not Holds.EXPONENTIAL else None
 
 
-def _log_of_one_plus(op: ops.Primitive, scale: float, x: Expr) -> Expr | None:
-    rest = split_off(1, terms(Part(see(_before_narrowing(x))), limit=8))
-    if not rest:
+def _beside_one(whole: Part, depth: int) -> list[Part] | None:
+    """The other terms of a sum that has a 1 within `depth` levels, in the order and grouping they were added in."""
+    parts = terms(whole, limit=2)
+    if depth == 0 or len(parts) != 2:
         return None
-    small = total(rest)
-    accurate = (ops.log1p(small) if scale == 1 else ops.log1p(small) / scale).astype(x.dtype)
-    if scale == 1 and len(rest) == 1:
-        return accurate
-    # Away from 1 the formula is best as written: `1 - p + q` may cancel exactly, and log2(1 + 7) is exactly 3.
-    written = ops.Builder.emit(x.builder, op, [x.value], {})[0]
-    return ops.select(abs(small) < 0.25, accurate, as_written(Expr(x.builder, written)))
+    for own, other in (parts, parts[::-1]):
+        if other.seen.number is None:
+            inner = [] if signed_number(own) == 1 else _beside_one(own, depth - 1)
+            if inner is not None:
+                return [*inner, other]
+    return None
 
 
 @RULES.on(ops.log)
 def log_of_one_plus(x: Expr) -> Expr | None:
     """log(1 + x) -> log1p(x)"""
-    match split_off(1, terms(Part(see(_before_narrowing(x))), limit=2)):
-        case [rest]:
-            return ops.log1p(total([rest])).astype(x.dtype)
-    return _log_of_one_plus(ops.log, 1, x)
+    rest = _beside_one(Part(see(_before_narrowing(x))), depth=1)
+    return ops.log1p(total(rest)).astype(x.dtype) if rest else None
 
 
-@RULES.on(ops.log2)
-def log2_of_one_plus(x: Expr) -> Expr | None:
-    return _log_of_one_plus(ops.log2, LOGARITHMS[ops.log2], x)
+def log_near_one(op: ops.Primitive, x: Expr) -> Expr | None:
+    """log(1 + a + b), log2(1 + a) -> log1p where they are near 0
+
+    Elsewhere they are best as written: `1 - p + q` may cancel exactly, and log2(1 + 7) is exactly 3.
+    """
+    rest = _beside_one(Part(see(_before_narrowing(x))), depth=MAX_DEPTH)
+    if not rest:
+        return None
+    small = total(rest)
+    (written,) = ops.Builder.emit(x.builder, op, [x.value], {})  # past the rules, or this one would fire again
+    accurate = _in_base(op, ops.log1p(small)).astype(x.dtype)
+    return ops.select(abs(small) < 0.25, accurate, as_written(Expr(x.builder, written)))
 
 
-@RULES.on(ops.log10)
-def log10_of_one_plus(x: Expr) -> Expr | None:
-    return _log_of_one_plus(ops.log10, LOGARITHMS[ops.log10], x)
+register(RULES, log_near_one, {op: partial(log_near_one, op) for op in LOGARITHMS})
 
 
 @RULES.on(ops.logaddexp)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial
 
 from tracegrad import ops
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.stabilize.alignment import pick_of
-from tracegrad.passes.stabilize.exponentials import Holds, Reader, difference, stacked
+from tracegrad.passes.stabilize.alignment import normalised
+from tracegrad.passes.stabilize.exponentials import Holds, Reader, difference, stacked, unstacked
 from tracegrad.passes.stabilize.reading import (
     Part,
     Seen,
     are_opposite,
     factors,
     product,
+    register,
     see,
     signed_number,
     terms,
@@ -43,17 +44,13 @@ def _pairs(parts: list[Part]) -> Iterator[tuple[Seen, Part, list[Part]]]:
 def _on_quotients(rule: ShareRule) -> ShareRule:
     """Adds a rule for an exponential and a divisor anywhere in a product."""
 
-    def among_factors(op: ops.Primitive) -> None:
-        @RULES.on(op)
-        @wraps(rule)
-        def spelled(x: Expr, y: Expr) -> Expr | None:
-            for exponent, other, rest in _pairs(_factors_of(op, x, y)):
-                if other.inverse and (share := rule(exponent, other.seen)) is not None:
-                    return product(rest, share)
-            return None
+    def among_factors(op: ops.Primitive, x: Expr, y: Expr) -> Expr | None:
+        for exponent, other, rest in _pairs(_factors_of(op, x, y)):
+            if other.inverse and (share := rule(exponent, other.seen)) is not None:
+                return product(rest, share)
+        return None
 
-    among_factors(ops.multiply)
-    among_factors(ops.divide)
+    register(RULES, rule, {op: partial(among_factors, op) for op in (ops.multiply, ops.divide)})
     return rule
 
 
@@ -65,15 +62,14 @@ def _share(parts: list[Part], position: int) -> Expr | None:
     logits = [summand.log() for summand in summands]
     if len(logits) == 2:
         return ops.sigmoid(difference(logits[position], logits[1 - position]))
-    return ops.slice_axis(ops.softmax(stacked(logits), axes=(0,)), 0, position, 1).reshape(logits[0].shape)
+    return unstacked(ops.softmax(stacked(logits), axes=(0,)), position)
 
 
 @_on_quotients
 def share_of_reduction(x: Seen, divisor: Seen) -> Expr | None:
     """exp(x) / sum(exp(x)) -> softmax(x), or the elements of it that the numerator picks"""
     logits = see(divisor.source).exponent if divisor.op is ops.reduce_sum else None
-    pick = pick_of(x, logits, divisor) if logits else None
-    return pick(ops.softmax(logits.build(), **divisor.core.params)) if logits and pick else None
+    return normalised(ops.softmax, x, logits, divisor) if logits else None
 
 
 @_on_quotients
@@ -114,12 +110,6 @@ def integer_power_of_one_plus_exp(x: Expr, exponent: int) -> Expr | None:
     """(1 + exp(-x)) ** -n -> sigmoid(x) ** n"""
     share = _reciprocal(x) if exponent < 0 else None
     return share if share is None or exponent == -1 else ops.integer_power(share, exponent=-exponent)
-
-
-@RULES.on(ops.power)
-def power_of_one_plus_exp(x: Expr, y: Expr) -> Expr | None:
-    """(1 + exp(-x)) ** -1.0 -> sigmoid(x)"""
-    return _reciprocal(x) if see(y).number == -1 else None
 
 
 @RULES.on(ops.multiply)

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce, wraps
 from typing import Any, NamedTuple
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Node, Op, Value
+from tracegrad.ir import Constant, Node, Op, Shape, Value
 from tracegrad.ir.dtypes import DType, is_float
 from tracegrad.ops import Expr
+from tracegrad.passes.rewrite import Rule, Rules
 
 # Every reading is bounded, which keeps the pass linear in the graph.
 MAX_MOVES, MAX_TERMS, MAX_FACTORS = 12, 256, 6
 
 _MOVES = frozenset({ops.broadcast, ops.reshape, ops.transpose, ops.slice, ops.gather})
+
+
+def register(table: Rules, rule: Callable[..., Any], spellings: Mapping[ops.Primitive, Rule]) -> None:
+    """Adds `rule` under its own name, once for each operation that its formula can end in."""
+    for op, spelled in spellings.items():
+        table.on(op)(wraps(rule)(spelled))
 
 
 def maker(value: Value) -> Node | None:
@@ -43,6 +50,10 @@ class Seen(NamedTuple):
     def op(self) -> Op | None:
         node = maker(self.core.value)
         return node.op if node else None
+
+    @property
+    def shape(self) -> Shape:
+        return self.moves[-1].outputs[0].shape if self.moves else self.core.shape
 
     @property
     def inputs(self) -> list[Expr]:
@@ -91,8 +102,7 @@ class Seen(NamedTuple):
 
     def build(self) -> Expr:
         if self.number is not None:
-            shape = self.moves[-1].outputs[0].shape if self.moves else self.core.shape
-            return self.core.builder.full(shape, self.number, self.dtype)
+            return self.core.builder.full(self.shape, self.number, self.dtype)
         return self.carry(self.core.astype(self.dtype))
 
 
@@ -145,12 +155,6 @@ def signed_number(term: Part) -> float | None:
     return -number if term.inverse and number is not None else number
 
 
-def split_off(constant: float, parts: list[Part]) -> list[Part] | None:
-    """The other terms, if `constant` is the only number among `parts`."""
-    numbers = [signed_number(part) for part in parts if part.seen.number is not None]
-    return [part for part in parts if part.seen.number is None] if numbers == [constant] else None
-
-
 def total(parts: list[Part]) -> Expr:
     """The sum of terms. It starts from +0, so that -0 never comes out, just as it never does from `1 + x - 1`."""
     result: Any = 0
@@ -159,10 +163,14 @@ def total(parts: list[Part]) -> Expr:
     return result
 
 
-def is_reciprocal(seen: Seen) -> bool:
-    if seen.op is ops.integer_power:
-        return bool(seen.core.params["exponent"] == -1)
-    return seen.op is ops.power and seen.operands[1].number == -1
+def with_minus_zero(x: Expr) -> Expr:
+    """`x` without the `+ 0` or `0 -` that a rule wrapped it in, to give NumPy's +0."""
+    match x.made_by(ops.add), x.made_by(ops.subtract):
+        case [value, zero], _ if zero.uniform == 0:
+            return value
+        case _, [zero, value] if zero.uniform == 0:
+            return -value
+    return x
 
 
 def factors(*parts: Part) -> list[Part]:
@@ -177,8 +185,8 @@ def factors(*parts: Part) -> list[Part]:
             pending += [Part(right, divides != (op is ops.divide)), Part(left, divides)]
         elif op is ops.negative:
             pending += [Part(seen._replace(core=seen.core.full_like(-1))), Part(seen.operands[0], divides)]
-        elif op and is_reciprocal(seen):
-            pending.append(Part(seen.operands[0], not divides))
+        elif op is ops.integer_power and (exponent := seen.core.params["exponent"]) in (-1, 2):
+            pending += [Part(seen.operands[0], divides != (exponent < 0)) for _ in range(abs(exponent))]
         elif seen.number != 1:
             found.append(part)
     return found
@@ -202,7 +210,7 @@ def negated(x: Expr) -> Expr:
 
 
 def are_opposite(x: Seen, y: Seen) -> bool:
-    left, right = terms(Part(x), limit=4), terms(Part(y), limit=4)
+    left, right = terms(Part(x), limit=2), terms(Part(y), limit=2)
     return len(left) == len(right) and all(
         a.seen.key == b.seen.key and a.inverse != b.inverse for a, b in zip(left, right, strict=True)
     )
