@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+import tracegrad as tg
 from tests.numpy.compare import BFLOAT16, DTYPES, assert_like_numpy, interpreted
 from tracegrad.numpy.ufuncs import LOOPS
 
@@ -135,13 +136,15 @@ def test_reduce_and_accumulate(ufunc):
         assert_like_numpy(ufunc.reduce, x[:0])
 
 
-def test_ldexp_and_frexp_over_the_whole_range():
+@pytest.mark.parametrize("jit", [interpreted, tg.jit])  # both rely on exp2 being exact at integers
+def test_ldexp_and_frexp_over_the_whole_range(jit):
     rng = np.random.default_rng(0)
     x = rng.integers(2**63, size=4000).view(np.float64)
-    assert_like_numpy(np.ldexp, x, rng.integers(-2200, 2200, 4000), exact=True)
-    assert_like_numpy(np.ldexp, x, rng.integers(-1076, -1020, 4000) - np.frexp(x)[1], exact=True)
+    for exponents in (rng.integers(-2200, 2200, 4000), rng.integers(-1076, -1020, 4000) - np.frexp(x)[1]):
+        assert_like_numpy(np.ldexp, x, exponents, exact=True, jit=jit)
     powers = np.ldexp(1.0, np.arange(-1074, 1024))
-    assert_like_numpy(np.frexp, np.stack([powers, np.nextafter(powers, 0), np.nextafter(powers, np.inf)]), exact=True)
+    around_powers = np.stack([powers, np.nextafter(powers, 0), np.nextafter(powers, np.inf)])
+    assert_like_numpy(np.frexp, around_powers, exact=True, jit=jit)
 
 
 def test_gcd_of_the_worst_case():
@@ -156,6 +159,7 @@ def test_dtype_and_casting_keywords():
     assert_like_numpy(lambda x: np.add(x, 1, dtype=np.float32), x)
     assert_like_numpy(lambda x: np.add(x, x, dtype=int), x)
     assert_like_numpy(lambda x: np.add(x, x, dtype=int, casting="unsafe"), x)
+    assert_like_numpy(lambda x: np.hypot.reduce(x, dtype=int), x)
     assert_like_numpy(lambda x: x.astype(np.float32, casting="safe"), x)
     assert_like_numpy(lambda x: np.concatenate([x, x], dtype=int), x)
     assert_like_numpy(lambda x: np.einsum("i,i", x, x, dtype=np.float32), x)

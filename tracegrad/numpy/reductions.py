@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
-from tracegrad.numpy.operands import Ints, array, cast, dims, dtype_given_by, one_axis, positions, some_axes, truth
+from tracegrad.numpy.operands import Ints, array, cast, dims, one_axis, positions, some_axes, truth
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import flat, with_rank, with_unit_axes
 from tracegrad.numpy.ufuncs import LOOPS, apply
@@ -45,8 +46,13 @@ def kept(result: Expr, axes: Ints, keepdims: bool) -> Expr:
     return with_unit_axes(result, axes) if keepdims else result
 
 
+@cache
+def _loop_dtype(method: Callable[..., Any], operand: DType, requested: DType | None) -> DType:
+    return canonical(method(np.ones(1, operand), dtype=requested).dtype)
+
+
 def _in_loop_dtype(method: Callable[..., Any], x: Expr, dtype: Any) -> Expr:
-    return x.astype(dtype_given_by(method, x.dtype) if dtype is None else canonical(dtype))
+    return x.astype(_loop_dtype(method, x.dtype, None if dtype is None else canonical(dtype)))
 
 
 def _neutral(ufunc: np.ufunc, dtype: DType) -> Any:
