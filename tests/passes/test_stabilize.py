@@ -13,7 +13,7 @@ from tracegrad import ops
 from tracegrad.ir import Origin, Type, interpret, verify
 from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.passes.rewrite import Rewriter, Rules
-from tracegrad.passes.stabilize import RULES, Stabilizer, stabilize
+from tracegrad.passes.stabilize import RULES, differences, logarithms, quotients, stabilize
 from tracegrad.trace import record
 
 inf, nan = np.inf, np.nan
@@ -63,12 +63,16 @@ EXAMPLES = {
 }
 
 
+FAMILIES = [logarithms.OF_SUM, quotients.SHARES, quotients.PRODUCTS, differences.DIFFERENCES, differences.SUMS]
+
+
 def test_every_rule_has_an_example():
-    assert {rule.__name__ for rules in RULES.values() for rule in rules} == set(EXAMPLES)
+    rules = itertools.chain(*RULES.values(), *(family.rules for family in FAMILIES))
+    assert {rule.__name__ for rule in rules if not rule.__name__.startswith("_")} == set(EXAMPLES)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_rule_fires(name):
+def test_rule_fires(name, monkeypatch):
     f, primitive = EXAMPLES[name]
     fired = set()
 
@@ -78,9 +82,11 @@ def test_rule_fires(name):
             fired.add(rule.__name__)
         return result
 
-    table = Rules({op: [partial(watched, rule) for rule in rules] for op, rules in RULES.items()})
-    graph = Rewriter(Rules()).rebuild(traced(f, np.ones((3, 3)))[0])
-    assert primitive in names(Stabilizer(table).rebuild(graph))
+    for op, rules in RULES.items():
+        monkeypatch.setitem(RULES, op, [partial(watched, rule) for rule in rules])
+    for family in FAMILIES:
+        monkeypatch.setattr(family, "rules", [partial(watched, rule) for rule in family.rules])
+    assert primitive in stable_names(f, np.ones((3, 3)))
     assert name in fired
 
 
@@ -184,7 +190,7 @@ def test_empty_and_unit_axes(f, shape):
     np.testing.assert_allclose(interpreted(f)(np.ones(shape)), f(np.ones(shape)), atol=1e-15, strict=True)
 
 
-@pytest.mark.parametrize("weights", itertools.product([0.0, 1e-300, -0.5, 1e300], [0.0, 1e-310, 2.0]))
+@pytest.mark.parametrize("weights", list(itertools.product([0.0, 1e-300, -0.5, 1e300], [0.0, 1e-310, 2.0])))
 @pytest.mark.parametrize("x", [(690.0, -100.0), (-700.0, 700.0), (-inf, 1.0), (inf, 1.0)])
 @np.errstate(all="ignore")
 def test_weights_of_any_size_and_sign(weights, x):

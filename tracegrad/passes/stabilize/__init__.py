@@ -62,8 +62,7 @@ class Stabilizer(Rewriter):
         found: set[Value] = set()
         for node in graph.nodes:
             if node.op in (ops.add, ops.subtract) and node.outputs[0] in used:
-                x, y = (Expr(self, value) for value in node.inputs)
-                pair = differences.as_difference(x, y, node.op is ops.subtract) or ()
-                if any(seen.number == 1 for seen in pair):
-                    found.update(seen.core.value for seen in pair)
+                parts = differences.two_terms(node.op, *(Expr(self, value) for value in node.inputs))
+                if any(part.seen.number == 1 for part in parts) and parts[0].inverse != parts[1].inverse:
+                    found.update(part.seen.core.value for part in parts)
         return found & logged

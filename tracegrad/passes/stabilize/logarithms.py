@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 from tracegrad import ops
+from tracegrad.ir import Op
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.stabilize.exponentials import MAX_DEPTH, Holds, Reader, as_written
-from tracegrad.passes.stabilize.reading import Part, Seen, register, see, signed_number, terms, total, with_minus_zero
+from tracegrad.passes.stabilize.family import Family, on_each
+from tracegrad.passes.stabilize.reading import Part, Seen, see, signed_number, terms, total, with_minus_zero
 
 RULES = Rules()
 
 # The natural logarithm of each base.
-LOGARITHMS = {ops.log: 1.0, ops.log2: math.log(2), ops.log10: math.log(10)}
+LOGARITHMS: dict[Op, float] = {ops.log: 1.0, ops.log2: math.log(2), ops.log10: math.log(10)}
 
-# Takes the terms of a sum, and gives its natural logarithm or None.
-SumRule = Callable[[list[Part]], Expr | None]
+# These take the terms of a sum, and give its natural logarithm.
+OF_SUM: Family[[list[Part]]] = Family()
 
 
 def _before_narrowing(x: Expr) -> Expr:
@@ -32,24 +32,20 @@ def _before_narrowing(x: Expr) -> Expr:
     return x
 
 
-def _in_base(op: ops.Primitive, natural: Expr) -> Expr:
+def _in_base(op: Op, natural: Expr) -> Expr:
     return natural if op is ops.log else natural / LOGARITHMS[op]
 
 
-def _on_logarithms(rule: SumRule) -> SumRule:
-    """Adds a rule for every way to write a logarithm."""
+def _log_of_sum(op: Op, x: Expr) -> Expr | None:
+    result = OF_SUM(terms(Part(see(_before_narrowing(x)))))
+    return None if result is None else _in_base(op, result).astype(x.dtype)
 
-    def of_value(op: ops.Primitive, x: Expr) -> Expr | None:
-        result = rule(terms(Part(see(_before_narrowing(x)))))
-        return None if result is None else _in_base(op, result).astype(x.dtype)
 
-    def of_one_plus(x: Expr) -> Expr | None:
-        wide = _before_narrowing(x)
-        result = rule(terms(Part(see(wide.full_like(1))), Part(see(wide))))
-        return None if result is None else with_minus_zero(result).astype(x.dtype)
-
-    register(RULES, rule, {ops.log1p: of_one_plus, **{op: partial(of_value, op) for op in LOGARITHMS}})
-    return rule
+@RULES.on(ops.log1p)
+def _log1p_of_sum(x: Expr) -> Expr | None:
+    wide = _before_narrowing(x)
+    result = OF_SUM(terms(Part(see(wide.full_like(1))), Part(see(wide))))
+    return None if result is None else with_minus_zero(result).astype(x.dtype)
 
 
 def _subtracted_from_one(parts: list[Part]) -> Seen | None:
@@ -60,14 +56,14 @@ def _subtracted_from_one(parts: list[Part]) -> Seen | None:
     return None
 
 
-@_on_logarithms
+@OF_SUM.add
 def log_of_one_minus_sigmoid(parts: list[Part]) -> Expr | None:
     """log1p(-sigmoid(x)) -> -softplus(x)"""
     seen = _subtracted_from_one(parts)
     return 0 - ops.softplus(seen.operands[0].build()) if seen and seen.op is ops.sigmoid else None
 
 
-@_on_logarithms
+@OF_SUM.add
 def log_of_one_minus_exp(parts: list[Part]) -> Expr | None:
     """log1p(-exp(x)), log(-expm1(x)) -> log1mexp(x), and likewise for one minus a softmax"""
     if len(parts) == 1 and parts[0].inverse and parts[0].seen.op is ops.expm1:
@@ -77,7 +73,7 @@ def log_of_one_minus_exp(parts: list[Part]) -> Expr | None:
     return ops.log1mexp(found.exponent) + 0 if found else None
 
 
-@_on_logarithms
+@OF_SUM.add
 def log_of_exponentials(parts: list[Part]) -> Expr | None:
     """Logarithms of sums of exponentials, of sigmoid and of softmax. A lone log(exp(x)) stays as it is."""
     found = Reader().sum(parts)
@@ -97,14 +93,13 @@ def _beside_one(whole: Part, depth: int) -> list[Part] | None:
     return None
 
 
-@RULES.on(ops.log)
-def log_of_one_plus(x: Expr) -> Expr | None:
+def log_of_one_plus(op: Op, x: Expr) -> Expr | None:
     """log(1 + x) -> log1p(x)"""
-    rest = _beside_one(Part(see(_before_narrowing(x))), depth=1)
+    rest = _beside_one(Part(see(_before_narrowing(x))), depth=1) if op is ops.log else None
     return ops.log1p(total(rest)).astype(x.dtype) if rest else None
 
 
-def log_near_one(op: ops.Primitive, x: Expr) -> Expr | None:
+def log_near_one(op: Op, x: Expr) -> Expr | None:
     """log(1 + a + b), log2(1 + a) -> log1p where they are near 0
 
     Elsewhere they are best as written: `1 - p + q` may cancel exactly, and log2(1 + 7) is exactly 3.
@@ -118,7 +113,7 @@ def log_near_one(op: ops.Primitive, x: Expr) -> Expr | None:
     return ops.select(abs(small) < 0.25, accurate, as_written(Expr(x.builder, written)))
 
 
-register(RULES, log_near_one, {op: partial(log_near_one, op) for op in LOGARITHMS})
+on_each(RULES, LOGARITHMS, _log_of_sum, log_of_one_plus, log_near_one)
 
 
 @RULES.on(ops.logaddexp)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from tracegrad import ops
+from tracegrad.ir import Op
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.stabilize.alignment import normalised
 from tracegrad.passes.stabilize.exponentials import Holds, Reader, difference, stacked, unstacked
+from tracegrad.passes.stabilize.family import Family, on_each
 from tracegrad.passes.stabilize.reading import (
     Part,
     Seen,
     are_opposite,
     factors,
     product,
-    register,
     see,
     signed_number,
     terms,
@@ -24,12 +24,10 @@ from tracegrad.passes.stabilize.reading import (
 
 RULES = Rules()
 
-# Takes `x` and `y`, and gives `exp(x) / y` or None.
-ShareRule = Callable[[Seen, Seen], Expr | None]
-
-
-def _factors_of(op: ops.Primitive, x: Expr, y: Expr) -> list[Part]:
-    return factors(Part(see(x)), Part(see(y), op is ops.divide))
+# These take `x` and `y`, and give `exp(x) / y`.
+SHARES: Family[[Seen, Seen]] = Family()
+# And these give `exp(x) * y`.
+PRODUCTS: Family[[Seen, Seen]] = Family()
 
 
 def _pairs(parts: list[Part]) -> Iterator[tuple[Seen, Part, list[Part]]]:
@@ -41,17 +39,16 @@ def _pairs(parts: list[Part]) -> Iterator[tuple[Seen, Part, list[Part]]]:
                     yield exponent, second, [part for part in parts if part is not first and part is not second]
 
 
-def _on_quotients(rule: ShareRule) -> ShareRule:
-    """Adds a rule for an exponential and a divisor anywhere in a product."""
+def _among_factors(op: Op, x: Expr, y: Expr) -> Expr | None:
+    """Finds an exponential and its divisor, or a sigmoid that one has become, anywhere in a product."""
+    for exponent, (other, divides), rest in _pairs(factors(Part(see(x)), Part(see(y), op is ops.divide))):
+        share = SHARES(exponent, other) if divides else PRODUCTS(exponent, other)
+        if share is not None:
+            return product(rest, share)
+    return None
 
-    def among_factors(op: ops.Primitive, x: Expr, y: Expr) -> Expr | None:
-        for exponent, other, rest in _pairs(_factors_of(op, x, y)):
-            if other.inverse and (share := rule(exponent, other.seen)) is not None:
-                return product(rest, share)
-        return None
 
-    register(RULES, rule, {op: partial(among_factors, op) for op in (ops.multiply, ops.divide)})
-    return rule
+on_each(RULES, (ops.multiply, ops.divide), _among_factors)
 
 
 def _share(parts: list[Part], position: int) -> Expr | None:
@@ -65,14 +62,14 @@ def _share(parts: list[Part], position: int) -> Expr | None:
     return unstacked(ops.softmax(stacked(logits), axes=(0,)), position)
 
 
-@_on_quotients
+@SHARES.add
 def share_of_reduction(x: Seen, divisor: Seen) -> Expr | None:
     """exp(x) / sum(exp(x)) -> softmax(x), or the elements of it that the numerator picks"""
     logits = see(divisor.source).exponent if divisor.op is ops.reduce_sum else None
     return normalised(ops.softmax, x, logits, divisor) if logits else None
 
 
-@_on_quotients
+@SHARES.add
 def share_of_written_sum(x: Seen, divisor: Seen) -> Expr | None:
     """exp(a) / (exp(a) + exp(b)) -> sigmoid(a - b), and a softmax for more terms"""
     parts = terms(Part(divisor))
@@ -82,7 +79,7 @@ def share_of_written_sum(x: Seen, divisor: Seen) -> Expr | None:
     return None
 
 
-@_on_quotients
+@SHARES.add
 def share_of_other_exponentials(x: Seen, divisor: Seen) -> Expr | None:
     """exp(a) / sum(exp(b)) -> exp(a - logsumexp(b))"""
     parts = terms(Part(divisor))
@@ -112,10 +109,7 @@ def integer_power_of_one_plus_exp(x: Expr, exponent: int) -> Expr | None:
     return share if share is None or exponent == -1 else ops.integer_power(share, exponent=-exponent)
 
 
-@RULES.on(ops.multiply)
-def exp_times_sigmoid(x: Expr, y: Expr) -> Expr | None:
+@PRODUCTS.add
+def exp_times_sigmoid(x: Seen, y: Seen) -> Expr | None:
     """exp(x) * sigmoid(-x) -> sigmoid(x)"""
-    for exponent, (other, divides), rest in _pairs(_factors_of(ops.multiply, x, y)):
-        if other.op is ops.sigmoid and not divides and are_opposite(exponent, other.operands[0]):
-            return product(rest, ops.sigmoid(exponent.build()))
-    return None
+    return ops.sigmoid(x.build()) if y.op is ops.sigmoid and are_opposite(x, y.operands[0]) else None

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import reduce, wraps
+from collections.abc import Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Node, Op, Shape, Value
 from tracegrad.ir.dtypes import DType, is_float
 from tracegrad.ops import Expr
-from tracegrad.passes.rewrite import Rule, Rules
 
 # Every reading is bounded, which keeps the pass linear in the graph.
 MAX_MOVES, MAX_TERMS, MAX_FACTORS = 12, 256, 6
 
 _MOVES = frozenset({ops.broadcast, ops.reshape, ops.transpose, ops.slice, ops.gather})
-
-
-def register(table: Rules, rule: Callable[..., Any], spellings: Mapping[ops.Primitive, Rule]) -> None:
-    """Adds `rule` under its own name, once for each operation that its formula can end in."""
-    for op, spelled in spellings.items():
-        table.on(op)(wraps(rule)(spelled))
 
 
 def maker(value: Value) -> Node | None:
