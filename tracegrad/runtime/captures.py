@@ -10,19 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracegrad.ir.dtypes import DType, canonical
+from tracegrad.ir.dtypes import canonical
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import TableWriter
 
 # Gives a view of the user's memory.
 Capture = Callable[[], np.ndarray]
-
-
-def dense(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """The array as compiled code reads it: C-contiguous, aligned and of `dtype`. Copies only if it must."""
-    array = np.asarray(array, dtype, order="C")
-    return array if array.flags.aligned else array.copy()
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -63,5 +57,5 @@ def binding(table: TableWriter, capture: Capture) -> Callable[[int], None]:
     if view.flags.c_contiguous and view.flags.aligned and view.dtype == dtype:
         table.keep(capture)
         return partial(table.bind_address, address=view.ctypes.data)
-    copy = table.apply(lambda get: dense(get(), dtype), table.constant(capture))
-    return partial(table.bind_array, source=copy)
+    current = table.apply(lambda get: get().astype(dtype, copy=False), table.constant(capture))
+    return partial(table.bind_array, source=current)

@@ -22,7 +22,6 @@ from tracegrad.errors import locate
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import DType
 from tracegrad.ops.effects import failure
-from tracegrad.runtime.captures import dense
 
 # Dropping a program that needed more than this gives the spare arenas back to the system.
 _LARGE_ARENA = 1 << 20
@@ -54,7 +53,7 @@ class Executable:
         self.inputs, self.outputs = program.inputs, program.outputs
         self._positions = {value: position for position, value in enumerate(inputs)}
         self._has_sizes = any(type.sizes for type in self.inputs)
-        self._constants = [np.require(constant, requirements="CA") for constant in program.constants]
+        self._constants = [np.require(constant, requirements=["C", "A"]) for constant in program.constants]
         host_functions = [partial(_call_host, node) for node in program.host_calls]
         self._launch = (
             library[ENTRY_SYMBOL],
@@ -78,13 +77,13 @@ class Executable:
         for argument, type in zip(table.arguments, self.inputs, strict=True):
             if not type.sizes:
                 table.require_type(argument, np.ndarray)
-                table.require_layout(argument, type.dtype, type.shape, dense=True)  # type: ignore[arg-type]
+                table.require_layout(argument, type.dtype, type.shape)  # type: ignore[arg-type]
         bindings = [partial(table.bind_array, source=argument) for argument in table.arguments]
         results = self.write_call(table, bindings, as_scalar=[False] * len(self.outputs))
         return make_entry([table.finish(table.sequence(list, results))], lambda *arrays: None)
 
     def _conformed(self, arrays: Sequence[Any]) -> list[np.ndarray]:
-        """Checks the arrays against the input types, and copies those that are not dense and in native byte order."""
+        """Checks the arrays against the input types, and puts them in native byte order."""
         if len(arrays) != len(self.inputs):
             raise TypeError(f"the program takes {len(self.inputs)} arrays, but was given {len(arrays)}")
         conformed: list[np.ndarray] = []
@@ -94,7 +93,7 @@ class Executable:
                 raise TypeError(f"input {position} has dtype {array.dtype}, but the program takes {dtype}")
             if array.shape != shape:
                 raise ValueError(f"input {position} has shape {array.shape}, but the program takes {shape}")
-            conformed.append(dense(array, dtype))
+            conformed.append(array.astype(dtype, copy=False))
         return conformed
 
     def write_call(self, table: TableWriter, bindings: Sequence[Binding], as_scalar: Sequence[bool]) -> list[Register]:
@@ -137,7 +136,7 @@ def _call_host(node: Node, arguments: int) -> None:
 
     def view(address: int, dtype: DType, shape: Any) -> np.ndarray:
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or arguments)
-        return np.ndarray(shape, dtype, memory)
+        return np.ndarray(shape, dtype, memoryview(memory))
 
     operands = [view(next(words), value.dtype, [next(words) for _ in value.shape]).copy() for value in node.inputs]
     for value, result in zip(node.outputs, node.op.run(operands, node.params), strict=True):

@@ -1,14 +1,13 @@
-"""A key that two graphs share only if they are the same program, so that tracing again need not mean compiling again."""
+"""A key that graphs share only if they are the same program, so that tracing again need not mean compiling again."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from tracegrad.ir import Constant, Graph, Value
-from tracegrad.runtime.values import contents_key, value_key
+from tracegrad.runtime.values import Key, contents_key, value_key
 
 
 class _ByIdentity:
@@ -22,10 +21,10 @@ class _ByIdentity:
         return id(self.target)
 
 
-def fingerprint(graph: Graph) -> Hashable:
-    names: dict[Value, Hashable] = {value: number for number, value in enumerate(graph.inputs)}
+def fingerprint(graph: Graph) -> Key:
+    names: dict[Value, Key] = {value: number for number, value in enumerate(graph.inputs)}
 
-    def key(part: Any) -> Hashable:
+    def key(part: Any) -> Key:
         if isinstance(part, Value):
             if part not in names and isinstance(part, Constant):
                 names[part] = (part.shape, contents_key(part.data))

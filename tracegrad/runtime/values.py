@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import struct
-from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+Key: TypeAlias = object  # hashable
 _EXACT = frozenset({type(None), type(...), bool, int, str, bytes})
 
 
-def value_key(value: Any) -> Hashable | None:
+def value_key(value: Any) -> Key | None:
     """None for anything that could change, or that is known only by its identity."""
     kind = type(value)
     if kind in _EXACT:
@@ -30,11 +29,13 @@ def value_key(value: Any) -> Hashable | None:
     return None
 
 
-def _composite_key(kind: type, parts: Any) -> Hashable | None:
+def _composite_key(kind: type, parts: Any) -> Key | None:
     keys = tuple(map(value_key, parts))
     return None if None in keys else (kind, keys)
 
 
-def contents_key(array: np.ndarray) -> Hashable:
+def contents_key(array: np.ndarray) -> Key:
     """What an array holds now."""
+    import hashlib  # slow to import, and not always needed
+
     return array.dtype, array.shape, hashlib.sha256(np.asarray(array).tobytes()).digest()

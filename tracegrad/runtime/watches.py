@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracegrad.runtime.values import value_key
+from tracegrad.runtime.values import Key, value_key
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, TableWriter
@@ -102,7 +102,7 @@ class Identical(Expected):
         self.reference.require(table, register)
 
 
-def _has_key(key: Hashable, value: Any) -> bool:
+def _has_key(key: Key, value: Any) -> bool:
     return value_key(value) == key
 
 
@@ -168,7 +168,7 @@ class OfLayout(Expected):
         return value.shape == self.shape and value.dtype == self.dtype
 
     def write(self, table: TableWriter, register: Register, registers: Sequence[Register]) -> None:
-        table.require_layout(register, self.dtype, self.shape, dense=False)
+        table.require_layout(register, self.dtype, self.shape)
 
 
 class Watch(NamedTuple):
@@ -189,7 +189,7 @@ def check(watches: Sequence[Watch]) -> list[Any] | None:
     return found
 
 
-def failures(watches: Sequence[Watch]) -> list[int]:
+def failures(watches: Sequence[Watch], found_before: Sequence[Any]) -> list[int]:
     """The positions of the watches that fail, leaving out those that depend on another failure."""
     found: list[Any] = []
     failed = []
@@ -197,7 +197,7 @@ def failures(watches: Sequence[Watch]) -> list[int]:
         value = ABSENT
         if read is ROOT or found[source] is not ABSENT:
             value = read(None if read is ROOT else found[source], key)
-            if not expected.holds(value, found):
+            if not expected.holds(value, found_before):
                 failed.append(position)
                 value = ABSENT
         found.append(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from types import MethodType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.ir.dtypes import canonical
-from tracegrad.runtime.values import contents_key, value_key
+from tracegrad.runtime.values import Key, contents_key, value_key
 from tracegrad.runtime.watches import Equal, Reference
 from tracegrad.trace import describe, is_dynamic
 
@@ -63,13 +63,14 @@ class StaticArguments(NamedTuple):
         positions |= {position for position, name in enumerate(ordered) if name in names}
         return cls(frozenset(positions), frozenset(names))
 
-    def marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """All the arguments in one tuple."""
         if not self.positions and not self.names:
-            return args, kwargs
+            return (*args, *kwargs.values())
         chosen = {position + len(args) if position < 0 else position for position in self.positions}
         return (
-            tuple([_Static(arg) if position in chosen else arg for position, arg in enumerate(args)]),
-            {name: _Static(arg) if name in self.names else arg for name, arg in kwargs.items()},
+            *(_Static(arg) if position in chosen else arg for position, arg in enumerate(args)),
+            *(_Static(arg) if name in self.names else arg for name, arg in kwargs.items()),
         )
 
 
@@ -84,7 +85,7 @@ def _unmarked(leaf: Any) -> Any:
     return leaf.value if type(leaf) is _Static else leaf
 
 
-def static_key(value: Any, objects: list[Any]) -> Hashable:
+def static_key(value: Any, objects: list[Any]) -> Key:
     """A key for what `value` is now. Parts that only their identity describes are added to `objects`, to be watched."""
     if (key := value_key(value)) is not None:
         return key
@@ -103,7 +104,7 @@ def static_key(value: Any, objects: list[Any]) -> Hashable:
     return (id(value), contents_key(value)) if issubclass(kind, np.ndarray) else id(value)
 
 
-def _structure_key(structure: tree.Structure, objects: list[Any]) -> Hashable:
+def _structure_key(structure: tree.Structure, objects: list[Any]) -> Key:
     kind, data, children = structure
     if kind not in _BUILT_IN:
         objects.append(kind)  # its methods may read variables
@@ -111,7 +112,7 @@ def _structure_key(structure: tree.Structure, objects: list[Any]) -> Hashable:
     return id(kind), None if data is None else static_key(data, objects), inner
 
 
-def _has_static_key(key: Hashable, value: Any) -> bool:
+def _has_static_key(key: Key, value: Any) -> bool:
     return static_key(value, []) == key
 
 
@@ -119,13 +120,12 @@ class Arguments:
     """One call's arguments: their `key`, their run-time `values`, and the static `objects` that must be watched."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: StaticArguments) -> None:
-        args, kwargs = static.marked(args, kwargs)
-        self._has_keywords = bool(kwargs)
-        self._leaves, self._structure = tree.flatten((args, kwargs) if kwargs else args)
+        self.positional, self.keywords = len(args), tuple(kwargs)
+        self._leaves, self._structure = tree.flatten(static.marked(args, kwargs))
         self.values: list[Any] = []
         self.objects: list[Any] = []
         self._leaf_keys = tuple(map(self._leaf_key, self._leaves))
-        self.key = (self._has_keywords, _structure_key(self._structure, self.objects), self._leaf_keys)
+        self.key = (self.keywords, _structure_key(self._structure, self.objects), self._leaf_keys)
 
     def _leaf_key(self, leaf: Any) -> Any:
         if type(leaf) is np.ndarray:
@@ -141,38 +141,24 @@ class Arguments:
         remaining = iter(values)
         leaves = [next(remaining) if is_dynamic(leaf) else _unmarked(leaf) for leaf in self._leaves]
         arguments = tree.unflatten(self._structure, leaves)
-        return function(*arguments[0], **arguments[1]) if self._has_keywords else function(*arguments)
-
-    @property
-    def count(self) -> int:
-        return len(self._structure.children)
-
-    @property
-    def suit_native_entry(self) -> bool:
-        return not self._has_keywords and _is_plain(self._structure)
+        by_keyword = zip(self.keywords, arguments[self.positional :], strict=True)
+        return function(*arguments[: self.positional], **dict(by_keyword))
 
     def write(self, table: TableWriter) -> list[Binding]:
         """Adds the steps that pass arguments with this key, and gives a binding for each run-time value."""
         pairs = zip(self._structure.children, table.arguments, strict=True)
         registers = [leaf for structure, argument in pairs for leaf in _take_apart(table, structure, argument)]
-        bindings = []
+        bindings: list[Binding] = []
         for leaf, (kind, *details), register in zip(self._leaves, self._leaf_keys, registers, strict=True):
             if kind is _Static:
                 _require_static(table, register, _unmarked(leaf), *details)
                 continue
             table.require_type(register, kind)
             if kind is np.ndarray:
-                table.require_layout(register, *details, dense=True)  # type: ignore[call-arg, misc]
+                table.require_layout(register, *details)
             bind = table.bind_array if kind is np.ndarray else table.bind_integer if kind is int else table.bind_scalar
             bindings.append(partial(bind, source=register))
         return bindings
-
-
-def _is_plain(structure: tree.Structure) -> bool:
-    kind, data, children = structure
-    is_named_tuple = kind is not None and issubclass(kind, tuple) and hasattr(kind, "_fields")
-    is_known = kind is None or kind in _BUILT_IN or is_named_tuple
-    return is_known and value_key(data) is not None and all(map(_is_plain, children))
 
 
 def _take_apart(table: TableWriter, structure: tree.Structure, register: Register) -> Iterator[Register]:
@@ -180,24 +166,40 @@ def _take_apart(table: TableWriter, structure: tree.Structure, register: Registe
     kind, data, children = structure
     if kind is None:
         yield register
-        return
-    table.require_type(register, kind)
-    if kind is NoneType:
-        return
-    table.require_length(register, len(children))
-    parts: Sequence[Register]
-    if kind is dict:
-        keys = table.members(register)
-        for position, key in enumerate(data[0]):
-            Equal(key).write(table, table.element(keys, position), ())
-        parts = [table.entry(register, key) for key in tree.leaf_order(data[0])]
+    elif kind is NoneType:
+        table.require_value(register, None)
+    elif kind in _BUILT_IN and value_key(data) is not None:
+        table.require_type(register, kind)
+        table.require_length(register, len(children))
+        parts = _entries(table, register, data[0]) if kind is dict else _elements(table, register, len(children))
+        for child, part in zip(children, parts, strict=True):
+            yield from _take_apart(table, child, part)
     else:
-        parts = [table.element(register, position) for position in range(len(children))]
-    for child, part in zip(children, parts, strict=True):
-        yield from _take_apart(table, child, part)
+        leaves = table.apply(partial(_leaves_if_like, _structure_key(structure, [])), register)
+        table.require_type(leaves, list)
+        yield from _elements(table, leaves, _count_leaves(structure))
 
 
-def _require_static(table: TableWriter, register: Register, value: Any, key: Hashable) -> None:
+def _elements(table: TableWriter, sequence: Register, count: int) -> list[Register]:
+    return [table.element(sequence, position) for position in range(count)]
+
+
+def _entries(table: TableWriter, mapping: Register, keys: Sequence[Any]) -> list[Register]:
+    for key, actual in zip(keys, _elements(table, table.members(mapping), len(keys)), strict=True):
+        Equal(key).write(table, actual, ())
+    return [table.entry(mapping, key) for key in tree.leaf_order(keys)]
+
+
+def _leaves_if_like(key: Key, value: Any) -> list[Any] | None:
+    leaves, structure = tree.flatten(value)
+    return leaves if _structure_key(structure, []) == key else None
+
+
+def _count_leaves(structure: tree.Structure) -> int:
+    return 1 if structure.kind is None else sum(map(_count_leaves, structure.children))
+
+
+def _require_static(table: TableWriter, register: Register, value: Any, key: Key) -> None:
     if key == id(value):
         Reference(value).require(table, register)
     elif value_key(value) is not None:

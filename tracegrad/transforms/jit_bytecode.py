@@ -17,6 +17,8 @@ _CELL_LOADS = frozenset({"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DER
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _SIMPLE_LOADS = _GLOBAL_LOADS | _CELL_LOADS | {"LOAD_FAST", "LOAD_CONST"}
 _STORES = frozenset(f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "DEREF", "ATTR"))
+_ITEM_STORES = frozenset({"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
+_ITEM_MUTATORS = frozenset({"clear", "insert", "pop", "popitem", "remove", "reverse", "sort", "update"})
 _NOISE = frozenset({"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"})
 _PROBES = frozenset({"getattr", "hasattr"})
 _REFLECTION = _PROBES | {"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
@@ -28,6 +30,8 @@ class Item(NamedTuple):
 
 # Attribute names and constant items, in the order they are read. What happens to the object at the end is unknown.
 Path: TypeAlias = tuple["str | Item", ...]
+# Ends a path to an object that is only assigned into, as in `counts[name] += 1`.
+ASSIGNED_INTO = "<assigned into>"
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Reads:
     probes: dict[str, None] = field(default_factory=dict)  # attributes that may be missing: `hasattr(x, "name")`
     imports: dict[tuple[str, int], None] = field(default_factory=dict)  # names and levels
     stores: set[str] = field(default_factory=set)  # the variables and attributes that it assigns to
+    stores_items: bool = False  # whether it replaces or removes the items of any container
     reflects: bool = False  # whether it reads attributes by computed names
 
 
@@ -74,6 +79,7 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
 
 def _collect(code: CodeType, outer_cells: frozenset[str], reads: Reads) -> None:
     instructions = [*_instructions(code), _END, _END]
+    reads.stores_items |= not _ITEM_MUTATORS.isdisjoint(code.co_names)
     position = 0
     while position < len(instructions):
         name, argument, _ = instructions[position]
@@ -81,6 +87,8 @@ def _collect(code: CodeType, outer_cells: frozenset[str], reads: Reads) -> None:
         is_global, is_cell = name in _GLOBAL_LOADS, name in _CELL_LOADS and argument in outer_cells
         if is_global or is_cell or name in _ATTRIBUTE_LOADS:
             path, position = _path(instructions, position)
+            if _is_assigned_into(instructions, position):
+                path += (ASSIGNED_INTO,)
             if is_global or is_cell:
                 (reads.globals if is_global else reads.cells)[argument, path] = None
             else:
@@ -91,6 +99,8 @@ def _collect(code: CodeType, outer_cells: frozenset[str], reads: Reads) -> None:
                 reads.reflects = True
         elif name in _STORES:
             reads.stores.add(argument)
+        elif name in _ITEM_STORES:
+            reads.stores_items = True
         elif name == "IMPORT_NAME":
             reads.imports[argument, instructions[start - 2].argument] = None
         elif name == "MATCH_CLASS":
@@ -116,6 +126,15 @@ def _path(instructions: Sequence[_Instruction], position: int) -> tuple[Path, in
         else:
             break
     return tuple(path), position
+
+
+def _is_assigned_into(instructions: Sequence[_Instruction], position: int) -> bool:
+    """Whether `.name = ...`, `[key] = ...` or `[key] += ...` follows, with a simple key."""
+    if instructions[position].name not in _SIMPLE_LOADS:
+        return instructions[position].name == "STORE_ATTR"
+    _, position = _path(instructions, position + 1)
+    following = [instruction[:2] for instruction in instructions[position : position + 3]]
+    return following[0][0] == "STORE_SUBSCR" or following == [("COPY", 2), ("COPY", 2), ("BINARY_SUBSCR", None)]
 
 
 def _probed_name(instructions: Sequence[_Instruction], position: int) -> str | None:

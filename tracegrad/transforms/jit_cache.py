@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures, watches
 from tracegrad.runtime.fingerprint import fingerprint
+from tracegrad.runtime.values import Key
 from tracegrad.trace import Form, Recording, Skeleton, active_trace, as_array, call, record, stabilizing, user_errors
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.stack import innermost
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from tracegrad.runtime.executable import Executable
 
 MOST_SPECIALISATIONS = 128
-MOST_TABLES = 8  # the specialisations that the native entry tries
+MOST_TABLES = 16  # the specialisations that the native entry tries
 MOST_EXECUTABLES = 16  # kept for a trace that gives a graph seen before
 
 _clock = itertools.count()
@@ -76,7 +77,7 @@ class Specialisation:
     def write_table(self, executable: Executable, arguments: Arguments, follows_config: bool) -> Table:
         from tracegrad.codegen_cpu.entry import TableWriter
 
-        table = TableWriter(arguments.count)
+        table = TableWriter(arguments.positional, arguments.keywords)
         bindings = arguments.write(table)
         table.require_unset(innermost)
         if follows_config:
@@ -119,9 +120,9 @@ class Cache:
         self.function, self.options = function, options
         self.info = CacheInfo()
         self._on_first_table: Callable[..., None] | None = on_first_table
-        self._specialisations: dict[Hashable, dict[object, Specialisation]] = {}  # by key, then by ticket
+        self._specialisations: dict[Key, dict[object, Specialisation]] = {}  # by key, then by ticket
         self._tables: list[Table] = []  # the most recent first
-        self._executables: dict[Hashable, Executable] = {}  # by fingerprint, the most recent last
+        self._executables: dict[Key, Executable] = {}  # by fingerprint, the most recent last
         self._locks: dict[int, threading.RLock] = {}
 
     @property
@@ -142,7 +143,7 @@ class Cache:
                     found = self._find(key) or self._specialise(key, arguments)
             specialisation, _kept_alive = found
             specialisation.last_used = next(_clock)
-            self._offer_natively(specialisation, arguments)
+            self._offer_natively(key, specialisation, arguments)
             return specialisation.run(arguments.values)
 
     def trace(self, arguments: Arguments) -> Recording:
@@ -156,14 +157,14 @@ class Cache:
             self._executables.clear()
             self.info = CacheInfo()
 
-    def _find(self, key: Hashable) -> tuple[Specialisation, list[Any]] | None:
+    def _find(self, key: Key) -> tuple[Specialisation, list[Any]] | None:
         """A valid specialisation, and the watched objects, which keep its captured memory alive."""
         for specialisation in reversed(list(self._specialisations.get(key, {}).values())):
             if (watched := watches.check(specialisation.watches)) is not None:
                 return specialisation, watched
         return None
 
-    def _specialise(self, key: tuple[str, Hashable], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
+    def _specialise(self, key: tuple[str, Key], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
         roots, ticket = [self.function, *arguments.objects], object()
         before = Walk(roots)
         graph, views, results, forms = self.trace(arguments)
@@ -193,34 +194,29 @@ class Cache:
             del self._executables[next(iter(self._executables))]
         return executable
 
-    def _offer_natively(self, specialisation: Specialisation, arguments: Arguments) -> None:
+    def _offer_natively(self, key: Key, specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
-        if table is None:
-            if isinstance(program, Graph) or not arguments.suit_native_entry:
-                return
-            table = specialisation.table = specialisation.write_table(program, arguments, self.options.mode is None)
-        if table in self._tables:
+        if isinstance(program, Graph) or table in self._tables:
             return
         with self._lock:
-            if table not in self._tables and any(held is specialisation for _, _, held in self._entries()):
+            table = specialisation.table or specialisation.write_table(program, arguments, self.options.mode is None)
+            specialisation.table = table
+            if table not in self._tables and specialisation in list(self._specialisations.get(key, {}).values()):
                 self._tables.insert(0, table)
                 del self._tables[MOST_TABLES:]
                 if self._on_first_table:
                     self._on_first_table(self._tables, self.call)
                     self._on_first_table = None
 
-    def _entries(self) -> list[tuple[Hashable, object, Specialisation]]:
-        groups = list(self._specialisations.items())
-        return [(key, ticket, held) for key, group in groups for ticket, held in list(group.items())]
-
     def _make_room(self) -> None:
-        entries = self._entries()
+        groups = list(self._specialisations.items())
+        entries = [(key, ticket, held) for key, group in groups for ticket, held in list(group.items())]
         if len(entries) >= MOST_SPECIALISATIONS:
             # Native calls leave no mark, so having a table on offer counts as recent use.
             key, ticket, _ = min(entries, key=lambda entry: (entry[2].table in self._tables, entry[2].last_used))
             self.discard(key, ticket)
 
-    def discard(self, key: Hashable, ticket: object) -> None:
+    def discard(self, key: Key, ticket: object) -> None:
         group = self._specialisations.get(key, {})
         specialisation = group.pop(ticket, None)
         if not group:
@@ -230,7 +226,7 @@ class Cache:
                 self._tables.remove(specialisation.table)
 
 
-def _discard_from(cache: weakref.ref[Cache], key: Hashable, ticket: object, dead: object) -> None:
+def _discard_from(cache: weakref.ref[Cache], key: Key, ticket: object, dead: object) -> None:
     """Something that a specialisation relied on is gone, so it can never be used again."""
     if alive := cache():
         alive.discard(key, ticket)

@@ -13,7 +13,7 @@ import os
 import sys
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial, partialmethod
 from types import (
@@ -30,7 +30,7 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.runtime import watches
-from tracegrad.runtime.values import value_key
+from tracegrad.runtime.values import Key, value_key
 from tracegrad.runtime.watches import (
     ABSENT,
     ATTRIBUTE,
@@ -46,7 +46,7 @@ from tracegrad.runtime.watches import (
     Read,
     Watch,
 )
-from tracegrad.transforms.jit_bytecode import Item, Path, Reads, reads_of
+from tracegrad.transforms.jit_bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
 
 LONGEST_CONTAINER = 2_000
 MOST_WATCHES = 50_000
@@ -73,12 +73,12 @@ _NEVER_COMPUTE = frozenset({"__repr__", "__del__", "__getstate__", "__setstate__
 class Walk:
     """The watches for everything that can be read from `roots`, except at the `ignored` places."""
 
-    def __init__(self, roots: Iterable[Any], ignored: Collection[Hashable] = (), on_death: OnDeath = None) -> None:
+    def __init__(self, roots: Iterable[Any], ignored: Collection[Key] = (), on_death: OnDeath = None) -> None:
         self.watches: list[Watch] = []
         self.found: list[Any] = []
-        self._places: list[Hashable] = []  # the route to each watch, which is the same from one walk to the next
+        self._places: list[Key] = []  # the route to each watch, which is the same from one walk to the next
         self._ignored, self._on_death = ignored, on_death
-        self._by_place: dict[Hashable, int] = {}
+        self._by_place: dict[Key, int] = {}
         self._by_identity: dict[int, int] = {}
         self._pending: deque[tuple[int, Path]] = deque()
         self._followed: set[tuple[int, Path]] = set()
@@ -88,7 +88,7 @@ class Walk:
         self._loose: list[int] = []
         self._probes: dict[str, None] = {}
         self._stores: set[str] = set()
-        self._reflects = False
+        self._stores_items = self._reflects = False
 
         for root in roots:
             self._follow(self._root(root))
@@ -102,21 +102,28 @@ class Walk:
                 stacklevel=2,
             )
 
-    def changes(self) -> tuple[set[Hashable], bool]:
+    def changes(self) -> tuple[set[Key], bool]:
         """After tracing: the places that the function itself has changed, and whether anything else has changed too.
 
         A place that held None or nothing is not among them: it has been initialised, and is worth watching.
         """
         own, disturbed = set(), False
-        for position in watches.failures(self.watches):
-            source, read, key, _ = self.watches[position]
-            name = self.found[source].__code__.co_freevars[key] if read is CELL else key
-            disturbed |= read in (GLOBAL, CELL, ATTRIBUTE) and name not in self._stores
+        for position in watches.failures(self.watches, self.found):
+            source, read, _, _ = self.watches[position]
+            if read is not ROOT and self.watches[source].read is MEMBERS:
+                own.add(self._places[source])  # members have no places of their own: they shift when one is added
+                continue
+            disturbed |= not self._could_assign(position)
             if self.found[position] is not None and self.found[position] is not ABSENT:
-                # A container is taken apart afresh on every read, so its members stand or fall together.
-                is_member = read is not ROOT and self.watches[source].read is MEMBERS
-                own.add(self._places[source if is_member else position])
+                own.add(self._places[position])
         return own, disturbed
+
+    def _could_assign(self, position: int) -> bool:
+        source, read, key, _ = self.watches[position]
+        if read in (ITEM, ENTRY):
+            return self._stores_items or key in self._stores or self.found[position] is ABSENT
+        name = self.found[source].__code__.co_freevars[key] if read is CELL else key
+        return name in self._stores or read not in (GLOBAL, CELL, ATTRIBUTE)
 
     # Adding watches. Each method gives the position of the first watch that found the object, or None if it is ignored.
 
@@ -140,7 +147,7 @@ class Walk:
         if place not in self._ignored:
             self._add(place, Watch(position, ITSELF, None, expected), self.found[position])
 
-    def _add(self, place: Hashable, watch: Watch, value: Any) -> int:
+    def _add(self, place: Key, watch: Watch, value: Any) -> int:
         position = len(self.watches)
         self.watches.append(watch)
         self.found.append(value)
@@ -175,7 +182,7 @@ class Walk:
 
     def _advance(self, position: int, path: Path) -> None:
         value = self.found[position]
-        if _is_library(value):
+        if _is_library(value) or path == (ASSIGNED_INTO,):
             return
         if not path:
             self._loosen(position)
@@ -276,7 +283,7 @@ class Walk:
 
     def _loosen_attributes(self, position: int) -> None:
         value = self.found[position]
-        if type(value) is FunctionType or (_is_library(type(value)) and _is_library_callable(value)):
+        if _is_library(type(value)) and callable(value) and not isinstance(value, type):
             return
         if type(ATTRIBUTE(value, "__dict__")) is dict and not isinstance(value, ModuleType):
             self._follow(self._read(position, ATTRIBUTE, "__dict__"))
@@ -322,6 +329,7 @@ class Walk:
 
     def _apply_to_loose_objects(self, reads: Reads) -> None:
         self._stores |= reads.stores
+        self._stores_items |= reads.stores_items
         for path in reads.paths:
             self._add_path(path)
         probes = [name for name in reads.probes if name not in self._probes]
@@ -357,10 +365,6 @@ def _attribute_names(value: Any) -> list[str]:
 
 def _has_fallback(value: Any) -> bool:
     return hasattr(type(value), "__getattr__") or "__getattr__" in _dictionary(value)
-
-
-def _is_library_callable(value: Any) -> bool:
-    return callable(value) and "__wrapped__" in _dictionary(value)
 
 
 def _is_read_whole(value: Any) -> bool:

@@ -38,6 +38,7 @@ CONTIGUOUS_AND_ALIGNED = 0x101
 _NUMPY_API = {
     "PyArray_Type": 2,
     "PyArray_Scalar": 60,
+    "PyArray_NewCopy": 85,
     "PyArray_NewFromDescr": 94,
     "PyArray_EquivTypes": 182,
     "PyDataMem_SetHandler": 304,

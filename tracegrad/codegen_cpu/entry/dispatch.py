@@ -17,9 +17,10 @@ from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, im
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
 from tracegrad.codegen_cpu.machine import Library, host, lock
 from tracegrad.codegen_cpu.pool import Words
-from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module
 
 _FASTCALL_WITH_KEYWORDS = 0x82
+_EQUAL = 2
 
 # What reading something that is not there gives.
 ABSENT = NotImplemented
@@ -33,9 +34,11 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 class Header(Words):
     """A table starts with these words. Its steps follow."""
 
-    ARGUMENTS = 0
-    REGISTERS = 1
-    SIZE = 2
+    POSITIONAL = 0
+    KEYWORDS = 1  # a tuple of names, or null
+    ARGUMENTS = 2  # of both kinds
+    REGISTERS = 3
+    SIZE = 4
 
 
 class Row(Words):
@@ -90,11 +93,15 @@ def _write_entry(fn: Function) -> None:
     position = fn.variable(I64, 0)
     with fn.forever() as trying:
         # A step may run Python code, which may change the list.
-        trying.leave_if((keywords != 0) | (position.get() >= Sized.LENGTH.load(tables)))
+        trying.leave_if(position.get() >= Sized.LENGTH.load(tables))
         table = element(Sized.ITEMS.load(tables, PTR), position.get())
         position.set(position.get() + 1)
         words = fn.call("PyBytes_AsString", PTR, element(Sized.ITEMS.address(table), 0))
-        trying.repeat_if(Header.ARGUMENTS.load(words) != count)
+        trying.repeat_if(Header.POSITIONAL.load(words) != count)
+        names = Header.KEYWORDS.load(words, PTR)
+        with fn.when(names != keywords):
+            trying.repeat_if((names == 0) | (keywords == 0))
+            trying.repeat_if(fn.call("PyObject_RichCompareBool", I32, names, keywords, fn.const(I32, _EQUAL)) != 1)
         incref(table)
         result = fn.call("try_table", PTR, words, arguments)
         decref(table)

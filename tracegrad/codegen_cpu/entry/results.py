@@ -1,4 +1,4 @@
-"""NumPy's allocator for large results: aligned blocks that are kept when freed, so that the next call has no page faults.
+"""The allocator of large results: aligned blocks that are kept when freed, so that the next call has no page faults.
 
 NumPy calls an allocator with the GIL held, which is all the locking that the pool needs.
 """

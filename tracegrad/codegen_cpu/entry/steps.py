@@ -11,7 +11,16 @@ from collections.abc import Callable
 from enum import IntEnum, IntFlag
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.entry.cpython import Array, Object, Sized, data, decref, element, incref
+from tracegrad.codegen_cpu.entry.cpython import (
+    CONTIGUOUS_AND_ALIGNED,
+    Array,
+    Object,
+    Sized,
+    data,
+    decref,
+    element,
+    incref,
+)
 from tracegrad.codegen_cpu.pool import Words
 from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
 
@@ -192,9 +201,8 @@ def has_length(fn: Function, call: Reg, source: Reg, length: Reg) -> Reg:
 
 
 @step
-def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape: Reg, flags: Reg) -> Reg:
+def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
     _end_if(Array.NDIM.load(array, I32) != ndim.to(I32), Outcome.MISS)
-    _end_if(Array.FLAGS.load(array, I32) & flags.to(I32) != flags.to(I32), Outcome.MISS)
     with fn.loop(0, ndim.to(I64)) as axis:
         _end_if(element(Array.SHAPE.load(array, PTR), axis) != element(shape, axis), Outcome.MISS)
     actual = Array.DTYPE.load(array, PTR)
@@ -230,9 +238,16 @@ def take_arena(fn: Function, call: Reg, source: Reg, size: Reg, byte: Reg) -> Ou
 
 
 @step
-def bind_array(fn: Function, call: Reg, array: Reg, slot: Reg) -> Outcome:
-    fn.store(Array.DATA.load(array), _slot(call, slot))
-    return Outcome.NEXT
+def bind_array(fn: Function, call: Reg, array: Reg, slot: Reg) -> Reg:
+    """Gives the array that it binds: a copy, if this one is not C-contiguous and aligned."""
+    bound = fn.variable(PTR, array)
+    is_dense = Array.FLAGS.load(array, I32) & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
+    fn.choose(
+        is_dense, lambda: incref(array), lambda: bound.set(fn.call("PyArray_NewCopy", PTR, array, fn.const(I32, 0)))
+    )
+    _end_if(bound.get() == 0, Outcome.ERROR)
+    fn.store(Array.DATA.load(bound.get()), _slot(call, slot))
+    return bound.get()
 
 
 @step

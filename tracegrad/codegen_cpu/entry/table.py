@@ -1,4 +1,4 @@
-"""Writes the tables that the native entry interprets. Each method adds steps; those that make an object give its register."""
+"""Writes the tables that the native entry interprets. A method whose step makes an object gives its register."""
 
 from __future__ import annotations
 
@@ -53,11 +53,12 @@ def _possible(size: int) -> int:
 
 
 class TableWriter:
-    """A table for calls with `arguments` positional arguments. A test that fails makes the entry try the next table."""
+    """A table for calls with these arguments. A test that fails makes the entry try the next table."""
 
-    def __init__(self, arguments: int) -> None:
-        self.arguments = [Register(index) for index in range(arguments)]
-        self._registers = arguments
+    def __init__(self, positional: int, keywords: tuple[str, ...] = ()) -> None:
+        self.arguments = [Register(index) for index in range(positional + len(keywords))]
+        self._positional, self._keywords = positional, keywords
+        self._registers = len(self.arguments)
         self._rows: list[int] = []
         self._kept: list[Any] = []
         self._arena_size = np.zeros(1, np.int64)
@@ -82,7 +83,8 @@ class TableWriter:
 
     def finish(self, result: Register) -> Table:
         self._add(steps.give, result)
-        words = (len(self.arguments), self._registers, *self._rows)
+        keywords = self.keep(self._keywords) if self._keywords else 0
+        words = (self._positional, keywords, len(self.arguments), self._registers, *self._rows)
         return Table(struct.pack(f"{len(words)}q", *words), self._kept)
 
     # Reading. What is not there reads as NotImplemented.
@@ -140,10 +142,9 @@ class TableWriter:
     def require_length(self, source: Register, length: int) -> None:
         self._add(steps.has_length, source, length)
 
-    def require_layout(self, array: Register, dtype: DType, shape: Sequence[int], dense: bool) -> None:
-        """For a register that is known to hold an array. A `dense` one is C-contiguous and aligned."""
-        flags = cpython.CONTIGUOUS_AND_ALIGNED if dense else 0
-        self._add(steps.has_layout, array, self.keep(dtype), len(shape), self._numbers(shape), flags)
+    def require_layout(self, array: Register, dtype: DType, shape: Sequence[int]) -> None:
+        """For a register that is known to hold an array."""
+        self._add(steps.has_layout, array, self.keep(dtype), len(shape), self._numbers(shape))
 
     # Running: `open_slots`, a binding for every slot, then `run`
 
@@ -152,7 +153,7 @@ class TableWriter:
         self._add(steps.take_arena, 0, self._numbers(self._arena_size), self.keep(np.dtype(np.uint8)))
 
     def bind_array(self, slot: int, source: Register) -> None:
-        self._add(steps.bind_array, source, slot)
+        self._make(steps.bind_array, source, slot)
 
     def bind_scalar(self, slot: int, source: Register) -> None:
         """For a float or a NumPy scalar."""
@@ -210,7 +211,7 @@ class TableWriter:
 
     def sequence(self, kind: type, items: Sequence[Register]) -> Register:
         """A tuple or a list."""
-        prefix = {tuple: "PyTuple", list: "PyList"}[kind]
+        prefix = "PyTuple" if kind is tuple else "PyList"
         functions = (cpython.address(f"{prefix}_New"), cpython.address(f"{prefix}_SetItem"))
         return self._make(steps.pack_sequence, 0, len(items), self._numbers(items), *functions)
 
