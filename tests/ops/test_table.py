@@ -156,7 +156,8 @@ def test_every_derivative_rule_is_in_the_table(monkeypatch):
             watch(primitive, "jvp")
             watch(primitive, "transpose")
     for name in DIFFERENTIABLE:
-        test_second_derivatives_in_every_order_of_modes(name)
-        test_gradients_in_single_precision(name)
+        problem = PROBLEMS[name]
+        point = [x.astype(np.float32) for x in problem.point]  # so that conversions are differentiated too
+        tg.grad(lambda xs, problem=problem: problem.slope(xs) + inner(problem.gradient(xs), problem.direction))(point)
     unused.discard(("copy", "jvp"))  # copies are dropped before any derivative is taken
     assert not unused, sorted(unused)
