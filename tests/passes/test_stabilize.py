@@ -183,6 +183,13 @@ def test_exact_results_stay_exact():
     assert np.isclose(grouped(0.1, 1e20, 1e20), np.log2(1.1), rtol=1e-15)
 
 
+@pytest.mark.parametrize("count", [3, 9, 10])
+def test_the_log_of_a_mean_of_ones_is_zero(count):
+    value, gradient = tg.jit(tg.value_and_grad(lambda x: np.log(np.exp(x).mean())))(np.zeros(count))
+    assert value == 0
+    np.testing.assert_allclose(gradient, 1 / count, rtol=1e-15)
+
+
 @pytest.mark.parametrize("f", [partial(logsumexp, np), partial(softmax, np), lambda x: np.log(softmax(np, x))])
 @pytest.mark.parametrize("shape", [(2, 0), (0, 2), (1, 1)])
 @np.errstate(all="ignore")

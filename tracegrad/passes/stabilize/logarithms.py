@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tracegrad import ops
 from tracegrad.ir import Op
-from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.dtypes import accumulator, is_float
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.stabilize.exponentials import MAX_DEPTH, Holds, Reader, as_written
@@ -77,7 +79,16 @@ def log_of_one_minus_exp(parts: list[Part]) -> Expr | None:
 def log_of_exponentials(parts: list[Part]) -> Expr | None:
     """Logarithms of sums of exponentials, of sigmoid and of softmax. A lone log(exp(x)) stays as it is."""
     found = Reader().sum(parts)
-    return found.log() if found and found.holds is not Holds.EXPONENTIAL else None
+    if found is None or found.holds is Holds.EXPONENTIAL:
+        return None
+    is_mean = Holds.SUM in found.holds and found.weights and found.is_positive
+    return _without_residue(found.log(), found.exponent) if is_mean else found.log()
+
+
+def _without_residue(difference: Expr, term: Expr) -> Expr:
+    """0 where a difference is only the last bits of its terms, so that log(mean(exp(zeros))) is 0 as in NumPy."""
+    is_residue = abs(difference) < 2 * np.finfo(accumulator(term.dtype)).eps * abs(term)
+    return difference - ops.stop_gradient(ops.select(is_residue, difference, 0))
 
 
 def _beside_one(whole: Part, depth: int) -> list[Part] | None:
