@@ -156,9 +156,10 @@ def flatten_like(structure: Structure, tree: Any) -> list[Any]:
     """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
     if structure.kind is None:
         return [tree]
-    rules = _rules(type(tree))
+    kind = type(tree)
+    rules = _rules(kind)
     children: list[Any] | None = None
-    if rules is not None and structure.kind is type(tree):
+    if rules is not None and kind is structure.kind:
         if structure.kind in _MAPPINGS:
             keys = structure.data[0]
             children = [tree[key] for key in leaf_order(keys)] if set(keys) == set(tree) else None

@@ -281,7 +281,7 @@ entry("splits", lambda x: [f(x, 2) for f in functions("hsplit vsplit dsplit")], 
 each("unstack", real(3, 2))
 entry("diff", lambda x: (np.diff(x), np.diff(x, 2, 0), np.diff(x, prepend=0, append=x), np.diff(x > 0)), real(3, 4))
 entry("diagonal", lambda x: (x.diagonal(), np.diagonal(x, -1, 2, 0), np.linalg.diagonal(x, offset=5)), real(2, 3, 4))
-entry("trace", lambda x: (np.trace(x), np.trace(x, 1, -1, 1), np.linalg.trace(x)), real(2, 3, 4))
+entry("trace", lambda x: (np.trace(x), x.trace(1, -1, 1), np.linalg.trace(x)), real(2, 3, 4))
 entry("diag", lambda x: (np.diag(x, 1), np.diag(x[0]), np.diag(x[1], -2), np.diagflat(x, 1)), real(2, 3))
 entry("triangles", lambda x: (np.tril(x), np.triu(x, 1), np.tril(x[0, 0], -1)), real(2, 3, 4))
 

@@ -73,7 +73,7 @@ def divmod_unsigned(dividend: Reg | int, divisor: Reg | int) -> tuple[Reg | int,
         divisor = divisor.fn.maximum(divisor, 1)
         dividend = divisor.fn.coerce(dividend, I64) if isinstance(dividend, int) else dividend
     if isinstance(dividend, int):
-        return divmod(dividend, divisor)  # type: ignore[type-var,operator]
+        return dividend // divisor, dividend % divisor
     unsigned = dividend.to(dividend.ty.of_kind("uint"))
     return (unsigned // divisor).to(I64), (unsigned % divisor).to(I64)
 

@@ -101,7 +101,7 @@ class _ProgramWriter:
             self._allocated[buffer] = fn.variable(PTR, memory)
 
     def _checked_bytes(self, buffer: Buffer) -> Reg:
-        """The size in bytes, or -1, which the allocator refuses, if a dimension is negative or the product overflows."""
+        """The size in bytes; or, for impossible dimensions, -1, which the allocator refuses."""
         fn = self.fn
         total, possible = fn.const(I64, buffer.dtype.itemsize), fn.const(I64, 0) == 0
         for dim in (fn.coerce(self._integer(dim), I64) for dim in buffer.shape):

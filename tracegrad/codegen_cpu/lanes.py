@@ -12,7 +12,7 @@ from tracegrad.loops import elementwise
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import LIBRARY_WEIGHT
 from tracegrad.loops.index import Atom, Integer
-from tracegrad.loops.llvm import BOOL, I32, I64, U8, Reg, ty
+from tracegrad.loops.llvm import BOOL, I32, I64, U8, Reg
 from tracegrad.loops.nest import Loop
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
 
@@ -51,8 +51,7 @@ class Lanes:
         fn = self.fn
         if isinstance(count, int):
             return fn.constants(BOOL, [lane < count for lane in range(self.width)])
-        if self.frame.machine.has_cheap_masks and self.width > 1:
-            return (~(-1 << count)).to(ty("uint", self.width, 1)).view(BOOL)
+        # Not by shifting bits into a mask register: when LLVM widens such a mask, it leaves the new lanes set.
         return fn.constants(I32, range(self.width)) < count.to(I32)
 
     def has(self, scalar: Scalar) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tracegrad.loops import index as ix
@@ -49,31 +50,43 @@ def schedule(kernel: Kernel) -> list[Schedule]:
     combining: list[Nest] = []
     for nest in kernel.nests:
         partials: dict[Store, Store] = {}
-        filled: set[Buffer] = set()
-        for store in (store for store in nest.stores if store.combine):
-            if _crosses_rows(kernel, nest, store):
-                partials[store] = _through_partials(plan, nest, store, combining)
-            elif _completes_each_element(nest, store):
-                plan.overwriting.add(store)
-            elif store.buffer not in filled:
-                filled.add(store.buffer)
-                plan.kernel.nests.append(_fill(store, 0, store.buffer.size))
+        for stores in _combining_stores(nest):
+            if _cross_rows(kernel, nest, stores):
+                regular = all(ix.is_affine(store.offset) for store in stores)
+                pairs = [_through_partials(plan, nest, store, regular) for store in stores]
+                partials.update(zip(stores, (redirected for redirected, _ in pairs), strict=True))
+                combining.append(Nest(pairs[0][1].variables, [s for _, part in pairs for s in part.statements]))
+            elif _complete_each_element(nest, stores):
+                plan.overwriting.update(stores)
+            else:
+                plan.kernel.nests.append(_fill(stores[0], 0, stores[0].buffer.size))
         plan.kernel.nests.append(nest.redirected(partials))
-    return [plan, *(schedule(Kernel(_by_result(combining))) if combining else ())]
+    return [plan, *(schedule(Kernel(combining)) if combining else ())]
 
 
-def _crosses_rows(kernel: Kernel, nest: Nest, store: Store) -> bool:
-    return not ix.divides(kernel.rows, nest.locality(store.buffer, store.offset))
+def _combining_stores(nest: Nest) -> Iterable[list[Store]]:
+    """By buffer. One has several when a short axis was written out."""
+    groups: dict[Buffer, list[Store]] = {}
+    for store in nest.stores:
+        if store.combine:
+            groups.setdefault(store.buffer, []).append(store)
+    return groups.values()
+
+
+def _cross_rows(kernel: Kernel, nest: Nest, stores: list[Store]) -> bool:
+    return not all(ix.divides(kernel.rows, nest.locality(store.buffer, store.offset)) for store in stores)
 
 
 def _kept(nest: Nest, store: Store) -> tuple[Var, ...]:
     return tuple(var for var in nest.variables if var in ix.variables(store.offset))
 
 
-def _completes_each_element(nest: Nest, store: Store) -> bool:
-    """Whether the reduced loops are the innermost, so that a result is whole when they end."""
-    kept = _kept(nest, store)
-    return ix.is_affine(store.offset) and kept == nest.variables[: len(kept)] != nest.variables
+def _complete_each_element(nest: Nest, stores: list[Store]) -> bool:
+    """Whether every element is reached, and by the innermost loops alone, so that it is whole when they end."""
+    kept = _kept(nest, stores[0])
+    reached = len(stores) * ix.product(var.extent for var in kept)
+    regular = all(ix.is_affine(store.offset) for store in stores)
+    return regular and reached == stores[0].buffer.size and kept == nest.variables[: len(kept)] != nest.variables
 
 
 def _fill(store: Store, start: Integer, count: Integer) -> Nest:
@@ -84,9 +97,9 @@ def _fill(store: Store, start: Integer, count: Integer) -> Nest:
     )
 
 
-def _through_partials(plan: Schedule, nest: Nest, store: Store, combining: list[Nest]) -> Store:
-    """Gives each task a contiguous result of its own, and adds the nest that folds those into the real one."""
-    if ix.is_affine(store.offset):
+def _through_partials(plan: Schedule, nest: Nest, store: Store, regular: bool) -> tuple[Store, Nest]:
+    """The store into a contiguous result of each task's own, and the nest that folds those into the real one."""
+    if regular:
         kept, offset = _kept(nest, store), store.offset
         own = local = ix.ravel([ix.of(var) for var in kept], [var.extent for var in kept])
     else:
@@ -102,16 +115,7 @@ def _through_partials(plan: Schedule, nest: Nest, store: Store, combining: list[
     else:
         plan.overwriting.add(redirected)
     value = Scalars().load(partials, start + local)
-    combining.append(Nest([plan.task, *kept], [Store(store.buffer, offset, value, store.combine)]))
-    return redirected
-
-
-def _by_result(nests: list[Nest]) -> list[Nest]:
-    """One nest for each buffer written, so that it is filled once."""
-    groups: dict[Buffer, list[Nest]] = {}
-    for nest in nests:
-        groups.setdefault(nest.stores[0].buffer, []).append(nest)
-    return [Nest(group[0].variables, [s for nest in group for s in nest.statements]) for group in groups.values()]
+    return redirected, Nest([plan.task, *kept], [Store(store.buffer, offset, value, store.combine)])
 
 
 def _power_of_two_below(n: int) -> int:
@@ -142,9 +146,9 @@ def _task_count(kernel: Kernel, grain: int) -> int:
     grains = -(-ix.estimate(kernel.rows) // grain)
     tasks = min(_MOST_TASKS, grains, sum(ix.estimate(nest.work) for nest in kernel.nests) // _WORK_PER_TASK)
     for nest in kernel.nests:
-        for store in nest.stores:
-            if store.combine and _crosses_rows(kernel, nest, store):
+        for stores in _combining_stores(nest):
+            if _cross_rows(kernel, nest, stores):
                 # Partial results are filled and then combined by one thread, so they must stay a small share.
-                values = ix.estimate(nest.elements * len(nest.stores)) // max(1, ix.estimate(store.buffer.size))
+                values = ix.estimate(nest.elements * len(stores)) // max(1, ix.estimate(stores[0].buffer.size))
                 tasks = min(tasks, max(values // 48, min(values // 8, 4)))
     return max(1, tasks - tasks % 2)

@@ -90,7 +90,7 @@ class Constant(Value):
         bits = array.view(f"u{array.itemsize}")
         if array.size == 0 or (bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all()):
             return cls.full(type, array.flat[0] if array.size else 0)
-        return cls(type, np.require(array, requirements="CA"))
+        return cls(type, np.require(array, requirements=["C", "A"]))
 
     @property
     def array(self) -> np.ndarray:

@@ -211,7 +211,8 @@ def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
     if isinstance(x, int) and isinstance(divisor, int):
         return divmod(x, divisor)
     ((factors, scale),) = terms(divisor).items()
-    multiples, rest = [], []
+    multiples: list[tuple[Monomial, int]] = []
+    rest: list[tuple[Monomial, int]] = []
     for monomial, c in terms(x).items():
         left = Counter(monomial)
         left.subtract(factors)

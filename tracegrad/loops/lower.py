@@ -10,14 +10,13 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.elements import At, Elements
 from tracegrad.loops.fuse import fuse
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.materialize import is_piecewise, is_unrolled, materialized
+from tracegrad.loops.materialize import SHORT_AXIS, is_piecewise, is_unrolled, materialized
 from tracegrad.loops.nest import Check, Nest, Statement, Store
 from tracegrad.loops.scalars import Buffer, Load, Scalar
 from tracegrad.loops.steps import Branch, HostCall, LoopProgram, Product, Step, View
 from tracegrad.ops.index_maps import replaced, without
 
 Body = Callable[[At], list[Statement]]
-_SHORT_AXIS = 4
 
 
 def lower(graph: Graph) -> LoopProgram:
@@ -114,7 +113,7 @@ class _Block:
         # A short last axis would leave most of each vector empty, so it is written out and the one before vectorised.
         if may_unroll and len(order) - 1 in nest.breaks:
             outer, inner = (ix.estimate(shape[axis]) for axis in order[-2:])
-            if inner <= _SHORT_AXIS < outer:
+            if inner <= SHORT_AXIS < outer:
                 nest = self._nest(shape, order[:-1], lambda at: self._unrolled(body, at, order[-1], inner))
         self.unfused.append(nest)
 

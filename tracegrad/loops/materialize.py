@@ -18,7 +18,8 @@ _CHEAP_TO_REPEAT = 4  # in each of several readers
 _CHEAP_TO_HOIST = 18  # once a row, in each reader
 _LARGEST_EXPRESSION = 48
 _MOST_INLINE_PARTS = 4
-_SHORT_AXIS = 4
+_ADDRESSING = {"gather": 8, "pad": 2, "concatenate": 2}
+SHORT_AXIS = 4
 
 
 class Reuse(IntEnum):
@@ -46,7 +47,7 @@ def _count(shape: Shape) -> float:
 def is_unrolled(node: Node) -> bool:
     """Whether a reduction is short enough to be written out as an elementwise formula."""
     shape, axes = node.inputs[0].shape, node.params["axes"]
-    return _count(tuple(shape[axis] for axis in axes)) <= _SHORT_AXIS * (1 if len(shape) - 1 in axes else 2)
+    return _count(tuple(shape[axis] for axis in axes)) <= SHORT_AXIS * (1 if len(shape) - 1 in axes else 2)
 
 
 def is_piecewise(node: Node) -> bool:
@@ -136,7 +137,7 @@ def _compose(node: Node, operands: list[_Expression]) -> _Expression:
         return _Expression(min(total, 1), nodes, frozenset(), not node.inputs[0].shape)
     if op in VIEWS:
         return _Expression(total, nodes, sources, flat and op is ops.reshape)
-    return _Expression(total + {ops.iota: 0, ops.gather: 8}.get(op, 2), nodes, sources, False)
+    return _Expression(total + _ADDRESSING.get(op.name, 0), nodes, sources, False)
 
 
 def _worth_storing(cost: _Expression, readers: int, reuse: Reuse | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -132,7 +133,7 @@ def _contiguous(index: Integer, outer: Var, inner: Var) -> bool:
 
 def collapse(variables: Sequence[Var], breaks: set[int]) -> list[Loop]:
     edges = [0, *sorted(breaks), len(variables)] if variables else []
-    groups = (tuple(variables[start:stop]) for start, stop in zip(edges, edges[1:], strict=False))
+    groups = (tuple(variables[start:stop]) for start, stop in itertools.pairwise(edges))
     return [Loop(group, ix.product(var.extent for var in group)) for group in groups]
 
 

@@ -26,7 +26,7 @@ def view(source: Any, result: Expr, of_scalar: Form = Form.SCALAR) -> Tracer:
 def overwrite(target: Tracer, result: Expr) -> Tracer:
     """Makes `target` stand for `result` from now on."""
     target.views[:] = [reference for reference in target.views if reference() is not None]
-    if target.trace is not current_trace() or target.base is not None or target.views:
+    if target.owner is not current_trace() or target.base is not None or target.views:
         raise UnsupportedError(
             "an array cannot be changed in place if it is an argument, comes from an outer function, or shares "
             "memory with a view; write `x = x + y` in place of `x += y`"

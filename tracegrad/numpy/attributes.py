@@ -100,7 +100,7 @@ implements(method="conjugate")(real)
 def _known(a: Tracer) -> np.ndarray:
     if is_float(a.dtype):
         raise TracerError(f"{a} cannot become Python floats, which would lose its derivative; keep it as an array")
-    return a.trace.known(a.value)
+    return a.owner.known(a.value)
 
 
 implements(method="item")(lambda a, *index: _known(a).item(*index))

@@ -38,7 +38,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     return view(a, diagonal_of(array(a), axis1, axis2, integer(offset)))
 
 
-@implements(np.trace)
+@implements(np.trace, method="trace")
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None) -> Expr:
     return reduce(np.add, diagonal_of(array(a), axis1, axis2, integer(offset)), -1, dtype)
 

@@ -112,8 +112,8 @@ class Expr:
         return self.value.node.params if self.value.node else {}
 
     @property
-    def uniform(self) -> np.generic | None:
-        """The one value of all elements, if it is known."""
+    def uniform(self) -> Any:
+        """The one value of all elements, as a NumPy scalar, if it is known; otherwise None."""
         value = self.value
         if value.node and value.node.op.name == "broadcast":
             value = value.node.inputs[0]
@@ -121,7 +121,7 @@ class Expr:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len))
+    result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

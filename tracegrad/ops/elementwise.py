@@ -95,6 +95,7 @@ divide = elementwise(
     lambda t, out, x, y: t * -(out / y),
     transpose=lambda ct, x, y: [ct / y, None],
 )
+floor, ceil, trunc, rint = (elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "rint"))
 floor_divide = elementwise("floor_divide", NUMBERS)
 remainder = elementwise("remainder", NUMBERS, unchanged, lambda t, out, x, y: t * -floor_divide(x, y))
 fmod = elementwise("fmod", NUMBERS, unchanged, lambda t, out, x, y: t * rint((out - x) / y))
@@ -104,7 +105,6 @@ absolute = elementwise("absolute", ANY, lambda t, out, x: t * sign(x))
 signbit = elementwise("signbit", FLOATS, result=BOOL)
 copysign: Elementwise = elementwise("copysign", FLOATS, lambda t, out, x, y: t * (sign(x) * copysign(1, y)), None)
 nextafter = elementwise("nextafter", FLOATS, unchanged, None)
-floor, ceil, trunc, rint = (elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "rint"))
 
 equal, not_equal, less, less_equal = (
     elementwise(name, ANY, result=BOOL) for name in ("equal", "not_equal", "less", "less_equal")

@@ -77,7 +77,7 @@ def concatenate_one(*parts: Expr, axis: int, shape: Shape) -> Expr | None:
     return parts[0] if len(parts) == 1 and parts[0].shape == shape else None
 
 
-def _before_broadcast(op: Op) -> Rule:
+def _elementwise_before_broadcast(op: Op) -> Rule:
     def elementwise_before_broadcast(*operands: Expr, **params: Any) -> Expr | None:
         repeated = [x for x in operands if x.uniform is None] or [x for x in operands if x.value.node]
         if not repeated or not all(x.made_by(ops.broadcast) for x in repeated):
@@ -92,16 +92,31 @@ def _before_broadcast(op: Op) -> Rule:
     return elementwise_before_broadcast
 
 
+def _reduction_before_broadcast(op: Op) -> Rule:
+    def reduction_before_broadcast(x: Expr, axes: Ints) -> Expr | None:
+        repeated = [axis for axis in x.params["axes"] if axis not in axes] if x.made_by(ops.broadcast) else []
+        if not repeated:
+            return None
+        inner, outer = without(range(x.ndim), repeated), without(range(x.ndim), axes)
+        (reduced,) = x.builder.apply(op, [_without_axes(x, repeated)], {"axes": tuple(map(inner.index, axes))})
+        return reduced.expand(without(x.shape, axes), map(outer.index, repeated))
+
+    return reduction_before_broadcast
+
+
 def _without_axes(x: Expr, axes: Sequence[int]) -> Expr:
     """A broadcast or a uniform value, less some of the axes that it repeats along."""
     shape = without(x.shape, axes)
     if x.uniform is not None:
         return x.builder.full(shape, x.uniform, x.dtype)
-    (source,) = x.made_by(ops.broadcast) or ()
+    source = x.made_by(ops.broadcast)
+    assert source
     remaining = without(range(x.ndim), axes)
-    return source.expand(shape, (i for i, axis in enumerate(remaining) if axis in x.params["axes"]))
+    return source[0].expand(shape, (i for i, axis in enumerate(remaining) if axis in x.params["axes"]))
 
 
 for _op in ops.PRIMITIVES.values():
     if isinstance(_op, ops.Elementwise) and not _op.declared_effect:
-        RULES.on(_op)(_before_broadcast(_op))
+        RULES.on(_op)(_elementwise_before_broadcast(_op))
+    elif isinstance(_op, ops.Reduction):
+        RULES.on(_op)(_reduction_before_broadcast(_op))

@@ -66,7 +66,7 @@ class Trace(Builder):
 
     def lift(self, leaf: Any) -> Expr:
         if isinstance(leaf, Tracer):
-            return Expr(self, leaf.value if leaf.trace is self else self._capture_tracer(leaf))
+            return Expr(self, leaf.value if leaf.owner is self else self._capture_tracer(leaf))
         array = as_array(leaf)
         if not isinstance(leaf, np.ndarray):
             return self.constant(array.copy())
@@ -77,10 +77,10 @@ class Trace(Builder):
         return Expr(self, latest.value).transpose(latest.order)
 
     def _capture_tracer(self, tracer: Tracer) -> Value:
-        tracer.trace.require_open()
+        tracer.owner.require_open()
         if tracer.value not in self.captured_values:
             # A new tracer, since an in-place operator may yet rebind the user's.
-            frozen = Tracer(tracer.trace, tracer.value, tracer.form)
+            frozen = Tracer(tracer.owner, tracer.value, tracer.form)
             self.captured_values[tracer.value] = self.stand_in(frozen, tracer.value.type)
         return self.captured_values[tracer.value]
 
@@ -113,7 +113,7 @@ class Trace(Builder):
     def _known_input(self, value: Value) -> np.ndarray:
         source = self.sources[value]
         if isinstance(source, Tracer):
-            return source.trace.known(source.value)
+            return source.owner.known(source.value)
         if not all(trace.eager for trace in self.lineage()):
             raise TracerError(
                 "Python needs the value of a traced array here, and under jit it has none; choose with np.where, "

@@ -64,10 +64,10 @@ def _binary(name: str) -> tuple[Callable[..., Any], ...]:
 class Tracer:
     """An array whose operations are recorded. `base` and `views` tell which tracers would share memory in NumPy."""
 
-    __slots__ = ("__weakref__", "base", "form", "trace", "value", "views")
+    __slots__ = ("__weakref__", "base", "form", "owner", "value", "views")
 
-    def __init__(self, trace: Trace, value: Value, form: Form) -> None:
-        self.trace, self.value, self.form = trace, value, form
+    def __init__(self, owner: Trace, value: Value, form: Form) -> None:
+        self.owner, self.value, self.form = owner, value, form
         self.base: object = None
         self.views: list[weakref.ref[Tracer]] = []
 
@@ -148,15 +148,15 @@ class Tracer:
     def __bool__(self) -> bool:
         if any(dim != 1 for dim in self.shape):
             raise ValueError(f"the truth value of an array of shape {self.shape} is ambiguous; use .any() or .all()")
-        return bool(self.trace.known(self.value))
+        return bool(self.owner.known(self.value))
 
     def __index__(self) -> int:
         if self.shape or not is_integer(self.dtype):
             raise TypeError(f"only an integer scalar can be an index or a size, not {self}")
-        return int(self.trace.known(self.value))
+        return int(self.owner.known(self.value))
 
     def __int__(self) -> int:
-        return int(self.trace.known(self.value))
+        return int(self.owner.known(self.value))
 
     def __float__(self) -> float:
         if is_float(self.dtype):
@@ -164,16 +164,16 @@ class Tracer:
                 f"{self} cannot become a Python float, which would lose its derivative; "
                 "use NumPy's functions in place of `math` and `float`, and np.stack in place of np.array"
             )
-        return float(self.trace.known(self.value))
+        return float(self.owner.known(self.value))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self.trace.require_open()
-        if is_float(self.dtype) or not self.trace.can_know(self.value):
+        self.owner.require_open()
+        if is_float(self.dtype) or not self.owner.can_know(self.value):
             raise TracerError(
                 f"{self} cannot become a NumPy array; use np.stack in place of np.array, drop np.asarray, "
                 "and pass an array that a traced value indexes as an argument of the function"
             )
-        return np.array(self.trace.known(self.value), dtype)
+        return np.array(self.owner.known(self.value), dtype)
 
 
 def is_dynamic(leaf: Any) -> bool:
@@ -199,7 +199,7 @@ def as_array(leaf: Any) -> np.ndarray:
 
 def describe(leaf: Any) -> tuple[Type, Form]:
     if isinstance(leaf, Tracer):
-        leaf.trace.require_open()
+        leaf.owner.require_open()
         return leaf.value.type, leaf.form
     if type(leaf) is float:
         return Type(FLOAT64), Form.WEAK

@@ -36,14 +36,17 @@ def conform(direction: Any, like: Type, role: str) -> Any:
 
 
 class Derivative:
-    """The derivative of `graph` at `operands`, by its first `count` inputs."""
+    """The derivative of `graph` at `operands`, by its first `count` inputs. With `aux`, of its first result alone."""
 
-    def __init__(self, graph: Graph, operands: Sequence[Any], count: int, forms: Sequence[Form | None]) -> None:
+    def __init__(
+        self, graph: Graph, operands: Sequence[Any], count: int, forms: Sequence[Form | None], aux: bool = False
+    ) -> None:
         self.operands, self.forms = operands, list(forms)
         self.variables = [value.type for value in graph.inputs[:count]]
         self.results = [value.type for value in graph.outputs]
         active = [position < count for position in range(len(graph.inputs))]
-        self._primal, self._linear, self._residuals = linearize(mask_branches(stabilize(graph)), active)
+        differentiated = [position == 0 or not aux for position in range(len(graph.outputs))]
+        self._primal, self._linear, self._residuals = linearize(mask_branches(stabilize(graph), differentiated), active)
         tangents = iter(self._linear.outputs)
         self._tangents = [next(tangents) if is_differentiable(result.dtype) else None for result in self.results]
 

@@ -15,7 +15,9 @@ from tracegrad.trace.recording import HOLE
 from tracegrad.transforms.derivative import Derivative, require_differentiable
 
 
-def _linearize(function: Callable[..., Any], primals: Sequence[Any]) -> tuple[Derivative, Skeleton, Skeleton]:
+def _linearize(
+    function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
+) -> tuple[Derivative, Skeleton, Skeleton]:
     """The derivative of `function(*primals)`, and the skeletons of its arguments and of its results."""
     leaves, arguments = split(tuple(primals))
     for leaf in arguments.leaves:
@@ -23,7 +25,7 @@ def _linearize(function: Callable[..., Any], primals: Sequence[Any]) -> tuple[De
             raise TypeError(f"cannot differentiate with respect to a {type(leaf).__name__}; pass arrays or floats")
     require_differentiable(leaves)
     graph, captures, results, forms = record(lambda *tracers: function(*arguments.fill(tracers)), leaves, eager=True)
-    return Derivative(graph, [*leaves, *captures], len(leaves), forms), arguments, results
+    return Derivative(graph, [*leaves, *captures], len(leaves), forms, aux), arguments, results
 
 
 def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +68,9 @@ def value_and_grad(
 
         with user_errors():
             positions = _positions(numbers, len(args))
-            derivative, arguments, results = _linearize(cost_and_aux, [args[position] for position in positions])
+            derivative, arguments, results = _linearize(
+                cost_and_aux, [args[position] for position in positions], has_aux
+            )
             seed = np.float64(1) if is_differentiable(derivative.results[0].dtype) else None
             values, gradients = derivative.pull_back([seed, *[None] * (len(derivative.results) - 1)])
         gradient = arguments.fill(gradients)

@@ -21,15 +21,16 @@ from tracegrad.transforms.differentiate import jvp, require_cost, vjp
 class _History:
     """The open traces as one graph. Its first inputs are handles that perturb `variables`.
 
-    Nothing is differentiated through `constants`. That holds for this derivative alone, and not for outer ones.
+    Nothing is differentiated through `constants`. The gradients of `given` values are supplied, so their users see
+    constants too. That holds for this derivative alone, and not for outer ones.
     """
 
-    def __init__(self, variables: Sequence[Tracer], constants: Iterable[Tracer]) -> None:
+    def __init__(self, variables: Sequence[Tracer], constants: Iterable[Tracer], given: Iterable[Tracer]) -> None:
         self.builder = Builder()
         self.copy = Copy(self.builder)
         self.operands: list[Any] = [wrap(lift(variable).full_like(0)) for variable in variables]
         self.handles = [self.builder.input(variable.value.type) for variable in variables]
-        self.before_cut: dict[Value, Value] = {}
+        self._given: dict[Value, Value | None] = {tracer.value: None for tracer in given}
         self._constants = {tracer.value for tracer in constants}
         self._handles_of: dict[Value, list[Expr]] = {}
         for variable, handle in zip(variables, self.handles, strict=True):
@@ -38,7 +39,7 @@ class _History:
     def graph(self, results: Sequence[Tracer]) -> Graph:
         for trace in _innermost().lineage():
             self._copy_trace(trace)
-        outputs = [self.before_cut.get(result.value) or self.copy[result.value] for result in results]
+        outputs = [self._given.get(result.value) or self.copy[result.value] for result in results]
         return Graph(self.builder.inputs, self.builder.nodes, outputs).pruned(keep_effects=False)
 
     def _copy_trace(self, trace: Trace) -> None:
@@ -60,9 +61,10 @@ class _History:
 
     def _mark(self, trace: Trace, value: Value) -> None:
         if value in self._constants:
-            self.before_cut[value] = self._perturbed(value)
             self.copy[value] = self._input(trace, value)
         self.copy[value] = self._perturbed(value)
+        if value in self._given:
+            self._given[value], self.copy[value] = self.copy[value], self._input(trace, value)
 
     def _perturbed(self, value: Value) -> Value:
         expr = self.copy.expr(value)
@@ -84,15 +86,17 @@ def _tracers(values: Any, role: str) -> list[Tracer]:
     for leaf in leaves:
         if not isinstance(leaf, Tracer):
             raise TypeError(f"{role} must be traced values, not {type(leaf).__name__}; pass it as an argument")
-        leaf.trace.require_open()
+        leaf.owner.require_open()
     return leaves
 
 
-def _derivative(results: Sequence[Any], wrt: Any, constants: Any = None, disconnected: str = "raise") -> Derivative:
+def _derivative(
+    results: Sequence[Any], wrt: Any, disconnected: str = "ignore", constants: Any = None, given: Any = None
+) -> Derivative:
     variables = _tracers(wrt, "wrt")
     require_differentiable(variables)
     traced = [result if isinstance(result, Tracer) else wrap(lift(result)) for result in results]
-    history = _History(variables, _tracers(constants, "consider_constant and the keys of known_grads"))
+    history = _History(variables, _tracers(constants, "consider_constant"), _tracers(given, "known_grads' keys"))
     graph = history.graph(_tracers(traced, "the results"))
     used = {value for node in graph.nodes for value in node.inputs}
     for position, handle in enumerate(history.handles):
@@ -122,10 +126,10 @@ def gradients(
         if disconnected_inputs not in ("raise", "warn", "ignore"):
             raise ValueError(f"disconnected_inputs must be 'raise', 'warn' or 'ignore', not {disconnected_inputs!r}")
         seeds = list((known_grads or {}).items())
-        constants = [consider_constant, [value for value, _ in seeds]]
+        given = [value for value, _ in seeds]
         if cost is not None or not seeds:
             seeds.append((require_cost(cost), np.float64(1)))
-        derivative = _derivative([value for value, _ in seeds], wrt, constants, disconnected_inputs)
+        derivative = _derivative([value for value, _ in seeds], wrt, disconnected_inputs, consider_constant, given)
         return split(wrt)[1].fill(derivative.pull_back([seed for _, seed in seeds])[1])
 
 
@@ -139,7 +143,7 @@ def Rop(f: Any, wrt: Any, eval_points: Any) -> Any:
         return (jvp(f, wrt, eval_points) if type(wrt) is tuple else jvp(f, (wrt,), (eval_points,)))[1]
     with user_errors():
         results, skeleton = split(f)
-        derivative = _derivative(results, wrt, disconnected="ignore")
+        derivative = _derivative(results, wrt)
         return skeleton.fill(derivative.push_forward(split(wrt)[1].pick(eval_points))[1])
 
 
@@ -149,5 +153,5 @@ def Lop(f: Any, wrt: Any, eval_points: Any) -> Any:
         return vjp(f, *wrt)[1](eval_points) if type(wrt) is tuple else vjp(f, wrt)[1](eval_points)[0]
     with user_errors():
         results, skeleton = split(f)
-        derivative = _derivative(results, wrt, disconnected="ignore")
+        derivative = _derivative(results, wrt)
         return split(wrt)[1].fill(derivative.pull_back(skeleton.pick(eval_points))[1])

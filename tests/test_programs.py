@@ -1,0 +1,67 @@
+"""Random programs: NumPy, the interpreter and compiled code must agree."""
+
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import tracegrad as tg
+from tests.graphs import RUNNABLE_MACHINES, assert_agree, assert_compiles, traced
+from tests.programs import Program
+from tracegrad.codegen_cpu import machine
+from tracegrad.codegen_cpu.generate import generate
+from tracegrad.ir import interpret
+from tracegrad.runtime.pipeline import optimize
+
+
+def programs(smooth):
+    return st.randoms(use_true_random=True).map(lambda rng: Program(rng, smooth))
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def check_values(program, target):
+    graph, tolerance = traced(program, *program.arguments), 1e-9 if program.smooth else 0
+    with np.errstate(all="ignore"):
+        expected = [np.asarray(x) for x in program(*program.arguments)]
+    assert_agree(interpret(graph, program.arguments), expected, tolerance)
+    assert_compiles(graph, program.arguments, tolerance, target)
+
+
+def check_derivatives(program, target):
+    def cost(arguments):
+        return sum(np.sin(result).sum() for result in program(*arguments))
+
+    def derivatives(*arguments):
+        return tg.jvp(tg.grad(cost), (arguments,), (tuple(np.cos(x) for x in arguments),))
+
+    assert_compiles(traced(derivatives, *program.arguments), program.arguments, 1e-7, target)
+
+
+@seeded(120)
+@given(programs(smooth=False), st.sampled_from(RUNNABLE_MACHINES))
+def test_exact_programs(program, target):
+    check_values(program, target)
+
+
+@seeded(50)
+@given(programs(smooth=True), st.sampled_from(RUNNABLE_MACHINES))
+def test_smooth_programs(program, target):
+    check_values(program, target)
+
+
+@seeded(40)
+@given(programs(smooth=True), st.sampled_from(RUNNABLE_MACHINES))
+def test_first_and_second_derivatives(program, target):
+    check_derivatives(program, target)
+
+
+@seeded(20)
+@given(programs(smooth=False) | programs(smooth=True), st.sampled_from([machine.NEON, machine.AVX512]))
+def test_code_is_emitted_for_other_machines(program, target):
+    module = generate(optimize(traced(program, *program.arguments), fastmath=False), target).module
+    assert "program:" in target.assembly(module)
+    assert all(name.startswith("tg_") for name in module.imports)
