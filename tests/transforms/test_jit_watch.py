@@ -503,3 +503,15 @@ def test_too_much_to_watch_is_reported(monkeypatch):
     rows = [[1.0] * 10 for _ in range(10)]
     with pytest.warns(RuntimeWarning, match="unseen"):
         tg.jit(lambda x: x * np.sum(rows))(1.0)
+
+
+def test_installed_packages_are_read_as_far_as_the_limit(monkeypatch):
+    monkeypatch.setattr(jit_watch, "MOST_FOREIGN_FUNCTIONS", 1)
+    source = "def near(x): return far(x) * NEAR\ndef far(x): return x * FAR"
+    package = module_of(compile(source, "/lib/site-packages/models/layers.py", "exec"), NEAR=1.0, FAR=1.0)
+    from_inside, from_outside = tg.jit(package.near), tg.jit(lambda x: package.near(x))
+    assert (from_inside(1.0), from_outside(1.0)) == (1, 1)
+    package.NEAR = 2.0
+    assert (from_inside(1.0), from_outside(1.0)) == (2, 2)
+    package.FAR = 3.0
+    assert (from_inside(1.0), from_outside(1.0)) == (6, 2)

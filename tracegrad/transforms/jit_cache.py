@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -24,9 +25,9 @@ from tracegrad.runtime.fingerprint import fingerprint
 from tracegrad.runtime.values import Key
 from tracegrad.trace import Form, Recording, Skeleton, active_trace, as_array, call, record, stabilizing, user_errors
 from tracegrad.trace.recording import HOLE
+from tracegrad.trace.source import user_line
 from tracegrad.trace.stack import innermost
 from tracegrad.transforms.jit_arguments import Arguments, StaticArguments
-from tracegrad.transforms.jit_watch import Walk
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, Table, TableWriter
@@ -36,6 +37,10 @@ MOST_SPECIALISATIONS = 128
 MOST_TABLES = 16  # the specialisations that the native entry tries
 MOST_EXECUTABLES = 16  # kept for a trace that gives a graph seen before
 
+_TOO_MUCH_TO_WATCH = (
+    "this jitted function can read too many Python objects to watch them all, so changes to the farthest will go "
+    "unseen until clear_cache(); pass what changes as arguments"
+)
 _clock = itertools.count()
 
 
@@ -165,12 +170,16 @@ class Cache:
         return None
 
     def _specialise(self, key: tuple[str, Key], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
+        from tracegrad.transforms.jit_watch import Walk  # on first use, to keep `import tracegrad` quick
+
         roots, ticket = [self.function, *arguments.objects], object()
         before = Walk(roots)
         graph, views, results, forms = self.trace(arguments)
         self.info = self.info._replace(traces=self.info.traces + 1)
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death=partial(_discard_from, weakref.ref(self), key, ticket))
+        if not after.is_complete:
+            warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
 
         program = self._compile(graph) if key[0] == "compile" else stabilize(graph)
         specialisation = Specialisation(program, results, forms, after.watches, captures.capture(views, after.found))

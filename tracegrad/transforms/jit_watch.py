@@ -7,19 +7,12 @@ object are applied all the paths that start from a local variable in any code th
 
 from __future__ import annotations
 
-import dataclasses
-import importlib.util
-import os
-import sys
-import warnings
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache, cached_property, partial, partialmethod
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, partial, partialmethod
 from types import (
     BuiltinMethodType,
     FunctionType,
-    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -28,7 +21,6 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import tree
 from tracegrad.runtime import watches
 from tracegrad.runtime.values import Key, value_key
 from tracegrad.runtime.watches import (
@@ -47,13 +39,25 @@ from tracegrad.runtime.watches import (
     Watch,
 )
 from tracegrad.transforms.jit_bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
+from tracegrad.transforms.jit_objects import (
+    CONTAINERS,
+    attribute_names,
+    classes,
+    dictionary,
+    has_fallback,
+    imported,
+    installed_package,
+    is_library,
+    is_library_file,
+    is_read_whole,
+    user_classes,
+)
 
 LONGEST_CONTAINER = 2_000
 MOST_WATCHES = 50_000
+# One call into a large package can lead to thousands of its functions, and every watch costs time on every call.
+MOST_FOREIGN_FUNCTIONS = 64
 
-_LIBRARIES = ("tracegrad", "numpy", "scipy", "ml_dtypes")
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
-_CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)
 _ONLY_WRITE = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
 # Where the callables of Python's own making keep what they call.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -89,18 +93,14 @@ class Walk:
         self._probes: dict[str, None] = {}
         self._stores: set[str] = set()
         self._stores_items = self._reflects = False
+        self._home = ""  # the file of the first function that is read
+        self._foreign_functions = 0
 
         for root in roots:
             self._follow(self._root(root))
         while self._pending and len(self.watches) < MOST_WATCHES:
             self._advance(*self._pending.popleft())
-        if self._pending:
-            warnings.warn(
-                f"a jitted function can read more than {MOST_WATCHES:,} Python objects, and changes to the farthest "
-                "will go unseen until clear_cache(); pass what changes as arguments",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self.is_complete = not self._pending
 
     def changes(self) -> tuple[set[Key], bool]:
         """After tracing: the places that the function itself has changed, and whether anything else has changed too.
@@ -167,7 +167,7 @@ class Walk:
             return watches.Equal(value)
         if id(value) in self._by_identity:
             return watches.SameAs(self._by_identity[id(value)])
-        if kind is MethodType or (issubclass(kind, _CONTAINERS) and len(value) <= LONGEST_CONTAINER):
+        if kind is MethodType or (issubclass(kind, CONTAINERS) and len(value) <= LONGEST_CONTAINER):
             return watches.OfType(kind)
         return watches.Identical(value, self._on_death)
 
@@ -182,7 +182,7 @@ class Walk:
 
     def _advance(self, position: int, path: Path) -> None:
         value = self.found[position]
-        if _is_library(value) or path == (ASSIGNED_INTO,):
+        if is_library(value) or path == (ASSIGNED_INTO,):
             return
         if not path:
             self._loosen(position)
@@ -204,14 +204,14 @@ class Walk:
 
     def _follow_attribute(self, position: int, name: str, rest: Path) -> None:
         value = self.found[position]
-        definitions = [vars(owner)[name] for owner in _classes(value) if name in vars(owner)]
+        definitions = [vars(owner)[name] for owner in classes(value) if name in vars(owner)]
         descriptor = type(definitions[0]) if definitions else object
-        is_stored = name in _dictionary(value) and not hasattr(descriptor, "__set__")
-        is_computed = hasattr(descriptor, "__get__") if definitions else _has_fallback(value)
+        is_stored = name in dictionary(value) and not hasattr(descriptor, "__set__")
+        is_computed = hasattr(descriptor, "__get__") if definitions else has_fallback(value)
         is_slot = descriptor is MemberDescriptorType and not isinstance(value, type)
         if type(value) is not MethodType and (is_stored or is_slot or not is_computed):
             self._follow(self._read(position, ATTRIBUTE, name), rest)
-        elif not (name in _ONLY_WRITE and type(value) in _CONTAINERS):
+        elif not (name in _ONLY_WRITE and type(value) in CONTAINERS):
             # Code runs, and is given the object.
             self._follow(position)
             self._add_path(rest)
@@ -220,14 +220,14 @@ class Walk:
 
     def _follow_definitions(self, value: Any, name: str) -> bool:
         """Follows a method in every class of the user's that has it, for the sake of `super()`. Says if any has."""
-        owners = [owner for owner in _user_classes(value) if name in vars(owner)]
+        owners = [owner for owner in user_classes(value) if name in vars(owner)]
         for owner in owners:
             self._follow(self._read(self._read(self._root(owner), ATTRIBUTE, "__dict__"), ITEM, name))
         return bool(owners)
 
     def _watch_absence(self, position: int, name: str) -> None:
         value = self.found[position]
-        if type(ATTRIBUTE(value, "__dict__")) is dict and name not in _dictionary(value):
+        if type(ATTRIBUTE(value, "__dict__")) is dict and name not in dictionary(value):
             self._read(self._read(position, ATTRIBUTE, "__dict__"), ENTRY, name)
 
     def _add_path(self, path: Path) -> None:
@@ -246,7 +246,7 @@ class Walk:
         kind = type(value)
         if kind is FunctionType:
             self._loosen_function(position)
-        elif issubclass(kind, _CONTAINERS):
+        elif issubclass(kind, CONTAINERS):
             self._loosen_items(position)
         for wrapper, names in _WRAPPERS.items():
             for name in names if issubclass(kind, wrapper) else ():
@@ -255,15 +255,15 @@ class Walk:
             return
 
         self._loose.append(position)
-        for name in _attribute_names(value):
+        for name in attribute_names(value):
             self._holders[name].append(position)
             for path in self._paths[name]:
                 self._follow(position, path)
-        if "__wrapped__" in _dictionary(value):
+        if "__wrapped__" in dictionary(value):
             self._follow(position, ("__wrapped__",))
         self._follow_special_methods(value)
         self._probe(position, self._probes)
-        if self._reflects or _is_read_whole(value):
+        if self._reflects or is_read_whole(value):
             self._loosen_attributes(position)
 
     def _loosen_items(self, position: int) -> None:
@@ -283,18 +283,21 @@ class Walk:
 
     def _loosen_attributes(self, position: int) -> None:
         value = self.found[position]
-        if _is_library(type(value)) and callable(value) and not isinstance(value, type):
+        if is_library(type(value)) and callable(value) and not isinstance(value, type):
             return
-        if type(ATTRIBUTE(value, "__dict__")) is dict and not isinstance(value, ModuleType):
+        if isinstance(value, ModuleType):
+            if self._is_foreign(vars(value).get("__file__") or ""):
+                return
+        elif type(ATTRIBUTE(value, "__dict__")) is dict:
             self._follow(self._read(position, ATTRIBUTE, "__dict__"))
-        for name in _attribute_names(value):
+        for name in attribute_names(value):
             if not name.startswith("__") and name != "_abc_impl":
                 self._follow(position, (name,))
 
     def _follow_special_methods(self, value: Any) -> None:
         """Operators, calls and loops reach these with no name in the bytecode."""
         skipped = _NEVER_COMPUTE if isinstance(value, type) else _NEVER_COMPUTE | _CONSTRUCTORS
-        for owner in _user_classes(value):
+        for owner in user_classes(value):
             for name, definition in list(vars(owner).items()):
                 is_method = callable(definition) and hasattr(type(definition), "__get__")
                 if is_method and name.startswith("__") and name not in skipped:
@@ -305,14 +308,22 @@ class Walk:
             for name in names:
                 self._watch_absence(position, name)
 
+    def _is_foreign(self, file: str) -> bool:
+        """Whether this is in an installed package, other than that of the jitted function itself."""
+        return installed_package(file) not in (None, installed_package(self._home or file))
+
     def _loosen_function(self, position: int) -> None:
         function = self.found[position]
         code = function.__code__
-        if _is_library_file(code.co_filename):
+        is_opaque = is_library_file(code.co_filename)
+        is_foreign = not is_opaque and self._is_foreign(code.co_filename)
+        self._foreign_functions += is_foreign
+        if is_opaque or (is_foreign and self._foreign_functions > MOST_FOREIGN_FUNCTIONS):
             # A wrapper such as `grad` keeps the user's function in its closure.
             for index in range(len(code.co_freevars)):
                 self._follow(self._read(position, CELL, index))
             return
+        self._home = self._home or code.co_filename
         self._read(position, ATTRIBUTE, "__code__")
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):
@@ -323,82 +334,20 @@ class Walk:
         for name, path in reads.cells:
             self._follow(self._read(position, CELL, code.co_freevars.index(name)), path)
         for name, level in reads.imports:
-            for module in _imported(name, level, function.__globals__.get("__package__")):
+            for module in imported(name, level, function.__globals__.get("__package__")):
                 self._follow(self._root(module))
-        self._apply_to_loose_objects(reads)
+        self._apply_to_loose_objects(reads, reflects=reads.reflects and not is_foreign)
 
-    def _apply_to_loose_objects(self, reads: Reads) -> None:
+    def _apply_to_loose_objects(self, reads: Reads, reflects: bool) -> None:
         self._stores |= reads.stores
         self._stores_items |= reads.stores_items
         for path in reads.paths:
             self._add_path(path)
         probes = [name for name in reads.probes if name not in self._probes]
-        starts_reflecting = reads.reflects and not self._reflects
+        starts_reflecting = reflects and not self._reflects
         self._probes |= reads.probes
-        self._reflects |= reads.reflects
+        self._reflects |= reflects
         for position in self._loose if probes or starts_reflecting else ():
             self._probe(position, probes)
             if starts_reflecting:
                 self._loosen_attributes(position)
-
-
-# Looking at objects without running their code
-
-
-def _dictionary(value: Any) -> dict[str, Any]:
-    attributes = ATTRIBUTE(value, "__dict__")
-    return attributes if isinstance(attributes, dict) else {}
-
-
-def _classes(value: Any) -> Sequence[type]:
-    return (value if issubclass(type(value), type) else type(value)).__mro__
-
-
-def _user_classes(value: Any) -> list[type]:
-    return [owner for owner in _classes(value) if not _is_library(owner)]
-
-
-def _attribute_names(value: Any) -> list[str]:
-    names = [*_dictionary(value), *(name for owner in _user_classes(value) for name in vars(owner))]
-    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
-
-
-def _has_fallback(value: Any) -> bool:
-    return hasattr(type(value), "__getattr__") or "__getattr__" in _dictionary(value)
-
-
-def _is_read_whole(value: Any) -> bool:
-    """Whether code that the walk does not read may go through all its attributes: a tree's node or a collection."""
-    kind = type(value)
-    if issubclass(kind, (type, ModuleType, *_CONTAINERS)):
-        return False
-    if dataclasses.is_dataclass(kind) or issubclass(kind, Mapping | Sequence):
-        return True
-    return any("__getattr__" in vars(owner) for owner in _user_classes(value)) or bool(tree.flatten(value)[1].kind)
-
-
-def _imported(name: str, level: int, package: str | None) -> list[ModuleType]:
-    """The modules that an import statement inside a function gives, as far as they are loaded."""
-    with suppress(ImportError, TypeError):
-        full_name = importlib.util.resolve_name("." * level + name, package)
-        return [sys.modules[part] for part in (full_name, full_name.partition(".")[0]) if part in sys.modules]
-    return []
-
-
-def _is_library(value: Any) -> bool:
-    """Whether this is a module or class of tracegrad, NumPy, SciPy or Python, whose attributes are taken as fixed."""
-    if issubclass(type(value), type):
-        module = sys.modules.get(value.__module__)
-        # A class that the user makes at run time may name the library that made it as its module.
-        is_made_by_call = value.__module__ in ("abc", "types") and not hasattr(module, value.__name__)
-        return _is_library(module) and not is_made_by_call
-    if not issubclass(type(value), ModuleType):
-        return False
-    name, file = value.__name__, vars(value).get("__file__")
-    return _is_library_file(file) if file else name in sys.builtin_module_names and name != "__main__"
-
-
-@cache
-def _is_library_file(file: str) -> bool:
-    folders = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in _LIBRARIES if name in sys.modules)
-    return file.startswith(tuple(folders)) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
