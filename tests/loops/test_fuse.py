@@ -64,6 +64,11 @@ def test_elementwise_work_is_a_products_epilogue_and_runs_in_place():
     assert arena_bytes(f, X, V) == 0
 
 
+def test_the_gradient_of_a_transposed_weight_needs_no_transposing_copy():
+    f = tg.grad(lambda w, x: np.tanh(x @ w.T / 20).sum())
+    assert [type(step) for step in steps(f, normal(50, 400), X)] == [Product, Product]
+
+
 def test_costly_values_are_not_recomputed_through_a_broadcast():
     nests = [nest for step in steps(lambda x, v: x * np.exp(v), X, V) for nest in step.nests]
     assert [nest.elements for nest in nests if any(getattr(s, "name", "") == "exp" for s in nest.scalars)] == [400]

@@ -33,7 +33,7 @@ def write_kernel(
     }
     frame.addresses.update(scratch)
     for nest in plan.setup if kernel.rows != 1 else kernel.nests:
-        writer = NestWriter(frame, nest, whole_levels(nest.loops()), plan.overwriting)
+        writer = NestWriter(frame, nest, whole_levels(nest.loops()), plan)
         writer.write()
         writer.finish()
     if kernel.rows != 1:
@@ -52,7 +52,7 @@ def _rows_of_task(frame: Frame, plan: Schedule, task: Reg) -> tuple[Reg, Reg]:
 def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: dict[Buffer, Reg]) -> None:
     fn, kernel = frame.fn, plan.kernel
     cuts = [_cut(nest, kernel.rows, plan.tile or -(-ix.estimate(kernel.rows) // plan.tasks)) for nest in kernel.nests]
-    writers = [NestWriter(frame, nest, cut[0], plan.overwriting) for nest, cut in zip(kernel.nests, cuts, strict=True)]
+    writers = [NestWriter(frame, nest, cut[0], plan) for nest, cut in zip(kernel.nests, cuts, strict=True)]
 
     def write_tile(start: Reg, stop: Reg) -> None:
         for buffer, memory in scratch.items():

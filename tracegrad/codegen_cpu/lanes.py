@@ -6,6 +6,7 @@ import copy
 from collections.abc import Sequence
 
 from tracegrad.codegen_cpu.frame import Frame, evaluate, memory_type, plus, times
+from tracegrad.codegen_cpu.schedule import CACHE_LINE
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
 from tracegrad.ir.dtypes import DType
 from tracegrad.loops import elementwise
@@ -177,6 +178,13 @@ class Lanes:
             ]
             result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector)))
         return result
+
+    def prefetch(self, buffer: Buffer, index: Integer) -> None:
+        """For consecutive lanes. The index may be out of range."""
+        if self.mask is None:
+            address = self._address(buffer, self.first(index))
+            for line in range(0, self.width * buffer.dtype.itemsize, CACHE_LINE):
+                self.fn.prefetch(address.offset(line), locality=2)
 
     def store(self, buffer: Buffer, index: Integer, value: Reg) -> None:
         """Lanes must not share an index."""

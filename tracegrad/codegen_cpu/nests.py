@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
@@ -10,6 +10,7 @@ from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory
 from tracegrad.codegen_cpu.frame import Frame, divmod_unsigned
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Var
@@ -58,8 +59,10 @@ def _vector_width(nest: Nest, inner: Level, machine: Machine) -> int:
 class NestWriter:
     """Make it, call `write` for each range of the outer levels, and then `finish`."""
 
-    def __init__(self, frame: Frame, nest: Nest, levels: Sequence[Level], overwriting: Collection[Store] = ()) -> None:
-        self.frame, self.fn, self.nest, self.levels, self.overwriting = frame, frame.fn, nest, levels, overwriting
+    def __init__(self, frame: Frame, nest: Nest, levels: Sequence[Level], plan: Schedule | None = None) -> None:
+        self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
+        self.overwriting = plan.overwriting if plan else set()
+        self.prefetched = plan.prefetched.get(nest, []) if plan else []
         self.elements = ix.estimate(nest.elements)
         self.width = _vector_width(nest, levels[-1], frame.machine) if levels else 1
         # By the depth of the outermost level that they last through.
@@ -161,6 +164,8 @@ class NestWriter:
             accumulator.fold()
 
     def _body(self, scope: Lanes) -> None:
+        for buffer, index in self.prefetched:
+            scope.prefetch(buffer, index)
         for statement in self.nest.statements:
             if isinstance(statement, Check):
                 self._check(scope, statement)

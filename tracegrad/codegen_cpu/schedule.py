@@ -17,7 +17,8 @@ _MOST_TASKS = 128
 _WORK_PER_TASK = 2500 * WORK_PER_NANOSECOND
 _TILE_BYTES = 32 << 10  # what one tile touches should stay in the first-level cache
 _STACK_BYTES = 192 << 10
-_CACHE_LINE = 64
+_BEYOND_CACHE = 1 << 20
+CACHE_LINE = 64
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Schedule:
     tile: int | None = None
     setup: list[Nest] = field(default_factory=list)
     overwriting: set[Store] = field(default_factory=set)
+    prefetched: dict[Nest, list[tuple[Buffer, Integer]]] = field(default_factory=dict)
 
     @property
     def tasks(self) -> int:
@@ -61,6 +63,7 @@ def schedule(kernel: Kernel) -> list[Schedule]:
             else:
                 plan.kernel.nests.append(_fill(stores[0], 0, stores[0].buffer.size))
         plan.kernel.nests.append(nest.redirected(partials))
+    _spread_prefetches(plan)
     return [plan, *(schedule(Kernel(combining)) if combining else ())]
 
 
@@ -107,7 +110,7 @@ def _through_partials(plan: Schedule, nest: Nest, store: Store, regular: bool) -
         offset = local = ix.of(kept[0])
     size = span = ix.product(var.extent for var in kept)
     if kept and isinstance(size, int):
-        span = size + -size % (_CACHE_LINE // store.buffer.dtype.itemsize)  # so that threads share no line
+        span = size + -size % (CACHE_LINE // store.buffer.dtype.itemsize)  # so that threads share no line
     partials, start = Buffer(store.buffer.dtype, (plan.tasks, span)), ix.of(plan.task) * span
     redirected = store._replace(buffer=partials, offset=start + own)
     if kept:
@@ -116,6 +119,23 @@ def _through_partials(plan: Schedule, nest: Nest, store: Store, regular: bool) -
         plan.overwriting.add(redirected)
     value = Scalars().load(partials, start + local)
     return redirected, Nest([plan.task, *kept], [Store(store.buffer, offset, value, store.combine)])
+
+
+def _spread_prefetches(plan: Schedule) -> None:
+    """A tile's first touch of memory stalls, and then the bus idles. So later nests fetch the next tile's rows."""
+    kernel = plan.kernel
+    first_touch: dict[Buffer, Nest] = {}
+    for nest in kernel.nests if plan.tile else ():
+        for buffer, index in nest.accesses():
+            large = buffer not in kernel.private and ix.estimate(buffer.bytes) > _BEYOND_CACHE
+            if large and buffer.size == nest.elements and ix.divides(kernel.rows, nest.locality(buffer, index)):
+                first_touch.setdefault(buffer, nest)
+    for buffer, first in first_touch.items():
+        others = [nest for nest in kernel.nests if nest.elements == buffer.size and nest is not first]
+        if others and plan.tile:
+            nest = max(others, key=lambda nest: nest.weight / (1 + len(plan.prefetched.get(nest, ()))))
+            own = ix.ravel([ix.of(var) for var in nest.variables], [var.extent for var in nest.variables])
+            plan.prefetched.setdefault(nest, []).append((buffer, own + plan.tile * plan.row_size(buffer)))
 
 
 def _power_of_two_below(n: int) -> int:
@@ -137,9 +157,9 @@ def _tiling(kernel: Kernel) -> tuple[int | None, int, set[Buffer]]:
     for buffer, size in row_bytes.items():
         if buffer in kernel.private and isinstance(size, int) and size * tile <= room:
             scratch.add(buffer)
-            room -= size * tile + _CACHE_LINE
+            room -= size * tile + CACHE_LINE
     fills = any(store.combine for nest in kernel.nests for store in nest.stores)
-    return (tile if len(kernel.nests) > 1 or fills else None), min(tile, _CACHE_LINE), scratch
+    return (tile if len(kernel.nests) > 1 or fills else None), min(tile, CACHE_LINE), scratch
 
 
 def _task_count(kernel: Kernel, grain: int) -> int:

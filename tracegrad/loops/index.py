@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Integer: TypeAlias = "int | Index"
 # A product of atoms, in an order that depends only on which they are.
@@ -19,8 +19,7 @@ Monomial: TypeAlias = tuple["Atom", ...]
 _TYPICAL_SIZE = 1 << 16
 
 
-@dataclass(frozen=True)
-class Var:
+class Var(NamedTuple):
     """The variable of the loop at `depth`. Loops of equal depth and extent share one, and so their expressions."""
 
     depth: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -104,16 +105,25 @@ class Nest:
 
     def locality(self, buffer: Buffer, index: Integer) -> Integer:
         """Into how many equal parts the nest and the buffer can both be cut, so that each part keeps to its own."""
-        parts: Integer = 1
-        best, span, rest = parts, buffer.size, index
-        for var in self.variables:
-            step = ix.exact_quotient(span, var.extent)
-            if step is None or ix.stride(index, var) != step:
-                break
-            parts, span, rest = parts * var.extent, step, rest - ix.of(var) * step
-            if ix.within(rest, span):
-                best = parts
-        return best
+        # Most questions repeat, but remembering a computed index would keep its buffers alive.
+        answer = _locality if index_operands(index) else _remembered_locality
+        return answer(self.variables, buffer.size, index)
+
+
+def _locality(variables: tuple[Var, ...], size: Integer, index: Integer) -> Integer:
+    parts: Integer = 1
+    best, span, rest = parts, size, index
+    for var in variables:
+        step = ix.exact_quotient(span, var.extent)
+        if step is None or ix.stride(index, var) != step:
+            break
+        parts, span, rest = parts * var.extent, step, rest - ix.of(var) * step
+        if ix.within(rest, span):
+            best = parts
+    return best
+
+
+_remembered_locality = functools.lru_cache(maxsize=512)(_locality)
 
 
 def size_buffers(integers: Iterable[Integer]) -> list[Buffer]:

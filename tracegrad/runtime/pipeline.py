@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tracegrad.ir import Graph
 from tracegrad.passes import algebra, decompose
+from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.simplify import RULES, simplify
 
 _EXACT = RULES + decompose.RULES
@@ -11,6 +12,7 @@ _FAST = _EXACT + algebra.FAST
 
 
 def optimize(graph: Graph, fastmath: bool) -> Graph:
-    if fastmath:
-        return simplify(simplify(graph, _FAST), algebra.CONTRACTION)
-    return simplify(graph, _EXACT)
+    graph = simplify(graph, _FAST if fastmath else _EXACT)
+    if (oriented := orient_products(graph)) is not graph:
+        graph = simplify(oriented)
+    return simplify(graph, algebra.CONTRACTION) if fastmath else graph
