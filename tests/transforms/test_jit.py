@@ -18,7 +18,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tracegrad as tg
-from tracegrad.transforms import jit_cache
+from tracegrad.transforms.jit import cache as jit_cache
 
 X = np.random.default_rng(0).normal(size=(4, 3))
 Pair = collections.namedtuple("Pair", "first second")

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tracegrad as tg
-from tracegrad.transforms import jit_watch
+from tracegrad.transforms.jit import watch as jit_watch
 
 X = np.array([1.0, 2.0, 3.0])
 CASES = []

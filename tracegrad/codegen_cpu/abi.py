@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tracegrad.loops.llvm import I64, PTR, Reg
+from tracegrad.loops.llvm import I64, PTR, Reg, Ty
 
 KERNEL_PARAMETERS = (PTR, PTR, I64)
 PROGRAM_PARAMETERS = (PTR, PTR, PTR)
@@ -34,7 +34,20 @@ class Status(IntEnum):
     HOST_ERROR = 4
 
 
-class Context(IntEnum):
+class Words(IntEnum):
+    """The layout of a native record of 64-bit words."""
+
+    def address(self, record: Reg) -> Reg:
+        return record.offset(self.value, I64)
+
+    def load(self, record: Reg, target: Ty = I64) -> Reg:
+        return record.fn.load(target, self.address(record))
+
+    def store(self, record: Reg, value: Reg | int) -> None:
+        record.fn.store(value if isinstance(value, Reg) else record.fn.const(I64, value), self.address(record))
+
+
+class Context(Words):
     """The 64-bit words of the per-call context. The caller zeroes them, then sets the pointers."""
 
     FAILED_CHECK = 0  # one more than the number of the check that failed first
@@ -42,6 +55,3 @@ class Context(IntEnum):
     INTERRUPT = 2  # points at a word that stops the call, between tasks, once it is not zero
     HOST_FUNCTIONS = 3  # points at a table of `i32 (ptr context, ptr arguments)`
     ALLOCATIONS = 4  # belongs to the allocator
-
-    def address(self, context: Reg) -> Reg:
-        return context.offset(self.value, I64)

@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tracegrad.codegen_cpu.abi import Context
-from tracegrad.codegen_cpu.pool import Words
+from tracegrad.codegen_cpu.abi import Context, Words
 from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg, Variable
 
 ALIGNMENT = 64  # also the room for a block's header

@@ -14,7 +14,7 @@ from tracegrad.ir import Graph, Node
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Atom, Integer
-from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Reg, Variable
+from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Reg, Variable
 from tracegrad.loops.lower import lower
 from tracegrad.loops.memory import Arena
 from tracegrad.loops.nest import Check, size_buffers
@@ -28,6 +28,7 @@ def generate(graph: Graph, machine: Machine) -> Program:
     """The graph must have been through `runtime.pipeline.optimize`."""
     loops, module = lower(graph), machine.module()
     with module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
+        fn.attributes = UNOPTIMIZED  # it only makes calls
         writer = _ProgramWriter(fn, machine, loops)
         writer.write()
     return Program(

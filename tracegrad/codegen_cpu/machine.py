@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from tracegrad.loops.llvm import Module
 
 # LLVM's global context is not thread-safe across a sequence of calls.
 lock = threading.RLock()
+# A child must not inherit a lock that a compiling thread holds, nor LLVM's state half changed.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _library_numbers = itertools.count()
 
 

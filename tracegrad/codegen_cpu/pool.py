@@ -10,11 +10,10 @@ from __future__ import annotations
 
 import signal
 import time
-from enum import IntEnum
 
-from tracegrad.codegen_cpu.abi import Context, Status
+from tracegrad.codegen_cpu.abi import Context, Status, Words
 from tracegrad.configuration import MAX_THREADS
-from tracegrad.loops.llvm import BOOL, I32, I64, PTR, VOID, Function, Module, Reg, Ty
+from tracegrad.loops.llvm import BOOL, I32, I64, PTR, VOID, Function, Module, Reg
 
 # Times are in nanoseconds.
 SMALLEST_SHARE = 1_500  # less work than this is not worth handing to a spinning worker
@@ -27,19 +26,6 @@ CHUNKS_PER_SHARE = 64  # many small tasks are claimed in chunks
 WAKE_FAN_OUT = 4  # waking costs a system call, so threads wake each other in a tree
 STACK_BYTES = 8 << 20
 OPAQUE_WORDS = 16  # room for any system's mutex, condition, signal set or thread attributes
-
-
-class Words(IntEnum):
-    """The layout of a native record of 64-bit words."""
-
-    def address(self, record: Reg) -> Reg:
-        return record.offset(self.value, I64)
-
-    def load(self, record: Reg, target: Ty = I64) -> Reg:
-        return record.fn.load(target, self.address(record))
-
-    def store(self, record: Reg, value: Reg | int) -> None:
-        record.fn.store(value if isinstance(value, Reg) else record.fn.const(I64, value), self.address(record))
 
 
 class Pool(Words):
@@ -281,7 +267,7 @@ def _run_job(fn: Function, team: Reg, wakes: Reg) -> Reg:
         fn.atomic_store(signed_team, Share.TEAM.address(share), "monotonic")
         fn.atomic_store(first | (end << 32), Share.UNCLAIMED.address(share))
         fn.atomic_store(job, Share.JOB.address(share))
-    fn.line("fence seq_cst")  # a worker that is falling asleep either sees the job or is seen asleep
+    fn.fence()  # a worker that is falling asleep either sees the job or is seen asleep
     fn.call("wake_children", VOID, caller, signed_team)
     fn.call("take_part", VOID, caller, team)
 

@@ -11,7 +11,7 @@ from tracegrad import configuration
 from tracegrad.codegen_cpu import allocator, gemm, pool
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
-from tracegrad.loops.llvm import F32, F64, Module
+from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 _GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
@@ -42,7 +42,7 @@ def _load_for_good(code: bytes, exports: Iterable[str], imported: Mapping[str, i
 @cache
 def _core() -> Library:
     # Optimising would double the time to compile this code, and save a few nanoseconds a task.
-    module = Module(host().features, "optnone noinline")
+    module = Module(host().features, UNOPTIMIZED)
     pool.define(module)
     allocator.define(module)
     library = _load_for_good(host().object_code(module), _CORE_SYMBOLS)

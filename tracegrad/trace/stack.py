@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,6 +31,7 @@ class Trace(Builder):
 
     def __init__(self, eager: bool) -> None:
         super().__init__()
+        importlib.import_module("tracegrad.numpy")  # it fills the tracer's tables; not earlier, to keep start-up quick
         self.parent, self.eager, self.is_open = innermost.get(), eager, True
         self.sources: dict[Value, Any] = {}  # what each input stands for: an array, a number or an outer tracer
         self.captured_values: dict[Value, Value] = {}  # an outer trace's value, and the input that it became

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tracegrad.codegen_cpu.pool import Words
+from tracegrad.codegen_cpu.abi import Words
 from tracegrad.loops.llvm import PTR, VOID, Function, Reg
 
 T = TypeVar("T")

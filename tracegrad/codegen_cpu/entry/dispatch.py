@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from tracegrad.codegen_cpu import support
-from tracegrad.codegen_cpu.abi import Context
+from tracegrad.codegen_cpu.abi import Context, Words
 from tracegrad.codegen_cpu.entry import cpython, steps
 from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, immortal, incref
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
 from tracegrad.codegen_cpu.machine import Library, host, lock
-from tracegrad.codegen_cpu.pool import Words
 from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module
 
 _FASTCALL_WITH_KEYWORDS = 0x82
@@ -26,9 +24,6 @@ _EQUAL = 2
 ABSENT = NotImplemented
 # Arenas that no call is using. Only a thread that holds the GIL touches the list.
 spare_arenas: list[np.ndarray] = immortal([])
-
-# A child must not inherit a lock that a compiling thread holds, nor LLVM's state half changed.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Header(Words):

@@ -8,12 +8,12 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
+from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.entry import cpython
 from tracegrad.codegen_cpu.entry.cpython import immortal
 from tracegrad.codegen_cpu.entry.dispatch import load
 from tracegrad.codegen_cpu.entry.steps import ALIGNMENT
 from tracegrad.codegen_cpu.machine import host, lock
-from tracegrad.codegen_cpu.pool import Words
 from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg
 
 SMALLEST_POOLED = 32 << 10

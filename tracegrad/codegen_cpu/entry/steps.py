@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable
 from enum import IntEnum, IntFlag
 
-from tracegrad.codegen_cpu.abi import Context, Status
+from tracegrad.codegen_cpu.abi import Context, Status, Words
 from tracegrad.codegen_cpu.entry.cpython import (
     CONTIGUOUS_AND_ALIGNED,
     Array,
@@ -21,7 +21,6 @@ from tracegrad.codegen_cpu.entry.cpython import (
     element,
     incref,
 )
-from tracegrad.codegen_cpu.pool import Words
 from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
 
 ALIGNMENT = 64

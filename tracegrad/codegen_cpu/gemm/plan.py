@@ -6,9 +6,10 @@ Only the cuts along K change the order of summation. They follow from sizes and 
 from __future__ import annotations
 
 from tracegrad.codegen_cpu import pool
+from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
-from tracegrad.codegen_cpu.pool import Pool, Words
+from tracegrad.codegen_cpu.pool import Pool
 from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
 
 FMAS_PER_NANOSECOND = 4  # of whole vectors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracegrad.codegen_cpu.pool import Words
+from tracegrad.codegen_cpu.abi import Words
 
 WORDS_PER_BATCH_AXIS = 3
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry
-from tracegrad.codegen_cpu.pool import Words
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
 SHORT_TILE_ROWS = 4
@@ -169,4 +169,4 @@ class _Tile:
 
 def _opaque(pointer: Reg) -> Reg:
     """Hides that a pointer advances steadily. LLVM would give each offset from it a register and an addition a step."""
-    return pointer.fn.emit(PTR, f"freeze {pointer}")
+    return pointer.frozen()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 
-from tracegrad.codegen_cpu.pool import Words
+from tracegrad.codegen_cpu.abi import Words
 from tracegrad.loops.llvm import I32, I64, PTR, VOID, Module
 
 BYTES = 2 << 20  # one huge page, which spreads evenly over the sets of a physically indexed cache

@@ -12,8 +12,8 @@ from tracegrad.configuration import parse_mode
 from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
-from tracegrad.transforms.jit_arguments import Arguments, BoundMethod, StaticArguments
-from tracegrad.transforms.jit_cache import Cache, CacheInfo, Options
+from tracegrad.transforms.jit.arguments import Arguments, BoundMethod, StaticArguments
+from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.machine import Machine

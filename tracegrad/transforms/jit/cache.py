@@ -27,7 +27,7 @@ from tracegrad.trace import Form, Recording, Skeleton, active_trace, as_array, c
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.source import user_line
 from tracegrad.trace.stack import innermost
-from tracegrad.transforms.jit_arguments import Arguments, StaticArguments
+from tracegrad.transforms.jit.arguments import Arguments, StaticArguments
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, Table, TableWriter
@@ -170,7 +170,7 @@ class Cache:
         return None
 
     def _specialise(self, key: tuple[str, Key], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
-        from tracegrad.transforms.jit_watch import Walk  # on first use, to keep `import tracegrad` quick
+        from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
         roots, ticket = [self.function, *arguments.objects], object()
         before = Walk(roots)

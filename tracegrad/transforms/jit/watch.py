@@ -38,8 +38,8 @@ from tracegrad.runtime.watches import (
     Read,
     Watch,
 )
-from tracegrad.transforms.jit_bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
-from tracegrad.transforms.jit_objects import (
+from tracegrad.transforms.jit.bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
+from tracegrad.transforms.jit.objects import (
     CONTAINERS,
     attribute_names,
     classes,

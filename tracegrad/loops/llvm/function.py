@@ -1,0 +1,265 @@
+"""A function under construction: constants, calls, memory and control flow."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tracegrad.loops.llvm.values import BOOL, I32, I64, PTR, VOID, Operand, Reg, Ty
+
+if TYPE_CHECKING:
+    from tracegrad.loops.llvm.module import Module
+
+
+class Variable:
+    """A mutable local. It starts on the stack, and LLVM promotes it to a register."""
+
+    def __init__(self, fn: Function, ty: Ty) -> None:
+        self.fn, self.ty = fn, ty
+        self.address = fn.stack(ty, align=None)
+
+    def get(self) -> Reg:
+        return self.fn.emit(self.ty, f"load {self.ty.text}, {self.address}")
+
+    def set(self, value: Operand) -> None:
+        self.fn.line(f"store {self.fn.coerce(value, self.ty)}, {self.address}")
+
+
+class Loop:
+    """The ways out of a `Function.forever` block."""
+
+    def __init__(self, fn: Function, start: str, end: str) -> None:
+        self._fn, self._start, self._end = fn, start, end
+
+    def leave_if(self, condition: Reg) -> None:
+        self._fn.jump_if(condition, self._end)
+
+    def repeat_if(self, condition: Reg) -> None:
+        self._fn.jump_if(condition, self._start)
+
+
+def literal(element: Ty, value: float) -> str:
+    if element.kind == "float":
+        if element.bits == 32:
+            value = struct.unpack("f", struct.pack("f", value))[0]
+        return "0x" + struct.pack(">d", value).hex()
+    if element.kind == "ptr":
+        if value:
+            raise ValueError("object code holds no process address")
+        return "null"
+    if element.kind == "bool":
+        return "true" if value else "false"
+    half = 1 << (element.bits - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+class Function:
+    """One function under construction. Made by `Module.function`."""
+
+    def __init__(self, module: Module, result: Ty, parameters: Sequence[Ty]) -> None:
+        self.module, self.result = module, result
+        self.args = [Reg(self, parameter, f"%a{i}") for i, parameter in enumerate(parameters)]
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+        self.attributes = ""
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def emit(self, result: Ty, text: str) -> Reg:
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {text}")
+        return Reg(self, result, name)
+
+    def body(self) -> str:
+        last = "ret void" if self.result is VOID else "unreachable"
+        return "\n  ".join(["{", *self._entry, *self._lines, last]) + "\n}"
+
+    # Values
+
+    def const(self, target: Ty, value: float) -> Reg:
+        return Reg(self, target.scalar, literal(target, value)).splat(target.lanes)
+
+    def constants(self, element: Ty, values: Sequence[float]) -> Reg:
+        """A vector with one value a lane."""
+        if len(values) == 1:
+            return self.const(element.scalar, values[0])
+        items = ", ".join(f"{element.scalar.text} {literal(element, value)}" for value in values)
+        return Reg(self, element.vector(len(values)), f"<{items}>")
+
+    def symbol(self, name: str) -> Reg:
+        """The address of a function or of data that the module defines or declares."""
+        return Reg(self, PTR, f"@{name}")
+
+    def coerce(self, value: Operand, target: Ty) -> Reg:
+        if not isinstance(value, Reg):
+            return self.const(target, value)
+        if value.ty is target:
+            return value
+        if value.ty.scalar.text != target.scalar.text:
+            raise TypeError(f"expected {target}, got {value.ty}")
+        return Reg(self, target, value.splat(target.lanes).text)
+
+    def unify(self, *values: Operand, lanes: int = 1) -> list[Reg]:
+        """Gives all the first register's element type and the widest one's lanes."""
+        types = [value.ty for value in values if isinstance(value, Reg)]
+        target = types[0].vector(max(lanes, *(t.lanes for t in types)))
+        return [self.coerce(value, target) for value in values]
+
+    def select(self, condition: Reg, if_true: Operand, if_false: Operand) -> Reg:
+        a, b = self.unify(if_true, if_false, lanes=condition.ty.lanes)
+        return self.emit(a.ty, f"select {condition}, {a}, {b}")
+
+    def minimum(self, a: Operand, b: Operand) -> Reg:
+        """The smaller operand, or `b` when they are unordered."""
+        x, y = self.unify(a, b)
+        return self.select(x < y, x, y)
+
+    def maximum(self, a: Operand, b: Operand) -> Reg:
+        """The larger operand, or `b` when they are unordered."""
+        x, y = self.unify(a, b)
+        return self.select(x > y, x, y)
+
+    def intrinsic(self, name: str, *operands: Operand) -> Reg:
+        """`llvm.<name>`, whose operands and result share one type: sqrt, fabs, fma, floor, copysign, ctpop..."""
+        args = self.unify(*operands)
+        return self.call(f"llvm.{name}.{args[0].ty.suffix}", args[0].ty, *args)
+
+    def call(self, callee: str | Reg, result: Ty, *args: Reg) -> Reg:
+        """Calls through a pointer, or by name. A name that the module does not define is linked at load time."""
+        if isinstance(callee, str):
+            self.module.declare(callee, result, [arg.ty for arg in args])
+            callee = self.symbol(callee)
+        text = f"call {result.text} {callee.text}({', '.join(map(str, args))})"
+        if result is VOID:
+            self.line(text)
+            return Reg(self, VOID, "")
+        return self.emit(result, text)
+
+    # Memory. Accesses assume the alignment of one lane.
+
+    def stack(self, element: Ty, count: int = 1, align: int | None = 64) -> Reg:
+        self._count += 1
+        alignment = f", align {align}" if align else ""
+        self._entry.append(f"%v{self._count} = alloca {element.text}, i64 {count}{alignment}")
+        return Reg(self, PTR, f"%v{self._count}")
+
+    def variable(self, target: Ty, initial: Operand | None = None) -> Variable:
+        variable = Variable(self, target)
+        if initial is not None:
+            variable.set(initial)
+        return variable
+
+    def load(self, target: Ty, address: Reg, mask: Reg | None = None) -> Reg:
+        """Reads adjacent lanes, or gathers from a vector of addresses. Masked-off lanes touch nothing and are 0."""
+        if mask is None and address.ty.lanes == 1:
+            return self.emit(target, f"load {target.text}, {address}, align {target.bytes}")
+        if mask is not None and target.lanes == 1:
+            value = self.variable(target, 0)
+            with self.when(mask):
+                value.set(self.load(target, address))
+            return value.get()
+        kind = "load" if address.ty.lanes == 1 else "gather"
+        name = f"llvm.masked.{kind}.{target.suffix}.{address.ty.suffix}"
+        lanes = self.coerce(True if mask is None else mask, BOOL.vector(target.lanes))
+        return self.call(name, target, address, self.const(I32, target.bytes), lanes, self.const(target, 0))
+
+    def store(self, value: Reg, address: Reg, mask: Reg | None = None) -> None:
+        if mask is None and address.ty.lanes == 1:
+            self.line(f"store {value}, {address}, align {value.ty.bytes}")
+        elif mask is not None and value.ty.lanes == 1:
+            with self.when(mask):
+                self.store(value, address)
+        else:
+            kind = "store" if address.ty.lanes == 1 else "scatter"
+            name = f"llvm.masked.{kind}.{value.ty.suffix}.{address.ty.suffix}"
+            lanes = self.coerce(True if mask is None else mask, BOOL.vector(value.ty.lanes))
+            self.call(name, VOID, value, address, self.const(I32, value.ty.bytes), lanes)
+
+    def prefetch(self, address: Reg, write: bool = False, locality: int = 3) -> None:
+        self.call("llvm.prefetch.p0", VOID, address, *(self.const(I32, n) for n in (write, locality, 1)))
+
+    def fence(self) -> None:
+        self.line("fence seq_cst")
+
+    def atomic_load(self, target: Ty, address: Reg, order: str = "acquire") -> Reg:
+        return self.emit(target, f"load atomic {target.text}, {address} {order}, align {target.bytes}")
+
+    def atomic_store(self, value: Reg, address: Reg, order: str = "release") -> None:
+        self.line(f"store atomic {value}, {address} {order}, align {value.ty.bytes}")
+
+    def atomic_update(self, operation: str, address: Reg, value: Reg, order: str = "seq_cst") -> Reg:
+        """Applies add, sub, xchg, or, max... and returns the old value."""
+        return self.emit(value.ty, f"atomicrmw {operation} {address}, {value} {order}")
+
+    def compare_exchange(self, address: Reg, expected: Operand, new: Operand) -> Reg:
+        """Stores `new` if the address holds `expected`, and says whether it did."""
+        old, new = self.unify(expected, new)
+        pair = self.emit(VOID, f"cmpxchg {address}, {old}, {new} seq_cst seq_cst")
+        return self.emit(BOOL, f"extractvalue {{{old.ty.text}, i1}} {pair.text}, 1")
+
+    # Control flow
+
+    def _label(self) -> str:
+        self._count += 1
+        return f"b{self._count}"
+
+    def _branch(self, condition: Reg, if_true: str, if_false: str, unlikely: bool = False) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if unlikely else ""
+        self.line(f"br {condition}, label %{if_true}, label %{if_false}{weights}")
+
+    def _jump(self, target: str, then_open: str) -> None:
+        self._lines += (f"br label %{target}", f"{then_open}:")
+
+    def jump_if(self, condition: Reg, target: str) -> None:
+        onward = self._label()
+        self._branch(condition, target, onward)
+        self.line(f"{onward}:")
+
+    def ret(self, value: Operand | None = None) -> None:
+        self.line("ret void" if value is None else f"ret {self.coerce(value, self.result)}")
+        self.line(f"{self._label()}:")
+
+    @contextmanager
+    def when(self, condition: Reg, unlikely: bool = False) -> Iterator[None]:
+        inside, end = self._label(), self._label()
+        self._branch(condition, inside, end, unlikely)
+        self.line(f"{inside}:")
+        yield
+        self._jump(end, end)
+
+    def choose(self, condition: Reg, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
+        first, second, end = self._label(), self._label(), self._label()
+        self._branch(condition, first, second)
+        self.line(f"{first}:")
+        if_true()
+        self._jump(end, second)
+        if_false()
+        self._jump(end, end)
+
+    @contextmanager
+    def forever(self) -> Iterator[Loop]:
+        start, end = self._label(), self._label()
+        self._jump(start, start)
+        yield Loop(self, start, end)
+        self._jump(start, end)
+
+    @contextmanager
+    def loop(self, start: Reg | int, stop: Reg | int, step: Reg | int = 1, runs: bool = False) -> Iterator[Reg]:
+        """`for i in range(start, stop, step)`, with a positive step. `runs` promises at least one iteration."""
+        first, last = self.coerce(start, I64), self.coerce(stop, I64)
+        before, inside, latch, end = self._label(), self._label(), self._label(), self._label()
+        if not (runs or (isinstance(start, int) and isinstance(stop, int) and start < stop)):
+            self.jump_if(first >= last, end)
+        self._jump(before, before)
+        self._jump(inside, inside)
+        index = self.emit(I64, f"phi i64 [{first.text}, %{before}], [%{latch}.next, %{latch}]")
+        yield index
+        self._jump(latch, latch)
+        self.line(f"%{latch}.next = add nsw {index}, {self.coerce(step, I64).text}")
+        self._branch(Reg(self, I64, f"%{latch}.next") < last, inside, end)
+        self.line(f"{end}:")

@@ -1,0 +1,78 @@
+"""A unit of compilation: its functions, data and imports."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tracegrad.loops.llvm.function import Function, literal
+from tracegrad.loops.llvm.values import Ty
+
+# The attributes of code that is quicker to compile than to run.
+UNOPTIMIZED = "optnone noinline"
+_SYMBOL = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+
+
+class Module:
+    """A unit of compilation. `str()` gives its text. `features` names what the target's instruction set has."""
+
+    def __init__(self, features: frozenset[str] = frozenset(), attributes: str = "") -> None:
+        self.features = features
+        self._attributes = f"nounwind {attributes}"
+        self._definitions: dict[str, str] = {}
+        self._declarations: dict[str, str] = {}
+        self._names_by_text: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        declarations = (text for name, text in self._declarations.items() if name not in self._definitions)
+        return "\n\n".join([*self._definitions.values(), "\n".join(declarations)]) + "\n"
+
+    def defines(self, name: str) -> bool:
+        return name in self._definitions
+
+    @property
+    def imports(self) -> list[str]:
+        """The symbols that must be supplied when the module is loaded."""
+        return [name for name in self._declarations if name not in self._definitions and not name.startswith("llvm.")]
+
+    def declare(self, name: str, result: Ty, parameters: Sequence[Ty]) -> None:
+        if name not in self._declarations:
+            self._declarations[_checked(name)] = f"declare {result.text} @{name}({', '.join(map(str, parameters))})"
+
+    def declare_data(self, name: str) -> None:
+        self._declarations[_checked(name)] = f"@{name} = external global i8"
+
+    def zeroed_data(self, name: str, size: int) -> None:
+        self._definitions[_checked(name)] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
+
+    def table(self, name: str, element: Ty, values: Sequence[float]) -> None:
+        items = ", ".join(f"{element.text} {literal(element, value)}" for value in values)
+        array = f"[{len(values)} x {element.text}] [{items}]"
+        self._definitions[_checked(name)] = f"@{name} = private constant {array}, align 64"
+
+    @contextmanager
+    def function(self, name: str, result: Ty, parameters: Sequence[Ty], export: bool = False) -> Iterator[Function]:
+        self._definitions[_checked(name)] = ""  # claimed now, so that the body may call itself
+        fn = Function(self, result, parameters)
+        yield fn
+        self._define(name, fn, fn.body(), export)
+
+    def add_unique(self, prefix: str, fn: Function) -> str:
+        """Adds a finished function, unless an identical one is there already, and returns the name to call."""
+        body = fn.body()
+        if body not in self._names_by_text:
+            name = self._names_by_text[body] = _checked(f"{prefix}{len(self._names_by_text)}")
+            self._define(name, fn, body, export=False)
+        return self._names_by_text[body]
+
+    def _define(self, name: str, fn: Function, body: str, export: bool) -> None:
+        linkage = "" if export else "internal "
+        signature = f"{fn.result.text} @{name}({', '.join(map(str, fn.args))})"
+        self._definitions[name] = f"define {linkage}{signature} {self._attributes} {fn.attributes} {body}"
+
+
+def _checked(name: str) -> str:
+    if not _SYMBOL.fullmatch(name):
+        raise ValueError(f"{name!r} is not a plain symbol name")
+    return name
