@@ -23,7 +23,7 @@ def normal(*shape, dtype=np.float64, seed=0):
 
 def traced(f, *arrays):
     """The graph of a NumPy function that captures no live array."""
-    graph, captures, _, _ = record(f, arrays, eager=False)
+    graph, captures, *_ = record(f, arrays, eager=False)
     assert not captures
     verify(graph)
     return graph

@@ -9,23 +9,43 @@ from tracegrad.configuration import config
 from tracegrad.errors import DisconnectedInputError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tracegrad import nn
+    from tracegrad import nn, optim, random
+    from tracegrad.transforms.branches import cond, switch
+    from tracegrad.transforms.checkpoint import checkpoint
+    from tracegrad.transforms.custom import custom_jvp, custom_vjp
     from tracegrad.transforms.differentiate import grad, jvp, value_and_grad, vjp
+    from tracegrad.transforms.folds import foldl, foldr, map, taps
+    from tracegrad.transforms.implicit import custom_linear_solve, custom_root
+    from tracegrad.transforms.jacobian import hessian, hvp, jacfwd, jacobian, jacrev
     from tracegrad.transforms.jit import jit
+    from tracegrad.transforms.lists import List
+    from tracegrad.transforms.loops import fori_loop, scan, while_loop
     from tracegrad.transforms.markers import grad_clip, stop_gradient
-    from tracegrad.transforms.symbolic import Lop, Rop, gradients
+    from tracegrad.transforms.shared import givens, shared, shared_variables, update
+    from tracegrad.transforms.symbolic import Lop, Rop, gradients, subgraph_grad
     from tracegrad.transforms.verify import verify_grad
+    from tracegrad.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
 # These load on first use.
-_SUBMODULES = ("nn",)
+_SUBMODULES = ("nn", "optim", "random")
 _TRANSFORMS = {
+    "branches": ("cond", "switch"),
+    "checkpoint": ("checkpoint",),
+    "custom": ("custom_jvp", "custom_vjp"),
     "differentiate": ("grad", "jvp", "value_and_grad", "vjp"),
+    "folds": ("foldl", "foldr", "map", "taps"),
+    "implicit": ("custom_linear_solve", "custom_root"),
+    "jacobian": ("hessian", "hvp", "jacfwd", "jacobian", "jacrev"),
     "jit": ("jit",),
+    "lists": ("List",),
+    "loops": ("fori_loop", "scan", "while_loop"),
     "markers": ("grad_clip", "stop_gradient"),
-    "symbolic": ("Lop", "Rop", "gradients"),
+    "shared": ("givens", "shared", "shared_variables", "update"),
+    "symbolic": ("Lop", "Rop", "gradients", "subgraph_grad"),
     "verify": ("verify_grad",),
+    "vmap": ("vmap",),
 }
 _HOME = {name: module for module, names in _TRANSFORMS.items() for name in names}
 

@@ -152,6 +152,18 @@ def leaves(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 
 
+def paths(structure: Structure) -> list[str]:
+    """How Python would reach each leaf, such as `[0]['w']` or `.bias`."""
+    if structure.kind is None:
+        return [""]
+    steps = [f"[{position}]" for position in range(len(structure.children))]
+    if structure.kind in _MAPPINGS:
+        steps = [f"[{key!r}]" for key in leaf_order(structure.data[0])]
+    elif (rules := _rules(structure.kind)) in (_NAMED_TUPLE, _DATACLASS):
+        steps = [f".{name}" for name in (structure.data[0] if rules is _DATACLASS else structure.kind._fields)]  # type: ignore[attr-defined]
+    return [step + path for step, child in zip(steps, structure.children, strict=True) for path in paths(child)]
+
+
 def flatten_like(structure: Structure, tree: Any) -> list[Any]:
     """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
     if structure.kind is None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tracegrad.ir.dtypes import DType
+from tracegrad.ir.dtypes import INT64, DType
 
 # A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
 Dim: TypeAlias = "int | Value"
@@ -97,6 +97,10 @@ class Constant(Value):
         return self.data if self.data.shape == self.shape else np.broadcast_to(self.data, self.shape)  # type: ignore[arg-type]
 
 
+# In the types that an operation gives, the run-time size that is the node's own first result.
+FIRST_RESULT = Value(Type(INT64))
+
+
 class Op:
     """What the IR needs to know of an operation. `tracegrad.ops` defines them."""
 
@@ -125,6 +129,11 @@ class Node:
         self.op, self.inputs, self.params, self.origin = op, tuple(inputs), params, origin
         self.sizes: tuple[Value, ...] = tuple(_held(params, Value)) if params else ()
         self.outputs = tuple([Value(type, self) for type in op.result_types(inputs, params)])
+        for value in self.outputs[1:]:
+            value.type = self.resolved(value.type)
+
+    def resolved(self, type: Type) -> Type:
+        return Type(type.dtype, tuple(self.outputs[0] if dim is FIRST_RESULT else dim for dim in type.shape))
 
     @property
     def uses(self) -> tuple[Value, ...]:

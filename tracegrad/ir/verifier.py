@@ -26,7 +26,7 @@ def verify(graph: Graph) -> None:
                 raise VerificationError(f"{where} has a dimension that is neither a count nor an int64 scalar")
         defined.add(value)
 
-    for value in graph.inputs:
+    for value in sorted(graph.inputs, key=lambda value: bool(value.shape)):  # any input can be another's size
         define(value, None, "the input list")
     for node in graph.nodes:
         where = f"{node.op.name} at {node.origin}"
@@ -34,7 +34,9 @@ def verify(graph: Graph) -> None:
             use(value, where)
         for nested in node.graphs:
             verify(nested)
-        if list(node.op.result_types(node.inputs, node.params)) != [value.type for value in node.outputs]:
+        if list(map(node.resolved, node.op.result_types(node.inputs, node.params))) != [
+            value.type for value in node.outputs
+        ]:
             raise VerificationError(f"{where} has results of the wrong type")
         for value in node.outputs:
             define(value, node, where)

@@ -1,9 +1,9 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
+from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes
-from tracegrad.ops.control import Control, Linearized, cond
-from tracegrad.ops.effects import ManyResults, check, host_call
+from tracegrad.ops.effects import External, ManyResults, check, host_call
 from tracegrad.ops.elementwise import (
     Elementwise,
     absolute,
@@ -47,13 +47,17 @@ from tracegrad.ops.index_maps import (
     iota,
     join,
     pad,
+    pad_axis,
     reshape,
     slice,
     slice_axis,
+    span,
     transpose,
 )
 from tracegrad.ops.indexing import gather, scatter_add
+from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
+from tracegrad.ops.nested import Control, Linearized
 from tracegrad.ops.primitive import PRIMITIVES, Linear, Primitive
 from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.reduction import (
@@ -98,3 +102,4 @@ from tracegrad.ops.transcendental import (
     tan,
     tanh,
 )
+from tracegrad.ops.updates import scatter_onto

@@ -184,8 +184,7 @@ class Builder:
         return [copy.expr(value) for value in graph.outputs]
 
     def inputs_like(self, values: Iterable[Value]) -> list[Expr]:
-        copy = Copy(self)
-        return [copy.input(value) for value in values]
+        return Copy(self).inputs(list(values))
 
     def finish(self, outputs: Iterable[Expr]) -> Graph:
         return Graph(self.inputs, self.nodes, [output.value for output in outputs]).pruned()
@@ -209,9 +208,15 @@ class Copy(dict[Value, Value]):
     def type(self, value: Value) -> Type:
         return Type(value.dtype, replace_sizes(value.shape, self))
 
-    def input(self, value: Value) -> Expr:
-        self[value] = self.builder.input(self.type(value)).value
-        return self.expr(value)
+    def inputs(self, values: Sequence[Value]) -> list[Expr]:
+        """New inputs like `values`, among which a run-time size may come after the arrays that it measures."""
+        sizes = {size: Value(size.type) for value in values for size in value.type.sizes if size not in self}
+        self.update(sizes)
+        new = [sizes.pop(value) if value in sizes else Value(self.type(value)) for value in values]
+        self.builder.inputs += new
+        for value, copy in zip(values, new, strict=True):
+            self.setdefault(value, copy)
+        return [Expr(self.builder, value) for value in new]
 
     def node(self, node: Node) -> None:
         self.builder.origin = node.origin

@@ -46,6 +46,10 @@ class ManyResults(Primitive):
         return self.evaluate(*arrays, **params)
 
 
+class External(ManyResults):
+    """Compiles to a call of the runtime's `i32 tg_<name>(ptr context, ptr arguments)`, with a host call's arguments."""
+
+
 def _evaluate_host_call(*arrays: np.ndarray, function: Callable[..., Any], results: Sequence[Type]) -> list[np.ndarray]:
     returned = [np.asarray(result) for result in function(*(array.copy() for array in arrays)) or ()]
     types = [Type(array.dtype, array.shape) for array in returned]

@@ -14,6 +14,7 @@ import numpy as np
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.elementwise import maximum
 from tracegrad.ops.primitive import Linear, Primitive, linear_jvp, require
 
 Ints = tuple[int, ...]
@@ -29,6 +30,11 @@ def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
 
 def element_count(builder: Builder, dims: Sequence[Dim]) -> Dim:
     return builder.dim(lambda *sizes: reduce(operator.mul, sizes) if sizes else 1, *dims)
+
+
+def span(builder: Builder, start: Dim, stop: Dim) -> Dim:
+    """The length of `range(start, stop)`."""
+    return builder.dim(lambda a, b: max(b - a, 0) if isinstance(a, int) else maximum(b - a, 0), start, stop)
 
 
 def require_axes(axes: Ints, rank: int) -> None:
@@ -145,6 +151,11 @@ pad: Primitive = Primitive(
 def slice_axis(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
     starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
     return slice(x, starts=starts, steps=steps, shape=replaced(x.shape, axis, count))
+
+
+def pad_axis(x: Expr, axis: int, start: Dim, length: Dim) -> Expr:
+    starts = replaced((0,) * x.ndim, axis, start)
+    return pad(x, starts=starts, steps=(1,) * x.ndim, shape=replaced(x.shape, axis, length))
 
 
 def _infer_concatenate(*parts: Value, axis: int, shape: Any) -> Type:

@@ -14,7 +14,7 @@ def linearize(graph: Graph, active: Sequence[bool]) -> Linearized:
     """Differentiates by the inputs that are marked `active`."""
     builder = Builder()
     copy = Copy(builder)
-    inputs = [copy.input(value).value for value in graph.inputs]
+    inputs = [x.value for x in copy.inputs(graph.inputs)]
     tangents = {value: builder.input(copy.type(value)) for value, on in zip(graph.inputs, active, strict=True) if on}
     seeds = builder.inputs[len(inputs) :]
     needed = _feeding_derivatives(graph)

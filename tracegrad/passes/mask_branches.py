@@ -122,8 +122,7 @@ class _Guarded:
         self._built_guards: dict[tuple[Value, Lanes], Value] = {}
 
     def finish(self, differentiated: Sequence[bool]) -> Graph:
-        for value in self._graph.inputs:
-            self._plain.input(value)
+        self._plain.inputs(self._graph.inputs)
         due: dict[Value, int] = {}  # the position after which a value's guarded copy is built
         waiting: dict[int, list[Node]] = defaultdict(list)
         for position, node in enumerate(self._graph.nodes):

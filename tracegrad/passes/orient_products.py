@@ -23,8 +23,7 @@ def orient_products(graph: Graph) -> Graph:
         return graph
     builder = Builder()
     copy = Copy(builder)
-    for value in graph.inputs:
-        copy.input(value)
+    copy.inputs(graph.inputs)
     for node in graph.nodes:
         if node in flipped:
             builder.origin = node.origin

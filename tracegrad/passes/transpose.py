@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, Node, Value
-from tracegrad.ops import Builder, Control, Copy, Expr, Linear, Primitive
+from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive
 
 
 def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
@@ -15,9 +15,7 @@ def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
     copy = Copy(builder)
     unknowns = [value for value, is_linear in zip(graph.inputs, linear, strict=True) if is_linear]
     dependent = set(unknowns)
-    for value in graph.inputs:
-        if value not in dependent:
-            copy.input(value)
+    copy.inputs([value for value in graph.inputs if value not in dependent])
     linear_nodes = []
     for node in graph.nodes:
         if dependent.isdisjoint(node.inputs):
@@ -42,16 +40,18 @@ def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
         if any(value in cotangents for value in node.outputs):
             builder.origin = node.origin
             operands = [Linear(*copy.type(x)) if x in dependent else copy.expr(x) for x in node.inputs]
-            derived = _apply_rule(node, copy, [total(value) for value in node.outputs], operands)
+            derived = _apply_rule(node, copy, [cotangents.pop(value, None) for value in node.outputs], operands)
             for value, cotangent in zip(node.inputs, derived, strict=True):
                 accumulate(value, cotangent)
     return builder.finish([total(value) for value in unknowns])
 
 
-def _apply_rule(node: Node, copy: Copy, cotangents: list[Expr], operands: list[Expr | Linear]) -> list[Expr | None]:
+def _apply_rule(
+    node: Node, copy: Copy, cotangents: list[Expr | None], operands: list[Expr | Linear]
+) -> list[Expr | None]:
     op, params = node.op, node.params_with(copy)
     if not isinstance(op, Primitive) or op.transpose is None:
         raise VerificationError(f"{op.name} at {node.origin} was applied to a tangent, but is not linear")
     if isinstance(op, Control):
         return op.transpose(transpose, cotangents, *operands, **params)
-    return op.transpose(cotangents[0], *operands, **params)
+    return op.transpose(cotangents if isinstance(op, ManyResults) else cotangents[0], *operands, **params)

@@ -13,9 +13,10 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Value, interpret
 from tracegrad.ops import Builder, Copy
 from tracegrad.passes.stabilize import stabilize
+from tracegrad.trace.cells import Cell
 from tracegrad.trace.source import user_errors
-from tracegrad.trace.stack import Trace, active_trace, opened, wrap
-from tracegrad.trace.tracer import Form, Tracer, as_array, describe, is_dynamic
+from tracegrad.trace.stack import Trace, active_trace, assign, opened, wrap
+from tracegrad.trace.tracer import Form, Tracer, as_array, describe, is_dynamic, is_value
 
 P = ParamSpec("P")
 HOLE: Any = type("Hole", (), {"__repr__": lambda self: "HOLE"})()
@@ -43,39 +44,59 @@ def split(values: Any, is_hole: Callable[[Any], bool] = is_dynamic) -> tuple[lis
 
 
 class Recording(NamedTuple):
-    """A traced function. The graph's inputs are the arguments, then the `captures`: outer tracers and live arrays."""
+    """A traced function.
+
+    The graph's inputs are the arguments, then the `captures`: outer tracers, live arrays and cells. Its outputs, each of
+    which has a form, fill the holes of `results`, and then are the new contents of the cells in `writes`.
+    """
 
     graph: Graph
     captures: list[Any]
     results: Skeleton
     forms: list[Form]
+    writes: list[Cell]
+
+    @property
+    def result_count(self) -> int:
+        return len(self.forms) - len(self.writes)
+
+    def deliver(self, outputs: Sequence[Any]) -> Any:
+        """Writes the cells, and gives what the function returned."""
+        for cell, value in zip(self.writes, outputs[self.result_count :], strict=True):
+            assign(cell, value)
+        return self.results.fill(outputs)
 
 
 def record(function: Callable[..., Any], arguments: Sequence[Any], eager: bool) -> Recording:
-    """Traces `function(*arguments)`, each of which is a tracer, an array or a number."""
+    """Traces `function(*arguments)`, each of which is a tracer, an array, a number, a cell or `Varying`."""
     with opened(Trace(eager)) as trace:
-        outputs, results, forms = _run(trace, function, arguments)
-    constants, captures = {}, dict(list(trace.sources.items())[len(arguments) :])
+        parameters, outputs, results, forms = _run(trace, function, arguments)
+    captures = {value: source for value, source in trace.sources.items() if value not in parameters}
+    constants = {}
     for captured in trace.captured_arrays:
         if captured.is_constant():
             constants[captured.value] = Constant.of(captures.pop(captured.value))
         else:
             captures[captured.value] = captured.live()
-    graph = Graph(trace.inputs, trace.nodes, outputs).pruned()
-    return Recording(_bind(graph, constants) if constants else graph, list(captures.values()), results, forms)
+    graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *trace.writes.values()]).pruned()
+    forms += [Form.ARRAY] * len(trace.writes)
+    return Recording(_bind(graph, constants), list(captures.values()), results, forms, list(trace.writes))
 
 
-def _run(trace: Trace, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[list[Value], Any, list[Form]]:
+def _run(
+    trace: Trace, function: Callable[..., Any], arguments: Sequence[Any]
+) -> tuple[dict[Value, None], list[Value], Skeleton, list[Form]]:
     # In a frame of its own, so that the function's temporaries are gone when references to them are counted.
-    returned = function(*map(trace.argument, arguments))
-    leaves, results = split(returned, lambda leaf: is_dynamic(leaf) and type(leaf) not in (int, float))
+    tracers = [trace.argument(argument) for argument in arguments]
+    parameters = dict.fromkeys(tracer.value for tracer in tracers)
+    leaves, results = split(function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float))
     for leaf in results.leaves:
         if any(isinstance(part, Tracer) for part in tree.leaves(_contents(leaf))):
             raise UnsupportedError(
                 f"a {type(leaf).__name__} that holds traced values cannot be returned; "
                 "make it a dataclass, or use tg.tree.register"
             )
-    return [trace.lift(leaf).value for leaf in leaves], results, [describe(leaf)[1] for leaf in leaves]
+    return parameters, [trace.lift(leaf).value for leaf in leaves], results, [describe(leaf)[1] for leaf in leaves]
 
 
 def _contents(leaf: Any) -> list[Any]:
@@ -84,10 +105,14 @@ def _contents(leaf: Any) -> list[Any]:
 
 
 def _bind(graph: Graph, constants: dict[Value, Constant]) -> Graph:
+    if not constants:
+        return graph
     builder = Builder()
     copy = Copy(builder, constants.items())
-    operands = [copy.expr(value) if value in constants else copy.input(value) for value in graph.inputs]
-    return builder.finish(builder.inline(graph, operands))
+    copy.inputs(graph.inputs)
+    for node in graph.nodes:
+        copy.node(node)
+    return builder.finish(map(copy.expr, graph.outputs))
 
 
 def call(graph: Graph, operands: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
@@ -116,7 +141,7 @@ def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
                 traced_args, traced_kwargs = skeleton.fill(tracers)
                 return function(*traced_args, **traced_kwargs)
 
-            graph, captures, results, forms = record(on_tracers, arrays, eager=True)
-            return results.fill(call(stabilize(graph), [*arrays, *captures], forms))
+            recording = record(on_tracers, arrays, eager=True)
+            return recording.deliver(call(stabilize(recording.graph), [*arrays, *recording.captures], recording.forms))
 
     return anywhere

@@ -14,12 +14,13 @@ from tracegrad import ops
 from tracegrad.errors import TracerError
 from tracegrad.ir import Constant, Op, Origin, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ir.graph import Params
+from tracegrad.ir.graph import Params, replace_sizes
 from tracegrad.ops import Builder, Expr
 from tracegrad.trace.captured import CapturedArray
+from tracegrad.trace.cells import Cell
 from tracegrad.trace.known import KnownValues
 from tracegrad.trace.source import user_line
-from tracegrad.trace.tracer import Form, Tracer, as_array, describe
+from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe
 
 innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _stabilize = ContextVar("stabilize", default=True)
@@ -33,9 +34,11 @@ class Trace(Builder):
         super().__init__()
         importlib.import_module("tracegrad.numpy")  # it fills the tracer's tables; not earlier, to keep start-up quick
         self.parent, self.eager, self.is_open = innermost.get(), eager, True
-        self.sources: dict[Value, Any] = {}  # what each input stands for: an array, a number or an outer tracer
+        self.sources: dict[Value, Any] = {}  # what each input stands for: an array, number, cell or outer tracer
         self.captured_values: dict[Value, Value] = {}  # an outer trace's value, and the input that it became
         self.captured_arrays: list[CapturedArray] = []
+        self.state: dict[Cell, Value] = {}  # what each cell that was used holds now
+        self.writes: dict[Cell, Value] = {}
         self._latest_capture: dict[int, CapturedArray] = {}
         self._wrapped: set[Value] = set()
         self._known = KnownValues(self._known_input)
@@ -55,10 +58,25 @@ class Trace(Builder):
         return value
 
     def argument(self, leaf: Any) -> Tracer:
-        type, form = describe(leaf)
-        tracer = self.wrap(self.stand_in(leaf, type), form)
+        type, form = leaf if isinstance(leaf, Varying) else describe(leaf)
+        owner = leaf.owner if isinstance(leaf, Tracer) else self.parent
+        tracer = self.wrap(self.stand_in(leaf, self._own_type(owner, type)), form)
         tracer.base = "the caller's array"
         return tracer
+
+    def read(self, cell: Cell) -> Expr:
+        if cell not in self.state:
+            self.state[cell] = self.stand_in(cell, describe(cell)[0])
+        return Expr(self, self.state[cell])
+
+    def write(self, cell: Cell, new: Expr) -> None:
+        old = self.read(cell)
+        if new.value.type != old.value.type:
+            raise TypeError(
+                f"inside a traced function, state of dtype {old.dtype} and shape {old.shape} cannot change to "
+                f"dtype {new.dtype} and shape {new.shape}"
+            )
+        self.state[cell] = self.writes[cell] = new.value
 
     def wrap(self, value: Value, form: Form) -> Tracer:
         if is_differentiable(value.dtype) and (value in self._wrapped or isinstance(value, Constant)):
@@ -68,7 +86,9 @@ class Trace(Builder):
 
     def lift(self, leaf: Any) -> Expr:
         if isinstance(leaf, Tracer):
-            return Expr(self, leaf.value if leaf.owner is self else self._capture_tracer(leaf))
+            return Expr(self, self._capture(leaf.owner, leaf.value))
+        if isinstance(leaf, Cell):
+            return self.read(leaf)
         array = as_array(leaf)
         if not isinstance(leaf, np.ndarray):
             return self.constant(array.copy())
@@ -78,13 +98,22 @@ class Trace(Builder):
             self.captured_arrays.append(latest)
         return Expr(self, latest.value).transpose(latest.order)
 
-    def _capture_tracer(self, tracer: Tracer) -> Value:
-        tracer.owner.require_open()
-        if tracer.value not in self.captured_values:
+    def _capture(self, owner: Trace, value: Value) -> Value:
+        if owner is self or isinstance(value, Constant):
+            return value
+        owner.require_open()
+        source = owner.sources.get(value)
+        if isinstance(source, Tracer) and owner.captured_values.get(source.value) is value:
+            return self._capture(source.owner, source.value)  # so that one size is never captured as two
+        if value not in self.captured_values:
             # A new tracer, since an in-place operator may yet rebind the user's.
-            frozen = Tracer(tracer.owner, tracer.value, tracer.form)
-            self.captured_values[tracer.value] = self.stand_in(frozen, tracer.value.type)
-        return self.captured_values[tracer.value]
+            frozen = Tracer(owner, value, Form.ARRAY)
+            self.captured_values[value] = self.stand_in(frozen, self._own_type(owner, value.type))
+        return self.captured_values[value]
+
+    def _own_type(self, owner: Trace | None, type: Type) -> Type:
+        sizes = {size: self._capture(owner, size) for size in type.sizes} if owner else {}
+        return Type(type.dtype, replace_sizes(type.shape, sizes)) if sizes else type
 
     def lineage(self) -> list[Trace]:
         """The outermost trace first, and this one last."""
@@ -116,10 +145,17 @@ class Trace(Builder):
         source = self.sources[value]
         if isinstance(source, Tracer):
             return source.owner.known(source.value)
+        if isinstance(source, Varying):
+            raise TracerError(
+                "Python needs the value of a traced array here, and in a loop's body or under vmap it has many; "
+                "use tg.cond, tg.while_loop or np.where"
+            )
+        if isinstance(source, Cell) and self.parent:
+            return self.parent.known(self.parent.read(source).value)
         if not all(trace.eager for trace in self.lineage()):
             raise TracerError(
-                "Python needs the value of a traced array here, and under jit it has none; choose with np.where, "
-                "or name the argument in static_argnums"
+                "Python needs the value of a traced array here, and under jit it has none; choose with np.where or "
+                "tg.cond, or name the argument in static_argnums"
             )
         return as_array(source)
 
@@ -159,3 +195,12 @@ def lift(leaf: Any) -> Expr:
 def wrap(expr: Expr, form: Form | None = None) -> Tracer:
     """The tracer for a value of the innermost trace. Without a `form`, one of no axes is a NumPy scalar."""
     return current_trace().wrap(expr.value, Form.ARRAY if expr.ndim else form or Form.SCALAR)
+
+
+def assign(cell: Cell, value: Any) -> None:
+    """Writes a cell: in the innermost trace, or for real. It takes an array as its own."""
+    trace = innermost.get()
+    if trace is None:
+        cell.array = as_array(value)
+    else:
+        trace.write(cell, trace.lift(value))

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import FLOAT64, INT64, DType, canonical, is_float, is_integer, short_name
+from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
     from tracegrad.trace.stack import Trace
@@ -30,6 +31,13 @@ class Form(Enum):
     ARRAY = "ndarray"
     SCALAR = "NumPy scalar"
     WEAK = "Python number"  # takes the other operand's dtype in promotion
+
+
+class Varying(NamedTuple):
+    """Stands for an argument that has no one value, such as a loop's carry. Its sizes belong to the enclosing trace."""
+
+    type: Type
+    form: Form
 
 
 def _name(function: Any) -> str:
@@ -183,8 +191,15 @@ def is_dynamic(leaf: Any) -> bool:
     return isinstance(leaf, Tracer) or type(leaf) in (int, float, complex)
 
 
+def is_value(leaf: Any) -> bool:
+    """Whether `lift` takes a leaf: a run-time value, or a cell, which stands for its contents."""
+    return is_dynamic(leaf) or isinstance(leaf, Cell)
+
+
 def as_array(leaf: Any) -> np.ndarray:
     """A number or an array as a plain ndarray of one of the IR's dtypes. Copies only to fix the byte order."""
+    if isinstance(leaf, Cell):
+        return leaf.array
     if type(leaf) is int:
         if not -(2**63) <= leaf < 2**63:
             raise OverflowError(f"Python integer {leaf} does not fit in int64")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ops import Builder, Expr
+from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.stabilize import stabilize
@@ -30,22 +30,23 @@ def conform(direction: Any, like: Type, role: str) -> Any:
     if not isinstance(direction, Tracer | np.ndarray):
         direction = np.asarray(direction)
     dtype, shape = describe(direction)[0]
-    if shape != like.shape:
+    fixed = [(m, n) for m, n in zip(shape, like.shape, strict=False) if isinstance(m, int) and isinstance(n, int)]
+    if len(shape) != len(like.shape) or any(m != n for m, n in fixed):
         raise ValueError(f"a {role} has shape {shape}, but the value that it belongs to has shape {like.shape}")
     return direction if dtype == like.dtype else direction.astype(like.dtype)
 
 
 class Derivative:
-    """The derivative of `graph` at `operands`, by its first `count` inputs. With `aux`, of its first result alone."""
+    """The derivative of `graph` at `operands`, by its first `count` inputs. Only the first `wanted` results matter."""
 
     def __init__(
-        self, graph: Graph, operands: Sequence[Any], count: int, forms: Sequence[Form | None], aux: bool = False
+        self, graph: Graph, operands: Sequence[Any], count: int, forms: Sequence[Form | None], wanted: int
     ) -> None:
         self.operands, self.forms = operands, list(forms)
         self.variables = [value.type for value in graph.inputs[:count]]
         self.results = [value.type for value in graph.outputs]
         active = [position < count for position in range(len(graph.inputs))]
-        differentiated = [position == 0 or not aux for position in range(len(graph.outputs))]
+        differentiated = [position < wanted for position in range(len(graph.outputs))]
         self._primal, self._linear, self._residuals = linearize(mask_branches(stabilize(graph), differentiated), active)
         tangents = iter(self._linear.outputs)
         self._tangents = [next(tangents) if is_differentiable(result.dtype) else None for result in self.results]
@@ -92,7 +93,8 @@ class Derivative:
         """Runs the primal and a linear graph as one, so that unused residuals are never computed."""
         builder, count = Builder(), len(self.results)
         values = builder.inline(self._primal, builder.inputs_like(self._primal.inputs))
-        seeds = builder.inputs_like(linear.inputs[self._residuals :])
+        sizes = Copy(builder, zip(linear.inputs, [residual.value for residual in values[count:]], strict=False))
+        seeds = sizes.inputs(linear.inputs[self._residuals :])
         derived = complete(builder, builder.inline(linear, [*values[count:], *seeds]))
         graph = builder.finish([*values[:count], *derived])
         outputs = call(graph, [*self.operands, *directions], [*self.forms, *[None] * len(derived)])

@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.trace import Skeleton, describe, is_dynamic, record, split, user_errors
+from tracegrad.trace import Recording, Skeleton, describe, is_dynamic, record, split, user_errors
 from tracegrad.trace.recording import HOLE
 from tracegrad.transforms.derivative import Derivative, require_differentiable
 
 
 def _linearize(
     function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
-) -> tuple[Derivative, Skeleton, Skeleton]:
-    """The derivative of `function(*primals)`, and the skeletons of its arguments and of its results."""
+) -> tuple[Derivative, Skeleton, Recording]:
+    """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
     leaves, arguments = split(tuple(primals))
     for leaf in arguments.leaves:
         if type(leaf) is bool or (leaf is not HOLE and not leaves):
             raise TypeError(f"cannot differentiate with respect to a {type(leaf).__name__}; pass arrays or floats")
     require_differentiable(leaves)
-    graph, captures, results, forms = record(lambda *tracers: function(*arguments.fill(tracers)), leaves, eager=True)
-    return Derivative(graph, [*leaves, *captures], len(leaves), forms, aux), arguments, results
+    recording = record(lambda *tracers: function(*arguments.fill(tracers)), leaves, eager=True)
+    operands, wanted = [*leaves, *recording.captures], 1 if aux else recording.result_count
+    return Derivative(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording
 
 
 def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,13 +69,13 @@ def value_and_grad(
 
         with user_errors():
             positions = _positions(numbers, len(args))
-            derivative, arguments, results = _linearize(
+            derivative, arguments, recording = _linearize(
                 cost_and_aux, [args[position] for position in positions], has_aux
             )
             seed = np.float64(1) if is_differentiable(derivative.results[0].dtype) else None
             values, gradients = derivative.pull_back([seed, *[None] * (len(derivative.results) - 1)])
         gradient = arguments.fill(gradients)
-        return results.fill(values), gradient if several else gradient[0]
+        return recording.deliver(values), gradient if several else gradient[0]
 
     return with_gradient
 
@@ -108,19 +109,19 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     with user_errors():
         if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
             raise TypeError("primals and tangents must be tuples, with one entry an argument")
-        derivative, arguments, results = _linearize(_numbers_as_arrays(f), primals)
+        derivative, arguments, recording = _linearize(_numbers_as_arrays(f), primals)
         values, derived = derivative.push_forward(arguments.pick(tuple(tangents)))
-    return results.fill(values), results.fill(derived)
+    return recording.deliver(values), recording.results.fill(derived)
 
 
 def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """`f(*primals)`, and a function from a cotangent of that result to a cotangent for each argument."""
     with user_errors():
-        derivative, arguments, results = _linearize(_numbers_as_arrays(f), primals)
+        derivative, arguments, recording = _linearize(_numbers_as_arrays(f), primals)
         values, pull = derivative.pullback()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         with user_errors():
-            return arguments.fill(pull(results.pick(cotangent)))
+            return arguments.fill(pull([*recording.results.pick(cotangent), *[None] * len(recording.writes)]))
 
-    return results.fill(values), pullback
+    return recording.deliver(values), pullback

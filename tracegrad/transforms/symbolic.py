@@ -57,7 +57,7 @@ class _History:
 
     def _input(self, trace: Trace, value: Value) -> Value:
         self.operands.append(Tracer(trace, value, Form.ARRAY))
-        return self.builder.input(value.type).value
+        return self.builder.input(self.copy.type(value)).value
 
     def _mark(self, trace: Trace, value: Value) -> None:
         if value in self._constants:
@@ -105,7 +105,7 @@ def _derivative(
             if disconnected == "raise":
                 raise DisconnectedInputError(f"{message}; tg.gradients gives zeros with disconnected_inputs='ignore'")
             warnings.warn(message, stacklevel=3)
-    return Derivative(graph, history.operands, len(variables), [None] * len(traced))
+    return Derivative(graph, history.operands, len(variables), [None] * len(traced), len(traced))
 
 
 def gradients(

@@ -38,8 +38,7 @@ class Stabilizer(Rewriter):
             return graph
         compensated = self._compensated(graph)
         copy = Copy(self)
-        for value in graph.inputs:
-            copy.input(value)
+        copy.inputs(graph.inputs)
         for node in graph.nodes:
             copy.node(node)
             for value in compensated.intersection(node.outputs):

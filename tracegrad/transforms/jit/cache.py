@@ -174,7 +174,7 @@ class Cache:
 
         roots, ticket = [self.function, *arguments.objects], object()
         before = Walk(roots)
-        graph, views, results, forms = self.trace(arguments)
+        graph, views, results, forms, _ = self.trace(arguments)
         self.info = self.info._replace(traces=self.info.traces + 1)
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death=partial(_discard_from, weakref.ref(self), key, ticket))

@@ -1,0 +1,63 @@
+"""Traces the Python functions that control flow runs: loop bodies and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.ir import Type
+from tracegrad.ir.dtypes import DType, is_float, kind, short_name
+from tracegrad.trace import Form, Recording, Skeleton, Tracer, Varying, is_value, lift, record, split, wrap
+from tracegrad.trace.recording import HOLE
+
+
+def values_of(values: Any) -> tuple[list[Any], Skeleton]:
+    """As `split`, but a Python bool is a value too, since a loop or a branch may change it."""
+    leaves, skeleton = split(values, lambda leaf: is_value(leaf) or type(leaf) is bool)
+    return [np.bool_(leaf) if type(leaf) is bool else leaf for leaf in leaves], skeleton
+
+
+def record_body(function: Callable[..., Any], arguments: Sequence[Varying] = ()) -> Recording:
+    """Unlike other traces, this one treats the Python numbers that `function` returns as values."""
+
+    def with_numbers_traced(*tracers: Tracer) -> Any:
+        leaves, skeleton = values_of(function(*tracers))
+        return skeleton.fill(wrap(lift(x), Form.WEAK) if type(x) in (int, float) else x for x in leaves)
+
+    return record(with_numbers_traced, arguments, eager=True)
+
+
+def adopts(weak: DType, other: DType) -> bool:
+    """Whether a Python number of this dtype can become an element of the `other`, as in NumPy's promotion."""
+    return is_float(other) or (kind(weak) == "int" and kind(other) in ("int", "uint"))
+
+
+def type_name(type: Type) -> str:
+    return f"{short_name(type.dtype)}[{', '.join(str(dim) if isinstance(dim, int) else '?' for dim in type.shape)}]"
+
+
+def hole_paths(skeleton: Skeleton) -> list[str]:
+    return [path for path, leaf in zip(tree.paths(skeleton.structure), skeleton.leaves, strict=True) if leaf is HOLE]
+
+
+def reordered(wanted: Skeleton, found: Skeleton, names: tuple[str, str]) -> list[int]:
+    """For each hole of `wanted`, the number of the matching hole of `found`. The two must be the same tree."""
+    numbers = [np.int64(number) for number, _ in enumerate(hole_paths(found))]
+    try:
+        parts = tree.flatten_like(wanted.structure, found.fill(numbers))
+    except ValueError:
+        parts = []
+    if (
+        len(parts) != len(found.leaves)
+        or any(tree.flatten(part)[1].kind for part in parts)
+        or not (parts or wanted.structure == found.structure)
+    ):
+        raise TypeError(f"{names[0]} is a {wanted.structure}, but {names[1]} is a {found.structure}")
+    for path, leaf, part in zip(tree.paths(wanted.structure), wanted.leaves, parts, strict=True):
+        if isinstance(part, np.int64) != (leaf is HOLE) or (leaf is not HOLE and leaf is not part and leaf != part):
+            first, second = ("an array" if x is HOLE or isinstance(x, np.int64) else repr(x) for x in (leaf, part))
+            raise TypeError(f"{names[0]}{path} is {first}, but {names[1]}{path} is {second}")
+    return [int(part) for part in parts if isinstance(part, np.int64)]
