@@ -178,7 +178,7 @@ class _ProgramWriter:
         words = [self._integer(size) for size in (m, n, product.depth)]
         for view in (a, b):
             words += [self._address(view.buffer, view.offset), *map(self._integer, view.strides[-2:])]
-        words += [self._address(result), *epilogue, len(batches)]
+        words += [self._address(result), *epilogue, 0, len(batches)]
         words += [self._integer(x) for axis in zip(batches, a.strides, b.strides, strict=False) for x in axis]
         self.work += ix.estimate(product.result.bytes * product.depth)
         self._return_on_failure(

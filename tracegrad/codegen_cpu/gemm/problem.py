@@ -30,5 +30,6 @@ class Problem(Words):
     C = 9
     EPILOGUE = 10
     EPILOGUE_ARGUMENTS = 11
-    BATCH_RANK = 12
-    BATCHES = 13  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride
+    PACKED = 12
+    BATCH_RANK = 13
+    BATCHES = 14  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride
