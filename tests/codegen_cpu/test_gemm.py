@@ -46,13 +46,14 @@ every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 every_machine = pytest.mark.parametrize("target", MACHINES, ids=lambda target: target.cpu)
 
 
-def run(a, b, c, target=HOST, epilogue=None, interrupt=None):
+def run(a, b, c, target=HOST, epilogue=None, interrupt=None, packed=None):
     batch = c.shape[:-2]
     a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     a_strides, b_strides = ([stride // x.itemsize for stride in x.strides] for x in (a, b))
     callback = EPILOGUE(epilogue) if epilogue else None
     words = [*c.shape[-2:], a.shape[-1], a.ctypes.data, *a_strides[-2:], b.ctypes.data, *b_strides[-2:], c.ctypes.data]
-    words += [ctypes.cast(callback, ctypes.c_void_p).value or 0, EPILOGUE_ARGUMENTS, 0, len(batch)]
+    words += [ctypes.cast(callback, ctypes.c_void_p).value or 0, EPILOGUE_ARGUMENTS]
+    words += [0 if packed is None else packed.ctypes.data, len(batch)]
     assert len(words) == Problem.BATCHES
     problem = np.array([*words, *itertools.chain(*zip(batch, a_strides, b_strides, strict=False))], np.int64)
     context = np.zeros(len(Context), np.int64)
@@ -63,9 +64,9 @@ def run(a, b, c, target=HOST, epilogue=None, interrupt=None):
     )
 
 
-def multiply(a, b, target=HOST):
+def multiply(a, b, target=HOST, packed=None):
     c = np.full((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), np.nan, a.dtype)
-    assert run(a, b, c, target) == Status.OK
+    assert run(a, b, c, target, packed=packed) == Status.OK
     return c
 
 
@@ -233,6 +234,56 @@ def test_the_same_bits_at_every_thread_count(dtype):
             with config(threads=threads):
                 results.add(multiply(a, b).tobytes())
         assert len(results) == 1
+
+
+def memory_for_packing(shape, dtype, target=HOST):
+    size = gemm.packed_bytes(target, np.dtype(dtype), *shape)
+    if size == 0:
+        return None
+    packed = guarded((size // 8,), np.float64, at_end=True).view(np.int64)
+    packed[...] = -1  # NaN in both types
+    packed[0] = 0
+    return packed
+
+
+@every_machine
+@every_dtype
+def test_a_kept_b_gives_the_same_bits_while_the_threads_change(dtype, target):
+    rng = np.random.default_rng(9)
+    random_shapes = np.exp(rng.uniform(0, [5.5, 7, 7], (40, 3))).astype(int).tolist()
+    for m, k, n in [*BLOCKED_SHAPES, (32, 256, 1024), (32, 1024, 256), (300, 90, 160), (20, 700, 900), *random_shapes]:
+        packed = memory_for_packing((m, k, n), dtype, target)
+        b = operand(rng, k, n, dtype, rng.choice(LAYOUTS))
+        for threads, order in zip(np.repeat(rng.choice([1, 2, 3, 16], 2), 3), "CCFFFC", strict=True):
+            a = np.asarray(rng.standard_normal((m, k), dtype), order=order)
+            with config(threads=threads):
+                assert multiply(a, b, target, packed).tobytes() == multiply(a, b, target).tobytes(), (m, k, n)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 16), (32, 600, 200), (300, 90, 40), (7, 6200, 19)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_kept_b_is_read_until_its_first_word_is_zeroed(shape, order):
+    m, k, n = shape
+    a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32, order)
+    packed = memory_for_packing(shape, np.float32)
+    with config(threads=3):
+        assert (multiply(a, b, packed=packed) == k).all()
+        b[...] = 2
+        assert (multiply(a, b, packed=packed) == k).all()
+        packed[0] = 0
+        assert (multiply(a, b, packed=packed) == 2 * k).all()
+
+
+def test_a_failed_call_keeps_nothing_half_packed():
+    a, b, c = np.ones((32, 300)), np.ones((300, 2500)), np.empty((32, 2500))
+    packed = memory_for_packing((32, 300, 2500), float)
+    assert run(a, b, c, epilogue=lambda *_: Status.HOST_ERROR, packed=packed) == Status.HOST_ERROR
+    assert (multiply(a, b, packed=packed) == 300).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (5000, 64, 64), (100, 64, 1), (8, 10**5, 10**5)])
+def test_keeping_b_does_not_always_pay(shape):
+    assert gemm.packed_bytes(HOST, np.dtype(np.float32), *shape) == 0
 
 
 def test_a_long_sum_stays_accurate():

@@ -5,8 +5,10 @@ Only the cuts along K change the order of summation. They follow from sizes and 
 
 from __future__ import annotations
 
+from typing import Any
+
 from tracegrad.codegen_cpu import pool
-from tracegrad.codegen_cpu.abi import Words
+from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
 from tracegrad.codegen_cpu.pool import Pool
@@ -49,6 +51,8 @@ class Plan(Words):
     PACKS_A = 17
     PACKS_B = 18  # even where the micro-kernels could read it in place
     PREFETCHES_C = 19
+    KEPT_B = 20  # null, or where all of B is packed for later calls
+    IS_KEPT = 21  # an earlier call has filled KEPT_B
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -86,15 +90,32 @@ def define(module: Module, geometry: Geometry) -> None:
             _choose_columns(fn, geometry, plan, matrices, threads, most_tasks)
             _choose_bands(fn, plan, matrices, threads, most_tasks)
         tasks = matrices * Plan.COLUMN_BLOCKS.load(plan) * Plan.BANDS.load(plan)
-        fn.ret(fn.call("tg_parallel", I32, context, fn.symbol("task"), plan, tasks, nanoseconds))
+
+        # The caller's first word says in which blocks B is packed, since they change with the threads and A's strides.
+        packed = Problem.PACKED.load(problem, PTR)
+        layout = (Plan.BLOCK_COLUMNS.load(plan) << 16) + Plan.BLOCK_DEPTH.load(plan)
+        keeps = (packed != 0) & (Plan.IS_TRANSPOSED.load(plan) == 0)
+        kept_layout = fn.select(keeps, packed, fn.variable(I64, 0).address)
+        Plan.KEPT_B.store(plan, fn.select(keeps, packed.offset(LINE_BYTES), 0))
+        Plan.IS_KEPT.store(plan, (fn.load(I64, kept_layout) == layout).to(I64))
+        status = fn.call("tg_parallel", I32, context, fn.symbol("task"), plan, tasks, nanoseconds)
+        fn.store(fn.select(status == Status.OK, layout, 0), kept_layout)
+        fn.ret(status)
+
+
+def transposes(geometry: Geometry, rows: Any, columns: Any, depth: Any) -> Any:
+    """Vectors run along the rows of C, unless those are so short that running down its columns repays a copy of C.
+
+    The sizes are all integers or all registers.
+    """
+    is_thin = columns <= 3 * geometry.lanes // 2
+    return is_thin & (rows > 3 * columns) & (rows > 2 * TILE_ROWS) & (2 * depth > columns)
 
 
 def _orient(geometry: Geometry, plan: Reg) -> None:
-    """Vectors run along the rows of C, unless those are so short that running down its columns repays a copy of C."""
     fn, problem = plan.fn, Plan.PROBLEM.load(plan, PTR)
     rows, columns, depth = Problem.M.load(problem), Problem.N.load(problem), Plan.PART_DEPTH.load(plan)
-    is_thin = columns <= 3 * geometry.lanes // 2
-    is_transposed = is_thin & (rows > fn.maximum(3 * columns, 2 * TILE_ROWS)) & (2 * depth > columns)
+    is_transposed = transposes(geometry, rows, columns, depth)
     Plan.IS_TRANSPOSED.store(plan, is_transposed.to(I64))
     for word, plain, transposed in (
         (Plan.ROWS, Problem.M, Problem.N),

@@ -16,6 +16,10 @@ class Problem(Words):
 
     It is called once for each finished block of C, on the thread that made the block, and may overwrite it. Rows are
     numbered `batch * M + row`, and `column_start` is a multiple of 64 bytes. A status other than OK ends the product.
+
+    PACKED is null, or points at `packed_bytes` bytes, 64-byte aligned, in which B stays packed from call to call. The
+    caller zeroes their first word, and until it does so again passes the same sizes, no batch axes and the same B.
+    One call at a time may use them. The bits of C do not depend on PACKED.
     """
 
     M = 0

@@ -1,7 +1,7 @@
 """One task of a product: the loops around the micro-kernels, for one band of rows and one block of columns.
 
-A block of B stays packed in L2 while blocks of A pass by it. Tasks share nothing that they write, so threads never wait
-for each other.
+A block of B stays packed in L2 while blocks of A pass by it. It is packed into the thread's workspace, or into the
+caller's memory if later calls will want it. Tasks share nothing that they write, so threads never wait for each other.
 """
 
 from __future__ import annotations
@@ -28,6 +28,9 @@ class Piece:
     rows: Reg
     columns: Reg
     depth: Reg
+    front: Reg  # the row and the column at which `b` starts in the whole of B
+    left: Reg
+    uses_kept_b: Reg
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -38,13 +41,14 @@ def define(module: Module, geometry: Geometry) -> None:
             fn.ret(Status.OUT_OF_MEMORY)
         piece, first_row, first_column = _locate(fn, geometry, plan, task, workspace)
         block_rows, block_depth = Plan.BLOCK_ROWS.load(plan), Plan.BLOCK_DEPTH.load(plan)
-        holds_b = _claim_b(workspace, plan, piece) & (piece.depth <= block_depth)
+        holds_b = _claim_b(workspace, plan, piece) & (piece.depth <= block_depth) | (Plan.IS_KEPT.load(plan) != 0)
 
         with fn.loop(0, piece.depth, block_depth, runs=True) as front:
             depth = fn.minimum(piece.depth - front, block_depth)
             with fn.loop(0, piece.rows, block_rows, runs=True) as top:
                 a, b, c = piece.a.from_row(top).from_column(front), piece.b.from_row(front), piece.c.from_row(top)
-                block = replace(piece, a=a, b=b, c=c, rows=fn.minimum(piece.rows - top, block_rows), depth=depth)
+                rows = fn.minimum(piece.rows - top, block_rows)
+                block = replace(piece, a=a, b=b, c=c, rows=rows, depth=depth, front=piece.front + front)
                 _multiply_block(geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
                 with fn.when(front + depth == piece.depth):
                     status = _finish_block(geometry, context, plan, block, first_row + top, first_column)
@@ -95,7 +99,9 @@ def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: R
     scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), _odd_lines(geometry, columns))
     c = _result(geometry, plan).from_row(first_row).from_column(first_column).unless(is_transposed, scratch)
     a, b = a.from_row(top).from_column(front), b.from_row(front).from_column(left)
-    return Piece(a, b, c, bottom - top, columns, depth), first_row, first_column
+    # The first band fills the kept B, and meanwhile the others pack for themselves.
+    uses_kept_b = (Plan.KEPT_B.load(plan) != 0) & ((band == 0) | (Plan.IS_KEPT.load(plan) != 0))
+    return Piece(a, b, c, bottom - top, columns, depth, front, left, uses_kept_b), first_row, first_column
 
 
 def _result(geometry: Geometry, plan: Reg) -> Matrix:
@@ -110,19 +116,27 @@ def _odd_lines(geometry: Geometry, count: Reg) -> Reg:
 def _claim_b(workspace: Reg, plan: Reg, piece: Piece) -> Reg:
     """Labels the workspace with this task's block of B, and says whether it is packed there already."""
     label = {
-        Workspace.PRODUCT: Plan.NUMBER.load(plan),
+        Workspace.PRODUCT: plan.fn.select(piece.uses_kept_b, 0, Plan.NUMBER.load(plan)),
         Workspace.B_SOURCE: piece.b.address.to(I64),
         Workspace.B_COLUMNS: piece.columns,
     }
     product, source, columns = (word.load(workspace) == value for word, value in label.items())
     for word, value in label.items():
         word.store(workspace, value)
-    return product & source & columns & _keeps_b(plan)
+    return product & source & columns & _keeps_b(plan) & ~piece.uses_kept_b
 
 
 def _keeps_b(plan: Reg) -> Reg:
     """Whether each panel of B has a place of its own. With only one block of rows, each takes the place of the last."""
     return Plan.BLOCK_ROWS.load(plan) < Plan.ROWS.load(plan)
+
+
+def _place_for_b(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece) -> tuple[Reg, Reg]:
+    """Where the block's panels of B are packed, and how many elements further on for each column."""
+    fn, padded_columns = plan.fn, round_up(Plan.COLUMNS.load(plan), geometry.lanes)
+    kept = Plan.KEPT_B.load(plan, PTR).offset(block.front * padded_columns + block.left * block.depth, geometry.element)
+    start = fn.select(block.uses_kept_b, kept, Workspace.PACKED_B.address(workspace))
+    return start, fn.select(block.uses_kept_b | _keeps_b(plan), block.depth, 0)
 
 
 def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
@@ -139,6 +153,8 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
     Panel.ACCUMULATES.store(panel, adds.to(I64))
     Panel.PREFETCHES_C.store(panel, Plan.PREFETCHES_C.load(plan))
     Panel.SOURCE_ROW.store(panel, block.b.row_stride)
+    place, place_per_column = _place_for_b(geometry, plan, workspace, block)
+    may_read_in_place = (block.b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
 
     def multiply_into(c: Matrix) -> None:
         Panel.C_ROW.store(panel, c.row_stride)
@@ -148,11 +164,10 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
         columns = fn.minimum(block.columns - left, geometry.panel_columns)
         padded_columns = round_up(columns, geometry.lanes)
         b, c = block.b.from_column(left), block.c.from_column(left)
-        place = Workspace.PACKED_B.address(workspace).offset(fn.select(_keeps_b(plan), left * block.depth, 0), element)
-        packed_b = Matrix.of_rows(element, place, padded_columns)
+        packed_b = Matrix.of_rows(element, place.offset(left * place_per_column, element), padded_columns)
 
         is_whole_vectors = (b.column_stride == 1) & (columns == padded_columns)
-        is_in_place = is_whole_vectors & (b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0)
+        is_in_place = is_whole_vectors & may_read_in_place
         is_unpacked = ~is_in_place & is_new_b
         kernel_packs = is_unpacked & is_whole_vectors & (columns == geometry.panel_columns)
         with fn.when(is_unpacked & ~kernel_packs):
