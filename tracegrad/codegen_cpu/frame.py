@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.ir import Node
@@ -10,7 +11,7 @@ from tracegrad.ir.dtypes import BOOL, DType
 from tracegrad.loops import index as ix
 from tracegrad.loops.elementwise import register_type
 from tracegrad.loops.index import Atom, Integer, Var
-from tracegrad.loops.llvm import I64, PTR, U8, Function, Reg, Ty
+from tracegrad.loops.llvm import I64, U8, Function, Reg, Ty
 from tracegrad.loops.scalars import Buffer
 
 
@@ -18,13 +19,20 @@ def memory_type(dtype: DType) -> Ty:
     return U8 if dtype == BOOL else register_type(dtype)
 
 
-class Frame:
-    """One kernel function. Its arguments are the addresses of `buffers`; `checks` is the program's list of them."""
+class Target(NamedTuple):
+    """What a kernel is written for."""
 
-    def __init__(self, fn: Function, machine: Machine, buffers: Sequence[Buffer], checks: list[Node]) -> None:
-        self.fn, self.machine, self.checks = fn, machine, checks
-        self.context, arguments = fn.args[:2]
-        self.addresses = {buffer: fn.load(PTR, arguments.offset(i, PTR)) for i, buffer in enumerate(buffers)}
+    machine: Machine
+    checks: list[Node]  # the program's, which it adds its own to
+    repeated: bool = False  # whether it runs in a loop, and so should be fast however small it is
+
+
+class Frame:
+    """The code of one kernel."""
+
+    def __init__(self, fn: Function, target: Target, addresses: dict[Buffer, Reg]) -> None:
+        self.fn, self.context, self.addresses = fn, fn.args[0], addresses
+        self.machine, self.checks, self.repeated = target
         self.registers: set[Buffer] = set()
         self.variables: dict[Var, Reg | int] = {}
 

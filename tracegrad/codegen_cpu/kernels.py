@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.frame import Frame, memory_type, times
-from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.codegen_cpu.frame import Frame, Target, memory_type, times
 from tracegrad.codegen_cpu.nests import Level, NestWriter, Span, whole_levels
 from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.ir import Node
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
@@ -18,13 +16,20 @@ from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel
 
 
-def write_kernel(
-    module: Module, machine: Machine, plan: Schedule, arguments: Sequence[Buffer], checks: list[Node]
-) -> str:
-    fn, kernel = Function(module, I32, KERNEL_PARAMETERS), plan.kernel
-    frame = Frame(fn, machine, arguments, checks)
-    frame.registers = kernel.registers
-    task = frame.variables[plan.task] = fn.args[2]
+def _frame_with_arguments(fn: Function, target: Target, arguments: Sequence[Buffer]) -> Frame:
+    return Frame(fn, target, {buffer: fn.load(PTR, fn.args[1].offset(i, PTR)) for i, buffer in enumerate(arguments)})
+
+
+def write_kernel(module: Module, target: Target, plan: Schedule, arguments: Sequence[Buffer]) -> str:
+    fn = Function(module, I32, KERNEL_PARAMETERS)
+    write_task(_frame_with_arguments(fn, target, arguments), plan, fn.args[2])
+    fn.ret(Status.OK)
+    return module.add_unique("kernel", fn)
+
+
+def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
+    fn, kernel = frame.fn, plan.kernel
+    frame.registers, frame.variables[plan.task] = kernel.registers, task
     in_order = dict.fromkeys(store.buffer for nest in kernel.nests for store in nest.stores)
     scratch = {
         buffer: fn.stack(memory_type(buffer.dtype), ix.estimate(plan.row_size(buffer)) * (plan.tile or 1))
@@ -38,8 +43,6 @@ def write_kernel(
         writer.finish()
     if kernel.rows != 1:
         _write_rows(frame, plan, _rows_of_task(frame, plan, task), scratch)
-    fn.ret(Status.OK)
-    return module.add_unique("kernel", fn)
 
 
 def _rows_of_task(frame: Frame, plan: Schedule, task: Reg) -> tuple[Reg, Reg]:
@@ -83,11 +86,9 @@ def _cut(nest: Nest, rows: Integer, rows_at_once: int) -> tuple[list[Level], Int
     raise AssertionError("fusion admits only nests that follow the kernel's rows")
 
 
-def write_epilogue(
-    module: Module, machine: Machine, kernel: Kernel, arguments: Sequence[Buffer], checks: list[Node]
-) -> str:
+def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Sequence[Buffer]) -> str:
     fn = Function(module, I32, (PTR, PTR, I64, I64, I64, I64))
-    frame = Frame(fn, machine, arguments, checks)
+    frame = _frame_with_arguments(fn, target, arguments)
     frame.registers = kernel.registers
     block: list[Span] = [(fn.args[2], fn.args[3]), (fn.args[4], fn.args[5])]
     for nest in kernel.nests:

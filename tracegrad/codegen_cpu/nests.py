@@ -21,6 +21,7 @@ from tracegrad.loops.nest import Check, Loop, Nest, Store
 _WORTH_INLINING = 256
 _WORTH_A_TAIL = 2048
 _WORTH_UNROLLING = 1 << 15
+_TYPICAL_STEPS = 256  # of an enclosing loop
 _WIDEST = 32
 
 Span = tuple[Reg | int, Reg | int]
@@ -41,7 +42,7 @@ def whole_levels(loops: Sequence[Loop]) -> list[Level]:
     return [Level([loop], ix.estimate(loop.extent)) for loop in loops]
 
 
-def _vector_width(nest: Nest, inner: Level, machine: Machine) -> int:
+def _vector_width(nest: Nest, inner: Level, machine: Machine, elements: int) -> int:
     variables = inner.variables
     if any(load.guard and not load.guard.variables.isdisjoint(variables) for load in nest.carried()):
         return 1
@@ -51,7 +52,7 @@ def _vector_width(nest: Nest, inner: Level, machine: Machine) -> int:
     width = machine.vector_bytes // max(sizes)
     # Several vectors a step hide the latency of short bodies and of accumulators.
     regular = all(ix.stride(index, variables[-1]) in (0, 1) for index in nest.indices())
-    if regular and ix.estimate(nest.elements) >= _WORTH_UNROLLING and inner.longest >= 8 * width:
+    if regular and elements >= _WORTH_UNROLLING and inner.longest >= 8 * width:
         width *= 4 if nest.weight <= 8 else 2 if nest.weight <= 80 else 1
     return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length())
 
@@ -63,8 +64,8 @@ class NestWriter:
         self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
         self.overwriting = plan.overwriting if plan else set()
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
-        self.elements = ix.estimate(nest.elements)
-        self.width = _vector_width(nest, levels[-1], frame.machine) if levels else 1
+        self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
+        self.width = _vector_width(nest, levels[-1], frame.machine, self.elements) if levels else 1
         # By the depth of the outermost level that they last through.
         self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
         self._accumulator_of: dict[Store, Accumulator] = {}

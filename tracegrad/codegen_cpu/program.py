@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,3 +28,5 @@ class Program:
     nanoseconds: int  # an estimate, for one thread
     checks: list[Node]  # the `ops.check` nodes, by the number that a failure records
     host_calls: list[Node]
+    # (input, output) pairs whose slots may hold the same array. If they do, a failed call leaves it unchanged.
+    overwritable: list[tuple[int, int]] = field(default_factory=list)

@@ -58,6 +58,8 @@ def schedule(kernel: Kernel) -> list[Schedule]:
                 pairs = [_through_partials(plan, nest, store, regular) for store in stores]
                 partials.update(zip(stores, (redirected for redirected, _ in pairs), strict=True))
                 combining.append(Nest(pairs[0][1].variables, [s for _, part in pairs for s in part.statements]))
+            elif not stores[0].fresh:
+                continue
             elif _complete_each_element(nest, stores):
                 plan.overwriting.update(stores)
             else:
@@ -112,13 +114,13 @@ def _through_partials(plan: Schedule, nest: Nest, store: Store, regular: bool) -
     if kept and isinstance(size, int):
         span = size + -size % (CACHE_LINE // store.buffer.dtype.itemsize)  # so that threads share no line
     partials, start = Buffer(store.buffer.dtype, (plan.tasks, span)), ix.of(plan.task) * span
-    redirected = store._replace(buffer=partials, offset=start + own)
+    redirected = store._replace(buffer=partials, offset=start + own, fresh=True)
     if kept:
         plan.setup.append(_fill(redirected, start, size))
     else:
         plan.overwriting.add(redirected)
     value = Scalars().load(partials, start + local)
-    return redirected, Nest([plan.task, *kept], [Store(store.buffer, offset, value, store.combine)])
+    return redirected, Nest([plan.task, *kept], [store._replace(offset=offset, value=value)])
 
 
 def _spread_prefetches(plan: Schedule) -> None:
@@ -134,8 +136,7 @@ def _spread_prefetches(plan: Schedule) -> None:
         others = [nest for nest in kernel.nests if nest.elements == buffer.size and nest is not first]
         if others and plan.tile:
             nest = max(others, key=lambda nest: nest.weight / (1 + len(plan.prefetched.get(nest, ()))))
-            own = ix.ravel([ix.of(var) for var in nest.variables], [var.extent for var in nest.variables])
-            plan.prefetched.setdefault(nest, []).append((buffer, own + plan.tile * plan.row_size(buffer)))
+            plan.prefetched.setdefault(nest, []).append((buffer, nest.own_offset() + plan.tile * plan.row_size(buffer)))
 
 
 def _power_of_two_below(n: int) -> int:

@@ -36,7 +36,7 @@ class _Profile:
         self._note((buffer, nest.locality(buffer, index)) for buffer, index in nest.accesses())
         self.rows = finest_cut(nest.loops())
         carried = {load.buffer for load in nest.carried()}
-        for buffer, _, _, combine in nest.stores:
+        for buffer, _, _, combine, _ in nest.stores:
             few_values = ix.estimate(nest.elements) < _VALUES_PER_PARTIAL * ix.estimate(buffer.size)
             if buffer in carried or (combine and few_values):
                 self.rows = ix.gcd(self.rows, self.locality[buffer])
@@ -48,7 +48,7 @@ class _Profile:
     def absorb(self, other: _Profile, shared: Iterable[Buffer]) -> bool:
         """Takes on `other` if both can follow one useful cut, which the `shared` and all passed buffers follow too."""
         rows = ix.gcd(self.rows, other.rows)
-        for buffer in (*shared, *(self.written & other.locality.keys() - other.written)):
+        for buffer in (*shared, *(self.written & other.locality.keys())):
             rows = ix.gcd(rows, ix.gcd(self.locality[buffer], other.locality[buffer]))
         count, work = ix.estimate(rows), self.work + other.work
         useful = count >= _ENOUGH_ROWS or work <= SMALL_WORK * count or rows == self.rows == other.rows
@@ -83,7 +83,7 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
         return False
     if sum(len(other.scalars) for other in (*nests, nest)) > _MOST_EXPRESSIONS:
         return False
-    own = ix.ravel([ix.of(var) for var in variables], [var.extent for var in variables])
+    own = nest.own_offset()
     written = {product.result, *(store.buffer for other in (*nests, nest) for store in other.stores)}
     in_step = all(index == own for buffer, index in nest.accesses() if buffer in written)
     return in_step and not any(store.combine for store in nest.stores)
@@ -114,7 +114,7 @@ class _Fusion:
 
     def add_nest(self, nest: Nest) -> None:
         profile = _Profile(nest)
-        read = list(dict.fromkeys(load.buffer for load in nest.loads))
+        read = nest.reads()
         group = self._place(nest, profile, read)
         for buffer in profile.written:
             self.writer[buffer] = max(self.writer.get(buffer, group), group, key=lambda g: g.place)
@@ -171,14 +171,10 @@ def _finish_product(product: Product, uses: Counter[Buffer]) -> None:
     internal = {store.buffer for nest in epilogue.nests for store in nest.stores if uses[store.buffer] == 1}
     # A store that follows the last read of the result can have the same memory.
     candidates: list[Buffer] = []
-    last_reader = max((i for i, nest in enumerate(epilogue.nests) if _reads(nest, product.result)), default=None)
+    last_reader = max((i for i, nest in enumerate(epilogue.nests) if product.result in nest.reads()), default=None)
     unmerged, epilogue.nests = epilogue.nests, merge_nests(epilogue.nests, 1, keep_order=True)
     epilogue.private = epilogue.registers = register_buffers(epilogue.nests, internal)
     if uses[product.result] == 1 and last_reader is not None:
         candidates = [store.buffer for nest in unmerged[last_reader:] for store in nest.stores]
     like_result = (b for b in candidates if (b.dtype, b.size) == (product.result.dtype, product.result.size))
     product.lodged_in = next((buffer for buffer in like_result if buffer not in epilogue.registers), None)
-
-
-def _reads(nest: Nest, buffer: Buffer) -> bool:
-    return any(load.buffer is buffer for load in nest.loads)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tracegrad import ops
 from tracegrad.ir import Graph, Node, Value
+from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops import index as ix
 from tracegrad.loops.elements import At, Elements
 from tracegrad.loops.fuse import fuse
-from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.materialize import SHORT_AXIS, is_piecewise, is_unrolled, materialized
+from tracegrad.loops.in_place import can_overwrite, drop_copies
+from tracegrad.loops.index import Integer
+from tracegrad.loops.materialize import is_piecewise, is_unrolled, materialized
 from tracegrad.loops.nest import Check, Nest, Statement, Store
+from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
 from tracegrad.loops.scalars import Buffer, Load, Scalar
-from tracegrad.loops.steps import Branch, HostCall, LoopProgram, Product, Step, View
+from tracegrad.loops.steps import Branch, Carry, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
 from tracegrad.ops.index_maps import replaced, without
-
-Body = Callable[[At], list[Statement]]
+from tracegrad.ops.loop import Layout
 
 
 def lower(graph: Graph) -> LoopProgram:
@@ -37,22 +40,30 @@ def _behind_reshapes(value: Value) -> Value:
     return value
 
 
-def _variables(shape: At, order: Sequence[int]) -> tuple[list[Var], list[Integer]]:
-    """A loop for each axis in `order` that needs one, and the position that they make."""
-    variables: list[Var] = []
-    at: list[Integer] = [0] * len(shape)
-    for axis in order:
-        if shape[axis] != 1:
-            variables.append(Var(len(variables), shape[axis]))
-            at[axis] = ix.of(variables[-1])
-    return variables, at
+def _successors(graph: Graph) -> dict[Value, Value]:
+    """The values that exist only to be changed into another, which can then take over their buffer."""
+    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.uses)])
+    pairs: list[tuple[Value, Value]] = []
+    for node in graph.nodes:
+        if node.op is ops.scatter_onto:
+            pairs.append((node.inputs[0], node.outputs[0]))
+        elif node.op is ops.scan:
+            pairs += zip(node.inputs, Layout(**node.params).results(node.outputs)[1], strict=False)
+    return {old: new for old, new in pairs if uses[old] == 1 and old.node and old.shape and not old.type.sizes}
 
 
 class _Block:
     """The steps of one graph. An entry of `targets` is the buffer that an output must be written to, if any."""
 
-    def __init__(self, elements: Elements, graph: Graph, inputs: list[Buffer], targets: list[Buffer | None]) -> None:
-        self.elements, self.scalars = elements, elements.scalars
+    def __init__(
+        self,
+        elements: Elements,
+        graph: Graph,
+        inputs: list[Buffer],
+        targets: Sequence[Buffer | None],
+        repeated: bool = False,
+    ) -> None:
+        self.elements, self.scalars, self.repeated = elements, elements.scalars, repeated
         self.unfused: list[Nest | Step] = []
         elements.buffers.update(zip(graph.inputs, inputs, strict=True))
         # An output is computed straight into its buffer, unless it is an input, a constant or an earlier output.
@@ -60,7 +71,8 @@ class _Block:
         for position, value in enumerate(graph.outputs):
             if _behind_reshapes(value).node:
                 self._output_of.setdefault(_behind_reshapes(value), position)
-        self._targets = targets
+        self._targets, self._successor = targets, _successors(graph)
+        self._promised: dict[Value, Buffer] = {}
         stored = materialized(graph)
         for node in graph.nodes:
             if not node.outputs or node.outputs[0] in stored:
@@ -73,25 +85,37 @@ class _Block:
         self.steps = fuse(self.unfused, kept={*self.outputs, *sizes})
 
     def _new_buffer(self, value: Value) -> Buffer:
-        target = self._targets[self._output_of[value]] if value in self._output_of else None
-        return target or Buffer(value.dtype, self.elements.extents(value.shape))
+        while value in self._successor:
+            value = self._successor[value]
+        if value not in self._promised:
+            target = self._targets[self._output_of[value]] if value in self._output_of else None
+            self._promised[value] = target or Buffer(value.dtype, self.elements.extents(value.shape))
+        return self._promised[value]
+
+    def _start_from(self, value: Value, buffer: Buffer) -> None:
+        if self.elements.stored(value) is not buffer:
+            self._copy(value, buffer)
 
     def _lower(self, node: Node) -> None:
         op, e = node.op, self.elements
         if op is ops.reshape and (shared := e.stored(node.inputs[0])):
             e.buffers[node.outputs[0]] = shared
             return
+        if op is ops.scan and node.params["stops"]:  # the count measures the other results
+            e.buffers[node.outputs[0]] = self._new_buffer(node.outputs[0])
         results = [self._new_buffer(value) for value in node.outputs]
         if op is ops.cond:
             self._branch(node, results)
-        elif op is ops.host_call:
+        elif op is ops.scan:
+            self._repeat(node, results)
+        elif op is ops.host_call or isinstance(op, ops.External):
             shapes = [e.extents(value.shape) for value in node.inputs]
             self.unfused.append(HostCall(node, [self._in_memory(value) for value in node.inputs], shapes, results))
         elif op is ops.dot:
             self._product(node, *results)
         elif op is ops.check:
             self._check(node, *results)
-        elif op is ops.scatter_add:
+        elif op in (ops.scatter_add, ops.scatter_onto):
             self._scatter(node, *results)
         elif isinstance(op, ops.Running):
             self._running(node, *results)
@@ -103,37 +127,9 @@ class _Block:
             self._map(node.outputs[0], results[0], lambda at: e.compute(node.outputs[0], at))
         e.buffers.update(zip(node.outputs, results, strict=True))
 
-    def _add_nest(self, shape: At, body: Body, may_reorder: bool = False, may_unroll: bool = True) -> None:
-        if 0 in shape:
-            return
-        order = [axis for axis, extent in enumerate(shape) if extent != 1]
-        nest = self._nest(shape, order, body)
-        if may_reorder and (better := _memory_order(nest, order)) != order:
-            order, nest = better, self._nest(shape, better, body)
-        # A short last axis would leave most of each vector empty, so it is written out and the one before vectorised.
-        if may_unroll and len(order) - 1 in nest.breaks:
-            outer, inner = (ix.estimate(shape[axis]) for axis in order[-2:])
-            if inner <= SHORT_AXIS < outer:
-                nest = self._nest(shape, order[:-1], lambda at: self._unrolled(body, at, order[-1], inner))
-        self.unfused.append(nest)
-
-    def _nest(self, shape: At, order: Sequence[int], body: Body) -> Nest:
-        variables, at = _variables(shape, order)
-        return Nest(variables, body(tuple(at)))
-
-    def _unrolled(self, body: Body, at: At, axis: int, count: int) -> list[Statement]:
-        checks: list[Statement] = []
-        stores: dict[Integer, Store] = {}
-        for statement in (statement for k in range(count) for statement in body(replaced(at, axis, k))):
-            if isinstance(statement, Check):
-                checks.append(statement)
-            elif statement.combine and statement.offset in stores:
-                earlier, value = stores[statement.offset], statement.value
-                both = self.scalars.apply(statement.combine, value.dtype, earlier.value, value)
-                stores[statement.offset] = earlier._replace(value=both)
-            else:
-                stores[statement.offset] = statement
-        return [*checks, *stores.values()]
+    def _add_nest(self, shape: At, body: Body, free_order: bool = False, sequential: bool = False) -> None:
+        if 0 not in shape:
+            self.unfused.append(make_nest(self.scalars, shape, body, self.repeated, free_order, sequential))
 
     def _map(self, like: Value, buffer: Buffer, element: Callable[[At], Scalar]) -> None:
         shape = self.elements.extents(like.shape)
@@ -164,20 +160,22 @@ class _Block:
             offset = ix.ravel(without(at, axes), without(shape, axes))
             return [Store(buffer, offset, self.elements.element(x, at), combine)]
 
-        self._add_nest(shape, body, may_reorder=True)
+        self._add_nest(shape, body, free_order=True)
 
     def _scatter(self, node: Node, buffer: Buffer) -> None:
-        e, (updates, *indices) = self.elements, node.inputs
+        e, fresh = self.elements, node.op is ops.scatter_add
+        updates, *indices = node.inputs[0 if fresh else 1 :]
         whole = e.extents(node.outputs[0].shape)
 
         def body(at: At) -> list[Statement]:
-            return [
-                Store(buffer, ix.ravel(e.addressed(indices, whole, at, None), whole), e.element(updates, at), "add")
-            ]
+            offset = ix.ravel(e.addressed(indices, whole, at, None), whole)
+            return [Store(buffer, offset, e.element(updates, at), "add", fresh)]
 
-        if 0 in updates.shape:
+        if not fresh:
+            self._start_from(node.inputs[0], buffer)
+        elif 0 in updates.shape:
             self._map(node.outputs[0], buffer, lambda at: self.scalars.literal(buffer.dtype, 0))
-        elif 0 not in whole:
+        if 0 not in whole:
             self._add_nest(e.extents(updates.shape), body)
 
     def _running(self, node: Node, buffer: Buffer) -> None:
@@ -200,7 +198,7 @@ class _Block:
             value = e.guarded(s.at_least_zero(counted[axis] - 1), None, following, term)
             return [Store(buffer, ix.ravel(at, shape), value)]
 
-        self._add_nest(shape, body, may_unroll=False)
+        self._add_nest(shape, body, sequential=True)
 
     def _piecewise(self, node: Node, buffer: Buffer) -> None:
         e, axis = self.elements, node.params["axis"]
@@ -220,8 +218,8 @@ class _Block:
     def _view(self, value: Value) -> View:
         """The value as strides into a buffer; that of a copy, if it has none of its own."""
         shape = self.elements.extents(value.shape)
-        variables, at = _variables(shape, range(len(shape)))
-        element = self.elements.element(value, tuple(at))
+        variables, at = loops_over(shape, range(len(shape)))
+        element = self.elements.element(value, at)
         if isinstance(element, Load) and element.guard is None and ix.is_affine(element.index):
             buffer, offset = element.buffer, element.index
         else:
@@ -239,15 +237,32 @@ class _Block:
 
     def _branch(self, node: Node, results: list[Buffer]) -> None:
         index, *operands = map(self._in_memory, node.inputs)
-        blocks = [_Block(self.elements.nested(), graph, operands, list(results)).steps for graph in node.graphs]
+        blocks = [
+            _Block(self.elements.nested(), graph, operands, results, self.repeated).steps for graph in node.graphs
+        ]
         self.unfused.append(Branch(index, operands, results, blocks))
 
+    def _repeat(self, node: Node, results: list[Buffer]) -> None:
+        e, loop = self.elements, Layout(**node.params)
+        starts, xs, consts = loop.inputs(node.inputs)
+        count, finals, _ = loop.results(results)
 
-def _memory_order(nest: Nest, order: list[int]) -> list[int]:
-    """The axes in the order that the nest's largest operand lies in memory."""
-    full = [load for load in nest.loads if len(load.variables) == len(order) and ix.is_affine(load.index)]
-    if not full:
-        return order
-    index = max(full, key=lambda load: ix.estimate(load.buffer.bytes)).index
-    steps = [abs(ix.estimate(ix.coefficient(index, var))) for var in nest.variables]
-    return order if 0 in steps else [order[depth] for depth in sorted(range(len(order)), key=lambda d: -steps[d])]
+        def like(value: Value, first_axis: int = 0) -> Buffer:
+            return Buffer(value.dtype, e.extents(value.shape[first_axis:]))
+
+        for start, final in zip(starts, finals, strict=True):
+            self._start_from(start, final)
+        carries = [Carry(final, like(start), like(start)) for start, final in zip(starts, finals, strict=True)]
+        reads = [Rows(self._in_memory(x), like(x, 1)) for x in xs]
+        ys = zip(loop.results(results)[2], loop.results(node.outputs)[2], strict=True)
+        writes = [Rows(buffer, like(y, 1)) for buffer, y in ys]
+        fixed, stop = [self._in_memory(const) for const in consts], Buffer(BOOL, ()) if loop.stops else None
+        inputs = [*(carry.current for carry in carries), *(x.row for x in reads), *fixed]
+        targets = [*(carry.next for carry in carries), *(y.row for y in writes), *[stop] * loop.stops]
+        body = _Block(e.nested(), loop.body, inputs, targets, repeated=True).steps
+        for i, carry in enumerate(carries):
+            if ix.estimate(carry.current.size) > MOST_SCALARS and can_overwrite(body, carry.current, carry.next):
+                drop_copies(body, carry.current, carry.next)
+                carries[i] = carry._replace(in_place=True)
+        (length,), counter = e.extents(loop.shape), count[0] if count else None
+        self.unfused.append(Repeat(length, loop.reverse, carries, reads, writes, fixed, body, stop, counter))

@@ -69,8 +69,8 @@ def _reuse(node: Node, position: int) -> Reuse:
         return Reuse.IN_MEMORY
     if op is ops.broadcast:
         return Reuse.PER_ROW if min(node.params["axes"]) >= len(operand.shape) else Reuse.OFTEN
-    if op in (ops.gather, ops.scatter_add) and position > 0:
-        return Reuse.ONCE if op is ops.scatter_add or operand.shape == node.outputs[0].shape else Reuse.PER_ROW
+    if op is ops.gather and position > 0:
+        return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
     # A guarded operand is computed for every element of the result.
     if op is ops.gather or (op in (ops.pad, ops.concatenate) and not is_piecewise(node)):
         return Reuse.OFTEN
@@ -90,7 +90,8 @@ def materialized(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         stored.update(node.sizes)
         if isinstance(node.op, ops.ManyResults):
-            stored.update(node.inputs)
+            # A carry's first value is written straight into the loop's own buffer.
+            stored.update(node.inputs[node.params["carries"] if node.op is ops.scan else 0 :])
         if not _can_inline(node):
             stored.update(node.outputs)
         if node.op is ops.reshape:

@@ -25,6 +25,8 @@ class _Merged:
     def absorb(self, other: _Merged, rows: Integer) -> bool:
         if self.closed or other.closed or self.variables != other.variables:
             return False
+        if any(not store.fresh and store.buffer in self.written for store in other.parts[0].stores):
+            return False
         passed = [load for load in other.parts[0].loads if load.buffer in self.written]
         if not all(load.guard is None and (load.buffer, load.index) in self.at_hand for load in passed):
             return False
@@ -49,7 +51,7 @@ def merge_nests(nests: Sequence[Nest], rows: Integer, keep_order: bool = False) 
     written_by: dict[Buffer, int] = {}
     for nest in nests:
         single = _Merged(nest)
-        earliest = max((written_by.get(load.buffer, 0) for load in nest.loads), default=0)
+        earliest = max((written_by.get(buffer, 0) for buffer in nest.reads()), default=0)
         options = range(max(len(merged) - 1, 0) if keep_order else earliest, len(merged))
         position = next((i for i in options if merged[i].absorb(single, rows)), len(merged))
         if position == len(merged):

@@ -15,12 +15,16 @@ from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, index_operan
 
 
 class Store(NamedTuple):
-    """`buffer[index] = value`. With `combine`, the values for one index are folded with that elementwise primitive."""
+    """`buffer[index] = value`. With `combine`, the values for one index are folded with that elementwise primitive.
+
+    The fold starts from nothing when the buffer is `fresh`, and otherwise from what an earlier nest stored.
+    """
 
     buffer: Buffer
     offset: Integer
     value: Scalar
     combine: str | None = None
+    fresh: bool = True
 
 
 class Check(NamedTuple):
@@ -53,7 +57,7 @@ class Nest:
     Iterations are independent but for combining stores, unless the nest reads what it wrote at another index.
     """
 
-    def __init__(self, variables: Sequence[Var], statements: Iterable[Statement]) -> None:
+    def __init__(self, variables: Sequence[Var], statements: Iterable[Statement], breaks: Iterable[int] = ()) -> None:
         self.variables = tuple(variables)
         self.statements = list(statements)
         self.elements = ix.product(var.extent for var in variables)
@@ -63,7 +67,7 @@ class Nest:
         self.weight = sum(scalar.weight for scalar in self.scalars) + len(self.statements)
         indices = dict.fromkeys(self.indices())
         # The depths at which a loop cannot be collapsed into the one around it.
-        self.breaks = {
+        self.breaks = set(breaks) | {
             depth
             for depth in range(1, len(variables))
             if not all(_contiguous(index, variables[depth - 1], variables[depth]) for index in indices)
@@ -83,6 +87,14 @@ class Nest:
     def accesses(self) -> Iterator[tuple[Buffer, Integer]]:
         yield from ((load.buffer, load.index) for load in self.loads)
         yield from ((store.buffer, store.offset) for store in self.stores)
+
+    def reads(self) -> list[Buffer]:
+        continued = (store.buffer for store in self.stores if not store.fresh)
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *continued]))
+
+    def own_offset(self) -> Integer:
+        """The number of the iteration."""
+        return ix.ravel([ix.of(var) for var in self.variables], [var.extent for var in self.variables])
 
     def sizes(self) -> list[Buffer]:
         """The buffers of the run-time sizes that it depends on."""

@@ -10,7 +10,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.nest import Check, Nest
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
-from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Step, View
+from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step, View
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<=", "equal": "=="}
 
@@ -51,9 +51,21 @@ class _Printer:
                 for number, block in enumerate(step.blocks):
                     yield f"case {self.name(step.index)} == {number}:"
                     yield from _indented(self.steps(block))
+            elif isinstance(step, Repeat):
+                yield from self.repeat(step)
             else:
                 results, operands = (", ".join(map(self.name, group)) for group in (step.results, step.operands))
-                yield f"[{results}] = host_call({operands})"
+                yield f"[{results}] = {step.node.op.name}({operands})"
+
+    def repeat(self, loop: Repeat) -> Iterator[str]:
+        until = f", until {self.name(loop.stop)}" if loop.stop else ""
+        yield f"repeat {self.integer(loop.length)} times{', backwards' if loop.reverse else ''}{until}:"
+        for carry in loop.carries:
+            place = "in place" if carry.in_place else "by turns"
+            yield f"  carry {self.name(carry.result)}: {self.name(carry.current)} -> {self.name(carry.next)}, {place}"
+        for whole, row in (*loop.reads, *loop.writes):
+            yield f"  {self.name(row)} is {self.name(whole)}[step]"
+        yield from _indented(self.steps(loop.body))
 
     def view(self, view: View) -> str:
         return f"{self.name(view.buffer)}[{self.integer(view.offset)}; strides {self.integers(view.strides)}]"
@@ -76,7 +88,7 @@ class _Printer:
             if isinstance(statement, Check):
                 line = f"check {self.scalar(statement.ok)}"
             else:
-                buffer, offset, value, combine = statement
+                buffer, offset, value, combine, _ = statement
                 target = f"{self.name(buffer)}[{self.integer(offset)}]"
                 operator = _INFIX.get(combine, combine) if combine else ""
                 line = f"{'let ' if buffer in registers else ''}{target} {operator}= {self.scalar(value)}"

@@ -68,7 +68,38 @@ class HostCall:
     results: list[Buffer]
 
 
-Step: TypeAlias = Kernel | Product | Branch | HostCall
+class Carry(NamedTuple):
+    """`result` holds the value before the loop and after it. A step reads `current` and writes `next`."""
+
+    result: Buffer
+    current: Buffer
+    next: Buffer
+    in_place: bool = False  # whether all three are the same memory
+
+
+class Rows(NamedTuple):
+    """In step `i`, `row` is the `i`-th part of `whole`."""
+
+    whole: Buffer
+    row: Buffer
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs `body` up to `length` times. With `stop`, a step that sets it is the last, and `count` gets their number."""
+
+    length: Integer
+    reverse: bool
+    carries: list[Carry]
+    reads: list[Rows]
+    writes: list[Rows]
+    consts: list[Buffer]
+    body: list[Step]
+    stop: Buffer | None
+    count: Buffer | None
+
+
+Step: TypeAlias = Kernel | Product | Branch | Repeat | HostCall
 
 
 @dataclass
@@ -93,6 +124,10 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
         yield from (buffer for buffer in _all_buffers(step.epilogue) if buffer is not step.result)
     elif isinstance(step, Branch):
         yield from (step.index, *step.operands, *step.results)
+    elif isinstance(step, Repeat):
+        yield from (*step.consts, *(carry.result for carry in step.carries), *size_buffers([step.length]))
+        yield from (rows.whole for rows in (*step.reads, *step.writes))
+        yield from [step.count] if step.count else []
     else:
         yield from (*step.operands, *step.results)
         yield from size_buffers(dim for shape in step.shapes for dim in shape)

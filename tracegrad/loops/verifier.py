@@ -8,7 +8,7 @@ from tracegrad.errors import VerificationError
 from tracegrad.loops import index as ix
 from tracegrad.loops.nest import Nest, finest_cut
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Step
+from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step
 
 
 def verify_program(program: LoopProgram) -> None:
@@ -37,6 +37,8 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> None:
             _verify_kernel(step.epilogue, written)
             if step.lodged_in:
                 written.remove(step.result)
+        elif isinstance(step, Repeat):
+            _verify_repeat(step, written)
         else:
             _require_written(step.operands, written)
             for block in step.blocks if isinstance(step, Branch) else ():
@@ -46,6 +48,16 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> None:
             written.update(step.results)
 
 
+def _verify_repeat(loop: Repeat, written: set[Buffer]) -> None:
+    _require_written([*loop.consts, *(x.whole for x in loop.reads), *(c.result for c in loop.carries)], written)
+    inside = written | {x.row for x in loop.reads} | {carry.current for carry in loop.carries}
+    inside |= {carry.next for carry in loop.carries if carry.in_place}
+    _verify_steps(loop.body, inside)
+    flags = [loop.stop] if loop.stop else []
+    _require_written([*(y.row for y in loop.writes), *(carry.next for carry in loop.carries), *flags], inside)
+    written.update([y.whole for y in loop.writes], [loop.count] if loop.count else [])
+
+
 def _verify_kernel(kernel: Kernel, written: set[Buffer]) -> None:
     stored = {store.buffer for nest in kernel.nests for store in nest.stores}
     passed = stored & {load.buffer for nest in kernel.nests for load in nest.loads}
@@ -53,7 +65,7 @@ def _verify_kernel(kernel: Kernel, written: set[Buffer]) -> None:
         _require_written(nest.sizes(), written - stored)
     for nest in kernel.nests:
         written.update(store.buffer for store in nest.stores if not store.combine)
-        _require_written([load.buffer for load in nest.loads], written)
+        _require_written(nest.reads(), written)
         written.update(store.buffer for store in nest.stores)
         _verify_accesses(nest)
         _require(ix.divides(kernel.rows, finest_cut(nest.loops())), "a nest cannot be cut into its kernel's rows")

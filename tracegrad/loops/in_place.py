@@ -1,0 +1,124 @@
+"""Finds out when one buffer can be written in the memory of another that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracegrad.loops import index as ix
+from tracegrad.loops.nest import Check, Nest, Statement, Store
+from tracegrad.loops.scalars import Buffer, Load
+from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, buffers
+
+_WORTH_OVERWRITING = 4096  # bytes
+
+
+def _is_copy(statement: Statement, old: Buffer, new: Buffer) -> bool:
+    if not isinstance(statement, Store) or statement.buffer is not new or statement.combine:
+        return False
+    value = statement.value
+    return isinstance(value, Load) and (value.buffer, value.index, value.guard) == (old, statement.offset, None)
+
+
+def _without_copies(nest: Nest, old: Buffer, new: Buffer) -> Nest | None:
+    kept = [statement for statement in nest.statements if not _is_copy(statement, old, new)]
+    if len(kept) == len(nest.statements):
+        return nest
+    return Nest(nest.variables, kept, nest.breaks) if kept else None
+
+
+class _Overwriting:
+    """Follows steps in order. `safe` ends once `old` is read where `new` may have changed it."""
+
+    def __init__(self, old: Buffer, new: Buffer, begun: bool = False) -> None:
+        self.old, self.new, self.begun, self.safe = old, new, begun, True
+
+    def follow(self, steps: Sequence[Step]) -> _Overwriting:
+        for step in steps:
+            used = buffers(step)
+            if self.new not in used:
+                self.safe &= not (self.begun and self.old in used)
+            elif isinstance(step, Kernel):
+                self._kernel(step)
+            elif isinstance(step, Product):
+                self._product(step, used)
+            elif isinstance(step, Branch):
+                blocks = [_Overwriting(self.old, self.new, self.begun).follow(block) for block in step.blocks]
+                self.safe &= all(block.safe for block in blocks)
+                self.begun = any(block.begun for block in blocks)
+            else:
+                self.begun, self.safe = True, self.safe and self.old not in used
+        return self
+
+    def _nests(self, kernel: Kernel) -> list[Nest]:
+        return [kept for nest in kernel.nests if (kept := _without_copies(nest, self.old, self.new))]
+
+    def _kernel(self, kernel: Kernel) -> None:
+        nests = self._nests(kernel)
+        for nest in nests:
+            self._nest(nest)
+        accesses = [(nest, b, index) for nest in nests for b, index in nest.accesses() if b in (self.old, self.new)]
+        if self.begun and any(buffer is self.old for _, buffer, _ in accesses):
+            self.safe &= all(ix.divides(kernel.rows, nest.locality(b, index)) for nest, b, index in accesses)
+
+    def _product(self, product: Product, used: list[Buffer]) -> None:
+        self.begun |= self.new in (product.result, product.lodged_in)
+        self.safe &= self.old not in (product.a.buffer, product.b.buffer) and not (self.begun and self.old in used)
+        for nest in self._nests(product.epilogue):
+            self._nest(nest)
+            own = nest.own_offset()
+            self.safe &= all(index == own for buffer, index in nest.accesses() if buffer in (self.old, self.new))
+
+    def _nest(self, nest: Nest) -> None:
+        loads = [load for load in nest.loads if load.buffer is self.old]
+        stores = [store for store in nest.stores if store.buffer is self.new]
+        if loads and (self.begun or (stores and not _reads_each_element_first(nest, loads, stores))):
+            self.safe = False
+        self.begun |= bool(stores)
+
+
+def _reads_each_element_first(nest: Nest, loads: list[Load], stores: list[Store]) -> bool:
+    """Whether each load is of an element that the same iteration stores, and is made before any of the stores."""
+    offsets = {store.offset for store in stores if not store.combine}
+    early = set(Nest((), nest.statements[: nest.statements.index(stores[0]) + 1]).loads)
+    return all(load.index in offsets and load in early for load in loads)
+
+
+def can_overwrite(steps: Sequence[Step], old: Buffer, new: Buffer) -> bool:
+    return _Overwriting(old, new).follow(steps).safe
+
+
+def drop_copies(steps: Sequence[Step], old: Buffer, new: Buffer) -> None:
+    """For two buffers that are certain to share memory."""
+    for step in steps:
+        if isinstance(step, Branch):
+            for block in step.blocks:
+                drop_copies(block, old, new)
+        elif isinstance(step, Kernel):
+            step.nests = [kept for nest in step.nests if (kept := _without_copies(nest, old, new))]
+
+
+def _may_fail(step: Step) -> bool:
+    if isinstance(step, Branch | HostCall | Product | Repeat):
+        return True
+    allocates = any(not isinstance(buffer.size, int) for buffer in buffers(step))
+    return allocates or any(isinstance(s, Check) for nest in step.nests for s in nest.statements)
+
+
+def overwritable(program: LoopProgram) -> list[tuple[int, int, Step]]:
+    """Inputs and outputs, by position, that may be one array, with the step that first writes it.
+
+    Nothing can fail from that step on, so a failed call leaves the input as it was.
+    """
+    inputs = {buffer: i for i, buffer in enumerate(program.inputs) if ix.estimate(buffer.bytes) >= _WORTH_OVERWRITING}
+    first_safe = max((i + 1 for i, step in enumerate(program.steps) if _may_fail(step)), default=0)
+    earlier = {buffer for step in program.steps[:first_safe] for buffer in buffers(step)} if inputs else set()
+    outputs = {buffer: i for i, buffer in enumerate(program.outputs) if buffer not in earlier}
+    pairs = []
+    for step in program.steps[first_safe:] if inputs else ():
+        for nest in step.nests if isinstance(step, Kernel) else ():
+            for new in (store.buffer for store in nest.stores if store.buffer in outputs):
+                position = outputs.pop(new)
+                like = dict.fromkeys(x.buffer for x in nest.loads if (x.dtype, x.buffer.size) == (new.dtype, new.size))
+                safe = (old for old in like if old in inputs and can_overwrite(program.steps[first_safe:], old, new))
+                pairs += [(inputs[old], position, step) for old in safe]
+    return pairs
