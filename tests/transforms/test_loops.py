@@ -166,6 +166,8 @@ def test_the_gradient_of_indexing_in_a_loop(run):
     [
         lambda a, b: (b, a),
         lambda a, b: (a + b, a),
+        lambda a, b: (np.concatenate([b[:, :1] * 2, a[:, 1:]], 1) * 3, b + a),
+        lambda a, b: (np.concatenate([a[:, :2], b[:, 2:]], 1) * 3, b + a),
         lambda a, b: (a.T + 1, b[::-1]),
         lambda a, b: (np.roll(a, 1, 0) - a, b + np.roll(b, 1, 1)),
         lambda a, b: (a - a.mean(1, keepdims=True) + 1, b - b.mean(0) + a),

@@ -15,7 +15,7 @@ from tracegrad.loops.costs import LIBRARY_WEIGHT
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.llvm import BOOL, I32, I64, U8, Reg
 from tracegrad.loops.nest import Loop
-from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
+from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar, edge
 
 _WIDEST_SHUFFLED_STRIDE = 4
 
@@ -32,6 +32,7 @@ class Lanes:
         self.width = 1
         self.active: Reg | int | None = None  # in a partial vector, the number of leading lanes that count
         self.mask: Reg | None = None
+        self.span: range | None = None  # the values that the loop's variable takes in this code, if they are known
         self._values: dict[Scalar, Reg] = {}
         self._stored: dict[tuple[Buffer, Integer], Reg] = {}
 
@@ -40,10 +41,10 @@ class Lanes:
         scope._values, scope._stored = dict(self._values), {}
         return scope
 
-    def vector(self, loop: Loop, width: int, active: Reg | int | None) -> Lanes:
+    def vector(self, loop: Loop, width: int, active: Reg | int | None, span: range | None) -> Lanes:
         """The scope of one step of `loop`, whose variable holds the first lane's value."""
         scope = self.inner()
-        scope.loop, scope.width, scope.active = loop, width, active
+        scope.loop, scope.width, scope.active, scope.span = loop, width, active, span
         scope.mask = None if active is None else scope.first_lanes(active)
         return scope
 
@@ -103,12 +104,11 @@ class Lanes:
             return self.each(scalar.index)
         if isinstance(scalar, Load):
             known = self._stored.get((scalar.buffer, scalar.index))
-            guard = None if scalar.guard is None else self.value(scalar.guard)
-            return self.load(scalar.buffer, scalar.index, guard) if known is None else known
+            return self._guarded_load(scalar) if known is None else known
         assert isinstance(scalar, Apply)
-        edge = self._edge(scalar)
-        if edge is not None:
-            return edge
+        shortcut = self._edge(scalar) if scalar.name == "less_equal" else self._settled(scalar)
+        if shortcut is not None:
+            return shortcut
         operands, source = [self.value(operand) for operand in scalar.operands], scalar.operands[-1].dtype
         if scalar.name == "select":
             return self.fn.select(*operands)
@@ -120,18 +120,39 @@ class Lanes:
             return self._call_routine(scalar.name, source, self.fn.unify(*operands))
         return elementwise.apply(self.fn, scalar.name, source, operands)
 
+    def _truth(self, condition: Scalar) -> bool | None:
+        """The condition's value, if it is the same for every lane and step of this code."""
+        return {"true": True, "false": False}.get(self.value(condition).text)
+
+    def _settled(self, scalar: Apply) -> Reg | None:
+        """The result, if a known condition decides it. The other operand is then not computed."""
+        if scalar.name == "select" and (truth := self._truth(scalar.operands[0])) is not None:
+            return self.value(scalar.operands[1 if truth else 2])
+        if scalar.name == "bitwise_and" and scalar.dtype == BOOL_DTYPE:
+            for known, other in (scalar.operands, scalar.operands[::-1]):
+                if (truth := self._truth(known)) is not None:
+                    return self.value(other if truth else known)
+        return None
+
+    def _guarded_load(self, load: Load) -> Reg:
+        truth = load.guard is None or self._truth(load.guard)
+        if truth is False:
+            return elementwise.constant(self.fn, load.dtype, 0)
+        return self.load(load.buffer, load.index, self.value(load.guard) if load.guard and not truth else None)
+
     def _edge(self, scalar: Apply) -> Reg | None:
         """`0 <= index` splits the lanes in two when the index counts up or down, and needs no wide comparison."""
-        low, index = scalar.operands[0], scalar.operands[-1]
-        if scalar.name != "less_equal" or not (isinstance(low, Literal) and isinstance(index, Position)):
+        index, fn = edge(scalar), self.fn
+        if index is None or (stride := self.stride(index)) not in (1, -1):
             return None
-        stride = self.stride(index.index)
-        if low.value != 0 or stride not in (1, -1):
-            return None
-        first = self.fn.coerce(self.first(index.index), I64)
-        leading = self.first_lanes(
-            self.fn.minimum(self.fn.maximum(-first if stride == 1 else first + 1, 0), self.width)
-        )
+        offset = index - ix.of(self.loop.variables[-1]) * stride
+        if self.span and isinstance(offset, int):
+            ends = {offset + position * ix.estimate(stride) >= 0 for position in (self.span[0], self.span[-1])}
+            if len(ends) == 1:
+                return fn.const(BOOL, *ends)
+        first = self.first(index)
+        count = -first if stride == 1 else first + 1
+        leading = self.first_lanes(count if isinstance(count, int) else fn.minimum(fn.maximum(count, 0), self.width))
         return ~leading if stride == 1 else leading
 
     def _call_routine(self, name: str, dtype: DType, operands: Sequence[Reg]) -> Reg:

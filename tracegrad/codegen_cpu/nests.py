@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
@@ -13,15 +15,17 @@ from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
-from tracegrad.loops.index import Var
+from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.llvm import I64, Reg, ty
 from tracegrad.loops.nest import Check, Loop, Nest, Store
+from tracegrad.loops.scalars import Load, edge
 
 # With fewer elements than these, a nest's code is kept short rather than fast.
 _WORTH_INLINING = 256
 _WORTH_A_TAIL = 2048
 _WORTH_UNROLLING = 1 << 15
 _TYPICAL_STEPS = 256  # of an enclosing loop
+_MOST_PIECES = 6
 _WIDEST = 32
 
 Span = tuple[Reg | int, Reg | int]
@@ -76,12 +80,19 @@ class NestWriter:
                 terms = ix.product(loop.extent for level in levels[depth:] for loop in level.loops)
                 self._accumulator_of[store] = Accumulator(self.fn, store, self.width, ix.estimate(terms) // self.width)
                 self.accumulators[depth].append(self._accumulator_of[store])
+        self._compensated = [total for total in self._accumulator_of.values() if total.compensated]
+        self._span: range | None = None
+        self._loads_at: dict[Integer, list[Load]] = {}
+        written = {store.buffer for store in nest.stores}
+        for load in nest.loads:
+            if load.guard is None and load.buffer not in written:
+                self._loads_at.setdefault(load.index, []).append(load)
         self._reset(0)
 
     def write(self, spans: Sequence[Span] = ()) -> None:
         """`spans` limit the outer levels; the others run whole."""
         extents = [ix.product(loop.extent for loop in level.loops) for level in self.levels[len(spans) :]]
-        self._spans = [*spans, *((0, self.frame.integer(extent)) for extent in extents)]
+        self._ranges = [*spans, *((0, self.frame.integer(extent)) for extent in extents)]
         if self.levels:
             self._level(0, self._scope(), bound=set())
         else:
@@ -102,7 +113,7 @@ class NestWriter:
             accumulator.flush(scope, accumulator.store in self.overwriting)
 
     def _level(self, depth: int, scope: Lanes, bound: set[Var]) -> None:
-        level, (start, stop) = self.levels[depth], self._spans[depth]
+        level, (start, stop) = self.levels[depth], self._ranges[depth]
         for scalar in self.nest.scalars:
             if scalar.variables <= bound:
                 scope.value(scalar)
@@ -125,43 +136,58 @@ class NestWriter:
         self.frame.variables[level.loops[0].variables[-1]] = counter
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
-        fn, width, level = self.fn, self.width, self.levels[-1]
-        compensated = [accumulator for accumulator in self._accumulator_of.values() if accumulator.compensated]
+        pieces = self._pieces(start, stop) if isinstance(start, int) and isinstance(stop, int) else [(start, stop)]
+        for low, high in pieces:
+            self._span = range(low, high) if isinstance(low, int) and isinstance(high, int) else None
+            self._vectors_and_tail(scope, low, high)
+        self._fold()
 
-        def step(first: Reg | int, active: Reg | int | None) -> None:
-            self._bind(level, first)
-            self._body(scope.vector(level.loops[0], width, active))
+    def _pieces(self, start: int, stop: int) -> list[Span]:
+        """Cuts the loop at whole vectors around the edges of pads and joins, which are then settled in each piece."""
+        var, cuts = self.levels[-1].variables[-1], {start, stop}
+        for index in filter(None, map(edge, self.nest.scalars)):
+            for stride in (1, -1):
+                if isinstance(offset := index - ix.of(var) * stride, int):
+                    turn = -offset if stride == 1 else offset + 1  # the first value on the other side
+                    cuts |= {turn - (turn - start) % self.width, turn + (start - turn) % self.width}
+        ordered = sorted(cut for cut in cuts if start <= cut <= stop)
+        worthwhile = self.elements >= _WORTH_UNROLLING and stop - start >= 4 * self.width > 4
+        return list(itertools.pairwise(ordered)) if worthwhile and len(ordered) <= _MOST_PIECES + 1 else [(start, stop)]
 
-        def steps(low: Reg | int, high: Reg | int, masked: bool) -> None:
-            if isinstance(low, int) and isinstance(high, int) and high - low <= width:
-                step(low, None if high - low == width else high - low)
-                return
-            with fn.loop(low, high, width) as first:
-                step(first, fn.minimum(high - first, width) if masked else None)
-
-        def runs(low: Reg | int, high: Reg | int, masked: bool) -> None:
-            if not compensated or level.longest <= 2 * RUN * width:
-                steps(low, high, masked)
-                return
-            with fn.loop(low, high, RUN * width) as first:
-                steps(first, fn.minimum(first + RUN * width, high), masked)
-                for accumulator in compensated:
-                    accumulator.fold()
-
-        left_over = 0 if width == 1 else (stop - start) & (width - 1)
+    def _vectors_and_tail(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
+        left_over = 0 if self.width == 1 else (stop - start) & (self.width - 1)
         if isinstance(left_over, int) and left_over == 0:
-            runs(start, stop, masked=False)
-        elif level.longest <= width or self.elements < _WORTH_A_TAIL:
-            runs(start, stop, masked=True)
+            self._runs(scope, start, stop, masked=False)
+        elif self.levels[-1].longest <= self.width or self.elements < _WORTH_A_TAIL:
+            self._runs(scope, start, stop, masked=True)
         else:
             end = stop - left_over
-            runs(start, end, masked=False)
-            if isinstance(left_over, int):
-                step(end, left_over)
-            else:
-                with fn.when(left_over != 0):
-                    step(end, left_over)
-        for accumulator in compensated:
+            self._runs(scope, start, end, masked=False)
+            with nullcontext() if isinstance(left_over, int) else self.fn.when(left_over != 0):
+                self._step(scope, end, left_over)
+
+    def _runs(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
+        length = RUN * self.width
+        if not self._compensated or self.levels[-1].longest <= 2 * length:
+            self._steps(scope, start, stop, masked)
+            return
+        with self.fn.loop(start, stop, length) as first:
+            self._steps(scope, first, self.fn.minimum(first + length, stop), masked)
+            self._fold()
+
+    def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
+        if not (isinstance(start, int) and isinstance(stop, int) and stop - start <= self.width):
+            with self.fn.loop(start, stop, self.width) as first:
+                self._step(scope, first, self.fn.minimum(stop - first, self.width) if masked else None)
+        elif start < stop:
+            self._step(scope, start, None if stop - start == self.width else stop - start)
+
+    def _step(self, scope: Lanes, first: Reg | int, active: Reg | int | None) -> None:
+        self._bind(self.levels[-1], first)
+        self._body(scope.vector(self.levels[-1].loops[0], self.width, active, self._span))
+
+    def _fold(self) -> None:
+        for accumulator in self._compensated:
             accumulator.fold()
 
     def _body(self, scope: Lanes) -> None:
@@ -175,7 +201,10 @@ class NestWriter:
             elif statement.combine:
                 combine_in_memory(scope, statement)
             else:
-                scope.store(statement.buffer, statement.offset, scope.value(statement.value))
+                value = scope.value(statement.value)
+                for load in self._loads_at.get(statement.offset, ()):
+                    scope.value(load)
+                scope.store(statement.buffer, statement.offset, value)
 
     def _check(self, scope: Lanes, check: Check) -> None:
         fn, context, checks = self.fn, self.frame.context, self.frame.checks

@@ -69,12 +69,12 @@ class Elements:
             raise UnsupportedError(f"{node.op.name} at {node.origin} cannot be compiled")
         return rule(self, node, at, guard, **node.params)
 
-    def guarded(self, condition: Scalar, guard: Guard, inside: Callable[[Guard], Scalar], outside: Scalar) -> Scalar:
-        """`inside` where `condition` holds, and `outside` elsewhere."""
+    def guarded(self, condition: Scalar, guard: Guard, inside: Callable[[Guard], Scalar], outside: Any) -> Any:
+        """`inside` where `condition` holds, and `outside` elsewhere. An `outside` of None is never wanted."""
         if isinstance(condition, Literal):
             return inside(guard) if condition.value else outside
         value = inside(self.scalars.all([guard, condition]))
-        return self.scalars.apply("select", outside.dtype, condition, value, outside)
+        return value if outside is None else self.scalars.apply("select", outside.dtype, condition, value, outside)
 
     def addressed(self, indices: Sequence[Value], whole: At, at: At, guard: Guard) -> At:
         """The position in an array of shape `whole` that a gather or scatter reaches from `at`."""
@@ -135,13 +135,13 @@ def _pad(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], s
 def _concatenate(e: Elements, node: Node, at: At, guard: Guard, axis: int, **_: Any) -> Scalar:
     parts = [part for part in node.inputs if part.shape[axis] != 0]
     lengths = e.extents(part.shape[axis] for part in parts)
-    result, index = e.scalars.literal(parts[0].dtype, 0), at[axis]
+    result, index = None, at[axis]
     for part, length in zip(parts, lengths, strict=True):
         condition = e.scalars.all(_in_range(e, index, length))
         position = replaced(at, axis, index)
         result = e.guarded(condition, guard, partial(e.element, part, position), result)
         index = index - length
-    return result
+    return result or e.scalars.literal(parts[0].dtype, 0)
 
 
 def _gather(e: Elements, node: Node, at: At, guard: Guard) -> Scalar:

@@ -71,16 +71,11 @@ class _Overwriting:
     def _nest(self, nest: Nest) -> None:
         loads = [load for load in nest.loads if load.buffer is self.old]
         stores = [store for store in nest.stores if store.buffer is self.new]
-        if loads and (self.begun or (stores and not _reads_each_element_first(nest, loads, stores))):
+        offsets = {store.offset for store in stores if not store.combine}
+        in_step = all(load.index in offsets and load.guard is None for load in loads)
+        if loads and (self.begun or (stores and not in_step)):
             self.safe = False
         self.begun |= bool(stores)
-
-
-def _reads_each_element_first(nest: Nest, loads: list[Load], stores: list[Store]) -> bool:
-    """Whether each load is of an element that the same iteration stores, and is made before any of the stores."""
-    offsets = {store.offset for store in stores if not store.combine}
-    early = set(Nest((), nest.statements[: nest.statements.index(stores[0]) + 1]).loads)
-    return all(load.index in offsets and load in early for load in loads)
 
 
 def can_overwrite(steps: Sequence[Step], old: Buffer, new: Buffer) -> bool:

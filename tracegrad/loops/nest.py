@@ -55,6 +55,7 @@ class Nest:
     """Statements that run in order for each value of `variables`.
 
     Iterations are independent but for combining stores, unless the nest reads what it wrote at another index.
+    Unguarded loads at a store's own index come before it, so that one buffer can replace another in place.
     """
 
     def __init__(self, variables: Sequence[Var], statements: Iterable[Statement], breaks: Iterable[int] = ()) -> None:

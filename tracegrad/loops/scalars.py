@@ -109,6 +109,8 @@ class Scalars:
             return self.literal(buffer.dtype, 0)
         if buffer.data is not None and isinstance(index, int) and 0 <= index < buffer.data.size:
             return self.literal(buffer.dtype, buffer.data.flat[index])
+        if guard is not None and ix.is_affine(index) and ix.within(index, buffer.size):
+            guard = None
         return self._make(Load, buffer, index, guard)
 
     def apply(self, name: str, dtype: DType, *operands: Scalar) -> Scalar:
@@ -131,6 +133,15 @@ class Scalars:
                     condition if isinstance(result, Literal) else self.apply("bitwise_and", BOOL, result, condition)
                 )
         return result
+
+
+def edge(scalar: Scalar) -> Integer | None:
+    """The index, if this is the condition `0 <= index`."""
+    if isinstance(scalar, Apply) and scalar.name == "less_equal":
+        low, position = scalar.operands
+        if isinstance(low, Literal) and low.value == 0 and isinstance(position, Position):
+            return position.index
+    return None
 
 
 def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
