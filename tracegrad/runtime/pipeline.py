@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from tracegrad import ops
 from tracegrad.ir import Graph
-from tracegrad.passes import algebra, decompose
+from tracegrad.passes import algebra, control, decompose
 from tracegrad.passes.orient_products import orient_products
+from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.simplify import RULES, simplify
 
 _EXACT = RULES + decompose.RULES
@@ -12,7 +14,11 @@ _FAST = _EXACT + algebra.FAST
 
 
 def optimize(graph: Graph, fastmath: bool) -> Graph:
-    graph = simplify(graph, _FAST if fastmath else _EXACT)
+    rules = _FAST if fastmath else _EXACT
+    if control.has_control(graph):
+        # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
+        graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
+    graph = control.tidy(simplify(graph, rules))
     if (oriented := orient_products(graph)) is not graph:
         graph = simplify(oriented)
     return simplify(graph, algebra.CONTRACTION) if fastmath else graph

@@ -1,0 +1,84 @@
+"""Runs a rule over the loops and branches of a graph. What no rule touches is shared with the old graph, not copied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TypeAlias
+
+from tracegrad.ir import Graph, Node, Value
+from tracegrad.ops import Builder, Control, Copy, Expr
+
+
+class Patch(Copy):
+    """A new version of `graph`, in the making. It maps only the values that change."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(Builder())
+        self.graph = graph
+
+    def __missing__(self, value: Value) -> Value:
+        return value
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        return self.graph.users()
+
+    def is_used(self, value: Value) -> bool:
+        return value in self.users or value in self.graph.outputs
+
+    def replace(self, old: Iterable[Value], new: Iterable[Expr]) -> None:
+        self.update(zip(old, [x.value for x in new], strict=True))
+
+    def node(self, node: Node) -> None:
+        if node.outputs and node.outputs[0] in self:
+            return  # a rule has replaced it ahead of time
+        if self.keys().isdisjoint(node.uses):
+            self.builder.nodes.append(node)
+        else:
+            super().node(node)
+
+    def finish(self) -> Graph:
+        return Graph(self.graph.inputs, self.builder.nodes, [self[value] for value in self.graph.outputs]).pruned()
+
+
+# Either adds the node's replacement to the patch, maps the results that are used and says so, or returns False.
+Rule: TypeAlias = Callable[[Node, Patch], bool]
+
+
+def has_control(graph: Graph) -> bool:
+    return any(isinstance(node.op, Control) for node in graph.nodes)
+
+
+def sweep(graph: Graph, rule: Rule) -> Graph:
+    """The same graph if the rule applies to none of its own nodes. Nested graphs are not entered."""
+    if not has_control(graph):
+        return graph
+    patch, changed = Patch(graph), False
+    for node in graph.nodes:
+        patch.builder.origin = node.origin
+        if isinstance(node.op, Control) and rule(node, patch):
+            changed = True
+        else:
+            patch.node(node)
+    return patch.finish() if changed else graph
+
+
+def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    def enter(node: Node, patch: Patch) -> bool:
+        graphs = [transform(nested) for nested in node.graphs]
+        if graphs == node.graphs:
+            return False
+        params = {**node.params_with(patch), "graphs": tuple(graphs)}
+        patch.replace(node.outputs, patch.builder.apply(node.op, [patch.expr(x) for x in node.inputs], params))
+        return True
+
+    return sweep(graph, enter)
+
+
+def outermost_first(graph: Graph, rule: Rule) -> Graph:
+    return map_nested(sweep(graph, rule), lambda nested: outermost_first(nested, rule))
+
+
+def innermost_first(graph: Graph, rule: Rule) -> Graph:
+    return sweep(map_nested(graph, lambda nested: innermost_first(nested, rule)), rule)
