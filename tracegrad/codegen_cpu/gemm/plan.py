@@ -12,11 +12,12 @@ from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
 from tracegrad.codegen_cpu.pool import Pool
-from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
 FMAS_PER_NANOSECOND = 4  # of whole vectors
 SMALLEST_TASK = 2_000  # nanoseconds
 TASKS_PER_THREAD = 4
+COST_OF_MOVING_B = 4  # in smallest tasks
 L1_BYTES = 32 << 10
 
 BLOCK_ROWS = 8 * TILE_ROWS
@@ -60,8 +61,7 @@ def define(module: Module, geometry: Geometry) -> None:
 
     It plans a product that is not empty and runs its tasks. `matrices` counts each batch once for each part of K.
     """
-    module.declare_data(pool.STATE)
-    module.zeroed_data("products", 8)
+    _define_cut(module, geometry)
     with module.function("multiply", I32, (PTR, PTR, PTR, PTR, I64, I64)) as fn:
         context, problem, result, epilogue, depth, matrices = fn.args
         plan = fn.stack(I64, len(Plan), align=None)
@@ -70,6 +70,9 @@ def define(module: Module, geometry: Geometry) -> None:
         Plan.EPILOGUE.store(plan, epilogue)
         Plan.PART_DEPTH.store(plan, depth)
         _orient(geometry, plan)
+        packed = Problem.PACKED.load(problem, PTR)
+        keeps_b = (packed != 0) & (Plan.IS_TRANSPOSED.load(plan) == 0)
+        Plan.KEPT_B.store(plan, fn.select(keeps_b, packed.offset(LINE_BYTES), 0))
         rows, columns = Plan.ROWS.load(plan), Plan.COLUMNS.load(plan)
         steps = (rows + 2) * divide_up(columns, geometry.lanes) * (depth + 8)  # the extras are B's and C's traffic
         nanoseconds = matrices * divide(steps, FMAS_PER_NANOSECOND)
@@ -79,27 +82,23 @@ def define(module: Module, geometry: Geometry) -> None:
         Plan.BLOCK_DEPTH.store(plan, depth)
         for word in (Plan.COLUMN_BLOCKS, Plan.BANDS):
             word.store(plan, 1)
-        for word in (Plan.NUMBER, Plan.PACKS_A, Plan.PACKS_B, Plan.PREFETCHES_C):
+        for word in (Plan.NUMBER, Plan.PACKS_A, Plan.PACKS_B, Plan.PREFETCHES_C, Plan.IS_KEPT):
             word.store(plan, 0)
         # A small product is one block, and planning would take as long as multiplying.
         with fn.when((nanoseconds > SMALLEST_TASK) | (depth > BLOCK_DEPTH)):
-            Plan.NUMBER.store(plan, fn.atomic_update("add", fn.symbol("products"), fn.const(I64, 1), "monotonic") + 1)
-            _choose_blocks(fn, geometry, plan, matrices)
-            most_tasks = divide(nanoseconds, SMALLEST_TASK) + 1
-            threads = fn.minimum(Pool.THREADS.load(fn.symbol(pool.STATE)), most_tasks)
-            _choose_columns(fn, geometry, plan, matrices, threads, most_tasks)
-            _choose_bands(fn, plan, matrices, threads, most_tasks)
+            fn.call("cut", VOID, plan, matrices, nanoseconds)
         tasks = matrices * Plan.COLUMN_BLOCKS.load(plan) * Plan.BANDS.load(plan)
 
+        def run_tasks() -> Reg:
+            return fn.call("tg_parallel", I32, context, fn.symbol("task"), plan, tasks, nanoseconds)
+
+        with fn.when(~keeps_b):
+            fn.ret(run_tasks())
         # The caller's first word says in which blocks B is packed, since they change with the threads and A's strides.
-        packed = Problem.PACKED.load(problem, PTR)
         layout = (Plan.BLOCK_COLUMNS.load(plan) << 16) + Plan.BLOCK_DEPTH.load(plan)
-        keeps = (packed != 0) & (Plan.IS_TRANSPOSED.load(plan) == 0)
-        kept_layout = fn.select(keeps, packed, fn.variable(I64, 0).address)
-        Plan.KEPT_B.store(plan, fn.select(keeps, packed.offset(LINE_BYTES), 0))
-        Plan.IS_KEPT.store(plan, (fn.load(I64, kept_layout) == layout).to(I64))
-        status = fn.call("tg_parallel", I32, context, fn.symbol("task"), plan, tasks, nanoseconds)
-        fn.store(fn.select(status == Status.OK, layout, 0), kept_layout)
+        Plan.IS_KEPT.store(plan, (fn.load(I64, packed) == layout).to(I64))
+        status = run_tasks()
+        fn.store(fn.select(status == Status.OK, layout, 0), packed)
         fn.ret(status)
 
 
@@ -126,6 +125,20 @@ def _orient(geometry: Geometry, plan: Reg) -> None:
         (Plan.B_COLUMN, Problem.B_COLUMN, Problem.A_ROW),
     ):
         word.store(plan, fn.select(is_transposed, transposed.load(problem), plain.load(problem)))
+
+
+def _define_cut(module: Module, geometry: Geometry) -> None:
+    module.declare_data(pool.STATE)
+    module.zeroed_data("products", 8)
+    with module.function("cut", VOID, (PTR, I64, I64)) as fn:
+        fn.attributes = UNOPTIMIZED  # it runs once for microseconds of arithmetic
+        plan, matrices, nanoseconds = fn.args
+        Plan.NUMBER.store(plan, fn.atomic_update("add", fn.symbol("products"), fn.const(I64, 1), "monotonic") + 1)
+        _choose_blocks(fn, geometry, plan, matrices)
+        most_tasks = divide(nanoseconds, SMALLEST_TASK) + 1
+        threads = fn.minimum(Pool.THREADS.load(fn.symbol(pool.STATE)), most_tasks)
+        _choose_columns(fn, geometry, plan, matrices, threads, most_tasks)
+        _choose_bands(fn, plan, matrices, threads, most_tasks)
 
 
 def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -> None:
@@ -160,7 +173,10 @@ def _choose_columns(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg, 
     panels_that_fit = divide(fn.const(I64, geometry.l2_elements // panel), block_depth)
     blocks = fn.variable(I64, divide_up(columns, fn.minimum(panels_that_fit * panel, MOST_BLOCK_COLUMNS)))
 
-    # Where narrow blocks cost nothing, more of them balance the load.
+    # Where narrow blocks cost nothing, more of them balance the load. But a thread that takes over a block of a kept B
+    # must fetch it from the cache of its usual thread, and only a longer task repays that.
+    keeps_b = Plan.KEPT_B.load(plan) != 0
+    most_tasks = fn.select(keeps_b, fn.maximum(divide(most_tasks, COST_OF_MOVING_B), threads), most_tasks)
     narrow_is_free = (Plan.BLOCK_ROWS.load(plan) == rows) & (Plan.PACKS_A.load(plan) == 0) & (block_depth > STREAMS)
     wanted = fn.select(narrow_is_free & (threads > 1), fn.minimum(TASKS_PER_THREAD * threads, most_tasks), threads)
     with fn.forever() as halving:
@@ -169,9 +185,10 @@ def _choose_columns(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg, 
         halving.leave_if((pieces >= wanted) | (is_tall & ~narrow_is_free) | (columns <= blocks.get() * panel))
         blocks.set(2 * blocks.get())
 
-    # Whole panels are faster, and whole cache lines share a narrow C out more evenly.
+    # Whole panels are faster, above all to pack, and whole cache lines share a narrow C out more evenly.
     width = round_up(divide_up(columns, blocks.get()), geometry.line)
-    width = fn.select(2 * width > 3 * panel, round_up(width, panel), fn.maximum(width, panel))
+    narrowest = fn.select(keeps_b & (blocks.get() <= threads), width, panel)
+    width = fn.select(2 * width > 3 * panel, round_up(width, panel), fn.maximum(width, narrowest))
     Plan.BLOCK_COLUMNS.store(plan, width)
     Plan.COLUMN_BLOCKS.store(plan, divide_up(columns, width))
 
@@ -181,8 +198,8 @@ def _choose_bands(fn: Function, plan: Reg, matrices: Reg, threads: Reg, most_tas
     pieces = matrices * Plan.COLUMN_BLOCKS.load(plan)
     # A thread keeps its block of B from one task to the next if that block spans K. Then bands of rows are cheap, and
     # many of them balance the load. Otherwise each band packs B again.
-    keeps_b = Plan.BLOCK_DEPTH.load(plan) == Plan.PART_DEPTH.load(plan)
-    cheap_bands = divide_up(rows, fn.select(keeps_b, block_rows, BLOCKS_PER_PACKED_BAND * block_rows))
+    spans_k = Plan.BLOCK_DEPTH.load(plan) == Plan.PART_DEPTH.load(plan)
+    cheap_bands = divide_up(rows, fn.select(spans_k, block_rows, BLOCKS_PER_PACKED_BAND * block_rows))
     bands = fn.variable(I64, fn.maximum(fn.minimum(cheap_bands, most_tasks), divide(threads, pieces)))
     tiles = divide_up(rows, TILE_ROWS)
     with fn.forever() as balancing:

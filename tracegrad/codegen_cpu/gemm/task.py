@@ -28,9 +28,8 @@ class Piece:
     rows: Reg
     columns: Reg
     depth: Reg
-    front: Reg  # the row and the column at which `b` starts in the whole of B
-    left: Reg
     uses_kept_b: Reg
+    kept_b: Reg  # its place in `Plan.KEPT_B`, where panels lie in the order of their use
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -45,10 +44,11 @@ def define(module: Module, geometry: Geometry) -> None:
 
         with fn.loop(0, piece.depth, block_depth, runs=True) as front:
             depth = fn.minimum(piece.depth - front, block_depth)
+            kept_b = piece.kept_b.offset(front * round_up(piece.columns, geometry.lanes), geometry.element)
             with fn.loop(0, piece.rows, block_rows, runs=True) as top:
                 a, b, c = piece.a.from_row(top).from_column(front), piece.b.from_row(front), piece.c.from_row(top)
                 rows = fn.minimum(piece.rows - top, block_rows)
-                block = replace(piece, a=a, b=b, c=c, rows=rows, depth=depth, front=piece.front + front)
+                block = replace(piece, a=a, b=b, c=c, rows=rows, depth=depth, kept_b=kept_b)
                 _multiply_block(geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
                 with fn.when(front + depth == piece.depth):
                     status = _finish_block(geometry, context, plan, block, first_row + top, first_column)
@@ -101,7 +101,9 @@ def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: R
     a, b = a.from_row(top).from_column(front), b.from_row(front).from_column(left)
     # The first band fills the kept B, and meanwhile the others pack for themselves.
     uses_kept_b = (Plan.KEPT_B.load(plan) != 0) & ((band == 0) | (Plan.IS_KEPT.load(plan) != 0))
-    return Piece(a, b, c, bottom - top, columns, depth, front, left, uses_kept_b), first_row, first_column
+    kept_before = left * Problem.K.load(problem) + front * round_up(columns, geometry.lanes)
+    kept_b = Plan.KEPT_B.load(plan, PTR).offset(kept_before, element)
+    return Piece(a, b, c, bottom - top, columns, depth, uses_kept_b, kept_b), first_row, first_column
 
 
 def _result(geometry: Geometry, plan: Reg) -> Matrix:
@@ -123,20 +125,12 @@ def _claim_b(workspace: Reg, plan: Reg, piece: Piece) -> Reg:
     product, source, columns = (word.load(workspace) == value for word, value in label.items())
     for word, value in label.items():
         word.store(workspace, value)
-    return product & source & columns & _keeps_b(plan) & ~piece.uses_kept_b
+    return product & source & columns & _reuses_b(plan) & ~piece.uses_kept_b
 
 
-def _keeps_b(plan: Reg) -> Reg:
+def _reuses_b(plan: Reg) -> Reg:
     """Whether each panel of B has a place of its own. With only one block of rows, each takes the place of the last."""
     return Plan.BLOCK_ROWS.load(plan) < Plan.ROWS.load(plan)
-
-
-def _place_for_b(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece) -> tuple[Reg, Reg]:
-    """Where the block's panels of B are packed, and how many elements further on for each column."""
-    fn, padded_columns = plan.fn, round_up(Plan.COLUMNS.load(plan), geometry.lanes)
-    kept = Plan.KEPT_B.load(plan, PTR).offset(block.front * padded_columns + block.left * block.depth, geometry.element)
-    start = fn.select(block.uses_kept_b, kept, Workspace.PACKED_B.address(workspace))
-    return start, fn.select(block.uses_kept_b | _keeps_b(plan), block.depth, 0)
 
 
 def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
@@ -153,7 +147,10 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
     Panel.ACCUMULATES.store(panel, adds.to(I64))
     Panel.PREFETCHES_C.store(panel, Plan.PREFETCHES_C.load(plan))
     Panel.SOURCE_ROW.store(panel, block.b.row_stride)
-    place, place_per_column = _place_for_b(geometry, plan, workspace, block)
+    Panel.PREFETCHES_B.store(panel, Plan.IS_KEPT.load(plan))
+    Panel.AHEAD.store(panel, 0)
+    place = fn.select(block.uses_kept_b, block.kept_b, Workspace.PACKED_B.address(workspace))
+    place_per_column = fn.select(block.uses_kept_b | _reuses_b(plan), block.depth, 0)
     may_read_in_place = (block.b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
 
     def multiply_into(c: Matrix) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry
+from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, divide
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
 SHORT_TILE_ROWS = 4
@@ -30,6 +30,8 @@ class Panel(Words):
     PREFETCHES_C = 8
     SOURCE = 9  # if not null, B is yet to be filled from here, and is a full panel
     SOURCE_ROW = 10
+    PREFETCHES_B = 11  # the next panel is packed right after this one, and may be far from the cache
+    AHEAD = 12  # starts as zero: how many elements past its place in B a tile prefetches
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -64,6 +66,10 @@ def define(module: Module, geometry: Geometry) -> None:
                 with fn.loop(0, height, runs=True) as row:
                     for column in range(0, geometry.panel_columns, geometry.line):
                         fn.prefetch(tile_c.offset(row * c_row + (column + geometry.line - 1), element), write=True)
+            with fn.when(Panel.PREFETCHES_B.load(panel) != 0):
+                # Each of the first tiles fetches one line of the next panel in every unrolled step.
+                line, width = divide(top.get(), TILE_ROWS) * geometry.line, geometry.panel_columns
+                Panel.AHEAD.store(panel, fn.select(line < UNROLL * width, Panel.DEPTH.load(panel) * width + line, 0))
             # One or two short tiles finish the rows with at most one to spare.
             is_short = is_widest & ((rest <= SHORT_TILE_ROWS) | ((rest > TILE_ROWS) & (rest <= 2 * SHORT_TILE_ROWS)))
             fn.call(fn.select(is_short, fn.symbol(short_kernel), kernel), VOID, panel, tile_a, tile_c, rest)
@@ -107,8 +113,10 @@ class _Tile:
         """Takes as many steps as it can with the strides of the commonest case built in, and says how many."""
         width = self.geometry.panel_columns
         steps = self.fn.select((self.a_column == 1) & (self.b_row == width), self.depth & -UNROLL, 0)
+        b_ahead = self.b.offset(Panel.AHEAD.load(self.panel), self.element)
         with self.fn.loop(0, steps * width, UNROLL * width) as offset:
             a, b = self._take_a(UNROLL), self.b.offset(offset, self.element)
+            self.fn.prefetch(b_ahead.offset(offset, self.element), locality=2)
             for step in range(UNROLL):
                 self._add_products(a.offset(step, self.element), self._load_row(b.offset(step * width, self.element)))
         return steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.loops.llvm import I32, I64, PTR, VOID, Module
+from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
 BYTES = 2 << 20  # one huge page, which spreads evenly over the sets of a physically indexed cache
 SET_UP = "set_up_workspaces"
@@ -31,12 +31,14 @@ def define(module: Module) -> None:
     module.zeroed_data("workspace_key", 8)
 
     with module.function("free_workspaces", VOID, (PTR,)) as fn:
+        fn.attributes = UNOPTIMIZED
         (workspace,) = fn.args
         with fn.when(workspace != 0):
             fn.call("free_workspaces", VOID, Workspace.NEXT.load(workspace, PTR))
             fn.call("free", VOID, workspace)
 
     with module.function(SET_UP, I32, (), export=True) as fn:
+        fn.attributes = UNOPTIMIZED
         fn.ret(fn.call("pthread_key_create", I32, fn.symbol("workspace_key"), fn.symbol("free_workspaces")))
 
     with module.function("borrow_workspace", PTR, ()) as fn:  # null if memory has run out
