@@ -1,8 +1,10 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
+from tracegrad.ops import loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes
+from tracegrad.ops.custom import CustomRule, custom, undefined
 from tracegrad.ops.effects import External, ManyResults, check, host_call
 from tracegrad.ops.elementwise import (
     Elementwise,
@@ -57,9 +59,10 @@ from tracegrad.ops.index_maps import (
 from tracegrad.ops.indexing import gather, scatter_add
 from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
-from tracegrad.ops.nested import Control, Linearized
-from tracegrad.ops.primitive import PRIMITIVES, Linear, Primitive
+from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
+from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
 from tracegrad.ops.products import dot, swap_last
+from tracegrad.ops.random import normal_quantile, philox32, philox64
 from tracegrad.ops.reduction import (
     Reduction,
     Running,

@@ -77,6 +77,11 @@ class Expr:
         order = tuple(order)
         return self if order == tuple(range(self.ndim)) else PRIMITIVES["transpose"](self, order=order)
 
+    def move_axis(self, source: int, destination: int) -> Expr:
+        order = [axis for axis in range(self.ndim) if axis != source]
+        order.insert(destination, source)
+        return self.transpose(order)
+
     def expand(self, shape: Shape, axes: Iterable[int]) -> Expr:
         """Repeats this value along `axes` of `shape`: the inverse, in shape, of a reduction over them."""
         axes = tuple(axes)
@@ -217,6 +222,18 @@ class Copy(dict[Value, Value]):
         for value, copy in zip(values, new, strict=True):
             self.setdefault(value, copy)
         return [Expr(self.builder, value) for value in new]
+
+    def operands(self, operands: Sequence[Expr]) -> list[Expr]:
+        """New inputs for a nested graph's operands. Gives what the graph should read for each.
+
+        Sizes in types are compared by identity: one that comes twice is read from one input, and a constant stays one.
+        """
+        values = [operand.value for operand in operands]
+        read = self.inputs(values)
+        for position, value in enumerate(values):
+            if value.type == Type(INT64):
+                read[position] = Expr(self.builder, value if isinstance(value, Constant) else self[value])
+        return read
 
     def node(self, node: Node) -> None:
         self.builder.origin = node.origin

@@ -11,7 +11,7 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import BOOL, DType, accumulator, kind
 from tracegrad.ops.builder import Expr, broadcast_shapes
-from tracegrad.ops.primitive import Linear, Primitive, linear_jvp, require
+from tracegrad.ops.primitive import Instances, Linear, Primitive, linear_jvp, require
 
 FLOATS = ("float",)
 INTEGERS = ("int", "uint")
@@ -22,6 +22,13 @@ ANY = ("bool", *NUMBERS)
 
 class Elementwise(Primitive):
     """Calling one broadcasts the operands, and gives Python numbers the dtype of the last `Expr` among them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.batch = self.batch or self._on_all_instances
+
+    def _on_all_instances(self, instances: Instances, *operands: Expr, **params: Any) -> Expr:
+        return self(*instances.stacked(operands), **params)
 
     def __call__(self, *operands: Any, **params: Any) -> Expr:
         exprs = [operand for operand in operands if isinstance(operand, Expr)]

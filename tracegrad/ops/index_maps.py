@@ -15,7 +15,7 @@ from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.elementwise import maximum
-from tracegrad.ops.primitive import Linear, Primitive, linear_jvp, require
+from tracegrad.ops.primitive import Linear, Primitive, batch_first, linear_jvp, require
 
 Ints = tuple[int, ...]
 
@@ -60,6 +60,7 @@ broadcast = Primitive(
     _infer_broadcast,
     lambda x, shape, axes: np.broadcast_to(np.expand_dims(x, axes), shape),
     jvp=linear_jvp("broadcast"),
+    batch=batch_first("broadcast"),
     transpose=lambda ct, x, shape, axes: [ct.sum(axes)],
 )
 
@@ -78,6 +79,7 @@ transpose = Primitive(
     _infer_transpose,
     lambda x, order: x.transpose(order),
     jvp=linear_jvp("transpose"),
+    batch=batch_first("transpose"),
     transpose=lambda ct, x, order: [ct.transpose(inverse_order(order))],
 )
 
@@ -93,6 +95,7 @@ reshape = Primitive(
     _infer_reshape,
     lambda x, shape: x.reshape(shape),
     jvp=linear_jvp("reshape"),
+    batch=batch_first("reshape"),
     transpose=lambda ct, x, shape: [ct.reshape(x.shape)],
 )
 
@@ -137,6 +140,7 @@ slice: Primitive = Primitive(
     _infer_slice,
     lambda x, starts, steps, shape: x[_window(starts, steps, shape)],
     jvp=linear_jvp("slice"),
+    batch=batch_first("slice"),
     transpose=lambda ct, x, starts, steps, shape: [pad(ct, starts=starts, steps=steps, shape=x.shape)],
 )
 pad: Primitive = Primitive(
@@ -144,6 +148,7 @@ pad: Primitive = Primitive(
     _infer_pad,
     _evaluate_pad,
     jvp=linear_jvp("pad"),
+    batch=batch_first("pad"),
     transpose=lambda ct, x, starts, steps, shape: [slice(ct, starts=starts, steps=steps, shape=x.shape)],
 )
 
@@ -186,6 +191,7 @@ concatenate: Primitive = Primitive(
     _infer_concatenate,
     lambda *parts, axis, shape: np.concatenate(parts, axis),
     jvp=_concatenate_jvp,
+    batch=batch_first("concatenate"),
     transpose=_transpose_concatenate,
 )
 

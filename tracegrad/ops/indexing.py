@@ -8,7 +8,8 @@ import numpy as np
 
 from tracegrad.ir import Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, accumulator
-from tracegrad.ops.primitive import Primitive, linear_jvp, require
+from tracegrad.ops.builder import Expr
+from tracegrad.ops.primitive import Instances, Primitive, linear_jvp, require
 
 
 def _picked_shape(whole: Shape, indices: Sequence[Value]) -> Shape:
@@ -28,12 +29,29 @@ def _evaluate_scatter_add(updates: np.ndarray, *indices: np.ndarray, shape: tupl
     return total.astype(updates.dtype, copy=False)
 
 
+def with_instance_index(instances: Instances, indices: Sequence[Expr]) -> list[Expr]:
+    """Batched index arrays, led by one that picks each instance's own part of a batched array."""
+    shape = indices[0].shape
+    return [indices[0].builder.iota(instances.size).expand(shape, range(1, len(shape))), *indices]
+
+
+def _batch_gather(instances: Instances, x: Expr, *indices: Expr) -> Expr:
+    stacked = instances.stacked([x, *indices])[1:]
+    return gather(x, *(with_instance_index(instances, stacked) if instances.batched[0] else stacked))
+
+
+def _batch_scatter_add(instances: Instances, *operands: Expr, shape: Shape) -> Expr:
+    updates, *indices = instances.stacked(operands)
+    return scatter_add(updates, *with_instance_index(instances, indices), shape=(instances.size, *shape))
+
+
 # x[i, j, ...]: the index arrays address the leading axes.
 gather: Primitive = Primitive(
     "gather",
     lambda x, *indices: Type(x.dtype, _picked_shape(x.shape, indices)),
     lambda x, *indices: x[indices],
     jvp=linear_jvp("gather"),
+    batch=_batch_gather,
     transpose=lambda ct, x, *indices: [scatter_add(ct, *indices, shape=x.shape), *[None] * len(indices)],
 )
 # Zeros of `shape`, with each update added where `gather` would have read it.
@@ -42,5 +60,6 @@ scatter_add: Primitive = Primitive(
     _infer_scatter_add,
     _evaluate_scatter_add,
     jvp=linear_jvp("scatter_add"),
+    batch=_batch_scatter_add,
     transpose=lambda ct, updates, *indices, shape: [gather(ct, *indices), *[None] * len(indices)],
 )

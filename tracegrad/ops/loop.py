@@ -94,10 +94,10 @@ def run_scan(
     all_consts = [*consts, *missing_sizes(consts, [*carries, *rows])]
     builder = Builder(outer.origin)
     copy = Copy(builder)
-    fixed = copy.inputs([const.value for const in all_consts])
+    read, fixed = copy.operands(all_consts), list(builder.inputs)
     moving = [builder.input(copy.type(x.value)) for x in (*carries, *rows)]
-    outputs = step(builder, moving[: len(carries)], moving[len(carries) :], fixed[: len(consts)])
-    body = Graph([x.value for x in (*moving, *fixed)], builder.nodes, [x.value for x in outputs]).pruned()
+    outputs = step(builder, moving[: len(carries)], moving[len(carries) :], read[: len(consts)])
+    body = Graph([*(x.value for x in moving), *fixed], builder.nodes, [x.value for x in outputs]).pruned()
     layout = Layout((body,), len(carries), len(xs), (length,), **options)
     count, final, ys = layout.results(outer.apply(scan, [*carries, *xs, *all_consts], layout._asdict()))
     return Scanned(count[0].value if count else length, final, ys)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir import Constant, Effect, Graph, Node, Type, Value
+from tracegrad.ir import Constant, Dim, Effect, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ir.graph import Params, replace_sizes
 from tracegrad.ops.builder import Builder, Copy, Expr
@@ -91,11 +91,30 @@ Linearize = Callable[[Graph, Sequence[bool]], Linearized]
 Transpose = Callable[[Graph, Sequence[bool]], Graph]
 
 
+class Batched(NamedTuple):
+    """A graph for many instances at once, and which of its outputs have a first axis that runs over them."""
+
+    graph: Graph
+    batched: list[bool]
+
+
+class Batch(Protocol):
+    """The pass `passes.batch.batch`."""
+
+    def __call__(self, graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[bool] = ()) -> Batched: ...
+
+
+def size_operands(builder: Builder, size: Dim) -> list[Expr]:
+    """What a batched graph takes after the original's inputs: the number of instances, if it is a run-time size."""
+    return [builder.size(size)] if isinstance(size, Value) else []
+
+
 class Control(ManyResults):
     """A primitive that holds `graphs`. Its rules make the primal results too, and take a pass as their first argument.
 
     jvp(linearize, tangents, *operands) -> results, their tangents
     transpose(transpose, cotangents, *operands) -> cotangents. A cotangent of None is zero.
+    batch(batch, instances, *operands) -> results, and which of them are batched; or None, to be run once an instance
     """
 
     def effect(self, params: Params) -> Effect:
@@ -138,4 +157,4 @@ def missing_sizes(operands: Sequence[Expr], others: Sequence[Expr] = ()) -> list
 def nested_graph(outer: Builder, operands: Sequence[Expr], body: Callable[..., Sequence[Expr]], *context: Any) -> Graph:
     """The graph of `body(builder, inputs, *context)`, with inputs like `operands`, which include their own sizes."""
     builder = Builder(outer.origin)
-    return builder.finish(body(builder, builder.inputs_like([operand.value for operand in operands]), *context))
+    return builder.finish(body(builder, Copy(builder).operands(operands), *context))

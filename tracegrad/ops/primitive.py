@@ -1,4 +1,4 @@
-"""What makes an operation a primitive: its type rule, NumPy evaluation, derivative and transpose, side by side."""
+"""What makes an operation a primitive: its type rule, NumPy evaluation, derivatives and batching, side by side."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tracegrad.errors import VerificationError
-from tracegrad.ir import Effect, Op, Shape, Type, Value
+from tracegrad.ir import Dim, Effect, Op, Shape, Type, Value
 from tracegrad.ir.dtypes import DType
 from tracegrad.ir.graph import Params
 
@@ -26,6 +26,21 @@ class Linear(NamedTuple):
     shape: Shape
 
 
+class Instances(NamedTuple):
+    """Tells a batching rule how many instances there are, and which operands have a first axis that runs over them."""
+
+    size: Dim
+    batched: Sequence[bool]
+
+    def repeat(self, x: Expr) -> Expr:
+        """A value that the instances share, with a first axis for them."""
+        return x.expand((self.size, *x.shape), [0])
+
+    def stacked(self, operands: Sequence[Expr]) -> list[Expr]:
+        """The operands, all with that axis."""
+        return [x if on else self.repeat(x) for x, on in zip(operands, self.batched, strict=True)]
+
+
 @dataclass(eq=False, repr=False)
 class Primitive(Op):
     """An operation with one result. Each rule also takes the node's parameters, as keywords.
@@ -35,6 +50,8 @@ class Primitive(Op):
     jvp(tangents, out, *operands) -> the tangent of `out`. A tangent of None is zero, and so is a missing rule.
     transpose(cotangent, *operands) -> a cotangent for each operand; only those of `Linear` operands are used
     decompose(*operands) -> the same value from simpler primitives, for targets with no code of their own for it
+    batch(instances, *operands) -> the results of all instances, along a new first axis. Some operand is batched, and
+        no run-time size is. With no rule, or one that gives None, a loop runs the operation once for each instance.
     """
 
     name: str
@@ -44,6 +61,7 @@ class Primitive(Op):
     transpose: Callable[..., Any] | None = None
     decompose: Callable[..., Any] | None = None
     declared_effect: Effect = Effect.PURE
+    batch: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -69,6 +87,27 @@ def linear_jvp(name: str) -> Callable[..., Expr]:
         return PRIMITIVES[name](tangents[0], *rest, **params)
 
     return jvp
+
+
+# What becomes of a parameter, by its name, when every operand gains a first axis of `size`.
+_WITH_FIRST_AXIS: dict[str, Callable[[Any, Dim], Any]] = {
+    "axis": lambda axis, size: axis + 1,
+    "axes": lambda axes, size: tuple(axis + 1 for axis in axes),
+    "order": lambda order, size: (0, *(axis + 1 for axis in order)),
+    "shape": lambda shape, size: (size, *shape),
+    "starts": lambda starts, size: (0, *starts),
+    "steps": lambda steps, size: (1, *steps),
+}
+
+
+def batch_first(name: str) -> Callable[..., Expr]:
+    """The batching rule of an operation that can leave a first axis alone: itself, with its parameters moved along."""
+
+    def batch(instances: Instances, *operands: Expr, **params: Any) -> Expr:
+        moved = {key: _WITH_FIRST_AXIS[key](params[key], instances.size) for key in params if key in _WITH_FIRST_AXIS}
+        return PRIMITIVES[name](*instances.stacked(operands), **{**params, **moved})
+
+    return batch
 
 
 def require(condition: bool, message: str) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.ops.builder import Expr
-from tracegrad.ops.primitive import Linear, Primitive, require
+from tracegrad.ops.index_maps import element_count
+from tracegrad.ops.primitive import Instances, Linear, Primitive, require
 
 
 def swap_last(x: Expr) -> Expr:
@@ -37,5 +38,18 @@ def _transpose_dot(ct: Expr, a: Any, b: Any) -> list[Expr | None]:
     return [dot(ct, swap_last(b)), None] if isinstance(a, Linear) else [None, dot(swap_last(a), ct)]
 
 
+def _by_shared(a: Expr, b: Expr) -> Expr:
+    """A batched `a` by a shared `b`, as one product with the rows of all instances."""
+    size, *batch, m, k = a.shape
+    rows = a.move_axis(0, len(batch)).reshape((*batch, element_count(a.builder, (size, m)), k))
+    return dot(rows, b).reshape((*batch, size, m, b.shape[-1])).move_axis(len(batch), 0)
+
+
+def _batch_dot(instances: Instances, a: Expr, b: Expr) -> Expr:
+    if all(instances.batched):
+        return dot(a, b)
+    return _by_shared(a, b) if instances.batched[0] else swap_last(_by_shared(swap_last(b), swap_last(a)))
+
+
 # (batch..., m, k) by (batch..., k, n).
-dot: Primitive = Primitive("dot", _infer_dot, _evaluate_dot, jvp=_dot_jvp, transpose=_transpose_dot)
+dot: Primitive = Primitive("dot", _infer_dot, _evaluate_dot, jvp=_dot_jvp, transpose=_transpose_dot, batch=_batch_dot)

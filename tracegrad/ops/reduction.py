@@ -12,7 +12,7 @@ from tracegrad.ir.dtypes import DType, accumulator, bounds
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import equal, isnan, select
 from tracegrad.ops.index_maps import element_count, inverse_order, join, require_axes, slice_axis, without
-from tracegrad.ops.primitive import Primitive, linear_jvp, require
+from tracegrad.ops.primitive import Primitive, batch_first, linear_jvp, require
 
 Axes = tuple[int, ...]
 
@@ -44,7 +44,7 @@ def _reduction(name: str, combine: str, jvp: Callable[..., Expr], **rules: Any) 
         result = getattr(np, combine).reduce(wide, axes, wide.dtype.type, initial=identity(combine, x.dtype))
         return np.asarray(result).astype(x.dtype, copy=False)
 
-    reduction = Reduction(name, infer_reduction, evaluate, jvp, **rules)
+    reduction = Reduction(name, infer_reduction, evaluate, jvp, batch=batch_first(name), **rules)
     reduction.combine = combine
     return reduction
 
@@ -90,7 +90,7 @@ def _running(name: str, forwards: Callable[..., np.ndarray], **rules: Any) -> Ru
         step = -1 if reverse else 1
         return np.moveaxis(forwards(*(np.moveaxis(array, axis, 0)[::step] for array in arrays))[::step], 0, axis)
 
-    return Running(name, _infer_running, evaluate, **rules)
+    return Running(name, _infer_running, evaluate, batch=batch_first(name), **rules)
 
 
 def _evaluate_recurrence(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, equal, maximum, minimum, select
-from tracegrad.ops.primitive import Primitive
+from tracegrad.ops.primitive import Primitive, batch_first
 from tracegrad.ops.reduction import Axes, infer_reduction, reduce_max
 from tracegrad.ops.transcendental import exp, expm1, log1p, sech_squared
 
@@ -138,6 +138,7 @@ def _over_axes(
         infer,
         lambda x, axes: evaluate(x.astype(accumulator(x.dtype), copy=False), axes).astype(x.dtype, copy=False),
         jvp=jvp,
+        batch=batch_first(name),
         decompose=lambda x, axes: decompose(x.astype(accumulator(x.dtype)), axes).astype(x.dtype),
     )
 

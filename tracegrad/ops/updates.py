@@ -1,4 +1,4 @@
-"""Changes to a few elements of a large array. They appear only after differentiation, where a loop can do them in place."""
+"""Changes to a few elements of a large array. They appear after differentiation, for loops to do in place."""
 
 from __future__ import annotations
 

@@ -1,0 +1,149 @@
+"""Whole Jacobians and Hessians: a derivative, batched over the unit vectors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir import Dim
+from tracegrad.ops import Expr
+from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
+from tracegrad.transforms.derivative import Derivative, require_differentiable
+from tracegrad.transforms.differentiate import _positions, grad, jvp
+from tracegrad.transforms.vmap import record_instance, run_instances
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+# (derivative, variables, count) -> all results, and a block for each of the first `count` results and each variable
+Mode = Callable[[Derivative, list[Expr], int], tuple[list[Any], list[list[Expr]]]]
+
+
+def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that gives the Jacobian of `f` column by column, which suits few inputs and many outputs.
+
+    Each leaf of the result of `f` is replaced by a tree like the arguments `argnums`, whose leaves have the shape
+    `result.shape + argument.shape`. With `has_aux`, `f` returns `(result, aux)` and this gives `(jacobian, aux)`.
+    """
+    return _jacobian(f, argnums, has_aux, _by_columns)
+
+
+def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """As `jacfwd`, but row by row, which suits many inputs and few outputs."""
+    return _jacobian(f, argnums, has_aux, _by_rows)
+
+
+jacobian = jacrev
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that gives the Jacobian of the Jacobian of `f`; see `jacfwd`."""
+    return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)
+
+
+def hvp(f: Function, x: Any, v: Any) -> Any:
+    """The Hessian of the scalar `f` at `x`, times `v`, without forming the Hessian. `x` and `v` may be trees."""
+    return jvp(grad(f), (x,), (v,))[1]
+
+
+def _jacobian(f: Function, argnums: Argnums, has_aux: bool, mode: Mode) -> Function:
+    if not callable(f):
+        raise TypeError(f"a Jacobian is taken of a function, not of a {type(f).__name__}")
+    numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
+
+    @functools.wraps(f, updated=())
+    def jacobian_of(*args: Any, **kwargs: Any) -> Any:
+        def result_and_aux(variables: Any) -> tuple[Any, Any]:
+            chosen = dict(zip(positions, variables if isinstance(argnums, Sequence) else [variables], strict=True))
+            result = f(*(chosen.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True the function must return a pair, (result, aux)")
+            return (result[0], result[1]) if has_aux else (result, None)
+
+        with user_errors():
+            positions = _positions(numbers, len(args))
+            point = tuple(args[position] for position in positions)
+            pair = _at_point(result_and_aux, point if isinstance(argnums, Sequence) else point[0], mode)
+        return pair if has_aux else pair[0]
+
+    return jacobian_of
+
+
+@traceable
+def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode) -> tuple[Any, Any]:
+    """The Jacobian of the first result of `function`, and its second result."""
+    leaves, variables = split(point)
+    if not leaves:
+        raise TypeError(f"cannot differentiate with respect to a {type(point).__name__}; pass arrays or floats")
+    require_differentiable(leaves)
+    count = 0
+
+    def traced(*tracers: Any) -> tuple[Any, Any]:
+        nonlocal count
+        result, aux = function(variables.fill(tracers))
+        arrays, skeleton = split(result, is_value)
+        count = len(arrays)
+        return skeleton.fill(wrap(lift(x)) for x in arrays), aux
+
+    recording = record(traced, leaves, eager=True)
+    derivative = Derivative(recording.graph, [*leaves, *recording.captures], len(leaves), recording.forms, count)
+    values, blocks = mode(derivative, [lift(leaf) for leaf in leaves], count)
+    return recording.deliver([*(variables.fill(map(wrap, row)) for row in blocks), *values[count:]])
+
+
+def _by_columns(derivative: Derivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
+    def push(*tangents: Any) -> list[Any]:
+        values, derived = derivative.push_forward(tangents)
+        return [*derived[:count], *values]
+
+    basis = _Basis(variables)
+    columns, values = basis.apply(push, count)
+    blocks = [[_rotated(part, x.ndim) for part, x in zip(basis.cut(y), variables, strict=True)] for y in columns]
+    return list(map(wrap, values, derivative.forms)), blocks
+
+
+def _by_rows(derivative: Derivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
+    values, pull = derivative.pullback()
+    basis = _Basis([lift(value) for value in values[:count]])
+    rows, _ = basis.apply(lambda *cotangents: pull([*cotangents, *[None] * (len(values) - count)]), len(variables))
+    return values, [list(row) for row in zip(*map(basis.cut, rows), strict=True)]
+
+
+def _rotated(x: Expr, count: int) -> Expr:
+    """`x` with its first `count` axes last."""
+    return x.transpose([*range(count, x.ndim), *range(count)])
+
+
+class _Basis:
+    """The unit vectors of the space that some arrays span together: one for each of their elements."""
+
+    def __init__(self, arrays: Sequence[Expr]) -> None:
+        self._trace, self._arrays = current_trace(), arrays
+        self._counts = [ops.element_count(self._trace, x.shape) for x in arrays]
+        self._starts: list[Dim] = [
+            0,
+            *itertools.accumulate(self._counts, functools.partial(self._trace.dim, operator.add)),
+        ]
+        self._size = self._starts.pop()
+
+    def apply(self, function: Function, count: int) -> tuple[list[Expr], list[Expr]]:
+        """The first `count` results of `function`, stacked for all unit vectors; and the rest, which they share."""
+        units = list(map(self._units, self._arrays, self._starts, self._counts))
+        # No cell is forked: every row and column belongs to the same call, with the same random draws.
+        outputs, batched = run_instances(record_instance(function, units), units, self._size, {})
+        return ops.Instances(self._size, batched[:count]).stacked(outputs[:count]), outputs[count:]
+
+    def cut(self, stacked: Expr) -> list[Expr]:
+        """For each array, the part of a stacked result that belongs to its elements, with its axes first."""
+        return [
+            ops.slice_axis(stacked, 0, start, count).reshape((*x.shape, *stacked.shape[1:]))
+            for x, start, count in zip(self._arrays, self._starts, self._counts, strict=True)
+        ]
+
+    def _units(self, like: Expr, start: Dim, count: Dim) -> Expr:
+        trace = self._trace
+        is_one = ops.equal(trace.iota(self._size).reshape((self._size, 1)), trace.iota(count) + trace.size(start))
+        return is_one.astype(like.dtype).reshape((self._size, *like.shape))
