@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from tracegrad import ops
-from tracegrad.ir import Shape
+from tracegrad.ir import Graph, Shape
 from tracegrad.ir.dtypes import BOOL, accumulator, is_float
-from tracegrad.ops import Expr, Primitive
+from tracegrad.ops import Builder, CustomRule, Expr, Primitive
 from tracegrad.passes.rewrite import Rule, Rules
 
 RULES = Rules()
@@ -32,6 +32,11 @@ for _op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops
 for _op in ops.PRIMITIVES.values():
     if _op.decompose:
         RULES.on(_op)(_op.decompose)
+
+
+@RULES.on(ops.custom)
+def inline_custom(builder: Builder, *operands: Expr, graphs: tuple[Graph], rule: CustomRule) -> list[Expr]:
+    return builder.inline(graphs[0], operands)
 
 
 def _needs_gemm(sizes: Shape) -> bool:

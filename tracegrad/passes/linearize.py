@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tracegrad.errors import locate
 from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ops import Builder, Control, Copy, Expr, Linearized, ManyResults, Primitive
+from tracegrad.ops import Builder, Control, Copy, CustomRule, Expr, Linearized, ManyResults, Primitive, custom
+from tracegrad.ops.custom import with_gaps
+from tracegrad.ops.nested import Linearize
 
 
-def linearize(graph: Graph, active: Sequence[bool]) -> Linearized:
-    """Differentiates by the inputs that are marked `active`."""
+def linearize(graph: Graph, active: Sequence[bool], by_rules: bool = True) -> Linearized:
+    """Differentiates by the inputs that are marked `active`.
+
+    Without `by_rules`, custom functions are differentiated as written. That is for a rule which applies its own
+    function to a tangent, and would otherwise ask for itself without end.
+    """
     builder = Builder()
     copy = Copy(builder)
     inputs = [x.value for x in copy.inputs(graph.inputs)]
@@ -21,7 +28,7 @@ def linearize(graph: Graph, active: Sequence[bool]) -> Linearized:
     for node in graph.nodes:
         given = [tangents.get(value) for value in node.inputs]
         if node in needed and any(t is not None for t in given):
-            derived = zip(node.outputs, _differentiate(node, copy, given), strict=True)
+            derived = zip(node.outputs, _differentiate(node, copy, given, by_rules), strict=True)
             tangents.update((value, t) for value, t in derived if t is not None)
         else:
             copy.node(node)
@@ -43,13 +50,14 @@ def _feeding_derivatives(graph: Graph) -> set[Node]:
     return nodes
 
 
-def _differentiate(node: Node, copy: Copy, tangents: Sequence[Expr | None]) -> Sequence[Expr | None]:
+def _differentiate(node: Node, copy: Copy, tangents: Sequence[Expr | None], by_rules: bool) -> Sequence[Expr | None]:
     op, operands, params = node.op, [copy.expr(value) for value in node.inputs], node.params_with(copy)
     assert isinstance(op, Primitive) and op.jvp
     copy.builder.origin = node.origin
     try:
         if isinstance(op, Control):
-            results, derived = op.jvp(linearize, tangents, *operands, **params)
+            rule = _as_written if op is custom and not by_rules and not params["rule"].linear else op.jvp
+            results, derived = rule(partial(linearize, by_rules=by_rules), tangents, *operands, **params)
             copy.update(zip(node.outputs, [result.value for result in results], strict=True))
             return derived
         copy.node(node)
@@ -60,6 +68,15 @@ def _differentiate(node: Node, copy: Copy, tangents: Sequence[Expr | None]) -> S
     except TypeError as error:
         locate(error, str(node.origin))
         raise
+
+
+def _as_written(
+    linearize: Linearize, tangents: Sequence[Expr | None], *operands: Expr, graphs: tuple[Graph], rule: CustomRule
+) -> tuple[list[Expr], list[Expr | None]]:
+    part, builder = linearize(graphs[0], [t is not None for t in tangents]), operands[0].builder
+    values, count = builder.inline(part.primal, operands), len(part.results)
+    derived = builder.inline(part.linear, [*values[count:], *(t for t in tangents if t is not None)])
+    return values[:count], with_gaps(values[:count], derived)
 
 
 def _split(

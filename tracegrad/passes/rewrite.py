@@ -11,10 +11,11 @@ from typing import Any, TypeAlias, TypeVar
 
 from tracegrad.ir import Effect, Graph, Op, Value
 from tracegrad.ir.graph import Params
-from tracegrad.ops import Builder, Control, Expr
+from tracegrad.ops import Builder, Control, Expr, ManyResults
 
-# rule(*operands, **params) gives the node's replacement, or None where it does not apply.
-Rule: TypeAlias = Callable[..., Expr | None]
+# rule(*operands, **params) gives the node's replacement, or None where it does not apply. The rule of an operation
+# with many results takes the builder first, since there may be no operand to find it by, and gives a list.
+Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 
@@ -47,15 +48,21 @@ class Rewriter(Builder):
 
     def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
         for rule in self.rules.get(op, ()):
-            replacement = rule(*[Expr(self, value) for value in inputs], **params)
-            if replacement is not None:
+            operands = [Expr(self, value) for value in inputs]
+            if isinstance(op, ManyResults):
+                if (replacements := rule(self, *operands, **params)) is not None:
+                    return [replacement.value for replacement in replacements]
+            elif (replacement := rule(*operands, **params)) is not None:
                 return (replacement.value,)
         return None
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         if isinstance(op, Control):
+            # Before its graphs are rewritten and whatever their effects, since a rule may do away with the nesting.
+            if (replaced := self.rewrite(op, inputs, params)) is not None:
+                return replaced
             params = {**params, "graphs": tuple(map(self.nested, params["graphs"]))}
-        if op.effect(params) is Effect.ORDERED:
+        if isinstance(op, Control) or op.effect(params) is Effect.ORDERED:
             return super().emit(op, inputs, params)
         key = (op, *inputs, *sorted(params.items()), self.origin.stabilize)
         results = self._results.get(key)

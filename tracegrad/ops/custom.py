@@ -1,0 +1,85 @@
+"""`custom`: a graph whose derivative comes from a rule, not from its nodes. It is inlined before code is generated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Graph, Type, Value, interpret
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ops.builder import Expr
+from tracegrad.ops.nested import Control, Linearize, Transpose, outer_types
+from tracegrad.ops.primitive import Linear, Primitive, require
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CustomRule:
+    """How a `custom` node differentiates. Graphs are made on demand, since they may hold the same node again.
+
+    jvp(active): operands, then the active ones' tangents -> results, then a tangent for each that can have one
+    linear: the node is linear in this many last operands, whatever its graph looks like
+    transpose(): the other operands, then a cotangent for each result -> cotangents of the linear operands
+    """
+
+    name: str
+    jvp: Callable[[Sequence[bool]], Graph]
+    linear: int = 0
+    transpose: Callable[[], Graph] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def infer_call(*operands: Value, graphs: tuple[Graph], **_: Any) -> list[Type]:
+    (body,) = graphs
+    require(outer_types(body, body.inputs, operands) == [x.type for x in operands], "wrong inputs for a nested graph")
+    return outer_types(body, body.outputs, operands)
+
+
+def evaluate_call(*arrays: np.ndarray, graphs: tuple[Graph], **_: Any) -> list[np.ndarray]:
+    return interpret(graphs[0], arrays)
+
+
+def with_gaps(results: Sequence[Expr], derived: Sequence[Expr]) -> list[Expr | None]:
+    """One entry a result, from a tangent for each result that can have one."""
+    remaining = iter(derived)
+    return [next(remaining) if is_differentiable(result.dtype) else None for result in results]
+
+
+def _jvp(
+    linearize: Linearize, tangents: Sequence[Expr | None], *operands: Expr, graphs: tuple[Graph], rule: CustomRule
+) -> tuple[list[Expr], list[Expr | None]]:
+    given, count = [t for t in tangents if t is not None], len(graphs[0].outputs)
+    outputs = given[0].builder.inline(rule.jvp([t is not None for t in tangents]), [*operands, *given])
+    return outputs[:count], with_gaps(outputs[:count], outputs[count:])
+
+
+def _transpose(
+    transpose: Transpose,
+    cotangents: Sequence[Expr | None],
+    *operands: Expr | Linear,
+    graphs: tuple[Graph],
+    rule: CustomRule,
+) -> list[Expr | None]:
+    builder = next(ct for ct in cotangents if ct is not None).builder
+    fixed = [x for x in operands[: len(operands) - rule.linear] if isinstance(x, Expr)]
+    assert rule.transpose is not None
+    backward = rule.transpose()
+    types = outer_types(Graph(graphs[0].inputs[: len(fixed)], (), ()), graphs[0].outputs, [x.value for x in fixed])
+    seeds = [builder.full(t.shape, 0, t.dtype) if ct is None else ct for ct, t in zip(cotangents, types, strict=True)]
+    return [*[None] * len(fixed), *builder.inline(backward, [*fixed, *seeds])]
+
+
+custom: Control = Control("custom", infer_call, evaluate_call, jvp=_jvp, transpose=_transpose)
+
+
+def _refuse(*operands: Any, message: str, **_: Any) -> NoReturn:
+    raise UnsupportedError(message)
+
+
+# (like, *operands): a function of `operands` that nobody has defined. To run, compile or derive it raises `message`.
+undefined = Primitive("undefined", lambda like, *_, message: like.type, _refuse, jvp=_refuse, decompose=_refuse)

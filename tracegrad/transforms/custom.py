@@ -1,0 +1,304 @@
+"""`custom_jvp` and `custom_vjp`: functions whose derivative is given by a rule.
+
+A rule is traced along with its function, while the values that it closes over are at hand. Only where a rule leads
+back to itself is the tracing put off until a higher derivative asks for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import MappingProxyType, MethodType
+from typing import Any
+
+from tracegrad import ops, tree
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Graph, Origin
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.passes.custom_rules import from_jvp, linear_map
+from tracegrad.passes.linearity import transposed
+from tracegrad.passes.stabilize import stabilize
+from tracegrad.trace import (
+    Recording,
+    Tracer,
+    Varying,
+    active_trace,
+    current_trace,
+    lift,
+    record,
+    split,
+    user_errors,
+    wrap,
+)
+from tracegrad.trace.recording import HOLE
+from tracegrad.trace.source import user_line
+from tracegrad.transforms.bodies import hole_paths
+from tracegrad.transforms.closures import Attempt, Closure, Slot, conformed, postponed, result_slots, stateless, traced
+from tracegrad.transforms.markers import stop_gradient
+
+
+@dataclass
+class _OpenRule:
+    """A rule that is being traced. Calls that lead back to it take its whole closure, which their rules may need."""
+
+    closure: Closure
+    is_reentered: bool = False
+
+
+# By the rule's code, since a function that makes custom functions may be recursive too.
+_open_rules: ContextVar[Mapping[Any, _OpenRule]] = ContextVar("open rules", default=MappingProxyType({}))
+
+
+class _CustomFunction:
+    def __init__(self, function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.nondiff_argnums = sorted(map(operator.index, nondiff_argnums))
+        self.name = getattr(function, "__name__", repr(function))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active_trace() is None:
+            return self.function(*args, **kwargs)
+        with user_errors():
+            return _Call(self, self._by_position(args, kwargs)).emit()
+
+    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        with suppress(ValueError):  # a built-in function may have no signature
+            bound = inspect.signature(self.function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, {name: kwargs[name] for name in bound.kwargs if name in kwargs}
+        if kwargs:
+            raise TypeError(f"the rule of {self.name} takes arguments by position, and {list(kwargs)} have none")
+        if not all(0 <= number < len(args) for number in self.nondiff_argnums):
+            raise TypeError(f"nondiff_argnums is {self.nondiff_argnums}, but {self.name} has {len(args)} arguments")
+        return args
+
+    def merged(self, nondiff: Sequence[Any], primals: Sequence[Any]) -> list[Any]:
+        """All arguments, in their places."""
+        args = list(primals)
+        for number, arg in zip(self.nondiff_argnums, nondiff, strict=True):
+            args.insert(number, arg)
+        return args
+
+    def user_rule(self) -> Any:
+        """The user's function that `derivative` runs, if there is one yet."""
+        raise NotImplementedError
+
+    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+        """Runs the rule on flat arguments. Gives the flat results, then a tangent for each."""
+        raise NotImplementedError
+
+
+class _Call:
+    """One call of a custom function inside a trace."""
+
+    def __init__(self, function: _CustomFunction, args: Sequence[Any]) -> None:
+        self.function, self.name, self.line = function, function.name, Origin(*user_line())
+        self.nondiff = [_held_fixed(args[number]) for number in function.nondiff_argnums]
+        differentiable = tuple(arg for number, arg in enumerate(args) if number not in function.nondiff_argnums)
+        self.leaves, self.arguments = traced(differentiable)
+        self.primal = record(self._run_function, self.leaves, eager=True)
+        self.results = result_slots(self.primal, self.leaves)
+        self.closure = Closure(self.primal)
+        self.closure.add(x for x in tree.leaves(self.nondiff) if isinstance(x, Tracer))
+        self.is_inside_rule = bool(_open_rules.get())
+
+    def _run_function(self, *primals: Tracer) -> Any:
+        result = self.function.function(*self.function.merged(self.nondiff, self.arguments.fill(primals)))
+        numbers, skeleton = split(result, lambda leaf: type(leaf) in (int, float))
+        return skeleton.fill(traced(numbers)[0])
+
+    def like_results(self, values: Any, role: str) -> list[Tracer]:
+        return conformed(values, self.primal.results, self.results, (f"{self.name}()", role))
+
+    def emit(self) -> Any:
+        rule = self._rule()
+        closure, arguments = self.closure, [lift(leaf) for leaf in self.leaves]
+        operands = [*closure.operands(), *arguments]
+        body = closure.graph(self.primal, operands)
+
+        @functools.cache
+        def rule_graph() -> Graph:
+            if not closure.covers(recording := rule()):
+                raise UnsupportedError(
+                    f"at a higher order, the derivative rule of {self.name} uses an array or a variable that it did "
+                    "not use at the first; pass it as an argument"
+                )
+            return closure.graph(recording, [*operands, *arguments])
+
+        count = self.primal.result_count
+        params = {"graphs": (body,), "rule": from_jvp(self.name, body, rule_graph, len(arguments), count)}
+        return closure.deliver(self.primal, current_trace().apply(ops.custom, operands, params))
+
+    def _rule(self) -> Callable[[], Recording]:
+        """What gives the rule's recording. The closure grows by what that needs."""
+        user_rule = self.function.user_rule()
+        code = getattr(getattr(user_rule, "func", user_rule), "__code__", type(user_rule))
+        if outer := _open_rules.get().get(code):
+            outer.is_reentered = True
+            self.closure.add(outer.closure.captures.values(), outer.closure.writes)
+            return postponed(lambda: self._record_rule(code, _OpenRule(self.closure)))
+        own = _OpenRule(self.closure)
+        rule = Attempt(lambda: self._record_rule(code, own))
+        if rule.result and not self.closure.covers(rule.result):
+            self.closure.add(rule.result.captures, rule.result.writes)
+            if own.is_reentered:  # the calls inside have not been given all of it
+                rule = Attempt(lambda: self._record_rule(code, own))
+                self.closure.add(rule().captures, rule().writes)
+        return rule
+
+    def _record_rule(self, code: Any, open_rule: _OpenRule) -> Recording:
+        def run(*tracers: Tracer) -> list[Tracer]:
+            return self.function.derivative(self, list(tracers[:count]), list(tracers[count:]))
+
+        count, tangents = len(self.leaves), [Varying(x.value.type, x.form) for x in self.leaves]
+        token = _open_rules.set({**_open_rules.get(), code: open_rule})
+        try:
+            return record(run, [*self.leaves, *tangents], eager=True)
+        finally:
+            _open_rules.reset(token)
+
+
+def _held_fixed(argument: Any) -> Any:
+    """An argument that has no derivative. One without tracers stays the very same object."""
+    tracers, skeleton = split(argument, lambda leaf: isinstance(leaf, Tracer))
+    return skeleton.fill(stop_gradient(traced(tracers)[0])) if tracers else argument
+
+
+def _pair(returned: Any, role: str, parts: str) -> Sequence[Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(f"{role} must return a pair, {parts}")
+    return returned
+
+
+class custom_jvp(_CustomFunction):
+    """`function`, with a forward derivative that `defjvp` or `defjvps` gives. Reverse mode transposes that.
+
+    The arguments at `nondiff_argnums` may be any objects. They have no derivative, and the rule takes them first.
+    """
+
+    jvp: Callable[..., Any] | None = None
+
+    def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        """Sets the rule: `jvp(*nondiff, primals, tangents)` gives `(result, tangent)`. Also a decorator."""
+        self.jvp = jvp
+        return jvp
+
+    def defjvps(self, *shares: Callable[..., Any] | None) -> None:
+        """Sets the rule from one function an argument: `share(tangent, result, *primals)`, or None for zero."""
+        if self.nondiff_argnums:
+            raise TypeError(
+                "defjvps cannot be used with nondiff_argnums; give None for such an argument, or use defjvp"
+            )
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            if len(shares) != len(primals):
+                raise TypeError(f"defjvps was given {len(shares)} rules, but {self.name} has {len(primals)} arguments")
+            result = self(*primals)
+            terms = [share(t, result, *primals) for share, t in zip(shares, tangents, strict=True) if share]
+            return result, tree.map(lambda x, *parts: sum(parts, Slot.of(x).zeros()), result, *terms)
+
+        self.jvp = jvp
+
+    def user_rule(self) -> Any:
+        return self.jvp
+
+    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+        if self.jvp is None:
+            raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defjvp")
+        returned = self.jvp(*call.nondiff, call.arguments.fill(primals), call.arguments.fill(tangents))
+        result, tangent = _pair(returned, f"the jvp rule of {self.name}", "(result, tangent)")
+        return [*call.like_results(result, "its rule's result"), *call.like_results(tangent, "its rule's tangent")]
+
+
+class custom_vjp(_CustomFunction):
+    """`function`, with a reverse derivative that `defvjp` gives. It has no forward derivative.
+
+    The arguments at `nondiff_argnums` may be any objects. They have no derivative, and `bwd` takes them first.
+    """
+
+    fwd: Callable[..., Any] | None = None
+    bwd: Callable[..., Any] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """Sets the rule. `fwd(*args)` gives `(result, residuals)`, and `bwd(*nondiff, residuals, cotangent)` a tuple
+        with a cotangent for each of the other arguments. None stands for zeros.
+        """
+        self.fwd, self.bwd = fwd, bwd
+
+    def user_rule(self) -> Any:
+        return self.fwd
+
+    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+        if self.fwd is None:
+            raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defvjp")
+        returned = self.fwd(*self.merged(call.nondiff, call.arguments.fill(primals)))
+        result, residuals = _pair(returned, f"the fwd rule of {self.name}", "(result, residuals)")
+        results = call.like_results(result, "the result of its fwd rule")
+        derived = iter(self._linear_map(call, residuals, [t for t in tangents if is_differentiable(t.dtype)]))
+        return [*results, *(next(derived) if _moves(slot) else slot.zeros() for slot in call.results)]
+
+    def _linear_map(self, call: _Call, residuals: Any, tangents: list[Tracer]) -> list[Tracer]:
+        """Applies the map whose transpose is `bwd`."""
+        slots = [slot for slot in call.results if _moves(slot)]
+        if not slots or not tangents:
+            return [slot.zeros() for slot in slots]
+        message = (
+            f"{self.name} has a custom_vjp, and so no forward derivative; use reverse mode, or give it a custom_jvp "
+            f"(it is called at {call.line})"
+        )
+
+        def unknown(*directions: Tracer) -> list[Tracer]:
+            operands = [lift(x) for x in (*directions, *pulled.captures)]
+            return [wrap(ops.undefined(lift(slot.zeros()), *operands, message=message)) for slot in slots]
+
+        seeds = [slot.here() for slot in slots]
+        pulled = record(functools.partial(self._pull_back, call, residuals), seeds, eager=True)
+        pushed = record(unknown, tangents, eager=True)
+        closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
+        fixed, directions = closure.operands(), [lift(t) for t in tangents]
+        backward = stabilize(closure.graph(pulled, [*fixed, *(lift(slot.zeros()) for slot in slots)]))
+        # A Hessian takes the forward derivative of `fwd` and `bwd`, and so of any such function that they call.
+        forward = transposed(backward, len(slots)) if call.is_inside_rule else None
+        forward = forward or closure.graph(pushed, [*fixed, *directions])
+        params = linear_map(f"{self.name}.bwd", forward, len(tangents), lambda: backward)
+        return [wrap(x) for x in current_trace().apply(ops.custom, [*fixed, *directions], params)]
+
+    def _pull_back(self, call: _Call, residuals: Any, *seeds: Tracer) -> list[Tracer]:
+        assert self.bwd is not None
+        remaining, (structure, leaves) = iter(seeds), call.arguments
+        cotangent = call.primal.results.fill(next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
+        returned = self.bwd(*call.nondiff, residuals, cotangent)
+        if not isinstance(returned, tuple | list) or len(returned) != len(structure.children):
+            raise TypeError(
+                f"the bwd rule of {self.name} must return a tuple of {len(structure.children)} cotangents, "
+                "one for each argument that is not in nondiff_argnums"
+            )
+        found = [x for x, leaf in zip(_leaves_or_none(structure, tuple(returned)), leaves, strict=True) if leaf is HOLE]
+        return [
+            slot.zeros() if x is None else slot.take(x, (f"args{path} of {self.name}", "its cotangent"))
+            for x, slot, path in zip(found, map(Slot.of, call.leaves), hole_paths(call.arguments), strict=True)
+            if _moves(slot)
+        ]
+
+
+def _moves(slot: Slot) -> bool:
+    return is_differentiable(slot.type.dtype)
+
+
+def _leaves_or_none(structure: tree.Structure, values: Any) -> Iterator[Any]:
+    """What `values` has at each leaf of `structure`, where None may stand for a whole branch."""
+    if values is None or structure.kind is None:
+        yield from [values] * len(tree.paths(structure))
+        return
+    top = structure._replace(children=(tree.flatten(HOLE)[1],) * len(structure.children))
+    for child, part in zip(structure.children, tree.flatten_like(top, values), strict=True):
+        yield from _leaves_or_none(child, part)
