@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.entry import Register, TableWriter, host_table, make_entry, release_arenas
+from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table, make_entry, release_arenas
 from tracegrad.codegen_cpu.entry.cpython import word
 from tracegrad.codegen_cpu.machine import Library, Machine, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
@@ -51,6 +51,7 @@ class Executable:
         code = machine.object_code(program.module)
         library = Library(code, [ENTRY_SYMBOL], support.imports(program.module, machine))
         self.inputs, self.outputs = program.inputs, program.outputs
+        self.overwritable = program.overwritable
         self._positions = {value: position for position, value in enumerate(inputs)}
         self._has_sizes = any(type.sizes for type in self.inputs)
         self._constants = [np.require(constant, requirements=["C", "A"]) for constant in program.constants]
@@ -96,8 +97,19 @@ class Executable:
             conformed.append(array.astype(dtype, copy=False))
         return conformed
 
-    def write_call(self, table: TableWriter, bindings: Sequence[Binding], as_scalar: Sequence[bool]) -> list[Register]:
-        """Adds the steps that run the program, and gives the outputs: arrays or, where asked for, NumPy scalars."""
+    def write_call(
+        self,
+        table: TableWriter,
+        bindings: Sequence[Binding],
+        as_scalar: Sequence[bool],
+        spares: Mapping[int, Spare] | None = None,
+    ) -> list[Register]:
+        """Adds the steps that run the program, and gives the outputs: arrays or, where asked for, NumPy scalars.
+
+        `spares` are by output, and must be `overwritable` by it.
+        """
+        spares = spares or {}
+        input_bytes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.inputs] if spares else []  # type: ignore[arg-type]
         first_output = len(self.inputs) + len(self._constants)
         table.keep(self._resources)
         table.open_slots(first_output + len(self.outputs))
@@ -111,7 +123,7 @@ class Executable:
                 return partial(table.scalar_in, table.bind_words(slot, 1), dtype)
             if any(isinstance(dim, Value) for dim in shape):
                 return partial(table.array_described_by, table.bind_words(slot, 1 + len(shape)), dtype, len(shape))
-            array = table.bind_new_array(slot, dtype, shape)
+            array = table.bind_result(slot, dtype, shape, spares.get(slot - first_output), input_bytes)
             return lambda: array
 
         outputs = enumerate(zip(self.outputs, as_scalar, strict=True), first_output)

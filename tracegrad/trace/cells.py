@@ -2,18 +2,59 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tracegrad.ir import Dim
 
+# The cells that are read and written in place of others, in this context.
+substitutes: ContextVar[Mapping[Cell, Cell] | None] = ContextVar("substitutes", default=None)
+next_serial = itertools.count().__next__
+_living: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+
 
 class Cell:
-    """Holds one array. Inside a trace, `lift` reads it and `assign` writes it; its type stays the same there."""
+    """Holds one array. Inside a trace, `lift` reads it and `assign` writes it; its type stays the same there.
+
+    Whoever has got its `array` has a snapshot: compiled code overwrites `contents` only while it holds `lock`, and
+    only if nothing but the cell refers to them.
+    """
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+        self.contents = array
+        self.lock = threading.RLock()
+        self.serial = next_serial()
+        _living[self.serial] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.lock:
+            return {name: value for name, value in vars(self).items() if name not in ("lock", "serial")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Cell.__init__(self, self.contents)
+
+    @property
+    def array(self) -> np.ndarray:
+        with self.lock:
+            return _in_effect(self).contents
+
+    @array.setter
+    def array(self, array: np.ndarray) -> None:
+        with self.lock:
+            _in_effect(self).contents = array
+
+    def as_operand(self) -> Any:
+        """What a NumPy function is given in the cell's place."""
+        return self
 
     def fork(self, count: Dim) -> Any:
         """For `vmap`: separate contents for `count` instances, as one tracer; or None if they all share the cell.
@@ -21,3 +62,37 @@ class Cell:
         What the instances write to a forked cell is dropped, so this is also where the cell moves on.
         """
         return None
+
+
+def _in_effect(cell: Cell) -> Cell:
+    return (substitutes.get() or {}).get(cell, cell)
+
+
+def locks_of(cells: Iterable[Cell]) -> list[threading.RLock]:
+    """In the order that everybody takes them in, which rules out deadlock."""
+    return [cell.lock for cell in sorted(set(cells), key=lambda cell: cell.serial)]
+
+
+@contextmanager
+def locked(cells: Iterable[Cell]) -> Iterator[None]:
+    with ExitStack() as held:
+        for lock in locks_of(cells):
+            held.enter_context(lock)
+        yield
+
+
+def store(arrays: Mapping[Cell, np.ndarray]) -> None:
+    """Writes all the cells or none: the loop runs in C, where Ctrl-C cannot come between two of them."""
+    with locked(arrays):
+        list(map(setattr, [_in_effect(cell) for cell in arrays], itertools.repeat("contents"), arrays.values()))
+
+
+def _free_locks_of_lost_threads() -> None:
+    for cell in _living.values():
+        if cell.lock.acquire(blocking=False):
+            cell.lock.release()
+        else:
+            cell.lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_free_locks_of_lost_threads)

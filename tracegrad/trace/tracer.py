@@ -50,11 +50,24 @@ def _name(function: Any) -> str:
 def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function not in FUNCTIONS:
         raise UnsupportedError(f"{_name(function)} cannot be traced")
-    return FUNCTIONS[function](*args, **kwargs)
+    return _apply(FUNCTIONS[function], *args, **kwargs)
+
+
+def _apply(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return implementation(*operands(args), **{name: operands(value) for name, value in kwargs.items()})
+
+
+def operands(x: Any) -> Any:
+    """`x`, with the values of the shared variables in it. Lists, tuples and slices are searched."""
+    if type(x) in (list, tuple):
+        return type(x)(map(operands, x))
+    if type(x) is slice:
+        return slice(*operands((x.start, x.stop, x.step)))
+    return x.as_operand() if isinstance(x, Cell) else x
 
 
 def _operator(function: Any) -> Callable[..., Any]:
-    return lambda *operands: _dispatch(function, operands, {})
+    return lambda *args: _dispatch(function, args, {})
 
 
 def _binary(name: str) -> tuple[Callable[..., Any], ...]:
@@ -85,21 +98,21 @@ class Tracer:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.value.shape
+        return tuple([Size(self.owner, dim, Form.WEAK) if isinstance(dim, Value) else dim for dim in self.value.shape])
 
     @property
     def ndim(self) -> int:
         return len(self.value.shape)
 
     def __repr__(self) -> str:
-        return f"Tracer({short_name(self.dtype)}{list(self.shape)})"
+        return f"Tracer({short_name(self.dtype)}{list(self.value.shape)})"
 
     def __format__(self, spec: str) -> str:
         return repr(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in METHODS:
-            return partial(METHODS[name], self)
+            return partial(_apply, METHODS[name], self)
         if name in PROPERTIES:
             return PROPERTIES[name](self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
@@ -144,7 +157,13 @@ class Tracer:
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
-        return self.shape[0]
+        rows = self.shape[0]
+        if isinstance(rows, Size) and not self.owner.can_know(rows.value):
+            raise UnsupportedError(
+                f"Python cannot take the len() of {self} or iterate over it, since its first axis has a run-time "
+                "size; use x.shape[0], and loop with tg.scan"
+            )
+        return operator.index(rows)
 
     def __iter__(self) -> Iterator[Tracer]:
         if not self.shape:
@@ -154,8 +173,9 @@ class Tracer:
     # Where Python needs a real value
 
     def __bool__(self) -> bool:
-        if any(dim != 1 for dim in self.shape):
-            raise ValueError(f"the truth value of an array of shape {self.shape} is ambiguous; use .any() or .all()")
+        shape = self.value.shape
+        if any(isinstance(dim, int) and dim != 1 for dim in shape):
+            raise ValueError(f"the truth value of an array of shape {shape} is ambiguous; use .any() or .all()")
         return bool(self.owner.known(self.value))
 
     def __index__(self) -> int:
@@ -182,6 +202,21 @@ class Tracer:
                 "and pass an array that a traced value indexes as an argument of the function"
             )
         return np.array(self.owner.known(self.value), dtype)
+
+
+class Size(Tracer):
+    """A run-time size as `shape` gives it: a Python integer that is known not to be negative."""
+
+    __slots__ = ()
+    __hash__ = Tracer.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return (isinstance(other, Size) and other.value is self.value) or super().__eq__(other)
+
+    def __index__(self) -> int:
+        if not self.owner.can_know(self.value):
+            raise UnsupportedError("Python needs a number here, but this is a run-time size; loop with tg.fori_loop")
+        return super().__index__()
 
 
 def is_dynamic(leaf: Any) -> bool:

@@ -6,6 +6,6 @@ else a specialisation relies on, runs its program and builds the result. Writing
 
 from tracegrad.codegen_cpu.entry.dispatch import make_entry
 from tracegrad.codegen_cpu.entry.hosts import host_table
-from tracegrad.codegen_cpu.entry.table import Register, Table, TableWriter, release_arenas
+from tracegrad.codegen_cpu.entry.table import Register, Spare, Table, TableWriter, release_arenas
 
-__all__ = ["Register", "Table", "TableWriter", "host_table", "make_entry", "release_arenas"]
+__all__ = ["Register", "Spare", "Table", "TableWriter", "host_table", "make_entry", "release_arenas"]

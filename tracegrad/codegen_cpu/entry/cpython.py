@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 
 class Object(Words):
+    REFERENCES = 0
     TYPE = 1
     PAYLOAD = 2  # the number in a float or a NumPy scalar, and the object in a cell
 
@@ -34,6 +35,7 @@ class Array(Words):
 
 
 CONTIGUOUS_AND_ALIGNED = 0x101
+OWNS_DATA, WRITABLE = 0x4, 0x400
 # Positions in NumPy's table of C functions, which are part of its stable binary interface.
 _NUMPY_API = {
     "PyArray_Type": 2,
@@ -81,6 +83,7 @@ def check_layouts() -> None:
     one, numpy_one, bits = 1.0, np.float64(1), 0x3FF << 52
     agrees = (
         word(id(array), Object.TYPE) == id(np.ndarray) == address("PyArray_Type")
+        and word(id(array), Object.REFERENCES) == 1
         and word(id(one), Object.PAYLOAD) == word(id(numpy_one), Object.PAYLOAD) == bits
         and word(id(cell), Object.PAYLOAD) == word(id(pair), Sized.ITEMS + 1) == id(item)
         and word(id(items), Sized.LENGTH) == 2

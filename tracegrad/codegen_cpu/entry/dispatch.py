@@ -11,7 +11,7 @@ import numpy as np
 
 from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Words
-from tracegrad.codegen_cpu.entry import cpython, steps
+from tracegrad.codegen_cpu.entry import cpython, state_steps, steps
 from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, immortal, incref
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
 from tracegrad.codegen_cpu.machine import Library, host, lock
@@ -129,6 +129,8 @@ def _write_try_table(fn: Function) -> None:
         fn.store(outcome.get(), registers.offset(used.get(), PTR))
         used.set(used.get() + 1)
 
+    with fn.when(Call.LOCKS_HELD.load(call) != 0, unlikely=True):
+        fn.call(steps.symbol(state_steps.unlock), PTR, call, *[fn.const(PTR, 0)] * (1 + steps.OPERANDS))
     with fn.when(fn.load(PTR, Context.ALLOCATIONS.address(call)) != 0, unlikely=True):
         fn.call("tg_release", VOID, call)
     arena = Call.ARENA.load(call, PTR)

@@ -43,7 +43,9 @@ class Call(Words):
     RESULT = REGISTERS + 1
     ARENA = REGISTERS + 2  # the array that holds the slots and, after them, the program's arena
     SLOTS = REGISTERS + 3
-    HOST_ERROR = REGISTERS + 4  # type, value and traceback
+    RELEASES = REGISTERS + 4  # the `release` method of each lock
+    LOCKS_HELD = REGISTERS + 5
+    HOST_ERROR = REGISTERS + 6  # type, value and traceback
     SIZE = HOST_ERROR + 3
 
 
@@ -84,7 +86,7 @@ def _finish(fn: Function, result: Reg | Outcome) -> None:
     fn.ret(result if isinstance(result, Reg) else fn.const(I64, result).to(PTR))
 
 
-def _end_if(condition: Reg, outcome: Outcome) -> None:
+def end_if(condition: Reg, outcome: Outcome) -> None:
     with condition.fn.when(condition, unlikely=True):
         _finish(condition.fn, outcome)
 
@@ -98,11 +100,11 @@ def _or_absent(borrowed: Reg) -> Reg:
     return incref(borrowed.fn.select(borrowed == 0, data(borrowed.fn, "absent"), borrowed))
 
 
-def _slot(call: Reg, index: Reg) -> Reg:
+def slot_at(call: Reg, index: Reg) -> Reg:
     return Call.SLOTS.load(call, PTR).offset(index.to(I64), PTR)
 
 
-def _register(call: Reg, index: Reg) -> Reg:
+def register_at(call: Reg, index: Reg) -> Reg:
     return element(Call.REGISTERS.load(call, PTR), index.to(I64))
 
 
@@ -117,7 +119,7 @@ def constant(fn: Function, call: Reg, source: Reg, value: Reg) -> Reg:
 @step
 def referent(fn: Function, call: Reg, source: Reg, weak: Reg) -> Reg:
     value = fn.call("PyWeakref_GetObject", PTR, weak)
-    _end_if(value == data(fn, "_Py_NoneStruct"), Outcome.MISS)
+    end_if(value == data(fn, "_Py_NoneStruct"), Outcome.MISS)
     return incref(value)
 
 
@@ -127,7 +129,7 @@ def read(fn: Function, call: Reg, source: Reg, function: Reg, key: Reg) -> Reg:
     value = fn.call(function, PTR, source, key)
     with fn.when(value == 0, unlikely=True):
         ordinary = fn.call("PyErr_ExceptionMatches", I32, fn.load(PTR, data(fn, "PyExc_Exception")))
-        _end_if(ordinary == 0, Outcome.ERROR)
+        end_if(ordinary == 0, Outcome.ERROR)
         fn.call("PyErr_Clear", VOID)
         fn.ret(incref(data(fn, "absent")))
     return value
@@ -161,7 +163,7 @@ def apply(fn: Function, call: Reg, source: Reg, function: Reg) -> Reg:
 def is_unset(fn: Function, call: Reg, source: Reg, variable: Reg) -> Reg:
     """Passes while a context variable holds None."""
     none, value = data(fn, "_Py_NoneStruct"), fn.variable(PTR)
-    _end_if(fn.call("PyContextVar_Get", I32, variable, none, value.address) != 0, Outcome.ERROR)
+    end_if(fn.call("PyContextVar_Get", I32, variable, none, value.address) != 0, Outcome.ERROR)
     decref(value.get())
     return _passes_if(value.get() == none)
 
@@ -174,17 +176,17 @@ def is_referent(fn: Function, call: Reg, source: Reg, weak: Reg) -> Reg:
 @step
 def is_value(fn: Function, call: Reg, source: Reg, expected: Reg, is_equal: Reg) -> Reg:
     """Passes the object itself and, given the Python function `is_equal`, others that it accepts."""
-    _end_if(source == expected, Outcome.NEXT)
-    _end_if(is_equal == 0, Outcome.MISS)
+    end_if(source == expected, Outcome.NEXT)
+    end_if(is_equal == 0, Outcome.MISS)
     verdict = fn.call("PyObject_CallOneArg", PTR, is_equal, source)
-    _end_if(verdict == 0, Outcome.ERROR)
+    end_if(verdict == 0, Outcome.ERROR)
     decref(verdict)
     return _passes_if(verdict == data(fn, "_Py_TrueStruct"))
 
 
 @step
 def is_register(fn: Function, call: Reg, source: Reg, register: Reg) -> Reg:
-    return _passes_if(source == _register(call, register))
+    return _passes_if(source == register_at(call, register))
 
 
 @step
@@ -195,17 +197,17 @@ def has_type(fn: Function, call: Reg, source: Reg, kind: Reg) -> Reg:
 @step
 def has_length(fn: Function, call: Reg, source: Reg, length: Reg) -> Reg:
     actual = fn.call("PyObject_Size", I64, source)
-    _end_if(actual < 0, Outcome.ERROR)
+    end_if(actual < 0, Outcome.ERROR)
     return _passes_if(actual == length.to(I64))
 
 
 @step
 def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
-    _end_if(Array.NDIM.load(array, I32) != ndim.to(I32), Outcome.MISS)
+    end_if(Array.NDIM.load(array, I32) != ndim.to(I32), Outcome.MISS)
     with fn.loop(0, ndim.to(I64)) as axis:
-        _end_if(element(Array.SHAPE.load(array, PTR), axis) != element(shape, axis), Outcome.MISS)
+        end_if(element(Array.SHAPE.load(array, PTR), axis) != element(shape, axis), Outcome.MISS)
     actual = Array.DTYPE.load(array, PTR)
-    _end_if(actual == dtype, Outcome.NEXT)
+    end_if(actual == dtype, Outcome.NEXT)
     return _passes_if(fn.call("PyArray_EquivTypes", I32, actual, dtype) & 0xFF != 0)
 
 
@@ -230,7 +232,7 @@ def take_arena(fn: Function, call: Reg, source: Reg, size: Reg, byte: Reg) -> Ou
             arena.set(0)
     with fn.when(arena.get() == 0, unlikely=True):
         arena.set(_new_array(fn, byte, fn.const(I32, 1), size))
-        _end_if(arena.get() == 0, Outcome.ERROR)
+        end_if(arena.get() == 0, Outcome.ERROR)
     Call.ARENA.store(call, arena.get())
     Call.SLOTS.store(call, (Array.DATA.load(arena.get()) + (ALIGNMENT - 1)) & -ALIGNMENT)
     return Outcome.NEXT
@@ -244,46 +246,44 @@ def bind_array(fn: Function, call: Reg, array: Reg, slot: Reg) -> Reg:
     fn.choose(
         is_dense, lambda: incref(array), lambda: bound.set(fn.call("PyArray_NewCopy", PTR, array, fn.const(I32, 0)))
     )
-    _end_if(bound.get() == 0, Outcome.ERROR)
-    fn.store(Array.DATA.load(bound.get()), _slot(call, slot))
+    end_if(bound.get() == 0, Outcome.ERROR)
+    fn.store(Array.DATA.load(bound.get()), slot_at(call, slot))
     return bound.get()
 
 
 @step
 def bind_scalar(fn: Function, call: Reg, scalar: Reg, slot: Reg) -> Outcome:
-    fn.store(Object.PAYLOAD.address(scalar), _slot(call, slot))
+    fn.store(Object.PAYLOAD.address(scalar), slot_at(call, slot))
     return Outcome.NEXT
 
 
 @step
 def bind_address(fn: Function, call: Reg, source: Reg, slot: Reg, address: Reg) -> Outcome:
-    fn.store(address, _slot(call, slot))
+    fn.store(address, slot_at(call, slot))
     return Outcome.NEXT
 
 
 @step
 def bind_words(fn: Function, call: Reg, source: Reg, slot: Reg, first: Reg) -> Outcome:
     """Points a slot at spare words after the slots."""
-    fn.store(_slot(call, first), _slot(call, slot))
+    fn.store(slot_at(call, first), slot_at(call, slot))
     return Outcome.NEXT
 
 
 @step
 def unbox_integer(fn: Function, call: Reg, integer: Reg, word: Reg) -> Reg:
     overflow = fn.variable(I32)
-    fn.store(fn.call("PyLong_AsLongLongAndOverflow", I64, integer, overflow.address), _slot(call, word))
+    fn.store(fn.call("PyLong_AsLongLongAndOverflow", I64, integer, overflow.address), slot_at(call, word))
     return _passes_if(overflow.get() == 0)
 
 
 @step
-def new_array(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
-    return _new_array(fn, dtype, ndim.to(I32), shape)
-
-
-@step
-def new_array_from(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg, allocator: Reg) -> Reg:
+def new_array(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg, allocator: Reg) -> Reg:
+    """With no `allocator`, NumPy's is used."""
+    with fn.when(allocator == 0):
+        fn.ret(_new_array(fn, dtype, ndim.to(I32), shape))
     usual = fn.call("PyDataMem_SetHandler", PTR, allocator)
-    _end_if(usual == 0, Outcome.ERROR)
+    end_if(usual == 0, Outcome.ERROR)
     array = _new_array(fn, dtype, ndim.to(I32), shape)
     decref(fn.call("PyDataMem_SetHandler", PTR, usual))
     decref(usual)
@@ -304,12 +304,14 @@ def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
     fn.store(Launch.HOST_FUNCTIONS.load(launch), Context.HOST_FUNCTIONS.address(call))
     with fn.when(options & Option.INTERRUPTIBLE != 0, unlikely=True):
         verdict = fn.call("PyObject_CallNoArgs", PTR, Launch.MAY_INTERRUPT.load(launch, PTR))
-        _end_if(verdict == 0, Outcome.ERROR)
+        end_if(verdict == 0, Outcome.ERROR)
         decref(verdict)
         with fn.when(verdict == data(fn, "_Py_TrueStruct")):
             fn.atomic_store(fn.const(I64, 0), fn.symbol("interrupted"))
             fn.store(fn.symbol("interrupted"), Context.INTERRUPT.address(call))
             usual_handler.set(fn.call("PyOS_setsig", PTR, sigint, fn.symbol("on_interrupt")))
+    # Read now, since a program clears the word when it can no longer stop.
+    is_listening = fn.load(PTR, Context.INTERRUPT.address(call)) != 0
     with fn.when(options & Option.RELEASE_GIL != 0):
         thread.set(fn.call("PyEval_SaveThread", PTR))
 
@@ -317,7 +319,7 @@ def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
 
     with fn.when(thread.get() != 0):
         fn.call("PyEval_RestoreThread", VOID, thread.get())
-    with fn.when(fn.load(PTR, Context.INTERRUPT.address(call)) != 0, unlikely=True):
+    with fn.when(is_listening, unlikely=True):
         fn.call("PyOS_setsig", PTR, sigint, usual_handler.get())
     with fn.when(status != Status.OK, unlikely=True):
         _raise_failure(fn, call, launch, status)
@@ -334,7 +336,7 @@ def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
     arguments = fn.stack(PTR, 2, align=None)
     fn.store(code, arguments)
     fn.store(record, arguments.offset(1, PTR))
-    _end_if(record == 0, Outcome.ERROR)
+    end_if(record == 0, Outcome.ERROR)
     failure = Launch.FAILURE.load(launch, PTR)
     error = fn.call("PyObject_Vectorcall", PTR, failure, arguments, fn.const(I64, 2), fn.const(PTR, 0))
     decref(code)
@@ -349,16 +351,16 @@ def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
 
 @step
 def box_scalar(fn: Function, call: Reg, source: Reg, word: Reg, dtype: Reg) -> Reg:
-    return fn.call("PyArray_Scalar", PTR, _slot(call, word), dtype, fn.const(PTR, 0))
+    return fn.call("PyArray_Scalar", PTR, slot_at(call, word), dtype, fn.const(PTR, 0))
 
 
 @step
 def copy_out(fn: Function, call: Reg, source: Reg, first: Reg, dtype: Reg, ndim: Reg, itemsize: Reg) -> Reg:
     """An output of run-time size, whose address and shape the program has left in the words from `first`."""
-    words = _slot(call, first)
+    words = slot_at(call, first)
     shape, size = words.offset(1, I64), fn.variable(I64, itemsize.to(I64))
     array = _new_array(fn, dtype, ndim.to(I32), shape)
-    _end_if(array == 0, Outcome.ERROR)
+    end_if(array == 0, Outcome.ERROR)
     with fn.loop(0, ndim.to(I64), runs=True) as axis:
         size.set(size.get() * element(shape, axis).to(I64))
     fn.call("memcpy", PTR, Array.DATA.load(array, PTR), element(words, 0), size.get())
@@ -368,15 +370,15 @@ def copy_out(fn: Function, call: Reg, source: Reg, first: Reg, dtype: Reg, ndim:
 @step
 def pack_sequence(fn: Function, call: Reg, source: Reg, count: Reg, registers: Reg, new: Reg, set_item: Reg) -> Reg:
     sequence = fn.call(new, PTR, count)
-    _end_if(sequence == 0, Outcome.ERROR)
+    end_if(sequence == 0, Outcome.ERROR)
     with fn.loop(0, count.to(I64)) as position:
-        fn.call(set_item, I32, sequence, position, incref(_register(call, element(registers, position))))
+        fn.call(set_item, I32, sequence, position, incref(register_at(call, element(registers, position))))
     return sequence
 
 
 @step
 def set_entry(fn: Function, call: Reg, mapping: Reg, key: Reg, register: Reg) -> Outcome:
-    _end_if(fn.call("PyDict_SetItem", I32, mapping, key, _register(call, register)) != 0, Outcome.ERROR)
+    end_if(fn.call("PyDict_SetItem", I32, mapping, key, register_at(call, register)) != 0, Outcome.ERROR)
     return Outcome.NEXT
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
-from tracegrad.codegen_cpu.entry import cpython, results, steps
+from tracegrad.codegen_cpu.entry import cpython, results, state_steps, steps
 from tracegrad.codegen_cpu.entry.dispatch import library, spare_arenas
 from tracegrad.codegen_cpu.entry.steps import ALIGNMENT, Option
 from tracegrad.ir.dtypes import DType
@@ -30,6 +30,14 @@ _LARGEST_ALLOCATION = 1 << 62
 class Table(NamedTuple):
     words: bytes
     kept: list[Any]  # whatever the words point at
+
+
+class Spare(NamedTuple):
+    """An input array whose memory an output may take. State is taken only if its cell alone refers to it."""
+
+    slot: int
+    array: Register
+    is_state: bool
 
 
 def release_arenas() -> None:
@@ -172,13 +180,18 @@ class TableWriter:
         self._add(steps.bind_words, 0, slot, first)
         return first
 
-    def bind_new_array(self, slot: int, dtype: DType, shape: Sequence[int]) -> Register:
+    def bind_result(
+        self, slot: int, dtype: DType, shape: Sequence[int], spare: Spare | None = None, input_bytes: Sequence[int] = ()
+    ) -> Register:
+        """A new array; or the `spare` one, on calls where it overlaps none of the other inputs, which are bound."""
         size = _possible(math.prod(shape) * dtype.itemsize)
         layout = (self.keep(dtype), len(shape), self._numbers(shape))
-        if size >= results.SMALLEST_POOLED:
-            array = self._make(steps.new_array_from, 0, *layout, id(results.allocator()))
+        allocator = id(results.allocator()) if size >= results.SMALLEST_POOLED else 0
+        if spare is None:
+            array = self._make(steps.new_array, 0, *layout, allocator)
         else:
-            array = self._make(steps.new_array, 0, *layout)
+            reuse = self._numbers((spare.slot, spare.is_state, allocator, len(input_bytes), *input_bytes))
+            array = self._make(state_steps.reuse_array, spare.array, *layout, reuse)
         self.bind_array(slot, array)
         return array
 
@@ -200,6 +213,20 @@ class TableWriter:
         self.keep(host_table)
         launch = (program, offset, options, hosts, self.keep(failure), self.keep(_may_interrupt))
         self._add(steps.run, 0, self._numbers(launch))
+
+    # State
+
+    def lock(self, locks: Sequence[threading.RLock]) -> None:
+        """Takes them in this order, and holds them until `unlock` or the end of the call. Once a table."""
+        acquires = self._numbers([self.keep(lock.acquire) for lock in locks])
+        releases = self._numbers([self.keep(lock.release) for lock in locks])
+        self._add(state_steps.lock, 0, len(locks), acquires, releases)
+
+    def unlock(self) -> None:
+        self._add(state_steps.unlock, 0)
+
+    def set_attribute(self, target: Register, name: str, value: Register) -> None:
+        self._add(state_steps.set_attribute, target, self.keep(name), value)
 
     # Building the result
 

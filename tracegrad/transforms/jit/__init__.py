@@ -12,7 +12,7 @@ from tracegrad.configuration import parse_mode
 from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
-from tracegrad.transforms.jit.arguments import Arguments, BoundMethod, StaticArguments
+from tracegrad.transforms.jit.arguments import Arguments, BoundMethod, Selection
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def jit(  # type: ignore[misc]
     *,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
     fastmath: bool = False,
     stabilize: bool = True,
     mode: str | None = None,
@@ -38,6 +39,7 @@ def jit(  # type: ignore[misc]
     Also a decorator, with or without options, for functions and methods.
 
     static_argnums, static_argnames: arguments that `f` sees as they are, so that Python can branch and loop on them
+    donate_argnums: arguments whose arrays the caller has no more use for, so that results may take their memory
     fastmath: lets the compiler make changes that alter rounding
     stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
     mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
@@ -50,8 +52,11 @@ def jit(  # type: ignore[misc]
     def decorate(function: Callable[..., Any]) -> Jitted:
         if not callable(function):
             raise TypeError(f"jit takes a function, not a {type(function).__name__}; options go by keyword")
-        static = StaticArguments.of(function, static_argnums, static_argnames)
-        return Jitted(function, Options(static, bool(fastmath), bool(stabilize), mode))
+        static = Selection.of(function, static_argnums, static_argnames, "static")
+        donated = Selection.of(function, donate_argnums, (), "donate")
+        if both := static.positions & donated.positions:
+            raise ValueError(f"argument {min(both)} cannot be both static and donated")
+        return Jitted(function, Options(static, donated, bool(fastmath), bool(stabilize), mode))
 
     return decorate if f is None else decorate(f)
 

@@ -36,13 +36,17 @@ class BoundMethod(partial[Any]):
         return getattr(self.func, name)
 
 
-class StaticArguments(NamedTuple):
+class Selection(NamedTuple):
+    """Some of a function's parameters."""
+
     positions: frozenset[int]
     names: frozenset[str]
 
     @classmethod
-    def of(cls, f: Callable[..., Any], argnums: int | Iterable[int], argnames: str | Iterable[str]) -> StaticArguments:
-        """A parameter is static whether it is given by position or by name."""
+    def of(
+        cls, f: Callable[..., Any], argnums: int | Iterable[int], argnames: str | Iterable[str], role: str
+    ) -> Selection:
+        """A parameter is selected whether it is given by position or by name. `role` starts the options' names."""
         positions = set(map(operator.index, argnums if isinstance(argnums, Iterable) else [argnums]))
         names = {argnames} if isinstance(argnames, str) else set(argnames)
         try:
@@ -52,26 +56,29 @@ class StaticArguments(NamedTuple):
         kinds = {parameter.kind for parameter in parameters}
         ordered = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := names - {p.name for p in parameters}):
-            raise ValueError(f"static_argnames has {min(unknown)!r}, but the function has no such parameter")
+            raise ValueError(f"{role}_argnames has {min(unknown)!r}, but the function has no such parameter")
         if inspect.Parameter.VAR_POSITIONAL not in kinds:
             if not all(-len(ordered) <= position < len(ordered) for position in positions):
                 raise ValueError(
-                    f"static_argnums is {sorted(positions)}, but the function has {len(ordered)} positional parameters"
+                    f"{role}_argnums is {sorted(positions)}, but the function has {len(ordered)} positional parameters"
                 )
             positions = {position % len(ordered) for position in positions}
         names |= {name for position, name in enumerate(ordered) if position in positions}
         positions |= {position for position, name in enumerate(ordered) if name in names}
         return cls(frozenset(positions), frozenset(names))
 
+    def mask(self, positional: int, keywords: Iterable[str]) -> list[bool]:
+        """Whether each argument of a call is selected."""
+        chosen = {position + positional if position < 0 else position for position in self.positions}
+        return [*(position in chosen for position in range(positional)), *(name in self.names for name in keywords)]
+
     def marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """All the arguments in one tuple."""
+        """All the arguments in one tuple, the selected ones as static leaves."""
+        arguments = (*args, *kwargs.values())
         if not self.positions and not self.names:
-            return (*args, *kwargs.values())
-        chosen = {position + len(args) if position < 0 else position for position in self.positions}
-        return (
-            *(_Static(arg) if position in chosen else arg for position, arg in enumerate(args)),
-            *(_Static(arg) if name in self.names else arg for name, arg in kwargs.items()),
-        )
+            return arguments
+        pairs = zip(arguments, self.mask(len(args), kwargs), strict=True)
+        return tuple(_Static(argument) if is_selected else argument for argument, is_selected in pairs)
 
 
 class _Static:
@@ -119,7 +126,7 @@ def _has_static_key(key: Key, value: Any) -> bool:
 class Arguments:
     """One call's arguments: their `key`, their run-time `values`, and the static `objects` that must be watched."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: StaticArguments) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection) -> None:
         self.positional, self.keywords = len(args), tuple(kwargs)
         self._leaves, self._structure = tree.flatten(static.marked(args, kwargs))
         self.values: list[Any] = []
@@ -144,21 +151,30 @@ class Arguments:
         by_keyword = zip(self.keywords, arguments[self.positional :], strict=True)
         return function(*arguments[: self.positional], **dict(by_keyword))
 
-    def write(self, table: TableWriter) -> list[Binding]:
-        """Adds the steps that pass arguments with this key, and gives a binding for each run-time value."""
+    def write(self, table: TableWriter, donated: Selection) -> tuple[list[Binding], dict[int, Register]]:
+        """Adds the steps that pass arguments with this key.
+
+        Gives a binding for each run-time value and, by position among those, the registers of the donated arrays.
+        """
+        mask = zip(self._structure.children, donated.mask(self.positional, self.keywords), strict=True)
+        gifts = [is_donated for structure, is_donated in mask for _ in range(_count_leaves(structure))]
         pairs = zip(self._structure.children, table.arguments, strict=True)
         registers = [leaf for structure, argument in pairs for leaf in _take_apart(table, structure, argument)]
         bindings: list[Binding] = []
-        for leaf, (kind, *details), register in zip(self._leaves, self._leaf_keys, registers, strict=True):
+        spare: dict[int, Register] = {}
+        leaves = zip(self._leaves, self._leaf_keys, registers, gifts, strict=True)
+        for leaf, (kind, *details), register, is_donated in leaves:
             if kind is _Static:
                 _require_static(table, register, _unmarked(leaf), *details)
                 continue
             table.require_type(register, kind)
             if kind is np.ndarray:
                 table.require_layout(register, *details)
+                if is_donated:
+                    spare[len(bindings)] = register
             bind = table.bind_array if kind is np.ndarray else table.bind_integer if kind is int else table.bind_scalar
             bindings.append(partial(bind, source=register))
-        return bindings
+        return bindings, spare
 
 
 def _take_apart(table: TableWriter, structure: tree.Structure, register: Register) -> Iterator[Register]:

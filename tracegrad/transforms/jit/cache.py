@@ -7,30 +7,35 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracegrad import tree
 from tracegrad.configuration import config
-from tracegrad.ir import Graph
+from tracegrad.ir import Graph, Type
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.runtime import captures, watches
+from tracegrad.runtime import captures
 from tracegrad.runtime.fingerprint import fingerprint
 from tracegrad.runtime.values import Key
-from tracegrad.trace import Form, Recording, Skeleton, active_trace, as_array, call, record, stabilizing, user_errors
-from tracegrad.trace.recording import HOLE
+from tracegrad.trace import (
+    Cell,
+    Recording,
+    active_trace,
+    record,
+    stabilizing,
+    user_errors,
+)
+from tracegrad.trace.cells import next_serial
 from tracegrad.trace.source import user_line
-from tracegrad.trace.stack import innermost
-from tracegrad.transforms.jit.arguments import Arguments, StaticArguments
+from tracegrad.transforms.jit.arguments import Arguments, Selection
+from tracegrad.transforms.jit.specialisation import Specialisation
+from tracegrad.transforms.jit.state import State, StateChanged
 
 if TYPE_CHECKING:
-    from tracegrad.codegen_cpu.entry import Register, Table, TableWriter
+    from tracegrad.codegen_cpu.entry import Table
     from tracegrad.runtime.executable import Executable
 
 MOST_SPECIALISATIONS = 128
@@ -45,7 +50,8 @@ _clock = itertools.count()
 
 
 class Options(NamedTuple):
-    static: StaticArguments
+    static: Selection
+    donated: Selection
     fastmath: bool
     stabilize: bool
     mode: str | None
@@ -57,62 +63,6 @@ class CacheInfo(NamedTuple):
     traces: int = 0
     compiles: int = 0
     disk_hits: int = 0
-
-
-@dataclass(eq=False)
-class Specialisation:
-    """The function as it was traced for one kind of arguments, valid while its watches hold."""
-
-    program: Executable | Graph
-    results: Skeleton
-    forms: list[Form]
-    watches: list[watches.Watch]
-    captures: list[captures.Capture]
-    table: Table | None = None
-    last_used: int = 0
-
-    def run(self, values: Sequence[Any]) -> Any:
-        arrays = [value if type(value) is np.ndarray else as_array(value) for value in values]
-        arrays += [capture() for capture in self.captures]
-        if isinstance(self.program, Graph):
-            return self.results.fill(call(self.program, arrays, self.forms))
-        outputs = zip(self.program(arrays), self.forms, strict=True)
-        return self.results.fill([x if form is Form.ARRAY or x.ndim else x[()] for x, form in outputs])
-
-    def write_table(self, executable: Executable, arguments: Arguments, follows_config: bool) -> Table:
-        from tracegrad.codegen_cpu.entry import TableWriter
-
-        table = TableWriter(arguments.positional, arguments.keywords)
-        bindings = arguments.write(table)
-        table.require_unset(innermost)
-        if follows_config:
-            watches.Equal("compile").write(table, table.entry(table.constant(vars(config)), "mode"), ())
-        watches.write(self.watches, table)
-        bindings += [captures.binding(table, capture) for capture in self.captures]
-        pairs = zip(self.forms, executable.outputs, strict=True)
-        outputs = executable.write_call(table, bindings, [form is not Form.ARRAY and not t.shape for form, t in pairs])
-        if not _is_built_natively(self.results.structure):
-            return table.finish(table.apply(self.results.fill, table.sequence(list, outputs)))
-        remaining = iter(outputs)
-        leaves = (next(remaining) if leaf is HOLE else table.constant(leaf) for leaf in self.results.leaves)
-        return table.finish(_build(table, self.results.structure, leaves))
-
-
-def _is_built_natively(structure: tree.Structure) -> bool:
-    return structure.kind in (None, NoneType, tuple, list, dict) and all(map(_is_built_natively, structure.children))
-
-
-def _build(table: TableWriter, structure: tree.Structure, leaves: Iterator[Register]) -> Register:
-    if structure.kind is None:
-        return next(leaves)
-    if structure.kind is NoneType:
-        return table.constant(None)
-    parts = [_build(table, child, leaves) for child in structure.children]
-    if structure.kind is not dict:
-        return table.sequence(structure.kind, parts)
-    keys = structure.data[0]
-    by_key = dict(zip(tree.leaf_order(keys), parts, strict=True))
-    return table.dictionary({key: by_key[key] for key in keys})
 
 
 class Cache:
@@ -142,14 +92,19 @@ class Cache:
                     return self.function(*args, **kwargs)
             arguments = Arguments(args, kwargs, self.options.static)
             key = (self.options.mode or config.mode, arguments.key)
-            found = self._find(key)
-            if found is None:
-                with self._lock:
-                    found = self._find(key) or self._specialise(key, arguments)
-            specialisation, _kept_alive = found
-            specialisation.last_used = next(_clock)
-            self._offer_natively(key, specialisation, arguments)
-            return specialisation.run(arguments.values)
+            while True:
+                with suppress(StateChanged):
+                    return self._run(key, arguments)
+
+    def _run(self, key: tuple[str, Key], arguments: Arguments) -> Any:
+        found = self._find(key)
+        if found is None:
+            with self._lock:
+                found = self._find(key) or self._specialise(key, arguments)
+        specialisation, _kept_alive = found
+        specialisation.last_used = next(_clock)
+        self._offer_natively(key, specialisation, arguments)
+        return specialisation.run(arguments.values)
 
     def trace(self, arguments: Arguments) -> Recording:
         with stabilizing(self.options.stabilize):
@@ -165,7 +120,7 @@ class Cache:
     def _find(self, key: Key) -> tuple[Specialisation, list[Any]] | None:
         """A valid specialisation, and the watched objects, which keep its captured memory alive."""
         for specialisation in reversed(list(self._specialisations.get(key, {}).values())):
-            if (watched := watches.check(specialisation.watches)) is not None:
+            if (watched := specialisation.check()) is not None:
                 return specialisation, watched
         return None
 
@@ -173,22 +128,27 @@ class Cache:
         from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
         roots, ticket = [self.function, *arguments.objects], object()
-        before = Walk(roots)
-        graph, views, results, forms, _ = self.trace(arguments)
+        on_death = partial(_discard_from, weakref.ref(self), key, ticket)
+        before, first_new_cell = Walk(roots), next_serial()
+        recording = self.trace(arguments)
+        graph, views, cells = _with_cells_last(recording)
         self.info = self.info._replace(traces=self.info.traces + 1)
         own_state, disturbed = before.changes()
-        after = Walk(roots, own_state, on_death=partial(_discard_from, weakref.ref(self), key, ticket))
+        after = Walk(roots, own_state, on_death)
         if not after.is_complete:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
 
         program = self._compile(graph) if key[0] == "compile" else stabilize(graph)
-        specialisation = Specialisation(program, results, forms, after.watches, captures.capture(views, after.found))
-        # If another thread changed a variable meanwhile, nobody knows which value the trace saw.
-        if not disturbed:
+        state = State(list(cells), list(cells.values()), recording.writes, on_death)
+        captured = captures.capture(views, after.found)
+        specialisation = Specialisation(program, recording.results, recording.forms, after.watches, captured, state)
+        # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
+        # function made itself may be one that it would make afresh on the next call.
+        if not disturbed and all(cell.serial < first_new_cell for cell in cells):
             self._make_room()
             self._specialisations.setdefault(key, {})[ticket] = specialisation
             specialisation.last_used = next(_clock)
-        return specialisation, after.found
+        return specialisation, [*after.found, *cells]
 
     def _compile(self, graph: Graph) -> Executable:
         from tracegrad.runtime.executable import compile_graph
@@ -208,7 +168,8 @@ class Cache:
         if isinstance(program, Graph) or table in self._tables:
             return
         with self._lock:
-            table = specialisation.table or specialisation.write_table(program, arguments, self.options.mode is None)
+            donated, any_mode = self.options.donated, self.options.mode is not None
+            table = specialisation.table or specialisation.write_table(program, arguments, donated, any_mode)
             specialisation.table = table
             if table not in self._tables and specialisation in list(self._specialisations.get(key, {}).values()):
                 self._tables.insert(0, table)
@@ -233,6 +194,16 @@ class Cache:
         if specialisation and specialisation.table:
             with suppress(ValueError):
                 self._tables.remove(specialisation.table)
+
+
+def _with_cells_last(recording: Recording) -> tuple[Graph, list[np.ndarray], dict[Cell, Type]]:
+    """The graph, whose inputs now are the arguments, the captured arrays and the cells; and those arrays and cells."""
+    graph, count = recording.graph, len(recording.graph.inputs) - len(recording.captures)
+    sources = dict(zip(graph.inputs[count:], recording.captures, strict=True))
+    cells = {value: source for value, source in sources.items() if isinstance(source, Cell)}
+    views = {value: source for value, source in sources.items() if value not in cells}
+    ordered = Graph([*graph.inputs[:count], *views, *cells], graph.nodes, graph.outputs)
+    return ordered, list(views.values()), {cell: value.type for value, cell in cells.items()}
 
 
 def _discard_from(cache: weakref.ref[Cache], key: Key, ticket: object, dead: object) -> None:

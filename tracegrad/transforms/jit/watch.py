@@ -38,6 +38,7 @@ from tracegrad.runtime.watches import (
     Read,
     Watch,
 )
+from tracegrad.trace import Cell
 from tracegrad.transforms.jit.bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
 from tracegrad.transforms.jit.objects import (
     CONTAINERS,
@@ -182,7 +183,7 @@ class Walk:
 
     def _advance(self, position: int, path: Path) -> None:
         value = self.found[position]
-        if is_library(value) or path == (ASSIGNED_INTO,):
+        if is_library(value) or issubclass(type(value), Cell) or path == (ASSIGNED_INTO,):
             return
         if not path:
             self._loosen(position)

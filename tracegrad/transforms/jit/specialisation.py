@@ -1,0 +1,115 @@
+"""A jitted function as it was traced for one kind of arguments: how Python runs it, and how the native entry does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import NoneType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.configuration import config
+from tracegrad.ir import Graph
+from tracegrad.runtime import captures, watches
+from tracegrad.trace import Form, Skeleton, as_array, call
+from tracegrad.trace.recording import HOLE
+from tracegrad.trace.stack import innermost
+from tracegrad.transforms.jit.arguments import Arguments, Selection
+from tracegrad.transforms.jit.state import State
+
+if TYPE_CHECKING:
+    from tracegrad.codegen_cpu.entry import Register, Spare, Table, TableWriter
+    from tracegrad.runtime.executable import Executable
+
+
+@dataclass(eq=False)
+class Specialisation:
+    """Valid while its watches hold and its state fits. The inputs are the arguments, the captures and the state."""
+
+    program: Executable | Graph
+    results: Skeleton
+    forms: list[Form]
+    watches: list[watches.Watch]
+    captures: list[captures.Capture]
+    state: State
+    table: Table | None = None
+    last_used: int = 0
+
+    def check(self) -> list[Any] | None:
+        """If it is valid: the objects that must stay alive while it runs."""
+        watched, cells = watches.check(self.watches), self.state.cells()
+        return None if watched is None or cells is None else [*watched, *cells]
+
+    def run(self, values: Sequence[Any]) -> Any:
+        arrays = [value if type(value) is np.ndarray else as_array(value) for value in values]
+        arrays += [capture() for capture in self.captures]
+        return self.results.fill(self.state.around(lambda state: self._outputs([*arrays, *state])))
+
+    def _outputs(self, arrays: list[np.ndarray]) -> list[Any]:
+        if isinstance(self.program, Graph):
+            return call(self.program, arrays, self.forms)
+        outputs = zip(self.program(arrays), self.forms, strict=True)
+        return [x if form is Form.ARRAY or x.ndim else x[()] for x, form in outputs]
+
+    def write_table(self, executable: Executable, arguments: Arguments, donated: Selection, any_mode: bool) -> Table:
+        from tracegrad.codegen_cpu.entry import TableWriter
+
+        table = TableWriter(arguments.positional, arguments.keywords)
+        bindings, gifts = arguments.write(table, donated)
+        table.require_unset(innermost)
+        if not any_mode:
+            watches.Equal("compile").write(table, table.entry(table.constant(vars(config)), "mode"), ())
+        watches.write(self.watches, table)
+        bindings += [captures.binding(table, capture) for capture in self.captures]
+        cells, state = self.state.write_reads(table)
+        bindings += [partial(table.bind_array, source=array) for array in state]
+
+        pairs = zip(self.forms, executable.outputs, strict=True)
+        as_scalar = [form is not Form.ARRAY and not type.shape for form, type in pairs]
+        outputs = executable.write_call(table, bindings, as_scalar, self._spares(executable, gifts, state, as_scalar))
+        count = len(outputs) - len(self.state.written)
+        self.state.write_stores(table, cells, outputs[count:])
+        return table.finish(self._write_result(table, outputs[:count]))
+
+    def _spares(
+        self, executable: Executable, gifts: Mapping[int, Register], state: list[Register], as_scalar: list[bool]
+    ) -> dict[int, Spare]:
+        """By output. A result may take a donated argument, and a cell's new contents its old ones: never crosswise."""
+        from tracegrad.codegen_cpu.entry import Spare
+
+        first_cell, first_write = len(executable.inputs) - len(state), len(as_scalar) - len(self.state.written)
+        updates = {(first_cell + cell, output) for output, cell in enumerate(self.state.written, first_write)}
+        unused, spares = dict(gifts), {}
+        for slot, output in executable.overwritable:
+            if (slot, output) in updates:
+                spares[output] = Spare(slot, state[slot - first_cell], is_state=True)
+            elif slot in unused and output < first_write and output not in spares and not as_scalar[output]:
+                spares[output] = Spare(slot, unused.pop(slot), is_state=False)
+        return spares
+
+    def _write_result(self, table: TableWriter, outputs: list[Register]) -> Register:
+        if not _is_built_natively(self.results.structure):
+            return table.apply(self.results.fill, table.sequence(list, outputs))
+        remaining = iter(outputs)
+        leaves = (next(remaining) if leaf is HOLE else table.constant(leaf) for leaf in self.results.leaves)
+        return _build(table, self.results.structure, leaves)
+
+
+def _is_built_natively(structure: tree.Structure) -> bool:
+    return structure.kind in (None, NoneType, tuple, list, dict) and all(map(_is_built_natively, structure.children))
+
+
+def _build(table: TableWriter, structure: tree.Structure, leaves: Iterator[Register]) -> Register:
+    if structure.kind is None:
+        return next(leaves)
+    if structure.kind is NoneType:
+        return table.constant(None)
+    parts = [_build(table, child, leaves) for child in structure.children]
+    if structure.kind is not dict:
+        return table.sequence(structure.kind, parts)
+    keys = structure.data[0]
+    by_key = dict(zip(tree.leaf_order(keys), parts, strict=True))
+    return table.dictionary({key: by_key[key] for key in keys})
