@@ -122,6 +122,7 @@ def _can_run_all(graphs: Sequence[Graph]) -> bool:
         if not is_plain or node.effect or node.sizes:
             return False
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
+    values.update(value for graph in graphs for value in graph.outputs)
     shapes = [[dim if isinstance(dim, int) else math.inf for dim in value.shape] for value in values]
     return sum(map(math.prod, shapes)) <= _CHEAP_BRANCHES
 
