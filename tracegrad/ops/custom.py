@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,8 +13,8 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Type, Value, interpret
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops.builder import Expr
-from tracegrad.ops.nested import Control, Linearize, Transpose, outer_types
-from tracegrad.ops.primitive import Linear, Primitive, require
+from tracegrad.ops.nested import Batch, Batched, Control, Linearize, Transpose, outer_types, size_operands
+from tracegrad.ops.primitive import Instances, Linear, Primitive, batch_first, require
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +75,39 @@ def _transpose(
     return [*[None] * len(fixed), *builder.inline(backward, [*fixed, *seeds])]
 
 
-custom: Control = Control("custom", infer_call, evaluate_call, jvp=_jvp, transpose=_transpose)
+def _batch(
+    batch: Batch, instances: Instances, *operands: Expr, graphs: tuple[Graph], rule: CustomRule
+) -> tuple[list[Expr], list[bool]]:
+    """Batches the rule too, when it is asked for. Every float result is batched, since its tangent may have to be."""
+    builder, (body,), fixed = operands[0].builder, graphs, len(operands) - rule.linear
+    sizes = size_operands(builder, instances.size)
+    batched = [*instances.batched[:fixed], *[True] * rule.linear]
+    floats = [is_differentiable(value.dtype) for value in body.outputs]
+
+    def for_instances(graph: Graph, inputs: list[bool], outputs: list[bool]) -> Batched:
+        """With the number of instances first, since tangents and linear operands must stay last."""
+        made, flags = batch(graph, inputs, instances.size, outputs)
+        count = len(graph.inputs)
+        return Batched(Graph([*made.inputs[count:], *made.inputs[:count]], made.nodes, made.outputs), flags)
+
+    def jvp(active: Sequence[bool]) -> Graph:
+        active, wanted = active[len(sizes) :], [*varying, *[True] * sum(floats)]
+        graph, flags = for_instances(rule.jvp(active), [*batched, *compress(batched, active)], wanted)
+        if flags != wanted:
+            raise UnsupportedError(f"under vmap, the rule of {rule.name} maps an integer result that it does not map")
+        return graph
+
+    def transpose() -> Graph:
+        assert rule.transpose is not None
+        return for_instances(rule.transpose(), [*batched[:fixed], *floats], [True] * rule.linear).graph
+
+    graph, varying = for_instances(body, batched, floats)
+    inputs = [*sizes, *operands[:fixed], *instances.stacked(operands)[fixed:]]
+    params = {"graphs": (graph,), "rule": CustomRule(rule.name, jvp, rule.linear, transpose)}
+    return builder.apply(custom, inputs, params), varying
+
+
+custom: Control = Control("custom", infer_call, evaluate_call, jvp=_jvp, transpose=_transpose, batch=_batch)
 
 
 def _refuse(*operands: Any, message: str, **_: Any) -> NoReturn:
@@ -82,4 +115,11 @@ def _refuse(*operands: Any, message: str, **_: Any) -> NoReturn:
 
 
 # (like, *operands): a function of `operands` that nobody has defined. To run, compile or derive it raises `message`.
-undefined = Primitive("undefined", lambda like, *_, message: like.type, _refuse, jvp=_refuse, decompose=_refuse)
+undefined = Primitive(
+    "undefined",
+    lambda like, *_, message: like.type,
+    _refuse,
+    jvp=_refuse,
+    decompose=_refuse,
+    batch=batch_first("undefined"),
+)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
@@ -137,4 +137,55 @@ def linear_map(name: str, body: Graph, linear: int, transpose: Callable[[], Grap
         return builder.finish([*results, *derived])
 
     params = {"graphs": (body,), "rule": CustomRule(name, jvp, linear, transpose)}
+    return params
+
+
+class System(NamedTuple):
+    """What makes the graphs of a linear operator and of its solver, both from closed-over values and then a vector."""
+
+    operator: Callable[[], Graph]
+    solver: Callable[[], Graph]
+
+
+def linear_solve(system: System, transposed: System, unknowns: int) -> dict[str, object]:
+    """The parameters of a node that solves `A x = b`. Its derivative solves `A dx = db - dA x`."""
+    body = system.solver()
+    closed = len(body.inputs) - unknowns
+
+    def jvp(active: Sequence[bool]) -> Graph:
+        builder, operands, tangents = jvp_inputs(body, active)
+        solution = builder.apply(ops.custom, operands, params)
+        sides = or_zeros(tangents[closed:], operands[closed:])
+        if any(active[:closed]):
+            point, directions = [*operands[:closed], *solution], [*tangents[:closed], *[None] * unknowns]
+            changes = pushed_forward(builder, system.operator(), point, directions)
+            sides = [-dax if db is None else db - dax for db, dax in zip(tangents[closed:], changes, strict=True)]
+        return builder.finish([*solution, *builder.apply(ops.custom, [*operands[:closed], *sides], params)])
+
+    def transpose() -> Graph:
+        builder = Builder()
+        operands = builder.inputs_like(body.inputs)
+        return builder.finish(builder.apply(ops.custom, operands, linear_solve(transposed, system, unknowns)))
+
+    params = {"graphs": (body,), "rule": CustomRule("linear solve", jvp, unknowns, transpose)}
+    return params
+
+
+def root(solver: Graph, closed: int, equation: Callable[[], Graph], inverse: Callable[[], Graph]) -> dict[str, object]:
+    """The parameters of a node that solves `f(x) = 0`. Its derivative solves `(df/dx) dx = -df`.
+
+    All graphs first take `closed` values. Then `solver` takes a guess, `equation` takes `x`, and `inverse` takes `x`
+    and a right-hand side.
+    """
+
+    def jvp(active: Sequence[bool]) -> Graph:
+        builder, operands, tangents = jvp_inputs(solver, active)
+        solution = builder.apply(ops.custom, operands, params)
+        if not any(active[:closed]):
+            return builder.finish([*solution, *(x.full_like(0) for x in solution)])
+        point = [*operands[:closed], *solution]
+        changes = pushed_forward(builder, equation(), point, [*tangents[:closed], *[None] * len(solution)])
+        return builder.finish([*solution, *builder.inline(inverse(), [*point, *(-change for change in changes)])])
+
+    params = {"graphs": (solver,), "rule": CustomRule("root", jvp)}
     return params

@@ -39,6 +39,15 @@ def inline_custom(builder: Builder, *operands: Expr, graphs: tuple[Graph], rule:
     return builder.inline(graphs[0], operands)
 
 
+@RULES.on(ops.checkpoint)
+def inline_checkpoint(builder: Builder, *operands: Expr, graphs: tuple[Graph], apart: bool) -> list[Expr]:
+    """A `cond` with one branch is a barrier: it runs in its place, and nothing inside merges with anything outside."""
+    if not apart:
+        return builder.inline(graphs[0], operands)
+    # Any index will do but a constant, for which the branch would be inlined.
+    return builder.apply(ops.cond, [builder.iota(1).reshape(()), *operands], {"graphs": graphs})
+
+
 def _needs_gemm(sizes: Shape) -> bool:
     m, k, n = (dim if isinstance(dim, int) else math.inf for dim in sizes)
     return min(m, n) > 1 and k > _SHALLOW and m * k * n > _TINY_PRODUCT

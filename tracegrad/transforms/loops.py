@@ -30,6 +30,7 @@ from tracegrad.trace import (
 )
 from tracegrad.transforms.bodies import adopts, hole_paths, record_body, reordered, type_name, values_of
 from tracegrad.transforms.branches import truth
+from tracegrad.transforms.checkpoint import run_in_segments, segment_length
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -44,6 +45,7 @@ def scan(
     reverse: bool = False,
     until: Callable[[Any], Any] | None = None,
     truncate_gradient: int | None = None,
+    checkpoint: bool | int = False,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; gives the last carry and the stacked `y`.
 
@@ -53,6 +55,8 @@ def scan(
     reverse: goes from the last row to the first; `ys[i]` still belongs to `xs[i]`
     until: `until(carry)` ends the loop after the step that makes it true. Only the steps that ran are returned
     truncate_gradient: derivatives flow through this many of the last steps only
+    checkpoint: reverse mode saves the carry only once in this many steps, and runs those between again. True takes the
+        square root of the length, which needs the least memory
     """
     with user_errors():
         if truncate_gradient is not None and operator.index(truncate_gradient) < 0:
@@ -65,7 +69,8 @@ def scan(
         if flipped:
             arrays = [_flip(x) for x in arrays]
         options: dict[str, Any] = {"reverse": bool(reverse) and not flipped, "truncate": truncate_gradient}
-        carry, ys = _loop(f, until, init, arrays, rows, steps, **options)
+        segment = segment_length(checkpoint, steps, can_segment=until is None and truncate_gradient is None)
+        carry, ys = _loop(f, until, init, arrays, rows, steps, segment=segment, **options)
         return carry, tree.map(lambda y: wrap(_flip(lift(y))) if isinstance(y, Tracer) else y, ys) if flipped else ys
 
 
@@ -196,7 +201,12 @@ def _carried(new: Any, old: Tracer, name: str) -> Tracer:
 
 
 def _emit(
-    recording: Recording, starts: list[Expr], xs: Sequence[Expr], length: Dim, **options: Any
+    recording: Recording,
+    starts: list[Expr],
+    xs: Sequence[Expr],
+    length: Dim,
+    segment: Dim | None = None,
+    **options: Any,
 ) -> tuple[list[Expr], list[Expr]]:
     """The final carries and the ys. The cells that the body writes become further carries."""
     cells, count = recording.writes, len(starts)
@@ -211,7 +221,10 @@ def _emit(
         results = len(outputs) - len(cells)
         return [*outputs[:count], *outputs[results:], *outputs[count:results]]
 
-    _, final, ys = run_scan(current_trace(), step, [*starts, *map(lift, cells)], xs, consts, length, **options)
+    loop = (current_trace(), step, [*starts, *map(lift, cells)], xs, consts, length)
+    _, final, ys = (
+        run_scan(*loop, **options) if segment is None else run_in_segments(*loop, segment, options["reverse"])
+    )
     for cell, value in zip(cells, final[count:], strict=True):
         assign(cell, wrap(value))
     return final[:count], ys
