@@ -13,13 +13,24 @@ import numpy as np
 
 from tracegrad.loops.conversions import FLOAT32, convert, is_half, register_type
 from tracegrad.loops.llvm import Function, Reg
-from tracegrad.loops.math import division, exponential, floats, gaussian, logarithm, powers, trigonometric
+from tracegrad.loops.math import (
+    division,
+    exponential,
+    floats,
+    gaussian,
+    logarithm,
+    philox,
+    powers,
+    quantile,
+    trigonometric,
+)
 from tracegrad.loops.math.floats import select
 
 __all__ = ["apply", "constant", "convert", "register_type"]
 
 Rules: TypeAlias = dict[str, Callable[..., Reg]]
 _HALF_SIGN = 0x8000
+_PHILOX_BITS = {"philox32": 32, "philox64": 64}
 
 
 def constant(fn: Function, dtype: np.dtype, value: Any) -> Reg:
@@ -30,6 +41,8 @@ def constant(fn: Function, dtype: np.dtype, value: Any) -> Reg:
 
 def apply(fn: Function, name: str, dtype: np.dtype, operands: Sequence[Reg]) -> Reg:
     """The ufunc `name` on operands of one dtype. Scalars spread across vectors."""
+    if name in _PHILOX_BITS:  # it does less work when it knows that the key is a scalar
+        return philox.words(*operands, bits=_PHILOX_BITS[name])
     operands = fn.unify(*operands)
     if is_half(dtype):
         return _apply_half(fn, name, dtype, operands)
@@ -171,6 +184,7 @@ _FLOAT: Rules = {
     "hypot": powers.hypot,
     "erf": gaussian.erf,
     "erfc": gaussian.erfc,
+    "normal_quantile": quantile.normal_quantile,
 }
 _RULES = {"bool": _BOOL, "uint": _UNSIGNED, "int": _SIGNED, "float": _FLOAT}
 _HALF_SIGN_RULES: Rules = {

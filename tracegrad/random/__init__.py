@@ -1,0 +1,7 @@
+"""Random numbers from a counter-based generator: functions of an explicit key, and `RandomStreams`, which has state."""
+
+# ruff: noqa: F401
+from tracegrad.random.continuous import exponential, gumbel, normal, uniform
+from tracegrad.random.discrete import bernoulli, categorical, integers
+from tracegrad.random.keys import bits, fold_in, key, split
+from tracegrad.random.streams import RandomStreams

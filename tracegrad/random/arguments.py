@@ -1,0 +1,76 @@
+"""What all samplers do with their arguments: shapes, dtypes and checks, and being called outside a trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir import Dim, Shape, Value
+from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
+from tracegrad.numpy.operands import array, integer, require_all
+from tracegrad.ops import Expr
+from tracegrad.trace import active_trace
+from tracegrad.transforms.jit import jit
+
+P = ParamSpec("P")
+
+
+def sampler(*static: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """Outside a trace the function is compiled, so that it gives the very numbers that it gives under `jit`."""
+
+    def decorate(function: Callable[P, Any]) -> Callable[P, Any]:
+        compiled = jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def anywhere(*args: P.args, **kwargs: P.kwargs) -> Any:
+            return (function if active_trace() else compiled)(*args, **kwargs)
+
+        return anywhere
+
+    return decorate
+
+
+def size_of(size: Any) -> Dim:
+    if isinstance(size, Value):
+        return size
+    if integer(size) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    return integer(size)
+
+
+def result_shape(shape: Any, *parameters: Shape) -> Shape:
+    """`shape`, which those of the parameters must broadcast to; or, for None, what they broadcast to together."""
+    if shape is None:
+        return ops.broadcast_shapes((), *parameters)
+    dims = tuple(map(size_of, shape if np.iterable(shape) else (shape,)))
+    if ops.broadcast_shapes(dims, *parameters) != dims:
+        raise ValueError(f"parameters of shape {' and '.join(map(str, parameters))} do not broadcast to shape {dims}")
+    return dims
+
+
+def float_dtype(dtype: Any) -> DType:
+    if not is_float(canonical(dtype)):
+        raise TypeError(f"this distribution needs a float dtype, not {canonical(dtype)}")
+    return canonical(dtype)
+
+
+def integer_dtype(dtype: Any) -> DType:
+    if not is_integer(canonical(dtype)):
+        raise TypeError(f"this distribution needs an integer dtype, not {canonical(dtype)}")
+    return canonical(dtype)
+
+
+def integer_array(x: Any, name: str) -> Expr:
+    x = array(x)
+    if not is_integer(x.dtype):
+        raise TypeError(f"{name} must be an integer, not {x.dtype}")
+    return x
+
+
+def require(ok: Any, message: str) -> None:
+    """Raises ValueError, when the function runs, unless `ok` holds everywhere."""
+    require_all(array(ok), ValueError, message)

@@ -1,0 +1,101 @@
+"""`RandomStreams`: a generator with state, and with the methods of `numpy.random.Generator`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir import Dim
+from tracegrad.numpy.operands import array
+from tracegrad.random import continuous, discrete, keys
+from tracegrad.random.arguments import sampler
+from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
+
+
+class RandomStreams(Cell):
+    """Moves on with each draw, and so with each call of a jitted function and each step of a loop.
+
+    Its state is a key and the number of draws so far; draw number `i` uses `split(key, n)[i]`. With no seed, one is
+    taken from the operating system. Methods that give floats also take a `dtype`.
+    """
+
+    def __init__(self, seed: Any = None) -> None:
+        super().__init__(np.zeros(3, keys.UINT64))
+        if active_trace() is not None:
+            raise TypeError(
+                "a RandomStreams made inside a traced function would not be made afresh on later calls; "
+                "make it outside, or use tg.random.key"
+            )
+        self.seed(seed)
+
+    def seed(self, seed: Any = None) -> None:
+        """Starts again, as if newly made with this seed."""
+        key = keys.key(int.from_bytes(os.urandom(16)) if seed is None else seed)
+        self.set_state(np.concatenate([key, np.zeros(1, keys.UINT64)]))
+
+    def get_state(self) -> Any:
+        """A snapshot, as a uint64 array of three elements."""
+        return wrap(lift(self)) if active_trace() else self.array.copy()
+
+    def set_state(self, state: Any) -> None:
+        state = state if isinstance(state, Tracer) else np.array(state)
+        if state.dtype != keys.UINT64 or state.shape != (3,):
+            raise TypeError(
+                f"a state from get_state() is uint64 of shape (3,), not {state.dtype} of shape {state.shape}"
+            )
+        assign(self, state)
+
+    def next_key(self) -> Any:
+        """A new key, for the functions of `tg.random`. It counts as a draw."""
+        key, state = _advance(self.get_state())
+        assign(self, state)
+        return key
+
+    def fork(self, count: Dim) -> Tracer:
+        return wrap(ops.pad_axis(lift(keys.split(self.next_key(), (count,))), 1, 0, 3))
+
+    def _draw(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
+        """The state moves on only if the draw succeeds."""
+        key, state = _advance(self.get_state())
+        result = sample(key, *args, **kwargs)
+        assign(self, state)
+        return result
+
+    def random(self, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.uniform, size, dtype)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.uniform, size, dtype, low, high)
+
+    def standard_normal(self, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.normal, size, dtype)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.normal, size, dtype, loc, scale)
+
+    def standard_exponential(self, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.exponential, size, dtype)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.exponential, size, dtype, scale)
+
+    def integers(self, low: Any, high: Any = None, size: Any = None, dtype: Any = int, endpoint: bool = False) -> Any:
+        low, high = (0, low) if high is None else (low, high)
+        return self._draw(discrete.integers, size, low, high, dtype, endpoint=endpoint)
+
+    def bernoulli(self, p: Any = 0.5, size: Any = None) -> Any:
+        return self._draw(discrete.bernoulli, p, size)
+
+    def categorical(self, logits: Any, axis: int = -1, size: Any = None) -> Any:
+        return self._draw(discrete.categorical, logits, axis, size)
+
+
+@sampler()
+def _advance(state: Any) -> tuple[Tracer, Tracer]:
+    """The next key, and the next state."""
+    words = array(state)
+    key, draws = ops.slice_axis(words, 0, 0, 2), ops.slice_axis(words, 0, 2, 1)
+    return wrap(keys.children(key, keys.SPLITS, draws.reshape(()))), wrap(ops.join([key, draws + 1], 0))
