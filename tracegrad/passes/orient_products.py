@@ -5,10 +5,12 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Graph, Node
 from tracegrad.ops import Builder, Copy, swap_last
+from tracegrad.passes.control.sweep import map_nested
 
 
 def orient_products(graph: Graph) -> Graph:
     """The same graph if there is nothing to do; otherwise one whose double transposes are left to `simplify`."""
+    graph = map_nested(graph, orient_products)
     users = graph.users() if any(node.op is ops.dot for node in graph.nodes) else {}
 
     def is_read_by_columns(node: Node) -> bool:

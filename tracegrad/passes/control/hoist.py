@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Effect, Graph, Node, Value
-from tracegrad.ops import Copy
 from tracegrad.ops.loop import ENDLESS
 from tracegrad.passes.control.scopes import VIEWS, Loop, Scan
 from tracegrad.passes.control.sweep import Patch, innermost_first
@@ -14,19 +13,19 @@ def hoist(graph: Graph) -> Graph:
     return innermost_first(graph, _hoist)
 
 
-def _may_not_end(node: Node) -> bool:
+def may_not_end(node: Node) -> bool:
     if not isinstance(node.op, ops.Control):
         return False
     if node.op is ops.scan and node.params["stops"] and (node.sizes or node.params["shape"] == (ENDLESS,)):
         return True
-    return any(_may_not_end(inner) for graph in node.graphs for inner in graph.nodes)
+    return any(may_not_end(inner) for graph in node.graphs for inner in graph.nodes)
 
 
-def invariant_nodes(scan: Scan) -> list[Node]:
+def _invariant_nodes(scan: Scan) -> list[Node]:
     """Those that can run before the loop. One that may fail or not end must be certain to be reached."""
     invariant, nodes, is_reached = set(scan.consts), [], scan.surely_runs
     for node in scan.body.nodes:
-        is_risky = bool(node.effect) or _may_not_end(node)
+        is_risky = bool(node.effect) or may_not_end(node)
         can_move = not is_risky or (is_reached and node.effect is not Effect.ORDERED)
         if can_move and all(value in invariant or isinstance(value, Constant) for value in node.uses):
             invariant.update(node.outputs)
@@ -40,14 +39,13 @@ def _hoist(node: Node, patch: Patch) -> bool:
     if node.op is not ops.scan:
         return False
     scan = Scan(node)
-    invariant = invariant_nodes(scan)
+    invariant = _invariant_nodes(scan)
     # Views cost nothing where they are read, and a copy outside. A size, though, must have one name on both sides.
     sizes: set[Value] = {size for inner in scan.body.nodes for x in inner.outputs for size in x.type.sizes}
     moved = {inner for inner in invariant if inner.op not in (*VIEWS, ops.iota) or inner.outputs[0] in sizes}
     if not moved:
         return False
-    loop = Loop(scan, patch)
-    outside = Copy(patch.builder, [(const, patch[scan.operand[const]]) for const in scan.consts])
+    loop, outside = Loop(scan, patch), scan.outside(patch)
     for inner in invariant:
         outside.node(inner)
     patch.builder.origin = node.origin

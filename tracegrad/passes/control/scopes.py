@@ -108,6 +108,13 @@ class Scan:
     def surely_runs(self) -> bool:
         return isinstance(self.layout.length, int) and self.layout.length > 0
 
+    def can_stack(self, value: Value) -> bool:
+        return all(size in self.consts for size in value.type.sizes)
+
+    def outside(self, patch: Patch) -> Copy:
+        """Maps the body's consts to the values that they stand for."""
+        return Copy(patch.builder, [(const, patch[self.operand[const]]) for const in self.consts])
+
 
 class Loop(Scope):
     """A scan that takes the place of `old`. It starts with the same inputs, less the `frozen` carries, and no nodes.
@@ -160,7 +167,7 @@ class Loop(Scope):
 
     def _emit(self, ys: Sequence[Value]) -> None:
         self._outer_value = {inner: outer for outer, inner in (*self.consts.items(), *self.xs.items())}
-        sources = (_stored_form(y) for y in ys)
+        sources = (stored_form(y) for y in ys)
         stored = list(dict.fromkeys(y for y in sources if y not in self._outer_value and not isinstance(y, Constant)))
         stop = [self.inside[flag] for flag in self.old.stop]
         body = self.body([*(self.next[current] for current in self.starts), *stored, *stop])
@@ -194,7 +201,7 @@ class Loop(Scope):
         return outer if outer.shape == shape else ops.slice_axis(outer, 0, 0, self.steps)
 
 
-def _stored_form(value: Value) -> Value:
+def stored_form(value: Value) -> Value:
     """What must be stacked for this value to be known at every step."""
     while (node := made_by(value, ops.reshape, ops.broadcast)) and not node.inputs[0].type.sizes:
         value = node.inputs[0]
@@ -203,4 +210,4 @@ def _stored_form(value: Value) -> Value:
 
 def is_worth_stacking(y: Value, scan: Scan) -> bool:
     """Whether `Loop` would store this y as it is."""
-    return _stored_form(y) is y and (y.node is not None or y in scan.next)
+    return stored_form(y) is y and (y.node is not None or y in scan.next)

@@ -16,6 +16,7 @@ class Patch(Copy):
     def __init__(self, graph: Graph) -> None:
         super().__init__(Builder())
         self.graph = graph
+        self.rewrites: dict[Node, Callable[[Node, Patch], Expr]] = {}  # what a rule wants in place of later nodes
 
     def __missing__(self, value: Value) -> Value:
         return value
@@ -31,9 +32,9 @@ class Patch(Copy):
         self.update(zip(old, [x.value for x in new], strict=True))
 
     def node(self, node: Node) -> None:
-        if node.outputs and node.outputs[0] in self:
-            return  # a rule has replaced it ahead of time
-        if self.keys().isdisjoint(node.uses):
+        if node in self.rewrites:
+            self.replace(node.outputs, [self.rewrites[node](node, self)])
+        elif self.keys().isdisjoint(node.uses):
             self.builder.nodes.append(node)
         else:
             super().node(node)
