@@ -73,6 +73,13 @@ def test_only_cheap_and_harmless_branches_all_run(branch, width, loops):
     assert ("scan" in op_names(graph)) == loops
 
 
+@pytest.mark.parametrize(("count", "width", "together"), [(64, 2, True), (3, 2, False), (64, 1000, False)])
+def test_only_many_cheap_loops_take_their_steps_together(count, width, together):
+    graph = traced(tg.vmap(lambda x: tg.while_loop(lambda y: y[0] < 9, np.exp, x)), normal(count, width))
+    (outer,) = [node for node in graph.nodes if node.op is ops.scan]
+    assert (outer.params["shape"][0] < count) == together
+
+
 def test_a_ragged_region_leaves_out_the_work_around_it():
     def f(x, w):
         return np.tanh(tg.while_loop(lambda y: y < 9, lambda y: y * y, np.cosh(x) * np.exp(w)))

@@ -67,7 +67,7 @@ def test_nested_maps_make_an_outer_product(run):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
-    assert "test_vmap.py" in str(raised.value) or "ints and None" in str(raised.value)
+    assert "test_vmap.py" in str(raised.value)
 
 
 def test_formulas_are_stabilised_inside_and_across_the_map(run):
@@ -135,6 +135,37 @@ def test_each_instance_takes_its_own_number_of_steps(run):
         run(tg.vmap(lambda x, n: tg.fori_loop(0, n, lambda i, y: y * x + i, 1.0)))(x, n), np.array([12, 1, 122.0])
     )
     assert_same(run(tg.vmap(lambda x, n: powers(x, n).sum()))(x, n), np.array([7, 0, 12.0]))
+
+
+def test_many_small_loops_run_in_groups(run):
+    """More instances than a group, and no multiple of it. Finished ones would make NaN, in every derivative too."""
+
+    def shrink(x, w, while_loop=tg.while_loop):
+        return while_loop(lambda y: y > 0.5, lambda y: w * np.log(y), x)
+
+    def plain(x, w):
+        return np.array([shrink(a, w, python_while) for a in x])
+
+    def cost(w, x):
+        return tg.vmap(shrink, (0, None))(x, w).sum()
+
+    x, w, step = np.append(np.geomspace(0.6, 900, 43), [0, -1]), 1.1, 1e-5
+    value, first, second = run(lambda w, x: (cost(w, x), tg.grad(cost)(w, x), tg.grad(tg.grad(cost))(w, x)))(w, x)
+    below, at, above = (plain(x, w + shift).sum() for shift in (-step, 0, step))
+    np.testing.assert_allclose([value, first], [at, (above - below) / (2 * step)], rtol=1e-7)
+    np.testing.assert_allclose(second, (above - 2 * at + below) / step**2, rtol=1e-4)
+    assert_same(
+        run(tg.vmap(tg.vmap(shrink, (0, None)), (None, 0)))(x, np.array([1, w])), np.stack([plain(x, 1), plain(x, w)])
+    )
+
+
+def test_groups_keep_each_instance_within_its_own_length(run):
+    def f(x, n):
+        until = tg.scan(lambda c, _: (c * x, None), np.ones(2), length=n, until=lambda c: c[0] > 9)[0]
+        return until, tg.fori_loop(0, n, lambda i, total: total + i, 0)
+
+    x, n = np.linspace(1, 4, 40), np.arange(40) % 7
+    assert_same(run(tg.vmap(f))(x, n), looped(f, x, n))
 
 
 def total(f):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tracegrad.ir import Constant, Graph, Type, Value, interpret
-from tracegrad.ir.dtypes import INT64, is_differentiable
+from tracegrad.ir import Graph, Type, Value, interpret
+from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.builder import Builder, Expr
-from tracegrad.ops.elementwise import Elementwise, equal, maximum, minimum, select
-from tracegrad.ops.index_maps import broadcast, concatenate, pad, reshape, slice, transpose
+from tracegrad.ops.elementwise import equal, maximum, minimum
+from tracegrad.ops.masking import can_mask, run_masked, select_instances
 from tracegrad.ops.nested import (
     Batch,
     Control,
@@ -26,12 +25,6 @@ from tracegrad.ops.nested import (
     with_outputs,
 )
 from tracegrad.ops.primitive import Instances, Linear, require
-from tracegrad.ops.products import dot
-from tracegrad.ops.reduction import Reduction
-
-# Elements that one instance computes in all branches together, up to which vector code for all of them beats a jump.
-_CHEAP_BRANCHES = 256
-_ARRANGING = (broadcast, concatenate, pad, reshape, slice, transpose)
 
 
 def _infer(index: Value, *operands: Value, graphs: Sequence[Graph]) -> list[Type]:
@@ -100,7 +93,7 @@ def _batch(
 ) -> tuple[list[Expr], list[bool]] | None:
     size, (diverges, *batched) = instances
     if diverges:
-        if not _can_run_all(graphs):
+        if not can_mask(graphs):
             return None
         results = _run_all(batch, Instances(size, batched), index, operands, graphs)
         return results, [True] * len(results)
@@ -114,41 +107,16 @@ def _batch(
     return index.builder.apply(cond, [index, *operands, *sizes], {"graphs": branches}), varying
 
 
-def _can_run_all(graphs: Sequence[Graph]) -> bool:
-    """Whether the branches are cheap, and harmless on any operands: no effects, loops or computed addresses."""
-    nodes = [node for graph in graphs for node in graph.nodes]
-    for node in nodes:
-        is_plain = isinstance(node.op, Elementwise | Reduction) or node.op is dot or node.op in _ARRANGING
-        if not is_plain or node.effect or node.sizes:
-            return False
-    values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
-    values.update(value for graph in graphs for value in graph.outputs)
-    shapes = [[dim if isinstance(dim, int) else math.inf for dim in value.shape] for value in values]
-    return sum(map(math.prod, shapes)) <= _CHEAP_BRANCHES
-
-
 def _run_all(
     batch: Batch, instances: Instances, index: Expr, operands: Sequence[Expr], graphs: Sequence[Graph]
 ) -> list[Expr]:
     """Runs every branch for every instance, and selects."""
-    builder, size = index.builder, instances.size
     index = minimum(maximum(index, 0), len(graphs) - 1)
-
-    def where(chosen: Expr, x: Expr, other: Expr | int) -> Expr:
-        return select(chosen.expand(x.shape, range(1, x.ndim)), x, other)
-
-    results: list[Expr] = []
-    for number, graph in enumerate(graphs):
+    results = run_masked(batch, instances, graphs[0], operands, equal(index, 0))
+    for number, graph in enumerate(graphs[1:], 1):
         chosen = equal(index, number)
-        # Other instances get zeros, so that whatever NaN the branch makes for them is selected away in derivatives too.
-        inputs = [
-            where(chosen, stacked, 0) if is_differentiable(x.dtype) else x
-            for x, stacked in zip(operands, instances.stacked(operands), strict=True)
-        ]
-        batched = [on or is_differentiable(x.dtype) for x, on in zip(operands, instances.batched, strict=True)]
-        branch = batch(graph, batched, size, [True] * len(graph.outputs)).graph
-        outputs = builder.inline(branch, [*inputs, *size_operands(builder, size)])
-        results = [where(chosen, new, old) for new, old in zip(outputs, results, strict=True)] if number else outputs
+        outputs = run_masked(batch, instances, graph, operands, chosen)
+        results = [select_instances(chosen, new, old) for new, old in zip(outputs, results, strict=True)]
     return results
 
 

@@ -13,7 +13,7 @@ from tracegrad.errors import UnsupportedError, locate
 from tracegrad.ir import Constant, Dim, Effect, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Batched, Builder, Control, Copy, Expr, Instances, ManyResults, Primitive
-from tracegrad.ops.loop import run_scan
+from tracegrad.ops.loop import run_scan, scan
 
 
 def batch(graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[bool] = ()) -> Batched:
@@ -75,7 +75,8 @@ class _Batcher:
         op = node.op
         if not isinstance(op, Primitive) or op.batch is None:
             return False
-        if not self._batched.isdisjoint(node.sizes) or any(map(self._is_ragged, node.outputs)):
+        takes_own_sizes = op is scan  # it may be able to give each instance its own number of steps
+        if any(map(self._is_ragged, node.outputs)) or not (takes_own_sizes or self._batched.isdisjoint(node.sizes)):
             return False
         instances = Instances(self._size, [value in self._batched for value in node.inputs])
         callback = [batch] if isinstance(op, Control) else []

@@ -44,9 +44,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     if not callable(f):
         raise TypeError(f"vmap takes a function, not a {type(f).__name__}")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    for axis in tree.leaves((in_axes, out_axes)):
-        if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
-            raise TypeError(f"in_axes and out_axes must be made of ints and None, not {axis!r}")
+    with user_errors():
+        for axis in tree.leaves((in_axes, out_axes)):
+            if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+                raise TypeError(f"in_axes and out_axes must be made of ints and None, not {axis!r}")
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -161,14 +162,19 @@ def _common_size(arrays: Sequence[Expr], names: Sequence[str]) -> tuple[Dim, lis
     if not arrays:
         raise ValueError("vmap needs at least one array to map over, but in_axes selects none")
     leader = max(range(len(arrays)), key=lambda i: isinstance(arrays[i].shape[0], int))
-    size, trace, agreed = arrays[leader].shape[0], current_trace(), []
-    for x, name in zip(arrays, names, strict=True):
-        if x.shape[0] != size:
-            expected = size if isinstance(size, int) else "another number"
-            message = f"the mapped axes differ in size: {name} has {{}} instances, but {names[leader]} has {expected}"
-            if isinstance(x.shape[0], int):
-                raise ValueError(message.replace("{}", str(x.shape[0])))
-            found = trace.size(x.shape[0])
-            ops.check(found, ops.equal(found, trace.size(size)), error=ValueError, message=message)
-        agreed.append(x.reshape((size, *x.shape[1:])))
-    return size, agreed
+    size = arrays[leader].shape[0]
+    expected = f"{names[leader]} has {size if isinstance(size, int) else 'another number'}"
+    return size, [
+        _with_rows(x, size, f"the mapped axes differ in size: {name} has {{}} instances, but {expected}")
+        for x, name in zip(arrays, names, strict=True)
+    ]
+
+
+def _with_rows(x: Expr, size: Dim, problem: str) -> Expr:
+    if x.shape[0] == size:
+        return x
+    if isinstance(x.shape[0], int):
+        raise ValueError(problem.replace("{}", str(x.shape[0])))
+    found = x.builder.size(x.shape[0])
+    checked = ops.check(found, ops.equal(found, x.builder.size(size)), error=ValueError, message=problem)
+    return ops.slice_axis(x, 0, (checked - found).value, size)  # from zero, but only once the check has passed

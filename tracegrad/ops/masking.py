@@ -1,0 +1,59 @@
+"""Runs a nested graph for all instances when only some want it. For small graphs, vector code beats the jumps saved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tracegrad.ir import Constant, Graph
+from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ops import index_maps
+from tracegrad.ops.builder import Expr
+from tracegrad.ops.elementwise import Elementwise, select
+from tracegrad.ops.nested import Batch, size_operands
+from tracegrad.ops.primitive import Instances
+from tracegrad.ops.products import dot
+from tracegrad.ops.reduction import Reduction
+
+# The most elements that one instance may touch in all the graphs together.
+_CHEAP = 256
+_ARRANGING = (
+    index_maps.broadcast,
+    index_maps.concatenate,
+    index_maps.pad,
+    index_maps.reshape,
+    index_maps.slice,
+    index_maps.transpose,
+)
+
+
+def can_mask(graphs: Sequence[Graph]) -> bool:
+    """Whether the graphs are cheap, and harmless on any operands: no effects, loops or computed addresses."""
+    nodes = [node for graph in graphs for node in graph.nodes]
+    for node in nodes:
+        is_plain = isinstance(node.op, Elementwise | Reduction) or node.op is dot or node.op in _ARRANGING
+        if not is_plain or node.effect or node.sizes:
+            return False
+    values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
+    values.update(value for graph in graphs for value in graph.outputs)
+    shapes = [[dim if isinstance(dim, int) else math.inf for dim in value.shape] for value in values]
+    return sum(map(math.prod, shapes)) <= _CHEAP
+
+
+def select_instances(chosen: Expr, x: Expr, other: Expr | int) -> Expr:
+    return select(chosen.expand(x.shape, range(1, x.ndim)), x, other)
+
+
+def run_masked(batch: Batch, instances: Instances, graph: Graph, operands: Sequence[Expr], chosen: Expr) -> list[Expr]:
+    """The graph's batched results, which the caller must select from: only those of `chosen` instances mean anything.
+
+    The others run on zeros, so that whatever NaN they make is selected away in derivatives too, at every order.
+    """
+    builder, size = chosen.builder, instances.size
+    inputs = [
+        select_instances(chosen, stacked, 0) if is_differentiable(x.dtype) else x
+        for x, stacked in zip(operands, instances.stacked(operands), strict=True)
+    ]
+    batched = [on or is_differentiable(x.dtype) for x, on in zip(operands, instances.batched, strict=True)]
+    for_all = batch(graph, batched, size, [True] * len(graph.outputs)).graph
+    return builder.inline(for_all, [*inputs, *size_operands(builder, size)])
