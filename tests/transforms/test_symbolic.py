@@ -86,3 +86,32 @@ def test_only_traced_values_will_do():
         tg.gradients(1.0, np.ones(2))
     with pytest.raises(TypeError, match="wrt must be traced"):
         tg.jit(lambda x: tg.gradients(x, np.ones(2)))(1.0)
+
+
+def test_subgraph_grad_backpropagates_in_stages():
+    rng = np.random.default_rng(0)
+    first, second, x = rng.standard_normal((3, 4)), rng.standard_normal((4, 2)), rng.standard_normal(3)
+    w1, w2 = tg.shared(first), tg.shared(second)
+
+    @tg.jit
+    def stages(x):
+        hidden = np.tanh(x @ w1)
+        top = tg.subgraph_grad([w2, w1], [hidden], cost=((hidden @ w2) ** 2).sum(), details=True)
+        return top, tg.subgraph_grad([w1], [x], {hidden: top[1][0]}, (w1**2).sum(), details=True)
+
+    ((by_w2, blocked), (by_hidden,), nothing, _), ((by_w1,), (by_x,), (passed,), (own,)) = stages(x)
+    hidden = np.tanh(x @ first)
+    upstream = second @ (2 * hidden @ second)
+    delta = upstream * (1 - hidden**2)
+    assert nothing is None and not blocked.any()
+    for got, expected in [
+        (by_w2, np.outer(hidden, 2 * hidden @ second)),
+        (by_hidden, upstream),
+        (passed, np.outer(x, delta)),
+        (own, 2 * first),
+        (by_w1, np.outer(x, delta) + 2 * first),
+        (by_x, first @ delta),
+    ]:
+        np.testing.assert_allclose(got, expected)
+    with pytest.raises(ValueError, match="needs a cost"):
+        tg.jit(lambda x: tg.subgraph_grad([x], []))(x)

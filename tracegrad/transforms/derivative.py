@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad import ops
 from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
@@ -14,7 +15,7 @@ from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.passes.transpose import transpose
-from tracegrad.trace import Form, Tracer, call, describe
+from tracegrad.trace import Cell, Form, Tracer, call, current_trace, describe, lift
 
 
 def require_differentiable(leaves: Sequence[Any]) -> None:
@@ -25,8 +26,21 @@ def require_differentiable(leaves: Sequence[Any]) -> None:
             raise TypeError(f"cannot differentiate with respect to a value of dtype {dtype}; {fix}")
 
 
+def as_variables(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> list[Any]:
+    """What a function is given for the leaves that it is differentiated by, at the start of its trace.
+
+    A shared variable stays itself, and holds its tracer. One that comes twice has its whole gradient in both places.
+    """
+    trace = current_trace()
+    for leaf, tracer in zip(leaves, tracers, strict=True):
+        if isinstance(leaf, Cell):
+            trace.state[leaf] = ops.perturb(lift(leaf), lift(tracer)).value if leaf in trace.state else tracer.value
+    return [leaf if isinstance(leaf, Cell) else tracer for leaf, tracer in zip(leaves, tracers, strict=True)]
+
+
 def conform(direction: Any, like: Type, role: str) -> Any:
     """A tangent or cotangent, in the dtype of the value that it belongs to."""
+    direction = direction.as_operand() if isinstance(direction, Cell) else direction
     if not isinstance(direction, Tracer | np.ndarray):
         direction = np.asarray(direction)
     dtype, shape = describe(direction)[0]

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.trace import Recording, Skeleton, describe, is_dynamic, record, split, user_errors
+from tracegrad.trace import Cell, Recording, Skeleton, describe, is_value, record, split, user_errors
 from tracegrad.trace.recording import HOLE
-from tracegrad.transforms.derivative import Derivative, require_differentiable
+from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
 
 
 def _linearize(
     function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
 ) -> tuple[Derivative, Skeleton, Recording]:
     """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
-    leaves, arguments = split(tuple(primals))
+    leaves, arguments = split(tuple(primals), is_value)
     for leaf in arguments.leaves:
         if type(leaf) is bool or (leaf is not HOLE and not leaves):
             raise TypeError(f"cannot differentiate with respect to a {type(leaf).__name__}; pass arrays or floats")
     require_differentiable(leaves)
-    recording = record(lambda *tracers: function(*arguments.fill(tracers)), leaves, eager=True)
+    recording = record(lambda *tracers: function(*arguments.fill(as_variables(leaves, tracers))), leaves, eager=True)
     operands, wanted = [*leaves, *recording.captures], 1 if aux else recording.result_count
     return Derivative(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording
 
@@ -40,7 +40,7 @@ def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def require_cost(cost: Any) -> Any:
-    if not is_dynamic(cost):
+    if not is_value(cost):
         fix = "; with extra results, pass has_aux=True" if isinstance(cost, tuple) else ""
         raise TypeError(f"the cost must be a scalar, not a {type(cost).__name__}{fix}")
     shape = describe(cost)[0].shape
@@ -50,11 +50,15 @@ def require_cost(cost: Any) -> Any:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
 ) -> Callable[..., Any]:
     """A function that gives `(f(...), gradient)`; see `grad`. With `has_aux`, `((cost, aux), gradient)`."""
     if not callable(f):
         raise TypeError("grad takes a function; for values inside a traced function use tg.gradients")
+    if wrt is not None:
+        if argnums != 0:
+            raise TypeError("give either argnums or wrt, not both")
+        return _by_shared_variables(f, has_aux, wrt)
     several = isinstance(argnums, Sequence)
     numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
@@ -80,6 +84,22 @@ def value_and_grad(
     return with_gradient
 
 
+def _by_shared_variables(f: Callable[..., Any], has_aux: bool, wrt: Any) -> Callable[..., Any]:
+    """The variables are an argument that `f` does not take, since it finds them itself."""
+    leaves = split(wrt, is_value)[0]
+    if not leaves or not all(isinstance(leaf, Cell) for leaf in leaves):
+        raise TypeError(
+            "wrt must be a tree of shared variables, such as tg.shared_variables(model) gives; for arrays, use argnums"
+        )
+    by_first = value_and_grad(lambda _, /, *args, **kwargs: f(*args, **kwargs), has_aux=has_aux)
+
+    @functools.wraps(f, updated=())
+    def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        return by_first(wrt, *args, **kwargs)
+
+    return with_gradient
+
+
 def _positions(numbers: Sequence[int], count: int) -> list[int]:
     if not all(-count <= number < count for number in numbers):
         raise TypeError(f"argnums is {list(numbers)}, but the function was given {count} positional arguments")
@@ -89,12 +109,15 @@ def _positions(numbers: Sequence[int], count: int) -> list[int]:
     return positions
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
+) -> Callable[..., Any]:
     """A function that gives the gradient of the scalar `f` by the arguments `argnums`, each of which may be a tree.
 
-    With `has_aux`, `f` returns `(cost, aux)` and the result is `(gradient, aux)`.
+    With `has_aux`, `f` returns `(cost, aux)` and the result is `(gradient, aux)`. With `wrt`, a tree of shared
+    variables, the gradient is by the values that they have when `f` is entered, and not by any argument.
     """
-    with_value = value_and_grad(f, argnums, has_aux)
+    with_value = value_and_grad(f, argnums, has_aux, wrt=wrt)
 
     @functools.wraps(f, updated=())
     def gradient_of(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Theano's way to differentiate: between values inside a traced function. `gradients`, `Rop` and `Lop`."""
+"""Theano's way to differentiate: between values inside a traced function. `gradients`, `Rop`, `Lop` and more."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import numpy as np
 from tracegrad import ops, tree
 from tracegrad.errors import DisconnectedInputError
 from tracegrad.ir import Effect, Graph, Value
+from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
-from tracegrad.trace import Trace, Tracer, active_trace, lift, split, user_errors, wrap
+from tracegrad.trace import Cell, Skeleton, Trace, Tracer, active_trace, is_value, lift, split, user_errors, wrap
 from tracegrad.trace.tracer import Form
 from tracegrad.transforms.derivative import Derivative, require_differentiable
 from tracegrad.transforms.differentiate import jvp, require_cost, vjp
@@ -46,6 +47,15 @@ class _History:
         outer_values = {inner: outer for outer, inner in trace.captured_values.items()}
         for value in trace.inputs:
             self.copy[value] = self.copy[outer_values[value]] if value in outer_values else self._input(trace, value)
+            cell = trace.sources[value]
+            if (
+                isinstance(cell, Cell)
+                and trace.parent
+                and cell in trace.parent.state
+                and is_differentiable(value.dtype)
+            ):
+                # It keeps a value of its own, since in a loop's body it may have moved on from the outer one.
+                self.copy[value] = ops.perturb(self.copy.expr(value), self.copy.expr(trace.parent.state[cell])).value
             self._mark(trace, value)
         for node in trace.nodes:
             if node.effect is Effect.ORDERED:
@@ -81,13 +91,25 @@ def _innermost() -> Trace:
 
 
 def _tracers(values: Any, role: str) -> list[Tracer]:
-    _innermost()
-    leaves = tree.leaves(values)
+    trace = _innermost()
+    leaves = [_held_by(leaf, trace) if isinstance(leaf, Cell) else leaf for leaf in tree.leaves(values)]
     for leaf in leaves:
         if not isinstance(leaf, Tracer):
             raise TypeError(f"{role} must be traced values, not {type(leaf).__name__}; pass it as an argument")
         leaf.owner.require_open()
     return leaves
+
+
+def _held_by(cell: Cell, trace: Trace) -> Tracer:
+    """What a shared variable holds now, in the trace where it got that value. All reads since then descend from it."""
+    value = trace.read(cell).value
+    if trace.parent and trace.sources.get(value) is cell:
+        return _held_by(cell, trace.parent)
+    return Tracer(trace, value, Form.ARRAY)
+
+
+def _skeleton(wrt: Any) -> Skeleton:
+    return split(wrt, is_value)[1]
 
 
 def _derivative(
@@ -118,6 +140,7 @@ def gradients(
 ) -> Any:
     """The gradient of the traced scalar `cost` by the tree of traced values `wrt`, which may be intermediate ones.
 
+    A shared variable stands for the value that it has now, so take the gradient before updating it.
     `known_grads` maps traced values to their gradients, which are then taken as given; `cost` may be None.
     Nothing is differentiated through `consider_constant`. When `cost` does not depend on a leaf of `wrt`,
     `disconnected_inputs` says what to do: "raise", "warn" or "ignore".
@@ -125,12 +148,31 @@ def gradients(
     with user_errors():
         if disconnected_inputs not in ("raise", "warn", "ignore"):
             raise ValueError(f"disconnected_inputs must be 'raise', 'warn' or 'ignore', not {disconnected_inputs!r}")
-        seeds = list((known_grads or {}).items())
-        given = [value for value, _ in seeds]
+        given = _tracers(list(known_grads or {}), "known_grads' keys")
+        seeds = list(zip(given, (known_grads or {}).values(), strict=True))
         if cost is not None or not seeds:
             seeds.append((require_cost(cost), np.float64(1)))
         derivative = _derivative([value for value, _ in seeds], wrt, disconnected_inputs, consider_constant, given)
-        return split(wrt)[1].fill(derivative.pull_back([seed for _, seed in seeds])[1])
+        return _skeleton(wrt).fill(derivative.pull_back([seed for _, seed in seeds])[1])
+
+
+def subgraph_grad(
+    wrt: Any, end: Any, start: Mapping[Any, Any] | None = None, cost: Any = None, details: bool = False
+) -> tuple[Any, ...]:
+    """One stage of backpropagation: the gradients by `wrt` and by `end`, where the stage stops.
+
+    They are the sum of what flows back from `start`, which maps values to their gradients, and from the scalar `cost`.
+    With `details`, these two parts of the gradient by `wrt` follow; one that was not asked for is None.
+    """
+    with user_errors():
+        if cost is None and not start:
+            raise ValueError("subgraph_grad needs a cost, or gradients to start from")
+        options: dict[str, Any] = {"consider_constant": end, "disconnected_inputs": "ignore"}
+        from_start = gradients(None, (wrt, end), known_grads=start, **options) if start else None
+        from_cost = None if cost is None else gradients(cost, (wrt, end), **options)
+        total = tree.map(np.add, from_start, from_cost) if from_start and from_cost else from_start or from_cost
+    parts = [part and part[0] for part in (from_start, from_cost)] if details else []
+    return *total, *parts  # type: ignore[misc]
 
 
 def Rop(f: Any, wrt: Any, eval_points: Any) -> Any:
@@ -142,9 +184,9 @@ def Rop(f: Any, wrt: Any, eval_points: Any) -> Any:
     if callable(f):
         return (jvp(f, wrt, eval_points) if type(wrt) is tuple else jvp(f, (wrt,), (eval_points,)))[1]
     with user_errors():
-        results, skeleton = split(f)
+        results, skeleton = split(f, is_value)
         derivative = _derivative(results, wrt)
-        return skeleton.fill(derivative.push_forward(split(wrt)[1].pick(eval_points))[1])
+        return skeleton.fill(derivative.push_forward(_skeleton(wrt).pick(eval_points))[1])
 
 
 def Lop(f: Any, wrt: Any, eval_points: Any) -> Any:
@@ -152,6 +194,6 @@ def Lop(f: Any, wrt: Any, eval_points: Any) -> Any:
     if callable(f):
         return vjp(f, *wrt)[1](eval_points) if type(wrt) is tuple else vjp(f, wrt)[1](eval_points)[0]
     with user_errors():
-        results, skeleton = split(f)
+        results, skeleton = split(f, is_value)
         derivative = _derivative(results, wrt)
-        return split(wrt)[1].fill(derivative.pull_back(skeleton.pick(eval_points))[1])
+        return _skeleton(wrt).fill(derivative.pull_back(skeleton.pick(eval_points))[1])

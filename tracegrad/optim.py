@@ -1,0 +1,214 @@
+"""Optimisers and learning-rate schedules, for trees of arrays or of shared variables, inside `jit` or outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tracegrad import tree
+from tracegrad.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
+from tracegrad.trace import Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
+from tracegrad.transforms.shared import Shared, shared, update
+
+__all__ = [
+    "Optimizer",
+    "adam",
+    "adamw",
+    "clip_by_global_norm",
+    "cosine_decay",
+    "exponential_decay",
+    "global_norm",
+    "linear_schedule",
+    "momentum",
+    "piecewise_constant",
+    "sgd",
+    "warmup",
+]
+
+# From the number of updates made so far to a learning rate.
+Schedule = Callable[[Any], Any]
+# From (learning rate, number of this update from 1, parameter, gradient, *moments) to (parameter, *moments).
+Rule = Callable[..., tuple[Any, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Optimizer:
+    """A rule that is applied leaf by leaf, and that keeps the named `moments` for each."""
+
+    rule: Rule
+    learning_rate: Any
+    moments: tuple[str, ...] = ()
+
+    def init(self, params: Any) -> dict[str, Any]:
+        """The state: `"step"`, and a tree like `params` for each moment. That of shared variables is shared too."""
+        with user_errors():
+            leaves, skeleton = split(params, _is_trained)
+            has_shared = any(isinstance(leaf, Shared) for leaf in leaves)
+            moments = {name: skeleton.fill(map(_new_moment, leaves)) for name in self.moments}
+            return {"step": shared(0) if has_shared else np.int64(0), **moments}
+
+    def update(self, grads: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
+        """The new `(params, state)`. Shared leaves are updated in place, all at once, and come back as themselves."""
+        with user_errors():
+            leaves, skeleton = split(params, _is_trained)
+            rate = self.learning_rate(_array(state["step"])) if callable(self.learning_rate) else self.learning_rate
+            step = _array(state["step"]) + 1
+            olds = list(zip(leaves, *(skeleton.pick(state[name]) for name in self.moments), strict=True))
+            updates: list[tuple[Shared, Any]] = []
+
+            def replaced(old: Any, new: Any) -> Any:
+                if isinstance(old, Shared):
+                    updates.append((old, new))
+                    return old
+                return new
+
+            rows = []
+            for old, gradient in zip(olds, skeleton.pick(grads), strict=True):
+                rows.append(list(map(replaced, old, self._apply(rate, step, gradient, *old))))
+            new_params, *moments = (skeleton.fill(row[i] for row in rows) for i in range(1 + len(self.moments)))
+            new_state = {"step": replaced(state["step"], step), **dict(zip(self.moments, moments, strict=True))}
+            update(updates)
+            return new_params, new_state
+
+    def _apply(self, rate: Any, step: Any, gradient: Any, param: Any, *moments: Any) -> list[Any]:
+        if np.shape(gradient) != np.shape(param):
+            raise ValueError(f"a gradient has shape {np.shape(gradient)}, but its parameter has {np.shape(param)}")
+        rate, value, gradient = (_array(x).astype(_working_dtype(param)) for x in (rate, param, gradient))
+        news = self.rule(rate, step, value, gradient, *moments)
+        return [new.astype(_dtype(old)) for new, old in zip(news, (param, *moments), strict=True)]
+
+
+def _dtype(leaf: Any) -> DType:
+    return describe(leaf)[0].dtype
+
+
+def _is_trained(leaf: Any) -> bool:
+    return is_value(leaf) and is_float(_dtype(leaf))
+
+
+def _working_dtype(leaf: Any) -> DType:
+    """Half precision could hold neither a squared gradient nor Adam's epsilon."""
+    return FLOAT64 if _dtype(leaf) == FLOAT64 else FLOAT32
+
+
+def _array(x: Any) -> Any:
+    """Inside a trace always a tracer, so that no arithmetic on a captured array is frozen."""
+    if active_trace() is not None:
+        return wrap(lift(x))
+    return x if isinstance(x, Tracer) else np.asarray(x)
+
+
+def _new_moment(leaf: Any) -> Any:
+    if isinstance(leaf, Shared):
+        return shared(np.zeros(leaf.shape, _working_dtype(leaf)), borrow=True)
+    return np.zeros_like(leaf, _working_dtype(leaf))
+
+
+def _require_fractions(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        if isinstance(number, int | float) and not 0 <= number < 1:
+            raise ValueError(f"{name} must be at least 0 and less than 1, not {number}")
+
+
+def sgd(lr: Any) -> Optimizer:
+    """`p -= lr * g`. In every optimiser, `lr` is a number, a traced value, a shared variable or a schedule."""
+    return Optimizer(lambda rate, step, param, gradient: (param - rate * gradient,), lr)
+
+
+def momentum(lr: Any, beta: Any = 0.9, *, nesterov: bool = False) -> Optimizer:
+    """`v = beta * v + g`, then `p -= lr * v`; or, with `nesterov`, `p -= lr * (g + beta * v)`."""
+    _require_fractions(beta=beta)
+
+    def rule(rate: Any, step: Any, param: Any, gradient: Any, velocity: Any) -> tuple[Any, ...]:
+        velocity = beta * _array(velocity) + gradient
+        return param - rate * (gradient + beta * velocity if nesterov else velocity), velocity
+
+    return Optimizer(rule, lr, ("velocity",))
+
+
+def adam(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> Optimizer:
+    """Adam: `p -= lr * m / (sqrt(v) + eps)`, where `m` and `v` are unbiased running means of `g` and `g**2`."""
+    return adamw(lr, b1, b2, eps, weight_decay=None)
+
+
+def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weight_decay: Any = 1e-2) -> Optimizer:
+    """Adam with decoupled weight decay: each update also takes `lr * weight_decay * p` from `p`."""
+    _require_fractions(b1=b1, b2=b2)
+
+    def rule(rate: Any, step: Any, param: Any, gradient: Any, mean: Any, square: Any) -> tuple[Any, ...]:
+        mean = b1 * _array(mean) + (1 - b1) * gradient
+        square = b2 * _array(square) + (1 - b2) * (gradient * gradient)
+        # The corrections for the zero start go into scalars, which leaves one division for each element.
+        first, second = ((1 / (1 - b ** step.astype(FLOAT64))).astype(param.dtype) for b in (b1, b2))
+        change = (rate * first) * mean / (np.sqrt(square * second) + eps)
+        return param - (change if weight_decay is None else change + (rate * weight_decay) * param), mean, square
+
+    return Optimizer(rule, lr, ("mean", "square"))
+
+
+def global_norm(grads: Any) -> Any:
+    """The Euclidean norm of all the leaves together. It is summed in float64, where float32 cannot overflow."""
+    leaves = [_array(leaf).astype(FLOAT64) for leaf in split(grads, _is_trained)[0]]
+    return np.linalg.norm(np.stack([np.linalg.norm(np.ravel(leaf)) for leaf in leaves])) if leaves else np.float64(0)
+
+
+def clip_by_global_norm(grads: Any, max_norm: Any) -> Any:
+    """The tree `grads`, scaled down if need be so that its `global_norm` is at most `max_norm`."""
+    if isinstance(max_norm, int | float) and not max_norm > 0:
+        raise ValueError(f"max_norm must be positive, not {max_norm}")
+    scale = 1 / np.maximum(global_norm(grads) / max_norm, 1)
+
+    def scaled(leaf: Any) -> Any:
+        return (_array(leaf) * scale.astype(_working_dtype(leaf))).astype(_dtype(leaf)) if _is_trained(leaf) else leaf
+
+    return tree.map(scaled, grads)
+
+
+# Schedules
+
+
+def _progress(steps: int) -> Schedule:
+    """Goes from 0 to 1 in this many steps, and stays there."""
+    if not steps > 0:
+        raise ValueError(f"steps must be positive, not {steps}")
+    return lambda step: np.minimum(step / steps, 1.0)
+
+
+def linear_schedule(start: float, end: float, steps: int) -> Schedule:
+    """A straight line from `start` to `end`, where it stays after `steps`."""
+    progress = _progress(steps)
+    return lambda step: start + (end - start) * progress(step)
+
+
+def cosine_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
+    """Half a cosine wave from `start` to `end`, where it stays after `steps`."""
+    progress = _progress(steps)
+    return lambda step: end + (start - end) * (1 + np.cos(np.pi * progress(step))) / 2
+
+
+def exponential_decay(start: float, steps: int, factor: float) -> Schedule:
+    """`start`, smoothly multiplied by `factor` every `steps`."""
+    return lambda step: start * factor ** (step / steps)
+
+
+def piecewise_constant(boundaries: Sequence[int], rates: Sequence[float]) -> Schedule:
+    """`rates[0]` at first, and `rates[i + 1]` from step `boundaries[i]` on."""
+    if len(rates) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
+        raise ValueError("piecewise_constant takes increasing boundaries, and one more rate than boundaries")
+
+    def schedule(step: Any) -> Any:
+        rate: Any = rates[0]
+        for boundary, later in zip(boundaries, rates[1:], strict=True):
+            rate = np.where(step >= boundary, later, rate)
+        return rate
+
+    return schedule
+
+
+def warmup(then: float | Schedule, steps: int) -> Schedule:
+    """Rises in a straight line over `steps` to the start of `then`, a rate or a schedule, and goes on with that."""
+    progress = _progress(steps)
+    return lambda step: progress(step + 1) * (then(np.maximum(step - steps, 0)) if callable(then) else then)

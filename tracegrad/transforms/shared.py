@@ -1,0 +1,292 @@
+"""Shared variables: arrays that outlive a call, and that traced code reads and updates."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops, tree
+from tracegrad.errors import TracerError, UnsupportedError
+from tracegrad.ir.dtypes import DType, canonical, is_differentiable, is_float, is_integer
+from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_array, lift, user_errors, wrap
+from tracegrad.trace.cells import locked, store, substitutes
+from tracegrad.trace.tracer import operands
+
+Pairs = Mapping["Shared", Any] | Iterable[tuple["Shared", Any]]
+
+
+def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that applies `function` to the values of its arguments."""
+    return lambda *args: function(*operands(args))
+
+
+def _binary(name: str) -> tuple[Callable[..., Any], ...]:
+    """An operator's plain, reflected and in-place methods."""
+    function = getattr(operator, name)
+
+    def in_place(self: Shared, other: Any) -> Shared:
+        with user_errors(), self.lock:
+            result = function(*operands((self, other)))
+            if result.shape != self.shape:
+                raise ValueError(f"a result of shape {result.shape} cannot be stored in {self!r}")
+            self.set_value(result, borrow=True)
+        return self
+
+    return _reading(function), _reading(lambda self, other: function(other, self)), in_place
+
+
+class Shared(Cell):
+    """What `shared` makes. It reads as an array: as a tracer inside a trace, and as its current value outside."""
+
+    def __init__(self, array: np.ndarray, name: str | None, strict: bool) -> None:
+        super().__init__(array)
+        self.name, self.strict = name, strict
+
+    def as_operand(self) -> Any:
+        if active_trace() is None:
+            view = self.array.view()
+            view.flags.writeable = False
+            return view
+        tracer = self.get_value()
+        tracer.base = "a shared variable"
+        return tracer
+
+    def get_value(self, borrow: bool = False) -> Any:
+        """A snapshot, which later updates leave alone. With `borrow` it is not copied, so writes to it show."""
+        if active_trace() is None:
+            return self.array if borrow else self.array.copy()
+        value = lift(self)
+        # Each read is a value of its own, so that `gradients` can tell it from the variable.
+        return wrap(ops.copy(value) if is_differentiable(value.dtype) else value, Form.ARRAY)
+
+    def set_value(self, new: Any, borrow: bool = False) -> None:
+        """Replaces the value. The dtype stays, and a cast that could lose something raises.
+
+        Outside a trace the shape may change, and with `borrow` an array that needs no cast is not copied.
+        """
+        with user_errors():
+            _write({self: self._accepted(new, borrow)})
+
+    def _accepted(self, new: Any, borrow: bool) -> Any:
+        """`new` in the variable's dtype: a tracer inside a trace, and an array outside."""
+        new, dtype = operands(new), self.dtype
+        if isinstance(new, list | tuple) and any(isinstance(leaf, Tracer) for leaf in tree.leaves(new)):
+            new = np.stack(new)
+        is_weak = new.form is Form.WEAK if isinstance(new, Tracer) else not isinstance(new, np.ndarray | np.generic)
+        given = new if isinstance(new, Tracer) else as_array(new)
+        if self.strict and (is_weak or given.dtype != dtype):
+            kind = "Python numbers" if is_weak else f"dtype {given.dtype}"
+            raise TypeError(f"{self!r} is strict, so it takes only arrays of its own dtype, not {kind}")
+        if not (_numbers_fit(given, dtype) if is_weak else np.can_cast(given.dtype, dtype)):
+            raise TypeError(
+                f"storing a value of dtype {given.dtype} in {self!r} could change it; "
+                f"if that is intended, convert it with .astype(np.{dtype})"
+            )
+        if isinstance(new, Tracer):
+            return np.full_like(self, new, shape=()) if is_weak else new.astype(dtype)
+        if active_trace() is not None:
+            return wrap(lift(new if isinstance(new, np.ndarray) else given).astype(dtype))
+        return _own(given, dtype, borrow)
+
+    @property
+    def dtype(self) -> DType:
+        return self.contents.dtype
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f"{self.name!r}, "
+        return f"shared({name}{self.dtype}{list(self.contents.shape)})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_operand(), spec) if spec else repr(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a shared variable has no attribute {name!r}")
+        if callable(getattr(np.ndarray, name)):
+            return partial(self._call_method, name)
+        return getattr(self.as_operand(), name)
+
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(getattr(self.as_operand(), name), args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "at" and isinstance(args[0], Shared):  # NumPy lets `at` write to a read-only array
+            raise TypeError(f"{ufunc.__name__}.at cannot write into a shared variable; use set_value")
+        return _call(getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Any sequence of arrays may hold shared variables, and one that is left in would bring NumPy back here.
+        return _call(function, tuple(list(x) if type(x) is deque else x for x in args), kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.as_operand(), dtype) if copy else np.asarray(self.as_operand(), dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.as_operand()[operands(index)].copy()
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        with user_errors(), self.lock:
+            value = self.get_value()
+            value[operands(index)] = self._accepted(new, borrow=True)
+            _write({self: value})
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
+    __mod__, __rmod__, __imod__ = _binary("mod")
+    __pow__, __rpow__, __ipow__ = _binary("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
+    __and__, __rand__, __iand__ = _binary("and_")
+    __or__, __ror__, __ior__ = _binary("or_")
+    __xor__, __rxor__, __ixor__ = _binary("xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
+    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    __lt__, __le__, __gt__, __ge__ = map(_reading, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__, __contains__ = _reading(operator.eq), _reading(operator.ne), _reading(operator.contains)
+    __neg__, __pos__, __abs__, __invert__ = map(_reading, (operator.neg, operator.pos, operator.abs, operator.invert))
+    __bool__, __int__, __float__, __index__ = map(_reading, (bool, int, float, operator.index))
+    __len__, __iter__, __divmod__ = map(_reading, (len, iter, divmod))
+    __rdivmod__ = _reading(lambda self, other: divmod(other, self))
+    __round__ = _reading(lambda self, *digits: round(self[()], *digits))
+    __hash__ = object.__hash__
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*operands(args), **{name: operands(value) for name, value in kwargs.items()})
+
+
+def _numbers_fit(numbers: Tracer | np.ndarray, dtype: DType) -> bool:
+    """Python's numbers may be rounded to any float. Other dtypes must hold them exactly, which a traced int checks."""
+    if is_float(dtype):
+        return True
+    if isinstance(numbers, Tracer):
+        return np.can_cast(numbers.dtype, dtype) or (is_integer(numbers.dtype) and is_integer(dtype))
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(numbers.astype(dtype), numbers)
+
+
+def _own(array: np.ndarray, dtype: DType, borrow: bool) -> np.ndarray:
+    return np.require(array, dtype, ["C", "A", "W"]) if borrow else np.array(array, dtype, order="C")
+
+
+def _write(values: Mapping[Cell, Any]) -> None:
+    trace = active_trace()
+    if trace is None:
+        store(values)
+        return
+    for variable, value in values.items():
+        if value.value.type != trace.read(variable).value.type:
+            raise TypeError(f"inside a traced function, {variable!r} cannot change to shape {value.shape}")
+    for variable, value in values.items():
+        trace.write(variable, trace.lift(value))
+
+
+def shared(value: Any, name: str | None = None, *, strict: bool = False, borrow: bool = False) -> Shared:
+    """A variable that keeps its value between calls. Traced functions read it as an array, and can update it.
+
+    strict: only arrays of exactly its dtype can be stored in it
+    borrow: `value` is not copied, if it is a writable C-contiguous array
+    """
+    with user_errors():
+        trace = active_trace()
+        if isinstance(operands(value), Tracer):
+            raise TracerError("a shared variable cannot start from a traced value; make it outside, and use set_value")
+        if trace and any(type(source) is Varying for outer in trace.lineage() for source in outer.sources.values()):
+            raise TracerError("a shared variable cannot be made in a loop's body or under vmap; make it outside")
+        array = as_array(operands(value))
+        return Shared(_own(array, canonical(array.dtype), borrow), name, bool(strict))
+
+
+def _by_variable(pairs: Pairs, caller: str) -> dict[Shared, Any]:
+    found: dict[Shared, Any] = {}
+    for variable, value in pairs.items() if isinstance(pairs, Mapping) else pairs:
+        if not isinstance(variable, Shared):
+            raise TypeError(f"{caller} takes shared variables as keys, not {type(variable).__name__}")
+        if variable in found:
+            raise ValueError(f"{caller} was given two values for {variable!r}")
+        found[variable] = value
+    return found
+
+
+def update(updates: Pairs) -> None:
+    """Sets several variables at once, from a dict or from pairs. All the new values are read before any is stored."""
+    with user_errors():
+        values = _by_variable(updates, "update")
+        with locked(values):
+            _write({variable: variable._accepted(new, borrow=False) for variable, new in values.items()})
+
+
+def givens(replacements: Pairs) -> AbstractContextManager[None]:
+    """A `with` block in which each variable stands for another value, in this thread or task alone.
+
+    The variables themselves are left alone: updates in the block change the stand-ins, and end with it.
+    """
+    with user_errors():
+        others = _by_variable(replacements, "givens")
+        values = {variable: variable._accepted(other, borrow=False) for variable, other in others.items()}
+    trace = active_trace()
+    return _substituted(values) if trace is None else _substituted_in(trace, values)
+
+
+@contextmanager
+def _substituted(arrays: Mapping[Shared, np.ndarray]) -> Iterator[None]:
+    token = substitutes.set({**(substitutes.get() or {}), **{variable: Cell(x) for variable, x in arrays.items()}})
+    try:
+        yield
+    finally:
+        substitutes.reset(token)
+
+
+@contextmanager
+def _substituted_in(trace: Trace, tracers: Mapping[Shared, Tracer]) -> Iterator[None]:
+    before = [(held, {x: held[x] for x in tracers if x in held}) for held in (trace.state, trace.writes)]
+    if any(tracer.value.type.sizes for tracer in tracers.values()):
+        raise UnsupportedError("givens cannot take a value whose shape is known only at run time")
+    # Inner traces take their values from this one, but ask the variables for their shapes.
+    blanks = {variable: np.broadcast_to(np.zeros((), x.dtype), x.shape) for variable, x in tracers.items()}
+    trace.state.update({variable: trace.lift(tracer).value for variable, tracer in tracers.items()})
+    try:
+        with _substituted(blanks):
+            yield
+    finally:
+        for held, saved in before:
+            for variable in tracers:
+                held.pop(variable, None)
+            held.update(saved)
+
+
+def shared_variables(holder: Any) -> list[Shared]:
+    """Each shared variable in a tree or in an object's attributes, at any depth: once, in the order that it is met."""
+    seen: dict[int, Any] = {}
+    pending = [holder]
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            pending += reversed(_parts(value))
+    return [value for value in seen.values() if isinstance(value, Shared)]
+
+
+def _parts(value: Any) -> list[Any]:
+    """One level only, since objects may refer to each other in circles."""
+    if isinstance(value, Cell | Tracer | type | ModuleType | FunctionType):
+        return []
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    items: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        items = [value[key] for key in tree.leaf_order(list(value))]
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        items = value
+    members = (member for owner in type(value).__mro__ for member in vars(owner).values())
+    slots = [getattr(value, member.__name__, None) for member in members if type(member) is MemberDescriptorType]
+    return [*items, *getattr(value, "__dict__", {}).values(), *slots]
