@@ -65,6 +65,10 @@ class Value:
     def shape(self) -> Shape:
         return self.type.shape
 
+    def __repr__(self) -> str:
+        """A run-time size shows as "?" in the shapes that messages name."""
+        return "?" if self.type == Type(INT64) else object.__repr__(self)
+
 
 class Constant(Value):
     """A known array of fixed shape, usable in any graph. When every element is the same, `data` holds just one."""

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import INT64, canonical, is_float, is_integer
-from tracegrad.numpy.operands import array, cast, dims, floating, one_axis, operand, positions, promotable, promote
+from tracegrad.numpy.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import without
+from tracegrad.ops.index_maps import replaced, without
 from tracegrad.trace import Tracer, traceable, wrap
 
 
-def _checked_labels(labels: Expr, classes: int) -> Expr:
+def _checked_labels(labels: Expr, classes: Dim) -> Expr:
     if not is_integer(labels.dtype):
         raise TypeError(f"labels must be integers, not {labels.dtype}")
     labels = labels.astype(INT64)
     message = f"label {{}} is out of bounds for {classes} classes"
-    return ops.check(labels, (labels >= 0) & (labels < classes), error=IndexError, message=message)
+    return ops.check(labels, (labels >= 0) & (labels < labels.builder.size(classes)), error=IndexError, message=message)
 
 
 @traceable
@@ -31,7 +32,7 @@ def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1
         raise ValueError(f"num_classes must not be negative, not {classes}")
     labels = _checked_labels(array(labels), classes)
     axis = one_axis(axis, labels.ndim + 1)
-    shape = (*dims(labels)[:axis], classes, *dims(labels)[axis:])
+    shape = (*labels.shape[:axis], classes, *labels.shape[axis:])
     return wrap(ops.equal(labels.expand(shape, [axis]), positions(shape, axis)).astype(canonical(dtype)))
 
 
@@ -68,19 +69,20 @@ def categorical_crossentropy(pred: Any, target: Any, *, from_logits: bool, axis:
     """
     pred, target = floating(pred), array(target)
     axis = one_axis(axis, pred.ndim)
-    are_labels = is_integer(target.dtype) and target.shape == without(pred.shape, [axis])
+    examples = without(pred.shape, [axis])
+    are_labels = is_integer(target.dtype) and ops.common_shape(target.shape, examples) is not None
     if not are_labels:
-        if target.ndim != pred.ndim or target.shape[axis] != pred.shape[axis]:
+        if target.ndim != pred.ndim or ops.common_shape((target.shape[axis],), (pred.shape[axis],)) is None:
             raise ValueError(
                 f"predictions of shape {pred.shape} need a distribution of that shape or integer labels of shape "
-                f"{without(pred.shape, [axis])}, not {target.dtype} of shape {target.shape}"
+                f"{examples}, not {target.dtype} of shape {target.shape}"
             )
-        pred, target = _with_target(pred, target)
+        pred, target = _with_target(pred, target.fitted(replaced(target.shape, axis, pred.shape[axis])))
     log_p = ops.log_softmax(pred, axes=(axis,)) if from_logits else ops.log(pred)
     if are_labels:
-        labels = _checked_labels(target, dims(pred)[axis]).expand(pred.shape, [axis])
+        labels = _checked_labels(target.fitted(examples), pred.shape[axis]).expand(pred.shape, [axis])
         # A selection and not a gather: it fuses with the softmax, and so does its gradient.
-        terms = ops.select(ops.equal(labels, positions(dims(pred), axis)), log_p, 0)
+        terms = ops.select(ops.equal(labels, positions(pred.shape, axis)), log_p, 0)
     else:
         terms = _weighted(target, log_p)
     return wrap(0 - terms.sum([axis]))

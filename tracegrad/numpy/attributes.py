@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +10,18 @@ import numpy as np
 from tracegrad.errors import TracerError
 from tracegrad.ir.dtypes import canonical, is_float
 from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import Ints, array, cast, dims, is_weak, require_castable, some_axes
+from tracegrad.numpy.operands import array, cast, is_weak, require_castable, some_axes
 from tracegrad.numpy.registry import implements, require_option
 from tracegrad.numpy.shapes import counts
+from tracegrad.numpy.sizes import product
 from tracegrad.ops import Expr
-from tracegrad.trace import PROPERTIES, Form, Tracer, wrap
+from tracegrad.trace import PROPERTIES, Form, Tracer, current_trace, wrap
+from tracegrad.trace.tracer import Size
 
 
 @implements(np.shape)
-def shape(a: Any) -> Ints:
-    return dims(array(a))
+def shape(a: Tracer) -> tuple[Any, ...]:
+    return a.shape
 
 
 @implements(np.ndim)
@@ -29,9 +30,10 @@ def ndim(a: Any) -> int:
 
 
 @implements(np.size)
-def size(a: Any, axis: Any = None) -> int:
-    sizes = shape(a)
-    return math.prod(sizes[each] for each in some_axes(axis, len(sizes)))
+def size(a: Any, axis: Any = None) -> int | Size:
+    x = array(a)
+    count = product(x.shape[each] for each in some_axes(axis, x.ndim))
+    return count if isinstance(count, int) else Size(current_trace(), count, Form.WEAK)
 
 
 def _stand_in(x: Any) -> Any:

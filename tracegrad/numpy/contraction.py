@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from tracegrad import ops
-from tracegrad.numpy.operands import dims
+from tracegrad.ir import Dim
+from tracegrad.numpy.sizes import product
 from tracegrad.ops import Expr
 
 Labels = Sequence[Hashable]
@@ -20,8 +20,8 @@ class Factor(NamedTuple):
     labels: Labels
 
     @property
-    def sizes(self) -> dict[Hashable, int]:
-        return dict(zip(self.labels, dims(self.value), strict=True))
+    def sizes(self) -> dict[Hashable, Dim]:
+        return dict(zip(self.labels, self.value.shape, strict=True))
 
     def ordered(self, labels: Labels) -> Expr:
         return self.value.transpose(map(self.labels.index, labels))
@@ -30,12 +30,12 @@ class Factor(NamedTuple):
         total = self.value.sum(axis for axis, label in enumerate(self.labels) if label not in keep)
         return Factor(total, [label for label in self.labels if label in keep])
 
-    def without_broadcast_axes(self, sizes: dict[Hashable, int]) -> Factor:
+    def without_broadcast_axes(self, sizes: dict[Hashable, Dim]) -> Factor:
         """An axis of size 1 that others stretch is dropped, so that the data is never repeated along it."""
-        labels = [label for label, size in self.sizes.items() if size == sizes[label]]
-        return Factor(self.value.reshape(sizes[label] for label in labels), labels)
+        kept = {label: size for label, size in self.sizes.items() if size != 1 or sizes[label] == 1}
+        return Factor(self.value.reshape(kept.values()).fitted(tuple(sizes[label] for label in kept)), list(kept))
 
-    def spread_over(self, labels: Labels, sizes: dict[Hashable, int]) -> Expr:
+    def spread_over(self, labels: Labels, sizes: dict[Hashable, Dim]) -> Expr:
         missing = [axis for axis, label in enumerate(labels) if label not in self.labels]
         own = self.ordered([label for label in labels if label in self.labels])
         return own.expand(tuple(sizes[label] for label in labels), missing)
@@ -45,7 +45,7 @@ class Factor(NamedTuple):
             # Merging axes first leaves a plain transposed matrix, which a product reads in place.
             return ops.swap_last(self.as_matrices(batch, columns, rows))
         sizes = self.sizes
-        matrix = [math.prod(sizes[label] for label in group) for group in (rows, columns)]
+        matrix = [product(sizes[label] for label in group) for group in (rows, columns)]
         return self.ordered([*batch, *rows, *columns]).reshape([*(sizes[label] for label in batch), *matrix])
 
 
@@ -60,6 +60,6 @@ def contract(a: Factor, b: Factor, keep: Collection[Hashable]) -> Factor:
         return Factor(a.spread_over(labels, sizes) * b.spread_over(labels, sizes), labels)
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    product = ops.dot(a.as_matrices(batch, rows, summed), b.as_matrices(batch, summed, columns))
+    result = ops.dot(a.as_matrices(batch, rows, summed), b.as_matrices(batch, summed, columns))
     labels = [*batch, *rows, *columns]
-    return Factor(product.reshape(sizes[label] for label in labels), labels)
+    return Factor(result.reshape(sizes[label] for label in labels), labels)

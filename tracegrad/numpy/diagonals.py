@@ -8,7 +8,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import array, dims, integer, positions, some_axes
+from tracegrad.numpy.operands import array, fixed_size, integer, positions, some_axes
 from tracegrad.numpy.reductions import reduce
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import flat, moved
@@ -27,7 +27,7 @@ def diagonal_of(x: Expr, axis1: int, axis2: int, offset: int = 0) -> Expr:
     if x.ndim < 2:
         raise ValueError(f"a diagonal needs two axes or more, not shape {x.shape}")
     x = moved(x, some_axes((axis1, axis2), x.ndim), [x.ndim - 2, x.ndim - 1])
-    *batch, rows, columns = dims(x)
+    batch, rows, columns = x.shape[:-2], fixed_size(x, -2), fixed_size(x, -1)
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = _first_element(offset, columns) if length else 0
     return ops.slice_axis(x.reshape([*batch, rows * columns]), len(batch), start, length, columns + 1)
@@ -50,7 +50,7 @@ implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: trace(x, offset, 
 @implements(np.diagflat)
 def diagflat(v: Any, k: int = 0) -> Expr:
     x, k = flat(array(v)), integer(k)
-    side = dims(x)[0] + abs(k)
+    side = fixed_size(x, 0) + abs(k)
     return ops.pad(x, starts=(_first_element(k, side),), steps=(side + 1,), shape=(side * side,)).reshape((side, side))
 
 
@@ -66,7 +66,7 @@ def _triangle(m: Any, k: Any, keeps: np.ufunc) -> Expr:
     x = array(m)
     if x.ndim == 0:
         raise TypeError("a triangle needs a vector or a matrix, not a scalar")
-    shape = dims(x)[-2:] if x.ndim > 1 else dims(x) * 2
+    shape = x.shape[-2:] if x.ndim > 1 else x.shape * 2
     return ops.select(apply(keeps, positions(shape, 1) - positions(shape, 0), k), x, 0)
 
 

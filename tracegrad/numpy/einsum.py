@@ -10,17 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.aliasing import view
 from tracegrad.numpy.contraction import Factor, Labels, contract
 from tracegrad.numpy.diagonals import diagonal_of
-from tracegrad.numpy.operands import array, common_dtype, integer, require_castable
+from tracegrad.numpy.operands import array, common_dtype, fixed_size, integer, require_castable
 from tracegrad.numpy.registry import implements
-from tracegrad.ops import Expr
+from tracegrad.ops import Expr, common_shape
 from tracegrad.ops.index_maps import without
 
 # Subscripts are strings, with one "." for an ellipsis. The axes that it stands for are labelled ..., -2, -1.
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+_TYPICAL_SIZE = 100  # stands for a run-time size when the order of products is chosen
 
 
 def _as_text(sublist: Sequence[Any]) -> str:
@@ -49,25 +51,27 @@ def _factor(term: str, x: Expr) -> Factor:
         raise ValueError(f"einsum subscripts {term!r} do not fit an operand of shape {x.shape}")
     while repeated := [label for label in labels if labels.count(label) > 1]:
         axes = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
-        if x.shape[axes[0]] != x.shape[axes[1]]:
+        if fixed_size(x, axes[0]) != fixed_size(x, axes[1]):
             raise ValueError(f"einsum subscripts {term!r} repeat a letter over unequal axes of shape {x.shape}")
         x, labels = diagonal_of(x, *axes), [*without(labels, axes), repeated[0]]
     return Factor(x, labels)
 
 
-def _sizes(factors: Sequence[Factor], subscripts: str) -> dict[Hashable, int]:
-    sizes: dict[Hashable, int] = {}
+def _sizes(factors: Sequence[Factor], subscripts: str) -> dict[Hashable, Dim]:
+    sizes: dict[Hashable, Dim] = {}
     for factor in factors:
         for label, size in factor.sizes.items():
             if sizes.get(label, 1) == 1:
                 sizes[label] = size
-            elif size not in (1, sizes[label]):
+            elif common := common_shape((sizes[label],), (size,)) if size != 1 else (sizes[label],):
+                (sizes[label],) = common
+            else:
                 shapes = " ".join(str(each.value.shape) for each in factors)
                 raise ValueError(f"einsum {subscripts!r}: shapes {shapes} are not aligned")
     return sizes
 
 
-def _result_labels(subscripts: str, sizes: dict[Hashable, int]) -> list[Hashable]:
+def _result_labels(subscripts: str, sizes: dict[Hashable, Dim]) -> list[Hashable]:
     inputs, arrow, term = subscripts.partition("->")
     if not arrow:
         term = "..." + "".join(letter for letter in _LETTERS if inputs.count(letter) == 1)
@@ -80,12 +84,12 @@ def _result_labels(subscripts: str, sizes: dict[Hashable, int]) -> list[Hashable
     return labels
 
 
-def _contract_best_pair(factors: list[Factor], result: Labels, sizes: dict[Hashable, int]) -> list[Factor]:
+def _contract_best_pair(factors: list[Factor], result: Labels, sizes: dict[Hashable, Dim]) -> list[Factor]:
     """Greedily: the pair whose product frees the most memory, and in a tie the one with the least arithmetic."""
     uses = Counter(label for labels in (result, *(factor.labels for factor in factors)) for label in labels)
 
     def size(labels: Any) -> int:
-        return math.prod(sizes[label] for label in labels)
+        return math.prod(dim if isinstance(dim := sizes[label], int) else _TYPICAL_SIZE for label in labels)
 
     def needed_later(a: Factor, b: Factor) -> set[Hashable]:
         return {label for label, count in Counter([*a.labels, *b.labels]).items() if uses[label] > count}

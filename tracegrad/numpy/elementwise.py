@@ -15,6 +15,7 @@ from tracegrad.numpy.operands import (
     array,
     cast,
     common_dtype,
+    dims,
     dtype_given_by,
     floating,
     integer,
@@ -154,7 +155,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 @implements(np.array_equal, form=Form.WEAK)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Expr | bool:
     a, b = array(a1), array(a2)
-    if a.shape != b.shape:
+    if a.shape != b.shape and (ops.common_shape(a.shape, b.shape) is None or dims(a) != dims(b)):
         return False
     same = apply(np.equal, a, b)
     return reduce(np.logical_and, same | (formulas.isnan(a) & formulas.isnan(b)) if equal_nan else same, None)

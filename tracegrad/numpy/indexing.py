@@ -10,11 +10,13 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
 from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import Ints, array, dims, frozen, holds, one_axis, positions
+from tracegrad.numpy.operands import array, frozen, holds, one_axis, positions
 from tracegrad.numpy.registry import implements, require_option
 from tracegrad.numpy.shapes import flat, moved
+from tracegrad.numpy.sizes import Window, window
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Form, Tracer, current_trace, wrap
@@ -23,16 +25,18 @@ _ARRAY_LIKE = np.ndarray | np.bool_ | bool | list | tuple | range
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
 
-def _out_of_bounds(axis: int, size: int) -> str:
-    return f"index {{}} is out of bounds for axis {axis} with size {size}"
+def _out_of_bounds(axis: int, size: Dim) -> str:
+    extent = f"size {size}" if isinstance(size, int) else "a run-time size"
+    return f"index {{}} is out of bounds for axis {axis} with {extent}"
 
 
-def in_range(index: Expr, axis: int, size: int) -> Expr:
+def in_range(index: Expr, axis: int, size: Dim) -> Expr:
     """`index` as checked, non-negative int64."""
     signed, index = kind(index.dtype) == "int", index.astype(INT64)
-    ok = (index >= (-size if signed else 0)) & (index < size)
+    length = size if isinstance(size, int) else index.builder.size(size)
+    ok = (index >= (-length if signed else 0)) & (index < length)
     index = ops.check(index, ok, error=IndexError, message=_out_of_bounds(axis, size))
-    return ops.select(index < 0, index + size, index) if signed else index
+    return ops.select(index < 0, index + length, index) if signed else index
 
 
 def gather(x: Expr, axes: Sequence[int], indices: Sequence[Expr], destination: int) -> Expr:
@@ -82,19 +86,28 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is Ellipsis else item.ndim if isinstance(item, np.ndarray) else 1
 
 
-def _mask_positions(mask: np.ndarray, shape: Ints) -> list[Expr]:
+def _mask_positions(mask: np.ndarray, shape: Shape) -> list[Expr]:
+    if not all(isinstance(size, int) for size in shape):
+        raise UnsupportedError("a mask cannot index an axis that has a run-time size; use np.where(mask, x, 0)")
     if mask.shape != shape:
         raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of shape {shape}")
     return [current_trace().constant(found.astype(INT64)) for found in np.atleast_1d(mask).nonzero()]
 
 
+def _position(index: int, axis: int, size: Dim) -> Dim:
+    limit = size if isinstance(size, int) else 2**63
+    if not -limit <= index < limit:
+        raise IndexError(_out_of_bounds(axis, size).format(index))
+    return index % size if isinstance(size, int) else in_range(array(index), axis, size).value
+
+
 class _Selection:
     """An index, read from left to right into a window, a reshape of that window, and index arrays into the result."""
 
-    def __init__(self, whole: Ints) -> None:
+    def __init__(self, whole: Shape) -> None:
         self.whole = whole
-        self.window: list[range] = []  # one for each axis read so far
-        self.shape: list[int] = []
+        self.window: list[Window] = []  # one for each axis read so far
+        self.shape: list[Dim] = []
         self.indices: dict[int, Expr] = {}  # by axis of `shape`
 
     def add(self, item: Any) -> None:
@@ -102,13 +115,10 @@ class _Selection:
         if item is None:
             self.shape.append(1)
         elif isinstance(item, slice):
-            self.window.append(range(self.whole[axis])[item])
-            self.shape.append(len(self.window[-1]))
+            self.window.append(window(self.whole[axis], item))
+            self.shape.append(self.window[-1].length)
         elif isinstance(item, int):
-            size = self.whole[axis]
-            if not -size <= item < size:
-                raise IndexError(_out_of_bounds(axis, size).format(item))
-            self.window.append(range(item % size, item % size + 1))
+            self.window.append(Window(_position(item, axis, self.whole[axis]), 1, 1))
         elif isinstance(item, Expr):
             self._add_array(in_range(item, axis, self.whole[axis]), slice(None))
         else:
@@ -120,10 +130,9 @@ class _Selection:
         self.add(over)
 
     def windowed(self, x: Expr) -> Expr:
-        if self.window != list(map(range, self.whole)):
-            starts = tuple(part.start if part else 0 for part in self.window)
-            steps = tuple(part.step if len(part) > 1 else 1 for part in self.window)
-            x = ops.slice(x, starts=starts, steps=steps, shape=tuple(map(len, self.window)))
+        if self.window != [Window(0, 1, size) for size in self.whole]:
+            starts, steps, lengths = zip(*self.window, strict=True)
+            x = ops.slice(x, starts=starts, steps=steps, shape=lengths)
         return x.reshape(self.shape)
 
 
@@ -136,7 +145,7 @@ def getitem(a: Tracer, index: Any) -> Any:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if used > x.ndim:
         raise IndexError(f"too many indices for an array of shape {x.shape}: {used} were given")
-    selection = _Selection(dims(x))
+    selection = _Selection(x.shape)
     for item in items if ellipses else [*items, Ellipsis]:
         for part in [slice(None)] * (x.ndim - used) if item is Ellipsis else [item]:
             selection.add(part)
@@ -164,14 +173,12 @@ def take(a: Any, indices: Any, axis: int | None = None, out: None = None, mode: 
     require_option("mode", mode, "raise", "wrap", "clip")
     x = flat(array(a)) if axis is None else array(a)
     axis = one_axis(axis or 0, x.ndim)
-    index, size = _integer_array(indices), dims(x)[axis]
+    index, size = _integer_array(indices), x.shape[axis]
     if mode == "raise" or size == 0:
-        index = in_range(index, axis, size)
-    elif mode == "wrap":
-        index = ops.remainder(index.astype(INT64), size)
-    else:
-        index = ops.minimum(ops.maximum(index.astype(INT64), 0), size - 1)
-    return gather(x, [axis], [index], axis)
+        return gather(x, [axis], [in_range(index, axis, size)], axis)
+    index, length = index.astype(INT64), x.builder.size(size)
+    index = ops.remainder(index, length) if mode == "wrap" else ops.minimum(ops.maximum(index, 0), length - 1)
+    return gather(x, [axis], [index if isinstance(size, int) else in_range(index, axis, size)], axis)
 
 
 @implements(np.take_along_axis)
@@ -182,6 +189,6 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
         raise IndexError(f"indices must be integers, not {index.dtype}")
     if index.ndim != x.ndim:
         raise ValueError(f"indices of shape {index.shape} and an array of shape {x.shape} differ in rank")
-    indices = [positions(replaced((1,) * x.ndim, other, size), other) for other, size in enumerate(dims(x))]
-    indices[axis] = in_range(index, axis, dims(x)[axis])
+    indices = [positions(replaced((1,) * x.ndim, other, size), other) for other, size in enumerate(x.shape)]
+    indices[axis] = in_range(index, axis, x.shape[axis])
     return gather(x, range(x.ndim), indices, 0)

@@ -14,7 +14,7 @@ from tracegrad.numpy.aliasing import view
 from tracegrad.numpy.operands import (
     array,
     cast,
-    dims,
+    fixed_size,
     integer,
     integers,
     is_weak,
@@ -25,9 +25,10 @@ from tracegrad.numpy.operands import (
 )
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import at_least_3d, flat, moveaxis, with_rank, with_unit_axes
+from tracegrad.numpy.sizes import window
 from tracegrad.numpy.ufuncs import apply
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import replaced, without
+from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Tracer
 
 
@@ -55,15 +56,16 @@ def concatenate(
     if parts[0].ndim == 0:
         raise ValueError("zero-dimensional arrays cannot be concatenated; use np.stack")
     axis = one_axis(axis, parts[0].ndim)
-    if len({(part.ndim, without(part.shape, [axis])) for part in parts}) > 1:
+    shape = ops.common_shape(*(replaced(part.shape, axis, 0) for part in parts))
+    if shape is None or any(part.ndim != len(shape) for part in parts):
         raise ValueError(f"shapes {_shapes(parts)} cannot be concatenated along axis {axis}")
-    return joined(parts, axis)
+    return joined([part.fitted(replaced(shape, axis, part.shape[axis])) for part in parts], axis)
 
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
     parts = [array(x) for x in arrays]
-    if len({part.shape for part in parts}) > 1:
+    if parts and ops.common_shape(*(part.shape for part in parts)) is None:
         raise ValueError(f"stacked arrays must have one shape, not {_shapes(parts)}")
     axis = one_axis(axis, parts[0].ndim + 1)
     return concatenate([with_unit_axes(part, [axis]) for part in parts], axis, dtype=dtype, casting=casting)
@@ -113,20 +115,20 @@ def block(arrays: Any) -> Expr:
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = array(ary)
     axis = one_axis(axis, x.ndim)
-    size, cuts = dims(x)[axis], integers(indices_or_sections)
+    cuts = integers(indices_or_sections)
     if np.ndim(indices_or_sections) == 0:
-        (sections,) = cuts
+        size, (sections,) = fixed_size(x, axis), cuts
         if sections <= 0:
             raise ValueError(f"the number of sections must be positive, not {sections}")
         cuts = tuple(accumulate(size // sections + (i < size % sections) for i in range(sections - 1)))
-    windows = [range(size)[start:stop] for start, stop in pairwise((0, *cuts, size))]
-    return [view(ary, ops.slice_axis(x, axis, window.start if window else 0, len(window))) for window in windows]
+    windows = [window(x.shape[axis], slice(start, stop)) for start, stop in pairwise((None, *cuts, None))]
+    return [view(ary, ops.slice_axis(x, axis, part.start, part.length)) for part in windows]
 
 
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     parts = array_split(ary, indices_or_sections, axis)
-    if np.ndim(indices_or_sections) == 0 and parts[0].shape != parts[-1].shape:
+    if np.ndim(indices_or_sections) == 0 and parts[0].value.shape != parts[-1].value.shape:
         raise ValueError(f"axis {axis} of shape {array(ary).shape} does not split into {len(parts)} equal parts")
     return parts
 
@@ -163,7 +165,9 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     axis = one_axis(axis, x.ndim)
     parts = [array(part) for part in (prepend, x, append) if part is not None]
     x = concatenate([part if part.ndim else part.broadcast_to(replaced(x.shape, axis, 1)) for part in parts], axis)
-    for _ in range(min(n, dims(x)[axis])):
-        later, earlier = (ops.slice_axis(x, axis, start, dims(x)[axis] - 1) for start in (1, 0))
+    size = x.shape[axis]
+    for _ in range(min(n, size) if isinstance(size, int) else n):
+        length = ops.span(x.builder, 1, x.shape[axis])
+        later, earlier = (ops.slice_axis(x, axis, start, length) for start in (1, 0))
         x = apply(np.not_equal if x.dtype == BOOL else np.subtract, later, earlier)
     return x

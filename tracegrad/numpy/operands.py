@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
+from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, bounds, canonical, is_float, is_integer
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, as_array, current_trace, lift
@@ -41,9 +42,10 @@ def array(x: Any) -> Expr:
         return x
     if isinstance(x, list | tuple) and holds(x, Tracer | np.ndarray):
         items = promote(*map(array, x))
-        if any(item.shape != items[0].shape for item in items):
+        shape = ops.common_shape(*(item.shape for item in items))
+        if shape is None:
             raise ValueError(f"a list has items of different shapes: {' '.join(str(item.shape) for item in items)}")
-        return ops.join([item.reshape((1, *item.shape)) for item in items], 0)
+        return ops.join([item.fitted(shape).reshape((1, *shape)) for item in items], 0)
     return lift(x)
 
 
@@ -112,12 +114,19 @@ def truth(x: Any) -> Expr:
     return x if x.dtype == BOOL else ops.not_equal(x, 0)
 
 
+def fixed_size(x: Expr, axis: int) -> int:
+    """For code that needs a plain integer."""
+    size = x.shape[axis]
+    if not isinstance(size, int):
+        raise UnsupportedError(
+            f"this function needs a size that is known while tracing, but axis {axis % x.ndim} of shape {x.shape} "
+            "has a run-time size; if you know it, state it with x.reshape(...)"
+        )
+    return size
+
+
 def dims(x: Expr) -> Ints:
-    """The shape, for code that needs plain integers."""
-    shape = tuple(dim for dim in x.shape if isinstance(dim, int))
-    if len(shape) < x.ndim:
-        raise UnsupportedError("this function needs sizes that are known while tracing")
-    return shape
+    return tuple(fixed_size(x, axis) for axis in range(x.ndim))
 
 
 def require_all(ok: Expr, error: type[Exception], message: str) -> None:
@@ -158,11 +167,11 @@ def some_axes(axes: Any, rank: int) -> Ints:
     return result
 
 
-def along(vector: Expr, axis: int, shape: Ints) -> Expr:
+def along(vector: Expr, axis: int, shape: Shape) -> Expr:
     """`vector` laid along one axis of `shape`, and repeated along the others."""
     return vector.expand(shape, (other for other in range(len(shape)) if other != axis))
 
 
-def positions(shape: Ints, axis: int) -> Expr:
+def positions(shape: Shape, axis: int) -> Expr:
     """Each element's index along `axis`."""
     return along(current_trace().iota(shape[axis]), axis, shape)

@@ -117,9 +117,10 @@ def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
             return NotImplemented
         result = _on_arrays(ufunc, target, other)
         require_castable(result.dtype, target.dtype, "same_kind")
-        if result.shape != target.shape:
-            raise ValueError(f"a result of shape {result.shape} cannot be stored in an array of shape {target.shape}")
-        return overwrite(target, result.astype(target.dtype))
+        shape = array(target).shape
+        if ops.common_shape(result.shape, shape) is None:
+            raise ValueError(f"a result of shape {result.shape} cannot be stored in an array of shape {shape}")
+        return overwrite(target, result.fitted(shape).astype(target.dtype))
 
     FUNCTIONS[function] = plain
     if augmented := getattr(operator, f"i{function.__name__.rstrip('_')}", None):

@@ -10,9 +10,10 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.contraction import Factor, contract
-from tracegrad.numpy.operands import array, dims, dtype_given_by, one_axis, some_axes
+from tracegrad.numpy.operands import array, dtype_given_by, one_axis, some_axes
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import flat, moved
+from tracegrad.numpy.sizes import product
 from tracegrad.numpy.ufuncs import apply, loop_dtypes
 from tracegrad.ops import Expr
 from tracegrad.trace import Form
@@ -32,9 +33,11 @@ def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str
     sizes = left.sizes
     for label, size in right.sizes.items():
         known = sizes.setdefault(label, size)
-        if known != size and (label == "k" or 1 not in (known, size)):
+        stretches = label != "k" and 1 in (known, size)
+        common = ops.broadcast_shapes((known,), (size,)) if stretches else ops.common_shape((known,), (size,))
+        if common is None:
             raise _misaligned(ufunc.__name__, a, b)
-        sizes[label] = size if known == 1 else known
+        (sizes[label],) = common
     result = [*sorted(label for label in sizes if isinstance(label, int)), *(a_core + b_core).replace("k", "")]
     return contract(left.without_broadcast_axes(sizes), right.without_broadcast_axes(sizes), result).ordered(result)
 
@@ -53,7 +56,7 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None) -> Expr:
 
 def _register_matrix_and_vector(ufunc: np.ufunc, a_core: str, b_core: str) -> None:
     @implements(ufunc)
-    def product(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
+    def multiply(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
         return _stacked_product(ufunc, array(x1), array(x2), a_core, b_core, dtype)
 
 
@@ -64,8 +67,13 @@ if hasattr(np, "matvec"):  # since NumPy 2.2
 
 def _paired_product(name: str, a: Expr, b: Expr, a_axes: Sequence[int], b_axes: Sequence[int]) -> Expr:
     """Sums over pairs of axes. The result has the other axes of `a`, then those of `b`."""
-    if [a.shape[axis] for axis in a_axes] != [b.shape[axis] for axis in b_axes]:
+    summed = ops.common_shape(tuple(a.shape[axis] for axis in a_axes), tuple(b.shape[axis] for axis in b_axes))
+    if summed is None:
         raise _misaligned(name, a, b)
+    a, b = (
+        x.fitted(tuple(summed[axes.index(axis)] if axis in axes else size for axis, size in enumerate(x.shape)))
+        for x, axes in ((a, a_axes), (b, b_axes))
+    )
     dtype = dtype_given_by(np.dot, a.dtype, b.dtype)
     partners = dict(zip(b_axes, a_axes, strict=True))
     left = Factor(a.astype(dtype), range(a.ndim))
@@ -110,21 +118,22 @@ def outer(a: Any, b: Any, out: None = None) -> Expr:
 def kron(a: Any, b: Any) -> Expr:
     a, b = array(a), array(b)
     rank = max(a.ndim, b.ndim)
-    blocks, within = ((1,) * (rank - x.ndim) + dims(x) for x in (a, b))
+    blocks, within = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
     a = a.reshape(dim for size in blocks for dim in (size, 1))
     b = b.reshape(dim for size in within for dim in (1, size))
-    return apply(np.multiply, a, b).reshape(m * n for m, n in zip(blocks, within, strict=True))
+    return apply(np.multiply, a, b).reshape(map(product, zip(blocks, within, strict=True)))
 
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Expr:
     a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(a), array(b)))
-    if not a.shape[-1] == b.shape[-1] == 3:
+    if ops.common_shape(a.shape[-1:], b.shape[-1:], (3,)) is None:
         raise ValueError(f"a cross product needs vectors of 3 elements, not shapes {a.shape} and {b.shape}")
+    a, b = (x.fitted((*x.shape[:-1], 3)) for x in (a, b))
 
     def term(i: int, j: int) -> Expr:
         return apply(np.multiply, ops.slice_axis(a, a.ndim - 1, i, 1), ops.slice_axis(b, b.ndim - 1, j, 1))
 
     last = max(a.ndim, b.ndim) - 1
     parts = [apply(np.subtract, term(i, j), term(j, i)) for i, j in ((1, 2), (2, 0), (0, 1))]
-    return moved(ops.join(parts, last), [last], [one_axis(axis, last + 1)])
+    return moved(ops.join([part.fitted(parts[0].shape) for part in parts], last), [last], [one_axis(axis, last + 1)])

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
-from tracegrad.numpy.operands import Ints, array, cast, dims, one_axis, positions, some_axes, truth
+from tracegrad.numpy.operands import Ints, array, cast, fixed_size, one_axis, positions, require_all, some_axes, truth
 from tracegrad.numpy.registry import implements
 from tracegrad.numpy.shapes import flat, with_rank, with_unit_axes
 from tracegrad.numpy.ufuncs import LOOPS, apply
@@ -66,7 +66,7 @@ def _neutral(ufunc: np.ufunc, dtype: DType) -> Any:
 def _by_halves(ufunc: np.ufunc, x: Expr, axis: int) -> Expr:
     neutral = x.builder.full(replaced(x.shape, axis, 1), _neutral(ufunc, x.dtype), x.dtype)
     x = ops.join([neutral, x], axis)
-    while (size := dims(x)[axis]) > 1:
+    while (size := fixed_size(x, axis)) > 1:
         half = (size + 1) // 2
         x = ops.join([x, neutral], axis) if size % 2 else x
         x = LOOPS[ufunc](ops.slice_axis(x, axis, 0, half), ops.slice_axis(x, axis, half, half))
@@ -94,8 +94,12 @@ def reduce(
     if ufunc.identity is None and initial is None:
         if where is not True:
             raise ValueError(f"{ufunc.__name__} has no identity, so `where` needs an `initial`")
-        if any(x.shape[axis] == 0 for axis in axes):
-            raise ValueError(f"{ufunc.__name__} has no identity, so it cannot reduce an empty axis of shape {x.shape}")
+        message = f"{ufunc.__name__} has no identity, so it cannot reduce an empty axis of shape {x.shape}"
+        for size in (x.shape[axis] for axis in axes):
+            if size == 0:
+                raise ValueError(message)
+            if not isinstance(size, int):
+                require_all(x.builder.size(size) > 0, ValueError, message)
     if where is not True:
         x = ops.select(selected(where, x), x, _neutral(ufunc, x.dtype))
     if ufunc not in _PRIMITIVES:
@@ -113,7 +117,7 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: int, dtype: Any = None) -> Expr:
     axis = one_axis(axis, x.ndim)
     if ufunc in _RUNNING_PRIMITIVES:
         return _RUNNING_PRIMITIVES[ufunc](x, axis=axis, reverse=False)
-    size, done = dims(x)[axis], 1
+    size, done = fixed_size(x, axis), 1
     while done < size:
         later = LOOPS[ufunc](ops.slice_axis(x, axis, 0, size - done), ops.slice_axis(x, axis, done, size - done))
         x, done = ops.join([ops.slice_axis(x, axis, 0, done), later], axis), 2 * done
@@ -165,7 +169,7 @@ def _register_extremum(ufunc: np.ufunc, name: str) -> None:
         found = ops.equal(x, reduce(ufunc, x, along).expand(x.shape, [along]))
         if is_float(x.dtype):
             found |= ops.isnan(x)
-        first = ops.reduce_min(ops.select(found, positions(dims(x), along), x.shape[along]), axes=(along,))
+        first = ops.reduce_min(ops.select(found, positions(x.shape, along), np.iinfo(INT64).max), axes=(along,))
         return kept(first, reduced_axes(whole, axis), keepdims)
 
 

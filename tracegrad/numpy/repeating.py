@@ -11,9 +11,10 @@ from tracegrad.ir.dtypes import INT64, is_integer
 from tracegrad.numpy.aliasing import view
 from tracegrad.numpy.indexing import gather
 from tracegrad.numpy.joining import joined
-from tracegrad.numpy.operands import along, array, dims, frozen, holds, integer, integers, one_axis
+from tracegrad.numpy.operands import along, array, fixed_size, frozen, holds, integer, integers, one_axis
 from tracegrad.numpy.registry import implements, require_option, traced
 from tracegrad.numpy.shapes import counts, flat, with_rank
+from tracegrad.numpy.sizes import plus, product
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Form, Tracer
@@ -27,20 +28,19 @@ def _picked(x: Expr, axis: int, indices: np.ndarray) -> Expr:
 def tile(A: Any, reps: Any) -> Expr:
     times = counts(reps)
     x = with_rank(array(A), len(times))
-    pairs = list(zip((1,) * (x.ndim - len(times)) + times, dims(x), strict=True))
+    pairs = list(zip((1,) * (x.ndim - len(times)) + times, x.shape, strict=True))
     tiles = x.expand(tuple(dim for pair in pairs for dim in pair), range(0, 2 * x.ndim, 2))
-    return tiles.reshape(count * size for count, size in pairs)
+    return tiles.reshape(map(product, pairs))
 
 
 @implements(np.repeat, method="repeat")
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Expr:
     x = flat(array(a)) if axis is None else with_rank(array(a), 1)
     axis, times = one_axis(axis or 0, x.ndim), counts(repeats)
-    size = dims(x)[axis]
     if len(times) != 1:
-        return _picked(x, axis, np.repeat(np.arange(size), np.array(times, INT64)))
+        return _picked(x, axis, np.repeat(np.arange(fixed_size(x, axis)), np.array(integers(repeats), INT64)))
     copies = x.expand((*x.shape[: axis + 1], times[0], *x.shape[axis + 1 :]), [axis + 1])
-    return copies.reshape(replaced(x.shape, axis, size * times[0]))
+    return copies.reshape(replaced(x.shape, axis, product([x.shape[axis], times[0]])))
 
 
 @implements(np.meshgrid)
@@ -50,7 +50,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     vectors, axes = [flat(array(x)) for x in xi], list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
-    shape = tuple(dims(vectors[axis])[0] for axis in axes)
+    shape = tuple(vectors[axis].shape[0] for axis in axes)
     grids = [
         along(vector, axis, replaced((1,) * len(shape), axis, shape[axis]) if sparse else shape)
         for vector, axis in zip(vectors, axes, strict=True)
@@ -59,17 +59,18 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 
 def _rolled(x: Expr, shift: Any, axis: int) -> Expr:
-    size = dims(x)[axis]
+    size = x.shape[axis]
     if size == 0:
         return x
-    if not holds(shift, Tracer | np.ndarray):
+    if isinstance(size, int) and not holds(shift, Tracer | np.ndarray):
         moving = integer(shift) % size
         return joined([ops.slice_axis(x, axis, size - moving, moving), ops.slice_axis(x, axis, 0, size - moving)], axis)
     shift = array(shift)
     if not is_integer(shift.dtype) or shift.ndim:
         raise TypeError(f"a shift must be an integer, not {shift.dtype} of shape {shift.shape}")
-    sources = x.builder.iota(size) - ops.remainder(shift.astype(INT64), size)
-    return gather(x, [axis], [ops.select(sources < 0, sources + size, sources)], axis)
+    length = x.builder.size(size)
+    sources = x.builder.iota(size) - ops.remainder(shift.astype(INT64), length)
+    return gather(x, [axis], [ops.select(sources < 0, sources + length, sources)], axis)
 
 
 @implements(np.roll, form=Form.ARRAY)
@@ -101,7 +102,7 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
 
 def _pad_with_constants(x: Expr, widths: list[list[int]], values: Expr) -> Expr:
     if values.uniform is not None and not any(values.uniform.tobytes()):
-        shape = tuple(before + size + after for size, (before, after) in zip(dims(x), widths, strict=True))
+        shape = tuple(plus(size, before + after) for size, (before, after) in zip(x.shape, widths, strict=True))
         return ops.pad(x, starts=tuple(before for before, _ in widths), steps=(1,) * x.ndim, shape=shape)
     values = values.astype(x.dtype).broadcast_to((x.ndim, 2))
     for axis, pair in enumerate(widths):
@@ -124,7 +125,9 @@ def pad(
     if mode == "constant":
         return _pad_with_constants(x, widths, array(0 if constant_values is None else constant_values))
     for axis, (before, after) in enumerate(widths):
+        if before == after == 0:
+            continue
         # Padding the positions themselves tells where each new element comes from.
-        sources = np.pad(np.arange(dims(x)[axis]), (before, after), mode)
+        sources = np.pad(np.arange(fixed_size(x, axis)), (before, after), mode)
         x = joined([_picked(x, axis, sources[:before]), x, _picked(x, axis, sources[len(sources) - after :])], axis)
     return x

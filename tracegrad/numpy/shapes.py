@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.ir import Dim, Shape
 from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import Ints, array, dims, integers, one_axis, some_axes
+from tracegrad.numpy.operands import array, dims, integers, one_axis, some_axes
 from tracegrad.numpy.registry import implements, require_option
+from tracegrad.numpy.sizes import given_shape, product, uncancelled, window
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import without
-from tracegrad.trace import PROPERTIES, Form, Tracer
+from tracegrad.trace import PROPERTIES, Form, Tracer, current_trace
+
+_BACKWARDS = slice(None, None, -1)
 
 
 def flat(x: Expr) -> Expr:
-    return x.reshape([math.prod(dims(x))])
+    return x.reshape([product(x.shape)])
 
 
 def with_unit_axes(x: Expr, axes: Sequence[int]) -> Expr:
@@ -39,29 +42,52 @@ def moved(x: Expr, sources: Sequence[int], destinations: Sequence[int]) -> Expr:
 
 
 def flipped(x: Expr, axes: Sequence[int]) -> Expr:
-    starts = tuple(max(size - 1, 0) if axis in axes else 0 for axis, size in enumerate(dims(x)))
+    starts = tuple(window(size, _BACKWARDS).start if axis in axes else 0 for axis, size in enumerate(x.shape))
     return ops.slice(x, starts=starts, steps=tuple(-1 if axis in axes else 1 for axis in range(x.ndim)), shape=x.shape)
 
 
-def counts(shape: Any) -> Ints:
-    sizes = integers(shape)
-    if any(size < 0 for size in sizes):
+def _is_negative(size: Dim) -> bool:
+    return isinstance(size, int) and size < 0
+
+
+def counts(shape: Any) -> Shape:
+    sizes = given_shape(shape)
+    if any(map(_is_negative, sizes)):
         raise ValueError(f"negative dimensions are not allowed: {sizes}")
     return sizes
+
+
+def _quotient(factors: Sequence[Dim], divisor: Dim) -> Dim:
+    """Rounded down; 0 for a divisor of 0."""
+    fixed = product(size for size in factors if isinstance(size, int))
+    if isinstance(fixed, int) and isinstance(divisor, int) and divisor and fixed % divisor == 0:
+        return product([fixed // divisor, *(size for size in factors if not isinstance(size, int))])
+    return current_trace().dim(
+        lambda a, b: a // max(b, 1) if isinstance(a, int) else ops.floor_divide(a, b), product(factors), divisor
+    )
+
+
+def _refilled(x: Expr, sizes: Sequence[Dim]) -> Expr:
+    """A reshape whose number of elements is checked at run time, unless it is plainly the same."""
+    have, need = uncancelled(x.shape, sizes)
+    return (x if product(have) == product(need) else flat(x).fitted((product(sizes),))).reshape(sizes)
 
 
 def _reshaped(x: Expr, shape: Any, order: str | None) -> Expr:
     # "A" and "K" depend on the layout in memory, which a traced array does not have.
     require_option("order", order or "C", "C", "F")
-    wanted, total = integers(shape), math.prod(dims(x))
-    known = math.prod(size for size in wanted if size >= 0)
-    unknown = sum(size < 0 for size in wanted)
-    sizes = [size if size >= 0 else total // max(known, 1) for size in wanted]
-    if unknown > 1 or (unknown and not known) or math.prod(sizes) != total:
+    wanted = given_shape(shape)
+    known = [size for size in wanted if not _is_negative(size)]
+    have, need = uncancelled(x.shape, known)
+    unknown, total, taken = len(wanted) - len(known), product(have), product(need)
+    rest = _quotient(have, taken) if unknown else 1
+    is_wrong = isinstance(total, int) and isinstance(taken, int) and product([rest, taken]) != total
+    if unknown > 1 or (unknown and taken == 0) or (is_wrong and len(have) == x.ndim):
         raise ValueError(f"cannot reshape an array of shape {x.shape} into shape {wanted}")
+    sizes = [rest if _is_negative(size) else size for size in wanted]
     if order == "F":
-        return x.transpose(reversed(range(x.ndim))).reshape(sizes[::-1]).transpose(reversed(range(len(sizes))))
-    return x.reshape(sizes)
+        return _refilled(x.transpose(reversed(range(x.ndim))), sizes[::-1]).transpose(reversed(range(len(sizes))))
+    return _refilled(x, sizes)
 
 
 @implements(np.reshape)
@@ -82,7 +108,9 @@ def ravel(a: Any, order: str = "C") -> Tracer:
 
 @implements(method="flatten")
 def flatten(a: Any, order: str = "C") -> Expr:
-    return _reshaped(array(a), -1, order)
+    x = array(a)
+    require_option("order", order or "C", "C", "F")
+    return flat(x.transpose(reversed(range(x.ndim))) if order == "F" else x)
 
 
 @implements(np.transpose)
@@ -129,10 +157,11 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tracer:
 @implements(np.squeeze, method="squeeze")
 def squeeze(a: Any, axis: Any = None) -> Tracer:
     x = array(a)
-    axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else some_axes(axis, x.ndim)
-    if any(x.shape[i] != 1 for i in axes):
+    axes = [i for i, size in enumerate(dims(x)) if size == 1] if axis is None else some_axes(axis, x.ndim)
+    units = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
+    if ops.common_shape(x.shape, units) is None:
         raise ValueError(f"cannot squeeze axis {axis} of shape {x.shape}: its size is not 1")
-    return view(a, x.reshape(without(x.shape, axes)))
+    return view(a, x.fitted(units).reshape(without(x.shape, axes)))
 
 
 @implements(np.expand_dims)
@@ -143,7 +172,11 @@ def expand_dims(a: Any, axis: Any) -> Tracer:
 
 @implements(np.broadcast_to)
 def broadcast_to(a: Any, shape: Any) -> Tracer:
-    result = view(a, array(a).broadcast_to(counts(shape)), Form.ARRAY)
+    return _stretched(a, counts(shape))
+
+
+def _stretched(a: Any, shape: Shape) -> Tracer:
+    result = view(a, array(a).broadcast_to(shape), Form.ARRAY)
     if result.base is None:
         result.base = "a read-only array"
     return result
@@ -152,7 +185,7 @@ def broadcast_to(a: Any, shape: Any) -> Tracer:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Tracer, ...]:
     shape = ops.broadcast_shapes(*(array(a).shape for a in args))
-    return tuple(broadcast_to(a, shape) for a in args)
+    return tuple(_stretched(a, shape) for a in args)
 
 
 def at_least_3d(x: Expr) -> Expr:

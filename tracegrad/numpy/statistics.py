@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +9,24 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_float
-from tracegrad.numpy.operands import Ints, array, cast, common_dtype, dims, require_all, some_axes
+from tracegrad.numpy.operands import Ints, array, cast, common_dtype, require_all, some_axes
 from tracegrad.numpy.reductions import kept, reduce, reduced_axes, selected
 from tracegrad.numpy.registry import implements
+from tracegrad.numpy.sizes import product
 from tracegrad.numpy.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import inverse_order, without
 
 
+def _count(x: Expr, axes: Ints) -> int | Expr:
+    count = product(x.shape[axis] for axis in axes)
+    return count if isinstance(count, int) else x.builder.size(count)
+
+
 def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0) -> Expr:
     """The sum of `x` over its count less `ddof`."""
     total = reduce(np.add, x, axes, x.dtype, where=where)
-    count = math.prod(dims(x)[axis] for axis in axes) if where is True else selected(where, x).astype(INT64).sum(axes)
+    count = _count(x, axes) if where is True else selected(where, x).astype(INT64).sum(axes)
     if isinstance(count, int) and isinstance(ddof, int | float):
         divisor: Any = max(count - ddof, 0)
     else:
@@ -77,14 +82,15 @@ _register_spread("std", lambda variance: apply(np.sqrt, variance))
 
 def _laid_out(weights: Expr, x: Expr, axis: Any) -> Expr:
     """Weights of the shape of `x`, from those of its shape or of the shape of its `axis`."""
-    if weights.shape == x.shape:
-        return weights
+    if ops.common_shape(weights.shape, x.shape) is not None:
+        return weights.fitted(x.shape)
     if axis is None:
         raise TypeError(f"weights of shape {weights.shape} for an array of shape {x.shape} need an axis")
     axes = some_axes(axis, x.ndim)
-    if weights.shape != tuple(x.shape[each] for each in axes):
+    shape = tuple(x.shape[each] for each in axes)
+    if ops.common_shape(weights.shape, shape) is None:
         raise ValueError(f"weights of shape {weights.shape} do not fit axis {axis} of shape {x.shape}")
-    return weights.transpose(inverse_order(axes)).expand(x.shape, without(range(x.ndim), axes))
+    return weights.fitted(shape).transpose(inverse_order(axes)).expand(x.shape, without(range(x.ndim), axes))
 
 
 @implements(np.average)
@@ -92,7 +98,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     x = array(a)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
-        total = result.full_like(math.prod(dims(x)[each] for each in reduced_axes(x, axis)))
+        total = cast(_count(x, reduced_axes(x, axis)), result.dtype).broadcast_to(result.shape)
     else:
         weights = array(weights)
         dtype = common_dtype(_float_dtype(x, None), weights.dtype)

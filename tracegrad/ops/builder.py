@@ -95,10 +95,30 @@ class Expr:
         if shape == self.shape:
             return self
         lead = len(shape) - self.ndim
-        repeated = [axis for axis in range(len(shape)) if axis < lead or self.shape[axis - lead] != shape[axis]]
-        if lead < 0 or any(axis >= lead and self.shape[axis - lead] != 1 for axis in repeated):
+        own = tuple(1 if dim == 1 else wanted for dim, wanted in zip(self.shape, shape[lead:], strict=False))
+        if lead < 0 or common_shape(self.shape, own) is None:
             raise ValueError(f"cannot broadcast shape {self.shape} to {shape}")
-        return self.reshape(dim for axis, dim in enumerate(shape) if axis not in repeated).expand(shape, repeated)
+        repeated = [axis for axis in range(len(shape)) if axis < lead or own[axis - lead] != shape[axis]]
+        kept = [dim for axis, dim in enumerate(shape) if axis not in repeated]
+        return self.fitted(own).reshape(kept).expand(shape, repeated)
+
+    def fitted(self, shape: Shape) -> Expr:
+        """This value as one of `shape`, which may differ from its own in run-time sizes. Those are checked."""
+        if shape == self.shape:
+            return self
+        starts: list[Dim] = [0] * self.ndim
+        for axis, dims in enumerate(zip(self.shape, shape, strict=True)):
+            if dims[0] != dims[1]:
+                own, wanted = map(self.builder.size, dims)
+                shown = own if isinstance(dims[0], Value) else wanted
+                message = (
+                    f"shapes {self.shape} and {shape} differ on axis {axis}, where a run-time size is {{}}; "
+                    "such a size must match exactly, even if it is 1"
+                )
+                same = PRIMITIVES["equal"](own, wanted)
+                checked = PRIMITIVES["check"](shown, same, error=ValueError, message=message)
+                starts[axis] = (checked - shown).value  # zero, but it makes every read wait for the check
+        return PRIMITIVES["slice"](self, starts=tuple(starts), steps=(1,) * self.ndim, shape=shape)
 
     def sum(self, axes: Iterable[int]) -> Expr:
         axes = tuple(axes)
@@ -125,13 +145,22 @@ class Expr:
         return value.data[()] if isinstance(value, Constant) and value.data.ndim == 0 else None
 
 
+def common_shape(*shapes: Shape) -> Shape | None:
+    """What all can be `fitted` to, with fixed sizes where there are any. None if ranks or fixed sizes differ."""
+    if len(set(map(len, shapes))) > 1:
+        return None
+    axes = [{dim for dim in dims if not isinstance(dim, Value)} or {dims[0]} for dims in zip(*shapes, strict=True)]
+    return None if any(len(sizes) > 1 for sizes in axes) else tuple(sizes.pop() for sizes in axes)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """A run-time size never stretches: it must turn out equal to the size that it meets."""
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            if result[axis] == 1 or (isinstance(result[axis], Value) and isinstance(dim, int) and dim != 1):
                 result[axis] = dim
-            elif dim != 1 and dim != result[axis]:
+            elif dim != 1 and dim != result[axis] and not isinstance(dim, Value):
                 raise ValueError(f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}")
     return tuple(result)
 

@@ -9,6 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import TracerError
 from tracegrad.ir import Constant, Effect, Graph, Node, Value, interpret
+from tracegrad.ir.dtypes import is_integer
 from tracegrad.ir.interpreter import Arrays
 from tracegrad.passes.stabilize import stabilize
 
@@ -44,6 +45,7 @@ class KnownValues:
             known = value in self._arrays
             if node is None or (known and not operands_done and (lookback == 0 or not _is_cheap(node))):
                 inputs[value] = None
+                pending.extend((size, 0, False) for size in value.type.sizes)
             elif operands_done:
                 nodes[node] = None
             elif node.effect is Effect.ORDERED:
@@ -55,4 +57,6 @@ class KnownValues:
 
 
 def _is_cheap(node: Node) -> bool:
+    if is_integer(node.outputs[0].dtype):
+        return False  # no unstable formula has one, and a run-time size of an input must be an input too
     return isinstance(node.op, ops.Elementwise) or node.op in (ops.broadcast, ops.reshape, ops.reduce_sum)

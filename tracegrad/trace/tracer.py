@@ -168,7 +168,12 @@ class Tracer:
     def __iter__(self) -> Iterator[Tracer]:
         if not self.shape:
             raise TypeError("iteration over a 0-d array")
-        return (self[i] for i in range(len(self)))
+        return self._rows()
+
+    def _rows(self) -> Iterator[Tracer]:
+        # A generator, or `np.iterable` would take a refusal of `len` for a no.
+        for i in range(len(self)):
+            yield self[i]
 
     # Where Python needs a real value
 
@@ -213,10 +218,18 @@ class Size(Tracer):
     def __eq__(self, other: object) -> Any:
         return (isinstance(other, Size) and other.value is self.value) or super().__eq__(other)
 
+    def __int__(self) -> int:
+        return operator.index(self)
+
     def __index__(self) -> int:
         if not self.owner.can_know(self.value):
-            raise UnsupportedError("Python needs a number here, but this is a run-time size; loop with tg.fori_loop")
+            raise UnsupportedError(
+                "Python needs a number here, but this is a run-time size; use tg.fori_loop, or np.stack for np.array"
+            )
         return super().__index__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(operator.index(self), dtype)
 
 
 def is_dynamic(leaf: Any) -> bool:

@@ -30,7 +30,9 @@ class _History:
         self.builder = Builder()
         self.copy = Copy(self.builder)
         self.operands: list[Any] = [wrap(lift(variable).full_like(0)) for variable in variables]
-        self.handles = [self.builder.input(variable.value.type) for variable in variables]
+        sizes = {size: Tracer(x.owner, size, Form.ARRAY) for x in variables for size in x.value.type.sizes}
+        self.operands += sizes.values()
+        self.handles = self.builder.inputs_like([*(x.value for x in variables), *sizes])[: len(variables)]
         self._given: dict[Value, Value | None] = {tracer.value: None for tracer in given}
         self._constants = {tracer.value for tracer in constants}
         self._handles_of: dict[Value, list[Expr]] = {}

@@ -1,0 +1,100 @@
+"""Dimensions that may be known only at run time: reading them from users, and arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir import Dim, Shape, Value
+from tracegrad.ir.dtypes import INT64, is_integer
+from tracegrad.ir.graph import as_dim
+from tracegrad.numpy.operands import frozen, integer
+from tracegrad.trace import Tracer, current_trace, lift
+from tracegrad.trace.tracer import Size
+
+_FAR = 2**62  # beyond every axis, and safe to add a size to
+
+
+def plus(size: Dim, more: int) -> Dim:
+    return current_trace().dim(lambda n: n + more, size) if more else size
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    """A lone run-time size stays the same value, so that it needs no check when it meets itself again."""
+    sizes = list(sizes)
+    fixed = math.prod(size for size in sizes if isinstance(size, int))
+    varying: list[Dim] = [size for size in sizes if isinstance(size, Value)]
+    return ops.element_count(current_trace(), varying if fixed == 1 else [*varying, fixed]) if fixed else 0
+
+
+def fixed_or_traced(number: Any) -> Dim:
+    """An integer that a user gave. Where Python can know it, it is fixed, unless it is a run-time size already."""
+    if not isinstance(number, Tracer) or number.ndim or not is_integer(number.dtype):
+        return integer(number)
+    if not isinstance(number, Size) and number.owner.can_know(number.value):
+        return integer(number)
+    return as_dim(lift(number).astype(INT64).value)
+
+
+def given_shape(shape: Any) -> Shape:
+    """From one integer or a sequence of them. Only the fixed ones may be negative."""
+    message = "negative dimensions are not allowed: {}"
+
+    def read(number: Any) -> Dim:
+        dim = fixed_or_traced(number)
+        if isinstance(dim, int) or isinstance(number, Size):
+            return dim
+        size = current_trace().size(dim)
+        return ops.check(size, size >= 0, error=ValueError, message=message).value
+
+    return tuple(map(read, frozen(shape) if np.iterable(shape) else [shape]))
+
+
+class Window(NamedTuple):
+    """The positions that a slice selects along one axis."""
+
+    start: Dim
+    step: int
+    length: Dim
+
+
+def window(size: Dim, item: slice) -> Window:
+    """As `range(size)[item]`. The bounds may be traced."""
+    first, last = (None if bound is None else fixed_or_traced(bound) for bound in (item.start, item.stop))
+    step = 1 if item.step is None else integer(item.step)
+    if isinstance(size, int) and not isinstance(first, Value) and not isinstance(last, Value):
+        part = range(size)[first:last:step]
+        return Window(part.start if part else 0, part.step if len(part) > 1 else 1, len(part))
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    if first is None and last is None and abs(step) == 1:
+        return Window(0 if step > 0 else plus(size, -1), step, size)
+    trace, step = current_trace(), max(min(step, _FAR), -_FAR)
+    length = trace.size(size)
+    low, high = (trace.size(0), length) if step > 0 else (trace.size(-1), length - 1)
+
+    def clamped(bound: Dim | None, default: ops.Expr) -> ops.Expr:
+        if bound is None:
+            return default
+        position = trace.size(max(min(bound, _FAR), -_FAR) if isinstance(bound, int) else bound)
+        return ops.select(position < 0, ops.maximum(position + length, low), ops.minimum(position, high))
+
+    start, stop = clamped(first, low if step > 0 else high), clamped(last, high if step > 0 else low)
+    distance = ops.maximum(stop - start if step > 0 else start - stop, 0)
+    count = distance if abs(step) == 1 else ops.floor_divide(distance + (abs(step) - 1), abs(step))
+    return Window(as_dim(start.value), step, count.value)
+
+
+def uncancelled(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """The factors of two products, less the run-time sizes that both have."""
+    left, right = list(first), []
+    for size in second:
+        if isinstance(size, Value) and size in left:
+            left.remove(size)
+        else:
+            right.append(size)
+    return left, right
