@@ -1,7 +1,7 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
-from tracegrad.ops import loop_batching
+from tracegrad.ops import lists, loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes, common_shape
 from tracegrad.ops.checkpoint import checkpoint
@@ -63,7 +63,7 @@ from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
 from tracegrad.ops.products import dot, swap_last
-from tracegrad.ops.random import normal_quantile, philox32, philox64
+from tracegrad.ops.random import normal_quantile, philox32, philox64, swap_each
 from tracegrad.ops.reduction import (
     Reduction,
     Running,

@@ -1,4 +1,4 @@
-"""What random numbers are made from: the Philox4x32-10 generator and the normal quantile."""
+"""What random numbers are made from: the Philox4x32-10 generator, the normal quantile, and a shuffle's swaps."""
 
 from __future__ import annotations
 
@@ -7,8 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad.ir import Type, Value
+from tracegrad.ir.dtypes import INT64
+from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.elementwise import FLOATS, elementwise
+from tracegrad.ops.index_maps import element_count
+from tracegrad.ops.indexing import gather
+from tracegrad.ops.loop import run_scan
+from tracegrad.ops.primitive import Instances, Primitive, require
 from tracegrad.ops.transcendental import _from_scipy
+from tracegrad.ops.updates import scatter_onto
 
 # Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 ROUNDS = 10
@@ -49,3 +57,40 @@ philox32, philox64 = (
 
 # For 0 < p <= 1/2. It is only ever applied to random bits, so it has no derivative.
 normal_quantile = elementwise("normal_quantile", FLOATS, evaluate=_from_scipy("ndtri"))
+
+
+def _infer_swaps(items: Value, here: Value, there: Value) -> Type:
+    is_vector = (x.dtype == INT64 and len(x.shape) == 1 for x in (items, here))
+    require(all(is_vector) and here.type == there.type, "swap_each needs int64 vectors, and positions in pairs")
+    return items.type
+
+
+def _evaluate_swaps(items: np.ndarray, here: np.ndarray, there: np.ndarray) -> np.ndarray:
+    moved = items.tolist()
+    for i, j in zip(here.tolist(), there.tolist(), strict=True):
+        moved[i], moved[j] = moved[j], moved[i]
+    return np.array(moved, INT64)
+
+
+def _swaps_as_loop(items: Expr, here: Expr, there: Expr) -> Expr:
+    def swap(builder: Builder, carries: list[Expr], pair: list[Expr], _: list[Expr]) -> list[Expr]:
+        (current,), (i, j) = carries, pair
+        change = gather(current, j) - gather(current, i)
+        return [scatter_onto(scatter_onto(current, change, i), -change, j)]
+
+    return run_scan(items.builder, swap, [items], [here, there], [], here.shape[0])[1][0]
+
+
+def _batch_swaps(instances: Instances, *operands: Expr) -> Expr:
+    items, *pairs = instances.stacked(operands)
+    builder = items.builder
+    starts = (builder.iota(instances.size) * builder.size(items.shape[1])).expand(pairs[0].shape, [1])
+    flat = (x.reshape([element_count(builder, x.shape)]) for x in (items, *(starts + position for position in pairs)))
+    return swap_each(*flat).reshape(items.shape)
+
+
+# (items, here, there): `items`, after exchanging those at `here[i]` and `there[i]` for each i in turn. The positions
+# are in range. Written as a loop from the start, it would have the interpreter copy all items at every step.
+swap_each: Primitive = Primitive(
+    "swap_each", _infer_swaps, _evaluate_swaps, decompose=_swaps_as_loop, batch=_batch_swaps
+)

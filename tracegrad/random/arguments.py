@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-import numpy as np
-
 from tracegrad import ops
-from tracegrad.ir import Dim, Shape, Value
+from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
-from tracegrad.numpy.operands import array, integer, require_all
+from tracegrad.numpy.operands import array, require_all
+from tracegrad.numpy.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.trace import active_trace
 from tracegrad.transforms.jit import jit
@@ -34,19 +33,13 @@ def sampler(*static: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     return decorate
 
 
-def size_of(size: Any) -> Dim:
-    if isinstance(size, Value):
-        return size
-    if integer(size) < 0:
-        raise ValueError("negative dimensions are not allowed")
-    return integer(size)
-
-
 def result_shape(shape: Any, *parameters: Shape) -> Shape:
     """`shape`, which those of the parameters must broadcast to; or, for None, what they broadcast to together."""
     if shape is None:
         return ops.broadcast_shapes((), *parameters)
-    dims = tuple(map(size_of, shape if np.iterable(shape) else (shape,)))
+    dims = given_shape(shape)
+    if any(isinstance(dim, int) and dim < 0 for dim in dims):
+        raise ValueError("negative dimensions are not allowed")
     if ops.broadcast_shapes(dims, *parameters) != dims:
         raise ValueError(f"parameters of shape {' and '.join(map(str, parameters))} do not broadcast to shape {dims}")
     return dims

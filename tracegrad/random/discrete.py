@@ -75,7 +75,7 @@ def below(key: Any, count: Expr, shape: Shape) -> Expr:
         value = ops.select(ops.equal(count, 0), word, _upper_product(word, count))
         return wrap(value), wrap(word * count >= lift(left_over))
 
-    return lift(first_accepted(key, propose, wrap(cast(True, np.dtype(bool))), current_trace().full(shape, 0, UINT64)))
+    return lift(first_accepted(key, propose, np.True_, current_trace().full(shape, 0, UINT64)))
 
 
 def _upper_product(a: Expr, b: Expr) -> Expr:

@@ -9,14 +9,14 @@ import numpy as np
 
 from tracegrad.ops import Expr
 from tracegrad.random.keys import subkey
-from tracegrad.trace import Tracer, wrap
+from tracegrad.trace import Tracer, lift, wrap
 from tracegrad.transforms.loops import while_loop
 
 
 def first_accepted(key: Any, propose: Callable[[Tracer], tuple[Any, Any]], wanted: Any, otherwise: Expr) -> Any:
     """Calls `propose(key) -> (candidates, accepted)` on new keys until each `wanted` element has accepted one.
 
-    Elements with invalid parameters must not be wanted: under `vmap`, a branch that is not taken runs with its checks off.
+    Elements with invalid parameters must not be wanted, so that the loop ends even if it runs before their check.
     """
 
     def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
@@ -24,5 +24,5 @@ def first_accepted(key: Any, propose: Callable[[Tracer], tuple[Any, Any]], wante
         candidates, accepted = propose(subkey(key, number))
         return number + 1, pending & ~accepted, np.where(pending, candidates, values)
 
-    start = wrap(otherwise)
-    return while_loop(lambda state: np.any(state[1]), attempt, (0, np.broadcast_to(wanted, start.shape), start))[2]
+    start = (0, wrap(lift(wanted).broadcast_to(otherwise.shape)), wrap(otherwise))
+    return while_loop(lambda state: np.any(state[1]), attempt, start)[2]

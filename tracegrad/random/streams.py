@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.numpy.operands import array
-from tracegrad.random import continuous, discrete, keys
+from tracegrad.random import continuous, counts, discrete, gammas, keys, shuffles
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
 
@@ -55,7 +55,8 @@ class RandomStreams(Cell):
         return key
 
     def fork(self, count: Dim) -> Tracer:
-        return wrap(ops.pad_axis(lift(keys.split(self.next_key(), (count,))), 1, 0, 3))
+        own_keys = keys.children(lift(self.next_key()), keys.SPLITS, keys.positions((count,)))
+        return wrap(ops.pad_axis(own_keys, 1, 0, 3))
 
     def _draw(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
         """The state moves on only if the draw succeeds."""
@@ -82,6 +83,15 @@ class RandomStreams(Cell):
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
         return self._draw(continuous.exponential, size, dtype, scale)
 
+    def standard_gamma(self, shape: Any, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(gammas.gamma, shape, size, dtype)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(gammas.gamma, shape, size, dtype, scale)
+
+    def beta(self, a: Any, b: Any, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(gammas.beta, a, b, size, dtype)
+
     def integers(self, low: Any, high: Any = None, size: Any = None, dtype: Any = int, endpoint: bool = False) -> Any:
         low, high = (0, low) if high is None else (low, high)
         return self._draw(discrete.integers, size, low, high, dtype, endpoint=endpoint)
@@ -91,6 +101,30 @@ class RandomStreams(Cell):
 
     def categorical(self, logits: Any, axis: int = -1, size: Any = None) -> Any:
         return self._draw(discrete.categorical, logits, axis, size)
+
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
+        return self._draw(counts.poisson, lam, size)
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
+        return self._draw(counts.binomial, n, p, size)
+
+    def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
+        return self._draw(counts.multinomial, n, pvals, size)
+
+    def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0) -> Any:
+        return self._draw(shuffles.choice, a, () if size is None else size, replace, p, axis)
+
+    def permutation(self, x: Any, axis: int = 0) -> Any:
+        return self._draw(shuffles.permutation, x, axis)
+
+    def permuted(self, x: Any, *, axis: int | None = None) -> Any:
+        """Shuffles each slice along `axis` on its own; or, for None, all elements together."""
+        if axis is None:
+            return np.reshape(self.permutation(np.ravel(x)), np.shape(x))
+        return self._draw(shuffles.permutation, x, axis, independent=True)
+
+    def shuffle_row_elements(self, x: Any) -> Any:
+        return self._draw(shuffles.shuffle_row_elements, x)
 
 
 @sampler()

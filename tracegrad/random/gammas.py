@@ -1,0 +1,123 @@
+"""The gamma and beta distributions. A gamma draw differentiates as the quantile that it is."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import FLOAT64
+from tracegrad.numpy.operands import cast
+from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
+from tracegrad.random.continuous import scale_factor, unit_exponential, unit_normal
+from tracegrad.random.keys import subkey
+from tracegrad.random.rejection import first_accepted
+from tracegrad.trace import Tracer, lift, wrap
+from tracegrad.transforms.custom import custom_jvp
+from tracegrad.transforms.markers import stop_gradient
+
+_NODES = 32
+_NEGLIGIBLE = 36  # e to minus this is below rounding error
+_NEARLY_NORMAL = 1e10
+
+
+@sampler("shape")
+def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = float, scale: Any = None) -> Tracer:
+    """Gamma with shape parameter `a`, times `scale`."""
+    a, factor = cast(a, FLOAT64), scale_factor(scale, FLOAT64)
+    require((a >= 0) & (a < math.inf), "the shape parameter of gamma must be finite and not negative")
+    a = a.broadcast_to(result_shape(shape, a.shape, factor.shape))
+    x = ops.exp(lift(_log_gamma(key, wrap(ops.select(a > 0, a, 1)))))
+    return wrap((factor * ops.select(a > 0, x, 0)).astype(float_dtype(dtype)))
+
+
+@sampler("shape")
+def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = float) -> Tracer:
+    """Beta, as one gamma's share of the sum of two."""
+    a, b = cast(a, FLOAT64), cast(b, FLOAT64)
+    require((a > 0) & (a < math.inf) & (b > 0) & (b < math.inf), "a and b must be finite and positive")
+    shape = result_shape(shape, a.shape, b.shape)
+    first, second = (lift(_log_gamma(subkey(key, i), wrap(x.broadcast_to(shape)))) for i, x in enumerate((a, b)))
+    return wrap(ops.sigmoid(first - second).astype(float_dtype(dtype)))
+
+
+def _log_gamma(key: Any, a: Tracer) -> Tracer:
+    """Logarithms, since draws for a small `a` underflow."""
+    return _at_fixed_rank(a, _draw_log_gamma(key, stop_gradient(a)))
+
+
+def _draw_log_gamma(key: Any, a: Any) -> Tracer:
+    """Marsaglia and Tsang's method (2000). Below 1, it draws for `a + 1` and scales by `uniform ** (1 / a)`."""
+    shape = lift(a).shape
+    d = np.where(a < 1, a + 1, a) - 1 / 3
+
+    def propose(key: Tracer) -> tuple[Any, Any]:
+        z = wrap(unit_normal(subkey(key, 0), shape))
+        step = z / np.sqrt(9 * d)
+        log_cube = 3 * np.log1p(step)
+        log_ratio = z * z / 2 + d * (log_cube - step * (3 + step * (3 + step)))
+        # For a huge `a` that difference is all rounding error, and the first term of its series is all that counts.
+        log_ratio = np.where(d > _NEARLY_NORMAL, -0.75 * d * step**4, log_ratio)
+        return log_cube, (step > -1) & (-wrap(unit_exponential(key, shape)) < log_ratio)
+
+    log_cube = first_accepted(key, propose, (a > 0) & (a < math.inf), lift(a).full_like(math.nan))
+    return np.log(d) + log_cube - np.where(a < 1, wrap(unit_exponential(key, shape)) / a, 0)
+
+
+@custom_jvp
+def _at_fixed_rank(a: Tracer, log_x: Tracer) -> Tracer:
+    """`log_x`, which moves with `a` so that its cumulative probability stays the same."""
+    return log_x
+
+
+@_at_fixed_rank.defjvp
+def _at_fixed_rank_jvp(primals: tuple[Tracer, Tracer], tangents: tuple[Tracer, Tracer]) -> tuple[Tracer, Tracer]:
+    log_x = _at_fixed_rank(*primals)
+    return log_x, tangents[0] * _log_slope(primals[0], log_x)
+
+
+def _log_slope(a: Any, log_x: Any) -> Any:
+    """d log(x) / da at a fixed cumulative probability."""
+    # P(a, x) = P(a + 1, x) + pdf(a + 1, x) leads to a shape of at least 1, whose tails are short.
+    x, raised = np.exp(log_x), a + 1
+    score = log_x - _digamma(raised)
+    slope = (x * _tail_integral(raised, x, score) - score) / a
+    is_huge = a > _NEARLY_NORMAL
+    return np.where(is_huge, 0.5 / np.where(is_huge, x, 1) + 0.5 / a, slope)
+
+
+def _tail_integral(a: Any, x: Any, score: Any) -> Any:
+    """The derivative by `a` of the mass above x, over `x * pdf(x)`.
+
+    With t = x e**s it is the integral of `(score + s) * exp(a s - x expm1(s))` from 0 to either infinity. We take the
+    side on which the first factor keeps its sign, and use Gauss's rule as far as the second is not negligible.
+    """
+    end = stop_gradient(np.where(score > 0, _upper_end(a, x), -_lower_end(a, x)))
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+    s = end[..., None] * ((nodes + 1) / 2)
+    heights = (score[..., None] + s) * np.exp(a[..., None] * s - x[..., None] * np.expm1(s))
+    return end * np.sum(heights * (weights / 2), axis=-1)
+
+
+def _upper_end(a: Any, x: Any) -> Any:
+    end = _positive_root(x / 2, x - a, _NEGLIGIBLE)  # from expm1(s) >= s + s**2 / 2
+    return np.log1p((_NEGLIGIBLE + a * end) / x)
+
+
+def _lower_end(a: Any, x: Any) -> Any:
+    return _positive_root(a, 2 * (a - x) - _NEGLIGIBLE, 2 * _NEGLIGIBLE)  # from -expm1(-s) <= s / (1 + s / 2)
+
+
+def _positive_root(square: Any, linear: Any, total: float) -> Any:
+    return 2 * total / (linear + np.sqrt(linear * linear + 4 * total * square))
+
+
+def _digamma(a: Any) -> Any:
+    """For a >= 1: the recurrence, up to where the asymptotic series is exact enough."""
+    far = a + 8
+    series = 0.0
+    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (far * far)
+    return np.log(far) - 0.5 / far - series - sum(1 / (a + step) for step in range(8))
