@@ -134,14 +134,16 @@ def test_each_instance_takes_its_own_number_of_steps(run):
     assert_same(
         run(tg.vmap(lambda x, n: tg.fori_loop(0, n, lambda i, y: y * x + i, 1.0)))(x, n), np.array([12, 1, 122.0])
     )
-    assert_same(run(tg.vmap(lambda x, n: powers(x, n).sum()))(x, n), np.array([7, 0, 12.0]))
+    sums = tg.vmap(lambda x, n: np.log(powers(x, n)).sum())
+    assert_same(run(sums)(x, n), np.log([8, 1, 11]))
+    assert_same(run(tg.grad(lambda x, n: sums(x, n).sum()))(x, n), np.array([3, 0, 1]) / x)
 
 
 def test_many_small_loops_run_in_groups(run):
     """More instances than a group, and no multiple of it. Finished ones would make NaN, in every derivative too."""
 
     def shrink(x, w, while_loop=tg.while_loop):
-        return while_loop(lambda y: y > 0.5, lambda y: w * np.log(y), x)
+        return while_loop(lambda y: y > 0.5, lambda y: np.stack([w, w]) @ np.log(np.stack([y, y])) / 2, x)
 
     def plain(x, w):
         return np.array([shrink(a, w, python_while) for a in x])
@@ -209,7 +211,7 @@ def test_a_finished_loop_and_an_unselected_branch_never_raise(run):
 @pytest.mark.parametrize("width", [1, 300], ids=["all branches run", "one branch runs"])
 def test_an_unselected_branch_adds_nothing_to_any_derivative(run, width):
     def f(x, w):
-        return tg.cond(x[0] > 0, lambda: np.sqrt(x * w), lambda: x * w).mean()
+        return tg.cond(x[0] > 0, lambda: np.sqrt(x * w) @ np.full(width, 1 / width), lambda: (x * w).mean())
 
     def cost(w, x):
         return tg.vmap(f, (0, None))(x, w).sum()

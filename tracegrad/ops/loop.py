@@ -20,7 +20,6 @@ from tracegrad.ops.nested import (
     Linearized,
     Transpose,
     active_outputs,
-    is_ragged,
     missing_sizes,
     outer_types,
     with_outputs,
@@ -145,7 +144,7 @@ def _fixed_inputs(loop: Layout, body: Graph) -> set[Value]:
 
 def _not_worth_stacking(loop: Layout, body: Graph) -> set[Node]:
     """Invariant nodes, ragged ones, and cheap ones whose operands take no more memory than their result."""
-    invariant = _fixed_inputs(loop, body)
+    invariant, consts = _fixed_inputs(loop, body), {*loop.inputs(body.inputs)[2]}
     at_hand, nodes = invariant | {*loop.inputs(body.inputs)[1]}, set()
     for node in body.nodes:
         operands = {value for value in node.uses if not isinstance(value, Constant)}
@@ -155,7 +154,8 @@ def _not_worth_stacking(loop: Layout, body: Graph) -> set[Node]:
         elif node.op is index_maps.slice and not to_save:
             pass
         elif node.op not in _CHEAP or sum(x.dtype.itemsize for x in to_save) > node.outputs[0].dtype.itemsize:
-            nodes.update([node] if is_ragged(node) else [])
+            is_ragged = any(size not in consts for value in node.outputs for size in value.type.sizes)
+            nodes.update([node] if is_ragged else [])
             continue
         nodes.add(node)
         if not to_save:
