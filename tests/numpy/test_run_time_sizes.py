@@ -106,6 +106,20 @@ def test_sizes_are_checked_at_run_time(function, good, bad, error, mode):
         jitted(X, bad)
 
 
+def test_directions_are_checked_against_run_time_sizes():
+    def pulled(x, n, m):
+        return tg.vjp(lambda x: first_rows(x, n).ravel(), x)[1](first_rows(x, m).ravel())[0]
+
+    def pushed(x, n, m):
+        return tg.jvp(lambda y: (y * y, y.argmax(1)), (first_rows(x, n),), (first_rows(x, m),))[1]
+
+    assert_same(tg.jit(pulled)(X, 2, 2), X * (np.arange(6) < 2)[:, None])
+    assert_same(tg.jit(pushed)(X, 2, 2), (2 * X[:2] ** 2, np.zeros(2, int)))
+    for function in (tg.jit(pulled), tg.jit(pushed)):
+        with pytest.raises(ValueError, match="run-time size"):
+            function(X, 4, 2)
+
+
 def test_len_and_iteration_need_a_known_size():
     def cost(x):
         ys = tg.scan(lambda c, _: (c * x, c), x, length=50, until=lambda c: c > 20)[1]

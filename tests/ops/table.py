@@ -395,6 +395,14 @@ entry(
     ],
 )
 
+entry(
+    "lists",
+    lambda x, y: (tg.List([x, y]).reverse().concatenate(), tg.List([x, y])[1]),
+    real(2),
+    real(3),
+    reference=lambda x, y: (np.concatenate([y, x]), y),
+)
+
 # Primitives that no NumPy function comes down to
 
 entry("erf", lambda x: wrap(ops.erf(lift(x))), real(5), reference=scipy.special.erf)

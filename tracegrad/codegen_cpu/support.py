@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, gemm, pool
+from tracegrad.codegen_cpu import allocator, gemm, lists, pool
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -24,6 +24,8 @@ def address(name: str, machine: Machine) -> int:
             return _core()[name]
         if name in _GEMM_ELEMENTS:
             return _gemm(name, machine)[name]
+        if name in lists.WRITERS:
+            return _lists()[name]
     raise KeyError(f"the runtime library has no symbol {name!r}")
 
 
@@ -59,6 +61,13 @@ def _core() -> Library:
     os.register_at_fork(after_in_child=forget_workers)
     follow_config()
     return library
+
+
+@cache
+def _lists() -> Library:
+    module = Module(host().features)
+    lists.define(module)
+    return _load_for_good(host().object_code(module), lists.WRITERS, imports(module, host()))
 
 
 @cache

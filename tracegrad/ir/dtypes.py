@@ -11,9 +11,11 @@ from tracegrad.errors import UnsupportedError
 
 DType: TypeAlias = np.dtype[Any]
 # Code asks for a dtype's kind and never lists dtypes, so a "complex" kind can join these.
-Kind: TypeAlias = Literal["bool", "int", "uint", "float"]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float", "handle"]
 
 BOOL, INT64, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+# Of the maps in `ir.maps`. It is the IR's own: `canonical` refuses it, as it does any array of objects.
+HANDLE = np.dtype(object)
 
 _KINDS: dict[str, Kind] = {
     "bool": "bool",
@@ -40,7 +42,7 @@ def canonical(dtype: Any) -> DType:
 
 @cache
 def kind(dtype: DType) -> Kind:
-    return _KINDS[dtype.name]
+    return "handle" if dtype == HANDLE else _KINDS[dtype.name]
 
 
 def is_float(dtype: DType) -> bool:
@@ -52,7 +54,7 @@ def is_integer(dtype: DType) -> bool:
 
 
 def is_differentiable(dtype: DType) -> bool:
-    return is_float(dtype)
+    return kind(dtype) in ("float", "handle")
 
 
 def accumulator(dtype: DType) -> DType:
@@ -68,4 +70,4 @@ def bounds(dtype: DType) -> tuple[Any, Any]:
 
 
 def short_name(dtype: DType) -> str:
-    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i").replace("object", "list")

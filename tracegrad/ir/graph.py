@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tracegrad.ir.dtypes import INT64, DType
+from tracegrad.ir.dtypes import HANDLE, INT64, DType
+from tracegrad.ir.maps import EMPTY
 
 # A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
 Dim: TypeAlias = "int | Value"
@@ -83,7 +84,7 @@ class Constant(Value):
     @classmethod
     def full(cls, type: Type, element: Any) -> Constant:
         """Equal types and bit patterns give the same object, so that identity finds common subexpressions."""
-        data = np.array(element, type.dtype)
+        data = np.array(EMPTY if type.dtype == HANDLE else element, type.dtype)  # the one constant map
         key = (type, data.tobytes())
         return cls._uniform.get(key) or cls._uniform.setdefault(key, cls(type, data))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracegrad.errors import VerificationError
-from tracegrad.ir.dtypes import INT64, canonical
+from tracegrad.ir.dtypes import HANDLE, INT64, canonical
 from tracegrad.ir.graph import Constant, Graph, Node, Type, Value
 
 
@@ -18,7 +18,8 @@ def verify(graph: Graph) -> None:
     def define(value: Value, producer: Node | None, where: str) -> None:
         if value in defined or isinstance(value, Constant) or value.node is not producer:
             raise VerificationError(f"{where} defines a value that belongs elsewhere")
-        canonical(value.dtype)
+        if value.dtype != HANDLE:
+            canonical(value.dtype)
         for dim in value.shape:
             if isinstance(dim, Value):
                 use(dim, f"a shape in {where}")

@@ -89,7 +89,7 @@ def _transpose_multiply(ct: Expr, x: Any, y: Any) -> list[Expr | None]:
     return [ct * y, None] if isinstance(x, Linear) else [None, x * ct]
 
 
-add: Elementwise = elementwise("add", ANY, unchanged, unchanged, transpose=lambda ct, x, y: [ct, ct])
+add: Elementwise = elementwise("add", (*ANY, "handle"), unchanged, unchanged, transpose=lambda ct, x, y: [ct, ct])
 subtract = elementwise("subtract", NUMBERS, jvp=_subtract_jvp, transpose=lambda ct, x, y: [ct, -ct])
 negative = elementwise("negative", NUMBERS, lambda t, out, x: -t, transpose=lambda ct, x: [-ct])
 multiply = elementwise(

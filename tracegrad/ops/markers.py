@@ -10,7 +10,7 @@ from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, maximum,
 
 
 def _marker(name: str, *partials: Callable[..., Expr], **rules: Any) -> Elementwise:
-    return elementwise(name, FLOATS, *partials, evaluate=unchanged, decompose=unchanged, **rules)
+    return elementwise(name, (*FLOATS, "handle"), *partials, evaluate=unchanged, decompose=unchanged, **rules)
 
 
 def _clip_jvp(tangents: Sequence[Expr | None], out: Expr, x: Expr, low: Expr, high: Expr) -> Expr | None:

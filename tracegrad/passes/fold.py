@@ -9,6 +9,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Effect, Op, Type, Value
+from tracegrad.ir.dtypes import HANDLE
 from tracegrad.ir.graph import Params
 
 _ALWAYS_SMALL = 256
@@ -20,7 +21,7 @@ def fold(op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | N
     if not inputs or len(constants) < len(inputs) or isinstance(op, ops.ManyResults):
         return None
     (result,) = op.result_types(inputs, params)
-    if result.sizes or any(isinstance(start, Value) for start in params.get("starts", ())):
+    if result.sizes or result.dtype == HANDLE or any(isinstance(start, Value) for start in params.get("starts", ())):
         return None
     uniform = all(constant.data.ndim == 0 for constant in constants)
     if uniform and op in (ops.broadcast, ops.reshape, ops.transpose, ops.slice):

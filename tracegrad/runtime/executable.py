@@ -20,7 +20,8 @@ from tracegrad.codegen_cpu.machine import Library, Machine, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
 from tracegrad.errors import locate
 from tracegrad.ir import Graph, Node, Value
-from tracegrad.ir.dtypes import DType
+from tracegrad.ir.dtypes import HANDLE, DType
+from tracegrad.ir.maps import ArrayMap, as_map
 from tracegrad.ops.effects import failure
 
 # Dropping a program that needed more than this gives the spare arenas back to the system.
@@ -33,11 +34,14 @@ Binding = Callable[[int], None]
 def compile_graph(graph: Graph, fastmath: bool = False, machine: Machine | None = None) -> Executable:
     """Optimises, compiles and loads a graph. It is taken as it stands: stabilise it first."""
     from tracegrad.codegen_cpu.generate import generate
+    from tracegrad.passes.addresses import with_packed_lists
     from tracegrad.runtime.pipeline import optimize
 
     machine = machine or host()
-    optimized = optimize(graph, fastmath)
-    return Executable(generate(optimized, machine), machine, optimized.inputs)
+    packs = any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs))
+    optimized = optimize(with_packed_lists(graph) if packs else graph, fastmath)
+    parts = (generate(optimized, machine), machine, optimized.inputs)
+    return PackingExecutable(graph, *parts) if packs else Executable(*parts)
 
 
 class Executable:
@@ -45,6 +49,8 @@ class Executable:
 
     `inputs` are those of the program's graph, by which the run-time sizes in its input types are known.
     """
+
+    joins_tables = True  # whether a caller's native entry can run it, with `write_call`
 
     def __init__(self, program: Program, machine: Machine | None = None, inputs: Sequence[Value] = ()) -> None:
         machine = machine or host()
@@ -130,6 +136,24 @@ class Executable:
         collectors = [prepare(slot, *type, is_scalar) for slot, (type, is_scalar) in outputs]
         table.run(*self._launch)
         return [collect() for collect in collectors]
+
+
+class PackingExecutable(Executable):
+    """For a `graph` that takes or gives lists, which Python packs and unpacks around each call."""
+
+    joins_tables = False
+
+    def __init__(self, graph: Graph, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._takes, self._gives = ([x.dtype == HANDLE for x in side] for side in (graph.inputs, graph.outputs))
+
+    def __call__(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        plain = []
+        for array, is_list in zip(arrays, self._takes, strict=True):
+            words = as_map(array.item()).packed() if is_list else None
+            plain += [array] if words is None else [np.int64(len(words)), words]
+        results = zip(super().__call__(plain), self._gives, strict=True)
+        return [np.array(ArrayMap.unpacked(x)) if is_list else x for x, is_list in results]
 
 
 def _failure(checks: Sequence[tuple[Any, str]], status: int, context: int) -> BaseException:

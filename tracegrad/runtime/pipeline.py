@@ -5,6 +5,7 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Graph
 from tracegrad.passes import algebra, control, decompose
+from tracegrad.passes.addresses import addresses, has_handles
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.simplify import RULES, simplify
@@ -14,6 +15,8 @@ _FAST = _EXACT + algebra.FAST
 
 
 def optimize(graph: Graph, fastmath: bool) -> Graph:
+    if has_handles(graph):
+        graph = addresses(graph)
     rules = _FAST if fastmath else _EXACT
     if control.has_control(graph):
         # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.

@@ -13,8 +13,9 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import TracerError
 from tracegrad.ir import Constant, Op, Origin, Type, Value
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ir.graph import Params, replace_sizes
+from tracegrad.ir.maps import EMPTY, ArrayMap
 from tracegrad.ops import Builder, Expr
 from tracegrad.trace.captured import CapturedArray
 from tracegrad.trace.cells import Cell
@@ -89,6 +90,8 @@ class Trace(Builder):
             return Expr(self, self._capture(leaf.owner, leaf.value))
         if isinstance(leaf, Cell):
             return self.read(leaf)
+        if isinstance(leaf, ArrayMap):
+            return self._lift_map(leaf)
         array = as_array(leaf)
         if not isinstance(leaf, np.ndarray):
             return self.constant(array.copy())
@@ -97,6 +100,14 @@ class Trace(Builder):
             latest = self._latest_capture[id(leaf)] = CapturedArray(leaf, self.stand_in)
             self.captured_arrays.append(latest)
         return Expr(self, latest.value).transpose(latest.order)
+
+    def _lift_map(self, known: ArrayMap) -> Expr:
+        """A list from outside all traces is an input, except of a compiled function, which unpacks it once a call."""
+        if known is EMPTY:
+            return self.full((), known, HANDLE)
+        if self.parent or self.eager:
+            return Expr(self, self.stand_in(known, Type(HANDLE)))
+        return ops.lists.unpack(self.constant(known.packed()), dtype=HANDLE)
 
     def _capture(self, owner: Trace, value: Value) -> Value:
         if owner is self or isinstance(value, Constant):

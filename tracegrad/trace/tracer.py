@@ -13,7 +13,8 @@ import numpy as np
 
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir import Type, Value
-from tracegrad.ir.dtypes import FLOAT64, INT64, DType, canonical, is_float, is_integer, short_name
+from tracegrad.ir.dtypes import FLOAT64, HANDLE, INT64, DType, canonical, is_float, is_integer, short_name
+from tracegrad.ir.maps import ArrayMap, holds_maps
 from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
@@ -236,7 +237,7 @@ def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is a run-time value. Everything else, Python's bool included, is static."""
     if isinstance(leaf, np.ndarray | np.generic):
         return not isinstance(leaf, np.str_)
-    return isinstance(leaf, Tracer) or type(leaf) in (int, float, complex)
+    return isinstance(leaf, Tracer) or type(leaf) in (int, float, complex, ArrayMap)
 
 
 def is_value(leaf: Any) -> bool:
@@ -257,7 +258,7 @@ def as_array(leaf: Any) -> np.ndarray:
             raise UnsupportedError("masked arrays are not supported; pass x.filled() and x.mask, and use np.where")
         raise UnsupportedError(f"{type(leaf).__name__} may not behave as an ndarray does; pass np.asarray(x)")
     array = np.asarray(leaf)
-    return array.astype(canonical(array.dtype), copy=False)
+    return array if holds_maps(array) else array.astype(canonical(array.dtype), copy=False)
 
 
 def describe(leaf: Any) -> tuple[Type, Form]:
@@ -268,4 +269,4 @@ def describe(leaf: Any) -> tuple[Type, Form]:
         return Type(FLOAT64), Form.WEAK
     array = as_array(leaf)
     form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or array.ndim else Form.SCALAR
-    return Type(canonical(array.dtype), array.shape), form
+    return Type(HANDLE if array.dtype == HANDLE else canonical(array.dtype), array.shape), form

@@ -165,7 +165,7 @@ class Cache:
 
     def _offer_natively(self, key: Key, specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
-        if isinstance(program, Graph) or table in self._tables:
+        if isinstance(program, Graph) or not program.joins_tables or table in self._tables:
             return
         with self._lock:
             donated, any_mode = self.options.donated, self.options.mode is not None
