@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
 
 import numpy as np
 import pytest
@@ -81,8 +82,6 @@ def test_an_interrupted_call_changes_nothing():
 
 
 def test_ctrl_c_has_its_handler_back_after_an_update_in_place():
-    from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
-
     handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
     w, usual = tg.shared(np.zeros(4_000_000)), handler(signal.SIGINT)
     step = tg.jit(lambda: w.set_value(np.tanh(w) + 1))
@@ -98,6 +97,17 @@ def test_concurrent_calls_neither_tear_nor_lose_updates():
     with ThreadPoolExecutor(4) as pool:
         assert not any(pool.map(lambda job: job(), jobs))
     assert (a == 400).all() and (b == 400).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_a_lost_thread():
+    w = tg.shared(1.0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(w.lock.acquire).result()
+        if (child := os.fork()) == 0:
+            os._exit(0 if w.lock.acquire(blocking=False) else 1)
+        pool.submit(w.lock.release).result()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_reshaping_while_others_call():

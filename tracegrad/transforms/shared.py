@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -22,7 +22,7 @@ from tracegrad.trace.tracer import operands
 Pairs = Mapping["Shared", Any] | Iterable[tuple["Shared", Any]]
 
 
-def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+def _reading(function: Any) -> Callable[..., Any]:
     """A method that applies `function` to the values of its arguments."""
     return lambda *args: function(*operands(args))
 
@@ -32,8 +32,9 @@ def _binary(name: str) -> tuple[Callable[..., Any], ...]:
     function = getattr(operator, name)
 
     def in_place(self: Shared, other: Any) -> Shared:
+        other = operands(other)  # before the lock, since reading it takes another
         with user_errors(), self.lock:
-            result = function(*operands((self, other)))
+            result = function(self.as_operand(), other)
             if result.shape != self.shape:
                 raise ValueError(f"a result of shape {result.shape} cannot be stored in {self!r}")
             self.set_value(result, borrow=True)
@@ -80,7 +81,7 @@ class Shared(Cell):
         if isinstance(new, list | tuple) and any(isinstance(leaf, Tracer) for leaf in tree.leaves(new)):
             new = np.stack(new)
         is_weak = new.form is Form.WEAK if isinstance(new, Tracer) else not isinstance(new, np.ndarray | np.generic)
-        given = new if isinstance(new, Tracer) else as_array(new)
+        given: Any = new if isinstance(new, Tracer) else as_array(new)
         if self.strict and (is_weak or given.dtype != dtype):
             kind = "Python numbers" if is_weak else f"dtype {given.dtype}"
             raise TypeError(f"{self!r} is strict, so it takes only arrays of its own dtype, not {kind}")
@@ -123,7 +124,8 @@ class Shared(Cell):
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Any sequence of arrays may hold shared variables, and one that is left in would bring NumPy back here.
-        return _call(function, tuple(list(x) if type(x) is deque else x for x in args), kwargs)
+        plain = (list(x) if isinstance(x, Sequence) and type(x) not in (str, bytes, tuple) else x for x in args)
+        return _call(function, tuple(plain), kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.as_operand(), dtype) if copy else np.asarray(self.as_operand(), dtype)
@@ -132,9 +134,10 @@ class Shared(Cell):
         return self.as_operand()[operands(index)].copy()
 
     def __setitem__(self, index: Any, new: Any) -> None:
+        index, new = operands((index, new))
         with user_errors(), self.lock:
             value = self.get_value()
-            value[operands(index)] = self._accepted(new, borrow=True)
+            value[index] = self._accepted(new, borrow=True)
             _write({self: value})
 
     __add__, __radd__, __iadd__ = _binary("add")
@@ -221,7 +224,7 @@ def update(updates: Pairs) -> None:
     """Sets several variables at once, from a dict or from pairs. All the new values are read before any is stored."""
     with user_errors():
         values = _by_variable(updates, "update")
-        with locked(values):
+        with locked(leaf for leaf in tree.leaves(list(values.items())) if isinstance(leaf, Cell)):
             _write({variable: variable._accepted(new, borrow=False) for variable, new in values.items()})
 
 
@@ -248,18 +251,19 @@ def _substituted(arrays: Mapping[Shared, np.ndarray]) -> Iterator[None]:
 
 @contextmanager
 def _substituted_in(trace: Trace, tracers: Mapping[Shared, Tracer]) -> Iterator[None]:
-    before = [(held, {x: held[x] for x in tracers if x in held}) for held in (trace.state, trace.writes)]
+    variables: list[Cell] = list(tracers)
+    before = [(held, {x: held[x] for x in variables if x in held}) for held in (trace.state, trace.writes)]
     if any(tracer.value.type.sizes for tracer in tracers.values()):
         raise UnsupportedError("givens cannot take a value whose shape is known only at run time")
     # Inner traces take their values from this one, but ask the variables for their shapes.
     blanks = {variable: np.broadcast_to(np.zeros((), x.dtype), x.shape) for variable, x in tracers.items()}
-    trace.state.update({variable: trace.lift(tracer).value for variable, tracer in tracers.items()})
+    trace.state.update((variable, trace.lift(tracer).value) for variable, tracer in tracers.items())
     try:
         with _substituted(blanks):
             yield
     finally:
         for held, saved in before:
-            for variable in tracers:
+            for variable in variables:
                 held.pop(variable, None)
             held.update(saved)
 
