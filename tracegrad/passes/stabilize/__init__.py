@@ -8,9 +8,9 @@ from tracegrad import ops
 from tracegrad.ir import Graph, Op, Value
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ir.graph import Params
-from tracegrad.ops import Copy, Expr
+from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
-from tracegrad.passes.stabilize import differences, logarithms, quotients
+from tracegrad.passes.stabilize import captures, differences, logarithms, quotients
 from tracegrad.passes.stabilize.exponentials import as_written
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
 from tracegrad.passes.stabilize.reading import see
@@ -18,6 +18,8 @@ from tracegrad.passes.stabilize.reading import see
 RULES = logarithms.RULES + quotients.RULES + differences.RULES
 
 _DROP_COPIES = Rules({ops.copy: [lambda x: x]})
+
+_THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_scan, ops.cond: captures.rewrite_cond}
 
 # Every rule needs one of these.
 _SUBJECTS = frozenset(
@@ -36,17 +38,32 @@ class Stabilizer(Rewriter):
     def rebuild(self, graph: Graph) -> Graph:
         if not any(node.op in _SUBJECTS or isinstance(node.op, ops.Control) for node in graph.nodes):
             return graph
-        compensated = self._compensated(graph)
-        copy = Copy(self)
-        copy.inputs(graph.inputs)
-        for node in graph.nodes:
-            copy.node(node)
-            for value in compensated.intersection(node.outputs):
+        return self._rewritten(graph, ())
+
+    def _rewritten(self, graph: Graph, outer: Sequence[Value]) -> Graph:
+        """With the values `outer`, of an enclosing graph, in place of the last inputs."""
+        count, compensated = len(graph.inputs) - len(outer), self._compensated(graph)
+        copy = Copy(self, zip(graph.inputs[count:], outer, strict=True))
+        copy.inputs(graph.inputs[:count])
+
+        def keep_compensated(values: Sequence[Value]) -> None:
+            for value in compensated.intersection(values):
                 if see(copy.expr(value)).op in (ops.add, ops.subtract, ops.exp):
                     as_written(copy.expr(value))
+
+        keep_compensated(graph.inputs)
+        for node in graph.nodes:
+            copy.node(node)
+            keep_compensated(node.outputs)
         return self.finish(map(copy.expr, graph.outputs))
 
+    def _open(self, graph: Graph, outer: Sequence[Value]) -> Graph:
+        return type(self)(self.rules)._rewritten(graph, outer)
+
     def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
+        if op in _THROUGH_CAPTURES:
+            operands, params = _THROUGH_CAPTURES[op](self, self._open, inputs, params)
+            return Builder.emit(self, op, operands, params)
         if op in self.rules and self.origin.stabilize and is_float(inputs[0].dtype):
             return super().rewrite(op, inputs, params)
         return None
