@@ -125,6 +125,12 @@ def test_none_is_a_zero_cotangent_and_residuals_may_be_static(run):
     assert slopes[1] == (0, 0)
 
 
+def test_a_numpy_function_can_be_given_a_rule(run):
+    rounded = tg.custom_jvp(np.rint)
+    rounded.defjvps(lambda t, result, x: t)
+    assert run(lambda x: tg.gradients(rounded(x), x))(0.3) == 1
+
+
 def test_a_method_can_be_custom(run):
     class Layer:
         slope = 4.0
@@ -302,7 +308,8 @@ def test_custom_vjp_has_no_forward_mode(run):
 )
 def test_mistakes_in_a_forward_rule(rule, message):
     f = tg.custom_jvp(lambda x: x)
-    f.defjvp(rule)
+    if rule:
+        f.defjvp(rule)
     with pytest.raises(TypeError, match=message):
         tg.grad(lambda x: f(x).sum())(np.ones(2))
 
@@ -324,3 +331,25 @@ def test_run_time_sizes(f):
         return function(taken, taken).sum() + tg.vmap(function)(taken, taken).sum()
 
     assert_same_derivatives(partial(cost, f), partial(cost, plain), np.arange(5.0), forward=f is by_jvp)
+
+
+def test_jit_sees_a_change_in_what_a_rule_reads():
+    settings = {"slope": 2.0}
+    forward, backward = tg.custom_jvp(lambda x: x), tg.custom_vjp(lambda x: x)
+    forward.defjvps(lambda t, *_: settings["slope"] * t)
+    backward.defvjp(lambda x: (x, None), lambda _, g: (settings["slope"] * g,))
+    slopes = [tg.jit(tg.grad(f)) for f in (forward, backward)]
+    assert [slope(1.0) for slope in slopes] == [2, 2]
+    settings["slope"] = 3.0
+    assert [slope(1.0) for slope in slopes] == [3, 3]
+    forward.defjvps(lambda t, *_: -t)
+    assert slopes[0](1.0) == -1
+
+
+def test_a_rule_whose_loop_differs_between_instances():
+    def shrink(x):
+        return tg.while_loop(lambda x: x > 1, lambda x: np.sqrt(x) - 0.2, x) * x
+
+    f = tg.custom_jvp(shrink)
+    f.defjvp(partial(tg.jvp, shrink))
+    assert_same_derivatives(tg.vmap(f), tg.vmap(shrink), np.array([0.5, 2.0, 30.0]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -24,10 +24,12 @@ class CustomRule:
     jvp(active): operands, then the active ones' tangents -> results, then a tangent for each that can have one
     linear: the node is linear in this many last operands, whatever its graph looks like
     transpose(): the other operands, then a cotangent for each result -> cotangents of the linear operands
+    separate(graph, tangents): a graph like those of `jvp`, with no loop left that computes both results and tangents
     """
 
     name: str
     jvp: Callable[[Sequence[bool]], Graph]
+    separate: Callable[[Graph, int], Graph]
     linear: int = 0
     transpose: Callable[[], Graph] | None = None
 
@@ -95,7 +97,7 @@ def _batch(
         graph, flags = for_instances(rule.jvp(active), [*batched, *compress(batched, active)], wanted)
         if flags != wanted:
             raise UnsupportedError(f"under vmap, the rule of {rule.name} maps an integer result that it does not map")
-        return graph
+        return rule.separate(graph, sum(active))
 
     def transpose() -> Graph:
         assert rule.transpose is not None
@@ -103,7 +105,7 @@ def _batch(
 
     graph, varying = for_instances(body, batched, floats)
     inputs = [*sizes, *operands[:fixed], *instances.stacked(operands)[fixed:]]
-    params = {"graphs": (graph,), "rule": CustomRule(rule.name, jvp, rule.linear, transpose)}
+    params = {"graphs": (graph,), "rule": replace(rule, jvp=jvp, transpose=transpose)}
     return builder.apply(custom, inputs, params), varying
 
 

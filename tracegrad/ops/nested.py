@@ -73,10 +73,10 @@ def _replayable(node: Node, copy: Copy) -> Params:
         return params
     if not isinstance(node.op, Control):
         raise UnsupportedError(f"the derivative would have to run {node.op.name} at {node.origin} again")
-    return {**params, "graphs": tuple(map(_without_effects, node.graphs))}
+    return {**params, "graphs": tuple(map(without_effects, node.graphs))}
 
 
-def _without_effects(graph: Graph) -> Graph:
+def without_effects(graph: Graph) -> Graph:
     builder = Builder()
     copy = Copy(builder)
     copy.inputs(graph.inputs)

@@ -11,9 +11,8 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, CustomRule, Expr
-from tracegrad.ops.nested import _without_effects as without_effects
-from tracegrad.ops.nested import active_outputs, missing_sizes, nested_graph
-from tracegrad.passes.linearity import Degree, apply_linear, dependences, is_fixed, why_not_linear
+from tracegrad.ops.nested import active_outputs, missing_sizes, nested_graph, without_effects
+from tracegrad.passes.linearity import Degree, apply_linear, degrees, dependences, is_fixed, why_not_linear
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.stabilize import stabilize
@@ -43,6 +42,20 @@ def pushed_forward(
     return builder.inline(part.linear, [*residuals, *(t for t in tangents if t is not None)])
 
 
+def _separate(graph: Graph, tangents: int) -> Graph:
+    """Batching may put a rule's values and tangents in one loop over the instances, which could not be transposed."""
+    if not any(node.op is ops.scan for node in graph.nodes):
+        return graph
+    linear = [False] * (len(graph.inputs) - tangents) + [True] * tangents
+    floats = sum(is_differentiable(value.dtype) for value in graph.outputs) // 2
+    count = len(graph.outputs) - floats
+    if why_not_linear(dependences(graph, degrees(linear))[count:]):
+        return graph
+    builder = Builder()
+    outputs = apply_linear(builder, graph, builder.inputs_like(graph.inputs), linear)
+    return builder.finish([*outputs[:count], *outputs[len(outputs) - floats :]])
+
+
 def from_jvp(name: str, body: Graph, traced_rule: Callable[[], Graph], arguments: int, results: int) -> CustomRule:
     """The rule of a function from closed-over values and then `arguments`, to `results` and then the state it writes.
 
@@ -69,7 +82,7 @@ def from_jvp(name: str, body: Graph, traced_rule: Callable[[], Graph], arguments
             derived += pushed_forward(builder, Graph(body.inputs, body.nodes, state), operands, tangents)
         return builder.finish([*values, *derived])
 
-    rule = CustomRule(name, jvp)
+    rule = CustomRule(name, jvp, _separate)
     return rule
 
 
@@ -86,15 +99,15 @@ def _apply_rule(
     is_value = [not on for on in is_tangent]
     is_wanted = [on and is_differentiable(x.dtype) for x, on in zip(graph.outputs, is_tangent, strict=True)]
     inputs = [*operands, *or_zeros(tangents, arguments)]
-    degrees = [*[Degree.FIXED] * len(operands), *(Degree.ZERO if t is None else Degree.LINEAR for t in tangents)]
+    given = [*[Degree.FIXED] * len(operands), *(Degree.ZERO if t is None else Degree.LINEAR for t in tangents)]
     primal = Graph(graph.inputs, graph.nodes, compress(graph.outputs, is_value))
-    if not all(map(is_fixed, dependences(without_effects(primal), degrees))):
+    if not all(map(is_fixed, dependences(without_effects(primal), given))):
         raise TypeError(f"the derivative rule of {name} computes the function's value from a tangent")
 
-    reason = why_not_linear(compress(dependences(graph, degrees), is_wanted))
+    reason = why_not_linear(compress(dependences(graph, given), is_wanted))
     if reason is None:
         reordered = Graph(graph.inputs, graph.nodes, [*primal.outputs, *compress(graph.outputs, is_wanted)])
-        outputs = apply_linear(builder, reordered, inputs, [degree is Degree.LINEAR for degree in degrees])
+        outputs = apply_linear(builder, reordered, inputs, [degree is Degree.LINEAR for degree in given])
         return outputs[: sum(is_value)], outputs[len(outputs) - sum(is_wanted) :]
     message = (
         f"reverse mode needs the derivative rule of {name} to be linear in its tangents, and it is not: {reason}. "
@@ -119,7 +132,7 @@ def _forward_only(builder: Builder, derived: list[Expr], tangents: list[Expr], m
     operands = [*missing_sizes(moving), *moving]
     body = nested_graph(builder, operands, lambda _, inputs: inputs[-len(moving) :][: len(derived)])
     return builder.apply(
-        ops.custom, operands, {"graphs": (body,), "rule": CustomRule("not linear", jvp, len(moving), refuse)}
+        ops.custom, operands, {"graphs": (body,), "rule": CustomRule("not linear", jvp, _separate, len(moving), refuse)}
     )
 
 
@@ -136,7 +149,7 @@ def linear_map(name: str, body: Graph, linear: int, transpose: Callable[[], Grap
             derived = list(map(ops.add, derived, shares))
         return builder.finish([*results, *derived])
 
-    params = {"graphs": (body,), "rule": CustomRule(name, jvp, linear, transpose)}
+    params = {"graphs": (body,), "rule": CustomRule(name, jvp, _separate, linear, transpose)}
     return params
 
 
@@ -167,7 +180,7 @@ def linear_solve(system: System, transposed: System, unknowns: int) -> dict[str,
         operands = builder.inputs_like(body.inputs)
         return builder.finish(builder.apply(ops.custom, operands, linear_solve(transposed, system, unknowns)))
 
-    params = {"graphs": (body,), "rule": CustomRule("linear solve", jvp, unknowns, transpose)}
+    params = {"graphs": (body,), "rule": CustomRule("linear solve", jvp, _separate, unknowns, transpose)}
     return params
 
 
@@ -187,5 +200,5 @@ def root(solver: Graph, closed: int, equation: Callable[[], Graph], inverse: Cal
         changes = pushed_forward(builder, equation(), point, [*tangents[:closed], *[None] * len(solution)])
         return builder.finish([*solution, *builder.inline(inverse(), [*point, *(-change for change in changes)])])
 
-    params = {"graphs": (solver,), "rule": CustomRule("root", jvp)}
+    params = {"graphs": (solver,), "rule": CustomRule("root", jvp, _separate)}
     return params

@@ -10,11 +10,12 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import MappingProxyType, MethodType
+from types import BuiltinFunctionType, MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.errors import UnsupportedError
@@ -54,24 +55,35 @@ class _OpenRule:
 _open_rules: ContextVar[Mapping[Any, _OpenRule]] = ContextVar("open rules", default=MappingProxyType({}))
 
 
+@dataclass(eq=False)
 class _CustomFunction:
-    def __init__(self, function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
-        self.nondiff_argnums = sorted(map(operator.index, nondiff_argnums))
-        self.name = getattr(function, "__name__", repr(function))
+    """Users get a plain function with this in its closure, where `jit` finds the rules and watches what they read."""
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    function: Callable[..., Any]
+    nondiff_argnums: list[int]
+    rules: tuple[Any, ...] = ()  # the user's functions
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+    def as_function(self, **methods: Callable[..., Any]) -> Any:
+        @functools.wraps(self.function, updated=())
+        def custom(*args: Any, **kwargs: Any) -> Any:
+            return self.call(*args, **kwargs)
+
+        vars(custom).update(methods)
+        return custom
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_trace() is None:
             return self.function(*args, **kwargs)
         with user_errors():
             return _Call(self, self._by_position(args, kwargs)).emit()
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        with suppress(ValueError):  # a built-in function may have no signature
+        # The defaults of NumPy's functions, such as `out`, are no arguments of a rule.
+        if kwargs or not isinstance(self.function, np.ufunc | type(np.sum) | BuiltinFunctionType):
             bound = inspect.signature(self.function).bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, {name: kwargs[name] for name in bound.kwargs if name in kwargs}
@@ -87,10 +99,6 @@ class _CustomFunction:
         for number, arg in zip(self.nondiff_argnums, nondiff, strict=True):
             args.insert(number, arg)
         return args
-
-    def user_rule(self) -> Any:
-        """The user's function that `derivative` runs, if there is one yet."""
-        raise NotImplementedError
 
     def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         """Runs the rule on flat arguments. Gives the flat results, then a tangent for each."""
@@ -140,8 +148,7 @@ class _Call:
 
     def _rule(self) -> Callable[[], Recording]:
         """What gives the rule's recording. The closure grows by what that needs."""
-        user_rule = self.function.user_rule()
-        code = getattr(getattr(user_rule, "func", user_rule), "__code__", type(user_rule))
+        code = tuple(getattr(getattr(rule, "func", rule), "__code__", type(rule)) for rule in self.function.rules)
         if outer := _open_rules.get().get(code):
             outer.is_reentered = True
             self.closure.add(outer.closure.captures.values(), outer.closure.writes)
@@ -179,68 +186,66 @@ def _pair(returned: Any, role: str, parts: str) -> Sequence[Any]:
     return returned
 
 
-class custom_jvp(_CustomFunction):
-    """`function`, with a forward derivative that `defjvp` or `defjvps` gives. Reverse mode transposes that.
+def custom_jvp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Any:
+    """`function`, with a forward derivative that its `.defjvp` or `.defjvps` gives. Reverse mode transposes that.
 
     The arguments at `nondiff_argnums` may be any objects. They have no derivative, and the rule takes them first.
     """
+    custom = _CustomJvp(function, sorted(map(operator.index, nondiff_argnums)))
+    return custom.as_function(defjvp=custom.defjvp, defjvps=custom.defjvps)
 
-    jvp: Callable[..., Any] | None = None
+
+def custom_vjp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Any:
+    """`function`, with a reverse derivative that its `.defvjp` gives. It has no forward derivative.
+
+    The arguments at `nondiff_argnums` may be any objects. They have no derivative, and `bwd` takes them first.
+    """
+    custom = _CustomVjp(function, sorted(map(operator.index, nondiff_argnums)))
+    return custom.as_function(defvjp=custom.defvjp)
+
+
+class _CustomJvp(_CustomFunction):
+    is_by_argument = False
 
     def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
         """Sets the rule: `jvp(*nondiff, primals, tangents)` gives `(result, tangent)`. Also a decorator."""
-        self.jvp = jvp
+        self.rules, self.is_by_argument = (jvp,), False
         return jvp
 
     def defjvps(self, *shares: Callable[..., Any] | None) -> None:
         """Sets the rule from one function an argument: `share(tangent, result, *primals)`, or None for zero."""
         if self.nondiff_argnums:
-            raise TypeError(
-                "defjvps cannot be used with nondiff_argnums; give None for such an argument, or use defjvp"
-            )
+            raise TypeError("defjvps cannot be used with nondiff_argnums; give None for such arguments, or use defjvp")
+        self.rules, self.is_by_argument = shares, True
 
-        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            if len(shares) != len(primals):
-                raise TypeError(f"defjvps was given {len(shares)} rules, but {self.name} has {len(primals)} arguments")
-            result = self(*primals)
-            terms = [share(t, result, *primals) for share, t in zip(shares, tangents, strict=True) if share]
-            return result, tree.map(lambda x, *parts: sum(parts, Slot.of(x).zeros()), result, *terms)
-
-        self.jvp = jvp
-
-    def user_rule(self) -> Any:
-        return self.jvp
+    def _sum_of_shares(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        if len(self.rules) != len(primals):
+            raise TypeError(f"defjvps was given {len(self.rules)} rules, but {self.name} has {len(primals)} arguments")
+        result = self.call(*primals)
+        terms = [share(t, result, *primals) for share, t in zip(self.rules, tangents, strict=True) if share]
+        return result, tree.map(lambda x, *parts: sum(parts, Slot.of(x).zeros()), result, *terms)
 
     def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
-        if self.jvp is None:
+        if not self.rules:
             raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defjvp")
-        returned = self.jvp(*call.nondiff, call.arguments.fill(primals), call.arguments.fill(tangents))
+        jvp = self._sum_of_shares if self.is_by_argument else self.rules[0]
+        returned = jvp(*call.nondiff, call.arguments.fill(primals), call.arguments.fill(tangents))
         result, tangent = _pair(returned, f"the jvp rule of {self.name}", "(result, tangent)")
         return [*call.like_results(result, "its rule's result"), *call.like_results(tangent, "its rule's tangent")]
 
 
-class custom_vjp(_CustomFunction):
-    """`function`, with a reverse derivative that `defvjp` gives. It has no forward derivative.
-
-    The arguments at `nondiff_argnums` may be any objects. They have no derivative, and `bwd` takes them first.
-    """
-
-    fwd: Callable[..., Any] | None = None
-    bwd: Callable[..., Any] | None = None
-
+class _CustomVjp(_CustomFunction):
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """Sets the rule. `fwd(*args)` gives `(result, residuals)`, and `bwd(*nondiff, residuals, cotangent)` a tuple
         with a cotangent for each of the other arguments. None stands for zeros.
         """
-        self.fwd, self.bwd = fwd, bwd
-
-    def user_rule(self) -> Any:
-        return self.fwd
+        self.rules = fwd, bwd
 
     def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
-        if self.fwd is None:
+        if not self.rules:
             raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defvjp")
-        returned = self.fwd(*self.merged(call.nondiff, call.arguments.fill(primals)))
+        fwd, _ = self.rules
+        returned = fwd(*self.merged(call.nondiff, call.arguments.fill(primals)))
         result, residuals = _pair(returned, f"the fwd rule of {self.name}", "(result, residuals)")
         results = call.like_results(result, "the result of its fwd rule")
         derived = iter(self._linear_map(call, residuals, [t for t in tangents if is_differentiable(t.dtype)]))
@@ -273,10 +278,10 @@ class custom_vjp(_CustomFunction):
         return [wrap(x) for x in current_trace().apply(ops.custom, [*fixed, *directions], params)]
 
     def _pull_back(self, call: _Call, residuals: Any, *seeds: Tracer) -> list[Tracer]:
-        assert self.bwd is not None
+        _, bwd = self.rules
         remaining, (structure, leaves) = iter(seeds), call.arguments
         cotangent = call.primal.results.fill(next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
-        returned = self.bwd(*call.nondiff, residuals, cotangent)
+        returned = bwd(*call.nondiff, residuals, cotangent)
         if not isinstance(returned, tuple | list) or len(returned) != len(structure.children):
             raise TypeError(
                 f"the bwd rule of {self.name} must return a tuple of {len(structure.children)} cotangents, "
