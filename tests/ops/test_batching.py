@@ -24,6 +24,11 @@ def stacked(results):
     return tg.tree.map(lambda *ys: np.stack(ys), *results)
 
 
+def summarised(function):
+    """Results of run-time size cannot be stacked, so each becomes a number that depends on its elements' order."""
+    return lambda *args: tg.tree.map(lambda y: np.cumsum(np.ravel(y)).sum(), function(*args))
+
+
 def choices(count):
     """Which arguments to map: all of them, and each alone."""
     return {tuple(range(count)), *((position,) for position in range(count))}
@@ -32,6 +37,8 @@ def choices(count):
 @pytest.mark.parametrize("name", [name for name, entry in TABLE.items() if entry.args])
 def test_values(name):
     function, args, reference = TABLE[name]
+    if any(result.type.sizes for result in tg.jit(lambda *xs: function(*xs)).lower(*args).graph.outputs):
+        function, reference = summarised(function), summarised(reference)
     for mapped in choices(len(args)):
         arrays = [instances_of(x) if position in mapped else x for position, x in enumerate(args)]
         axes = [0 if position in mapped else None for position in range(len(args))]
