@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -14,9 +15,10 @@ from tracegrad.ir import Constant, Graph, Value, interpret
 from tracegrad.ops import Builder, Copy
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.trace.cells import Cell
+from tracegrad.trace.frozen_draws import warning_of_draws
 from tracegrad.trace.source import user_errors
 from tracegrad.trace.stack import Trace, active_trace, assign, opened, wrap
-from tracegrad.trace.tracer import Form, Tracer, as_array, describe, is_dynamic, is_value
+from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe, is_dynamic, is_value
 
 P = ParamSpec("P")
 HOLE: Any = type("Hole", (), {"__repr__": lambda self: "HOLE"})()
@@ -69,7 +71,8 @@ class Recording(NamedTuple):
 
 def record(function: Callable[..., Any], arguments: Sequence[Any], eager: bool) -> Recording:
     """Traces `function(*arguments)`, each of which is a tracer, an array, a number, a cell or `Varying`."""
-    with opened(Trace(eager)) as trace:
+    is_reused = not eager or any(isinstance(argument, Varying) for argument in arguments)
+    with opened(Trace(eager)) as trace, warning_of_draws(function) if is_reused else nullcontext():
         parameters, outputs, results, forms = _run(trace, function, arguments)
     captures = {value: source for value, source in trace.sources.items() if value not in parameters}
     constants = {}

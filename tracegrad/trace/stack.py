@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.errors import TracerError
+from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir import Constant, Op, Origin, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ir.graph import Params, replace_sizes
-from tracegrad.ir.maps import EMPTY, ArrayMap
 from tracegrad.ops import Builder, Expr
 from tracegrad.trace.captured import CapturedArray
 from tracegrad.trace.cells import Cell
@@ -90,9 +89,9 @@ class Trace(Builder):
             return Expr(self, self._capture(leaf.owner, leaf.value))
         if isinstance(leaf, Cell):
             return self.read(leaf)
-        if isinstance(leaf, ArrayMap):
-            return self._lift_map(leaf)
         array = as_array(leaf)
+        if array.dtype == HANDLE:
+            return self._lift_maps(array)
         if not isinstance(leaf, np.ndarray):
             return self.constant(array.copy())
         latest = self._latest_capture.get(id(leaf))
@@ -101,13 +100,15 @@ class Trace(Builder):
             self.captured_arrays.append(latest)
         return Expr(self, latest.value).transpose(latest.order)
 
-    def _lift_map(self, known: ArrayMap) -> Expr:
+    def _lift_maps(self, maps: np.ndarray) -> Expr:
         """A list from outside all traces is an input, except of a compiled function, which unpacks it once a call."""
-        if known is EMPTY:
-            return self.full((), known, HANDLE)
+        if not any(each.length for each in maps.flat):
+            return self.full(maps.shape, 0, HANDLE)
         if self.parent or self.eager:
-            return Expr(self, self.stand_in(known, Type(HANDLE)))
-        return ops.lists.unpack(self.constant(known.packed()), dtype=HANDLE)
+            return Expr(self, self.stand_in(maps, Type(HANDLE, maps.shape)))
+        if maps.ndim:
+            raise UnsupportedError("lists that a loop has stacked cannot enter a compiled function; jit the loop too")
+        return ops.lists.unpack(self.constant(maps.item().packed()), dtype=HANDLE)
 
     def _capture(self, owner: Trace, value: Value) -> Value:
         if owner is self or isinstance(value, Constant):

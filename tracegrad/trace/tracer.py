@@ -237,7 +237,7 @@ def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is a run-time value. Everything else, Python's bool included, is static."""
     if isinstance(leaf, np.ndarray | np.generic):
         return not isinstance(leaf, np.str_)
-    return isinstance(leaf, Tracer) or type(leaf) in (int, float, complex, ArrayMap)
+    return isinstance(leaf, Tracer | ArrayMap) or type(leaf) in (int, float, complex)
 
 
 def is_value(leaf: Any) -> bool:
@@ -257,7 +257,7 @@ def as_array(leaf: Any) -> np.ndarray:
         if isinstance(leaf, np.ma.MaskedArray):
             raise UnsupportedError("masked arrays are not supported; pass x.filled() and x.mask, and use np.where")
         raise UnsupportedError(f"{type(leaf).__name__} may not behave as an ndarray does; pass np.asarray(x)")
-    array = np.asarray(leaf)
+    array = leaf.as_array() if isinstance(leaf, ArrayMap) else np.asarray(leaf)
     return array if holds_maps(array) else array.astype(canonical(array.dtype), copy=False)
 
 

@@ -1,0 +1,92 @@
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+
+import tracegrad as tg
+from tracegrad import random
+from tracegrad.random import RandomStreams
+
+
+def test_the_sequence_is_the_same_in_and_out_of_jit_and_loops():
+    rng = RandomStreams(3)
+    expected = [random.normal(key, 4) for key in random.split(random.key(3), 6)]
+    np.testing.assert_array_equal([rng.normal(size=4) for _ in range(6)], expected)
+
+    def three():
+        first = rng.normal(size=4)
+        return [first, *tg.scan(lambda _, __: (None, rng.normal(size=4)), None, length=2)[1]]
+
+    jitted = tg.jit(three)
+    rng.seed(3)
+    np.testing.assert_array_equal([*jitted(), *jitted()], expected)
+    assert jitted.cache_info().traces == 1
+
+
+def test_state_is_saved_and_restored():
+    rng = RandomStreams()
+    draw = tg.jit(lambda: rng.random(3))
+    state, twin = rng.get_state(), pickle.loads(pickle.dumps(rng))
+    first = draw()
+    assert not np.isin(draw(), first).any() and not np.isin(RandomStreams().random(3), first).any()
+    rng.set_state(state)
+    np.testing.assert_array_equal(draw(), first)
+    np.testing.assert_array_equal(twin.random(3), first)
+    with pytest.raises(TypeError, match="get_state"):
+        rng.set_state(random.key(0))
+
+
+def test_a_failed_draw_leaves_the_state():
+    rng = RandomStreams(0)
+    with pytest.raises(ValueError, match="scale"):
+        rng.normal(0, -1)
+    assert rng.get_state()[2] == 0
+
+
+def test_instances_of_vmap_draw_independently():
+    rng = RandomStreams(0)
+    grid = tg.vmap(tg.vmap(lambda x: x + np.stack([rng.random(), rng.random()])))
+    jitted = tg.jit(grid)
+    draws = np.array([jitted(np.zeros((5, 7))), jitted(np.zeros((5, 7)))])
+    assert len(np.unique(draws)) == draws.size
+    rng.seed(0)
+    np.testing.assert_array_equal(grid(np.zeros((5, 7))), draws[0])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, tg.checkpoint])
+def test_a_gradient_sees_the_draw_of_its_value(transform):
+    rng = RandomStreams(0)
+    step = tg.jit(tg.value_and_grad(transform(lambda scale: rng.normal(0, scale))))
+    (first, slope), (second, _) = step(2.0), step(2.0)
+    assert first == 2 * slope and first != second
+
+
+CALLS = {
+    "random": {"size": 2, "dtype": np.float32},
+    "uniform": {"low": [0, 10], "high": 20},
+    "standard_normal": {},
+    "normal": {"loc": 5, "scale": np.array([1, 2]), "size": (3, 2)},
+    "standard_exponential": {"size": 2},
+    "exponential": {"scale": 3},
+    "standard_gamma": {"shape": 2},
+    "gamma": {"shape": 2, "scale": [1, 2]},
+    "beta": {"a": 1, "b": 2, "size": 3},
+    "integers": {"low": 5, "size": 3, "dtype": np.int16},
+    "poisson": {"lam": 3, "size": 2},
+    "binomial": {"n": [3, 4], "p": 0.5},
+    "multinomial": {"n": 5, "pvals": [0.5, 0.5], "size": 3},
+    "choice": {"a": [1.5, 2.5, 3.5], "size": 2, "replace": False, "p": [0.2, 0.3, 0.5]},
+    "permutation": {"x": np.ones((2, 3)), "axis": 1},
+    "permuted": {"x": np.ones((2, 3))},
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_methods_take_and_give_what_numpys_do(name):
+    with tg.config(mode="interpret"):
+        found = getattr(RandomStreams(0), name)(**CALLS[name])
+    expected = np.asarray(getattr(np.random.default_rng(0), name)(**CALLS[name]))
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    parameters = [x for x in inspect.signature(getattr(RandomStreams, name)).parameters if x in CALLS[name]]
+    assert parameters == list(CALLS[name])
