@@ -21,7 +21,7 @@ inf, nan = np.inf, np.nan
 
 def traced(f, *args):
     """The graph of `f`, and a function that runs it, or a rewritten form of it, on new arguments."""
-    graph, captures, _, _ = record(f, args, eager=False)
+    graph, captures, *_ = record(f, args, eager=False)
     return graph, lambda graph, *args: interpret(graph, [*map(np.asarray, args), *captures])[0]
 
 

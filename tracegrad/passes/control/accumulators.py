@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import combinations
+from typing import cast
 
 from tracegrad import ops
 from tracegrad.ir import Graph, Node, Value
@@ -40,7 +41,8 @@ def _are_apart(first: Node, second: Node) -> bool:
         return False
 
     def extents(pad: Node) -> list[list[int]]:
-        windows = zip(pad.params["starts"], pad.params["steps"], pad.inputs[0].shape, strict=True)
+        counts = cast(tuple[int, ...], pad.inputs[0].shape)
+        windows = zip(pad.params["starts"], pad.params["steps"], counts, strict=True)
         return [sorted([start, start + step * (count - 1)]) for start, step, count in windows]
 
     return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(extents(first), extents(second), strict=True))

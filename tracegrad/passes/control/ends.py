@@ -29,6 +29,9 @@ class _End(NamedTuple):
     is_back: bool
 
 
+# These look only a few nodes deep: as far as the arithmetic of an index or a slice goes.
+
+
 def _known(value: Dim, depth: int = 4) -> np.ndarray | None:
     """A scalar's value, provided that the checks on its way pass."""
     if not isinstance(value, Value) or isinstance(value, Constant):
@@ -74,10 +77,14 @@ def _from_back(index: Dim, length: Dim, depth: int = 8) -> int | None:
     return None
 
 
-def _at_most(count: Dim) -> int | None:
-    if node := isinstance(count, Value) and made_by(count, ops.minimum):
-        return min((int(known) for x in node.inputs if (known := _known(x)) is not None), default=None)
-    return count if isinstance(count, int) else None
+def _at_most(count: Dim, depth: int = 4) -> int | None:
+    if (known := _known(count)) is not None:
+        return int(known)
+    node = made_by(count, ops.minimum, ops.maximum) if isinstance(count, Value) and depth else None
+    if node is None:
+        return None
+    found = [bound for x in node.inputs if (bound := _at_most(x, depth - 1)) is not None]
+    return min(found, default=None) if node.op is ops.minimum else max(found) if len(found) == 2 else None
 
 
 def _end_read_by(reader: Node, ys: Value) -> _End | None:

@@ -62,7 +62,8 @@ class _Body:
 
     def subgraph(self, given: Sequence[Value], wanted: Sequence[Value]) -> Graph:
         """From the `given` values and the consts to the `wanted` ones."""
-        nodes = [node for node in self.nodes if not (node.outputs and node.outputs[0] in given)]
+        replaced = {value.node for value in given}
+        nodes = [node for node in self.nodes if node not in replaced]
         return Graph([*given, *self.scan.consts], nodes, wanted).pruned(keep_effects=False)
 
     def temporaries(self, part: Graph) -> list[Value]:
