@@ -35,7 +35,9 @@ def test_importing_loads_nothing_heavy():
     assert not {"llvmlite", "scipy", "ml_dtypes"} & set(modules)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/derivatives.md", "docs/architecture.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/derivatives.md", "docs/architecture.md", "docs/custom-derivatives.md"]
+)
 def test_the_code_in_a_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

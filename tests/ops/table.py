@@ -427,3 +427,5 @@ def cond(x, sign):
 
 entry("gradients", gradient_by_an_intermediate, real(3), reference=lambda x: 3 * np.sin(x) ** 2)
 entry("cond", cond, real(3), np.array(1), reference=lambda x, sign: np.exp(x) if sign > 0 else np.sin(x))
+entry("checkpoint", tg.checkpoint(np.sin), real(3), reference=np.sin)
+entry("custom_root", lambda a: tg.custom_root(lambda x: np.sinh(x) - a, a, lambda _, x: np.arcsinh(x)), real(3))

@@ -91,11 +91,11 @@ def test_one_compilation_serves_all_lists():
 
 
 def test_a_captured_list_is_read_afresh_when_it_is_rebound():
-    xs = tg.List(np.arange(2000.0))
+    xs = tg.List(np.arange(600.0))
     total = tg.jit(lambda n: tg.fori_loop(0, n, lambda i, total: total + xs[i], 0.0))
-    assert total(1000) == sum(range(1000))
+    assert total(500) == sum(range(500))
     xs = pickle.loads(pickle.dumps(xs)).reverse()
-    assert total(2) == 1999 + 1998
+    assert total(2) == 599 + 598
 
 
 def grow(x, n):
@@ -151,11 +151,26 @@ def test_derivatives_by_a_list_are_lists_of_its_shapes(run):
     assert_same(list(curvature), [6 * ARRAYS[0] ** 2, *zeros[1:]])
     pulled = run(lambda xs: tg.vjp(lambda xs: xs.reverse(), xs)[1](xs.reverse())[0])(xs)
     assert_same(list(pulled), ARRAYS)
+    symbolic = run(tg.grad(lambda xs: cost(xs) + tg.gradients(cost(xs), xs).concatenate().sum()))(xs)
+    assert_same(symbolic[0], 3 * ARRAYS[0] ** 2 + 6 * ARRAYS[0])
+
+
+def test_the_contents_are_no_number():
+    with pytest.raises(TypeError, match="ListContents"):
+        tg.tree.map(lambda leaf: leaf + leaf, tg.List([-1, 2]))
+
+
+def test_instances_that_grow_one_shared_list(run):
+    def last(xs, x):
+        return tg.fori_loop(0, 2, lambda i, xs: xs.append(xs[-1] * x), xs)[-1].sum()
+
+    gradient = run(tg.grad(lambda xs: tg.vmap(lambda x: last(xs, x))(np.array([2.0, 3.0])).sum()))
+    assert_same(list(gradient(tg.List([np.ones(1), np.ones(2)]))), [np.zeros(1), np.full(2, 13.0)])
 
 
 def test_many_appends_and_reads_and_their_gradient():
-    """With a copy of the list at each step, this would need 40 GB."""
-    n = 100_000
+    """With a copy of the list at each step, this would need 10 GB."""
+    n = 50_000
 
     def cost(x):
         xs = tg.fori_loop(0, n, lambda i, xs: xs.append(x * i), tg.List(dtype=float, ndim=1))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import FLOAT64, INT64
 
 HEADER = 2  # the words before the dimensions
@@ -86,7 +87,18 @@ class ArrayMap:
 
     def packed(self) -> np.ndarray:
         """The length, and then the entries: how a map enters and leaves native code."""
-        return np.concatenate([np.array([self.length], INT64), *self.entries()])
+        entries = list(self.entries())
+        if any(entry is _ABSENT for entry in entries):
+            raise UnsupportedError(
+                "a pullback that uses lists cannot be compiled apart from its vjp; jit both together"
+            )
+        return np.concatenate([np.array([self.length], INT64), *entries])
+
+    def sealed(self) -> ListContents:
+        return ListContents(self._root)
+
+    def as_array(self) -> np.ndarray:
+        return np.array(ArrayMap(self._root))
 
     @property
     def length(self) -> int:
@@ -109,6 +121,17 @@ class ArrayMap:
 
     def __repr__(self) -> str:
         return f"<{self.length} arrays>"
+
+
+class ListContents(ArrayMap):
+    """A map as the leaf of a tree, where users can reach it. To them it is no number."""
+
+    __slots__ = ()
+
+    def __add__(self, other: Any) -> ArrayMap:
+        return NotImplemented
+
+    __radd__ = __add__
 
 
 EMPTY = ArrayMap()

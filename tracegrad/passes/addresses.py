@@ -8,8 +8,10 @@ from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import HANDLE, INT64
-from tracegrad.ops import Builder, Copy, lists
+from tracegrad.ops import Builder, Copy, Expr, lists
 from tracegrad.ops.elementwise import unchanged
+from tracegrad.ops.index_maps import without
+from tracegrad.ops.loop import run_scan
 
 _ADDRESS = np.dtype(np.uint64)
 _MOVING = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.pad, ops.concatenate, ops.gather, ops.select)
@@ -18,6 +20,20 @@ _MOVING = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.pad, ops.co
 def has_handles(graph: Graph) -> bool:
     values = [*graph.inputs, *graph.outputs, *(x for node in graph.nodes for x in (*node.inputs, *node.outputs))]
     return any(x.dtype == HANDLE for x in values) or any(has_handles(g) for node in graph.nodes for g in node.graphs)
+
+
+def _added(a: Expr, b: Expr) -> Expr:
+    flat = (ops.element_count(a.builder, a.shape),)
+    return lists.merge(a.reshape(flat), b.reshape(flat), dtype=_ADDRESS, shape=flat).reshape(a.shape)
+
+
+def _summed(x: Expr, axes: tuple[int, ...]) -> Expr:
+    for axis in reversed(axes):
+        rows = x.transpose([axis, *without(range(x.ndim), [axis])])
+        empty = x.builder.full(rows.shape[1:], 0, _ADDRESS)
+        loop = run_scan(x.builder, lambda _, total, row, __: [_added(*total, *row)], [empty], [rows], [], rows.shape[0])
+        (x,) = loop.carries
+    return x
 
 
 class _Retyping(Copy):
@@ -39,9 +55,9 @@ class _Retyping(Copy):
         elif isinstance(op, ops.External):
             results = self.builder.apply(op, operands, {**params, "dtype": self.type(node.outputs[0]).dtype})
         elif op is ops.add:
-            flat = (ops.element_count(self.builder, operands[0].shape),)
-            merged = lists.merge(*(x.reshape(flat) for x in operands), dtype=_ADDRESS, shape=flat)
-            results = [merged.reshape(operands[0].shape)]
+            results = [_added(*operands)]
+        elif op is ops.reduce_sum:
+            results = [_summed(*operands, **params)]
         elif isinstance(op, ops.Primitive) and op.decompose is unchanged:
             results = operands[:1]
         else:

@@ -228,7 +228,7 @@ class _CustomJvp(_CustomFunction):
     def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         if not self.rules:
             raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defjvp")
-        jvp = self._sum_of_shares if self.is_by_argument else self.rules[0]
+        jvp: Callable[..., Any] = self._sum_of_shares if self.is_by_argument else self.rules[0]
         returned = jvp(*call.nondiff, call.arguments.fill(primals), call.arguments.fill(tangents))
         result, tangent = _pair(returned, f"the jvp rule of {self.name}", "(result, tangent)")
         return [*call.like_results(result, "its rule's result"), *call.like_results(tangent, "its rule's tangent")]

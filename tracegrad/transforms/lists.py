@@ -35,7 +35,7 @@ class List:
         items = list(arrays)
         if not items and (dtype is None or ndim is None):
             raise TypeError("an empty List needs its dtype and ndim, as in tg.List(dtype=float, ndim=1)")
-        self.dtype = describe(items[0])[0].dtype if dtype is None else canonical(dtype)
+        self.dtype = canonical(np.result_type(*{describe(x)[0].dtype for x in items}) if dtype is None else dtype)
         self.ndim = len(describe(items[0])[0].shape) if ndim is None else operator.index(ndim)
         if self.ndim < 0:
             raise ValueError(f"ndim must not be negative, but is {ndim}")
@@ -230,7 +230,11 @@ def _rebuilt(kind: tuple[DType, int], children: list[Any]) -> List:
     return result
 
 
-tree.register(List, lambda xs: ([xs._handle], (xs.dtype, xs.ndim)), _rebuilt)
+def _taken_apart(xs: List) -> tuple[list[Any], tuple[DType, int]]:
+    return [xs._handle.sealed() if isinstance(xs._handle, ArrayMap) else xs._handle], (xs.dtype, xs.ndim)
+
+
+tree.register(List, _taken_apart, _rebuilt)
 
 
 def _index(index: Any) -> Expr:

@@ -11,7 +11,7 @@ import numpy as np
 from tracegrad import ops, tree
 from tracegrad.errors import DisconnectedInputError
 from tracegrad.ir import Effect, Graph, Value
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.trace import Cell, Skeleton, Trace, Tracer, active_trace, is_value, lift, split, user_errors, wrap
 from tracegrad.trace.tracer import Form
@@ -29,7 +29,7 @@ class _History:
     def __init__(self, variables: Sequence[Tracer], constants: Iterable[Tracer], given: Iterable[Tracer]) -> None:
         self.builder = Builder()
         self.copy = Copy(self.builder)
-        self.operands: list[Any] = [wrap(lift(variable).full_like(0)) for variable in variables]
+        self.operands: list[Any] = [wrap(_no_change(lift(variable))) for variable in variables]
         sizes = {size: Tracer(x.owner, size, Form.ARRAY) for x in variables for size in x.value.type.sizes}
         self.operands += sizes.values()
         self.handles = self.builder.inputs_like([*(x.value for x in variables), *sizes])[: len(variables)]
@@ -83,6 +83,11 @@ class _History:
         for handle in self._handles_of.get(value, ()):
             expr = ops.perturb(expr, handle)
         return expr.value
+
+
+def _no_change(x: Expr) -> Expr:
+    """A handle's value is never read; but a list's gradient takes its shapes from it."""
+    return ops.stop_gradient(x) if x.dtype == HANDLE else x.full_like(0)
 
 
 def _innermost() -> Trace:
