@@ -9,7 +9,7 @@ import pytest
 
 import tracegrad as tg
 from tests.numpy.compare import BFLOAT16, DTYPES, assert_like_numpy, interpreted
-from tracegrad.numpy.ufuncs import LOOPS
+from tracegrad.numpy.rules.ufuncs import LOOPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

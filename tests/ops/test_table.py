@@ -10,8 +10,8 @@ from tests.numpy.compare import assert_same
 from tests.ops.table import TABLE
 from tracegrad import ops
 from tracegrad.ir import Effect
-from tracegrad.numpy.refused import Refusal
-from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES
+from tracegrad.numpy.rules.refused import Refusal
+from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES, fill_tables
 
 STEP = 1e-6
 # These give Python objects, which `jit` cannot know. tests/numpy/test_python_values.py has them.
@@ -128,6 +128,7 @@ def test_every_registered_function_is_in_the_table(monkeypatch):
         unused.add(watched)
         monkeypatch.setitem(table, key, watched)
 
+    fill_tables()
     for table in (FUNCTIONS, METHODS, PROPERTIES):
         for key, implementation in table.items():
             if not isinstance(implementation, Refusal) and key not in NEED_REAL_VALUES:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.numpy.operands import array, cast, floating
+from tracegrad.numpy.rules.operands import array, cast, floating
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, traceable, wrap
 

@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import INT64, canonical, is_float, is_integer
-from tracegrad.numpy.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
+from tracegrad.numpy.rules.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.trace import Tracer, traceable, wrap

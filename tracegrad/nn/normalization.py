@@ -8,10 +8,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.numpy.operands import cast, floating
-from tracegrad.numpy.reductions import kept, reduced_axes
-from tracegrad.numpy.statistics import mean
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.operands import cast, floating
+from tracegrad.numpy.rules.reductions import kept, reduced_axes
+from tracegrad.numpy.rules.statistics import mean
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.trace import Tracer, traceable, wrap
 
 

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec
 from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
-from tracegrad.numpy.operands import array, require_all
-from tracegrad.numpy.sizes import given_shape
+from tracegrad.numpy.rules.operands import array, require_all
+from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.trace import active_trace
 from tracegrad.transforms.jit import jit

@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator
-from tracegrad.numpy.operands import cast
+from tracegrad.numpy.rules.operands import cast
 from tracegrad.ops import Expr
 from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
 from tracegrad.random.keys import random_bits

@@ -9,7 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, bounds, kind
-from tracegrad.numpy.operands import array, cast, floating, one_axis
+from tracegrad.numpy.rules.operands import array, cast, floating, one_axis
 from tracegrad.ops import Expr
 from tracegrad.random.arguments import integer_array, integer_dtype, require, result_shape, sampler
 from tracegrad.random.continuous import unit_exponential, unit_uniform

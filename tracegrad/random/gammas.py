@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import FLOAT64
-from tracegrad.numpy.operands import cast
+from tracegrad.numpy.rules.operands import cast
 from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
 from tracegrad.random.continuous import scale_factor, unit_exponential, unit_normal
 from tracegrad.random.keys import subkey

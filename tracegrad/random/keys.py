@@ -13,7 +13,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import DType, canonical, kind
-from tracegrad.numpy.operands import array
+from tracegrad.numpy.rules.operands import array
 from tracegrad.ops import Expr
 from tracegrad.random.arguments import integer_array, result_shape, sampler
 from tracegrad.trace import Tracer, current_trace, wrap

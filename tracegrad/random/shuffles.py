@@ -9,7 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import FLOAT64, INT64
-from tracegrad.numpy.operands import array, cast, fixed_size, one_axis, positions
+from tracegrad.numpy.rules.operands import array, cast, fixed_size, one_axis, positions
 from tracegrad.ops import Expr
 from tracegrad.random.arguments import require, result_shape, sampler
 from tracegrad.random.continuous import unit_exponential, unit_uniform

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Dim
-from tracegrad.numpy.operands import array
+from tracegrad.numpy.rules.operands import array
 from tracegrad.random import continuous, counts, discrete, gammas, keys, shuffles
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap

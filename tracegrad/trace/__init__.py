@@ -14,6 +14,7 @@ from tracegrad.trace.tracer import (
     Varying,
     as_array,
     describe,
+    fill_tables,
     is_dynamic,
     is_value,
 )

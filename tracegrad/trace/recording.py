@@ -48,8 +48,8 @@ def split(values: Any, is_hole: Callable[[Any], bool] = is_dynamic) -> tuple[lis
 class Recording(NamedTuple):
     """A traced function.
 
-    The graph's inputs are the arguments, then the `captures`: outer tracers, live arrays and cells. Its outputs, each of
-    which has a form, fill the holes of `results`, and then are the new contents of the cells in `writes`.
+    The graph's inputs are the arguments, then the `captures`: outer tracers, live arrays and cells. Its outputs, each
+    of which has a form, fill the holes of `results`, and then are the new contents of the cells in `writes`.
     """
 
     graph: Graph

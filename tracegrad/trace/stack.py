@@ -32,7 +32,7 @@ class Trace(Builder):
 
     def __init__(self, eager: bool) -> None:
         super().__init__()
-        importlib.import_module("tracegrad.numpy")  # it fills the tracer's tables; not earlier, to keep start-up quick
+        importlib.import_module("tracegrad.numpy.rules")  # it fills the tracer's tables; no sooner, for a quick start
         self.parent, self.eager, self.is_open = innermost.get(), eager, True
         self.sources: dict[Value, Any] = {}  # what each input stands for: an array, number, cell or outer tracer
         self.captured_values: dict[Value, Value] = {}  # an outer trace's value, and the input that it became

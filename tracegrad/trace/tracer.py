@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -48,9 +49,15 @@ def _name(function: Any) -> str:
     return f"{module.lstrip('_')}.{function.__name__}" if module else function.__name__
 
 
+def fill_tables() -> None:
+    importlib.import_module("tracegrad.numpy.rules").load_all()
+
+
 def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function not in FUNCTIONS:
-        raise UnsupportedError(f"{_name(function)} cannot be traced")
+        fill_tables()
+        if function not in FUNCTIONS:
+            raise UnsupportedError(f"{_name(function)} cannot be traced")
     return _apply(FUNCTIONS[function], *args, **kwargs)
 
 
@@ -112,6 +119,8 @@ class Tracer:
         return repr(self)
 
     def __getattr__(self, name: str) -> Any:
+        if name not in METHODS and name not in PROPERTIES and not name.startswith("_"):
+            fill_tables()
         if name in METHODS:
             return partial(_apply, METHODS[name], self)
         if name in PROPERTIES:

@@ -47,7 +47,7 @@ def scan(
     truncate_gradient: int | None = None,
     checkpoint: bool | int = False,
 ) -> tuple[Any, Any]:
-    """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; gives the last carry and the stacked `y`.
+    """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; gives the last carry and stacked `y`.
 
     All three may be trees. The carry keeps its shapes and dtypes from step to step.
 
@@ -76,7 +76,7 @@ def scan(
 
 @traceable
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
-    """`while cond(state): state = body(state)`, from `init`. It differentiates in both modes, with no limit on steps."""
+    """`while cond(state): state = body(state)`, from `init`. It differentiates in both modes, with no step limit."""
     with user_errors():
         leaves, skeleton = values_of(init)
         start = skeleton.fill(wrap(lift(leaf), describe(leaf)[1]) for leaf in leaves)

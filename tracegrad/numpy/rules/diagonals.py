@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import array, fixed_size, integer, positions, some_axes
-from tracegrad.numpy.reductions import reduce
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.shapes import flat, moved
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import array, fixed_size, integer, positions, some_axes
+from tracegrad.numpy.rules.reductions import reduce
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.shapes import flat, moved
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer
 

@@ -11,10 +11,20 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
-from tracegrad.numpy.operands import Ints, array, cast, fixed_size, one_axis, positions, require_all, some_axes, truth
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.shapes import flat, with_rank, with_unit_axes
-from tracegrad.numpy.ufuncs import LOOPS, apply
+from tracegrad.numpy.rules.operands import (
+    Ints,
+    array,
+    cast,
+    fixed_size,
+    one_axis,
+    positions,
+    require_all,
+    some_axes,
+    truth,
+)
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.shapes import flat, with_rank, with_unit_axes
+from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.reduction import identity

@@ -9,10 +9,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import array, dims, integers, one_axis, some_axes
-from tracegrad.numpy.registry import implements, require_option
-from tracegrad.numpy.sizes import given_shape, product, uncancelled, window
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import array, dims, integers, one_axis, some_axes
+from tracegrad.numpy.rules.registry import implements, require_option
+from tracegrad.numpy.rules.sizes import given_shape, product, uncancelled, window
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import without
 from tracegrad.trace import PROPERTIES, Form, Tracer, current_trace

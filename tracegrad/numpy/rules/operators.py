@@ -10,11 +10,11 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
-from tracegrad.numpy.aliasing import overwrite
-from tracegrad.numpy.operands import array, is_literal, is_weak, promotable, require_castable
-from tracegrad.numpy.products import matmul
-from tracegrad.numpy.registry import traced
-from tracegrad.numpy.ufuncs import LOOPS, apply
+from tracegrad.numpy.rules.aliasing import overwrite
+from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable, require_castable
+from tracegrad.numpy.rules.products import matmul
+from tracegrad.numpy.rules.registry import traced
+from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
 from tracegrad.trace import FUNCTIONS, Form, Tracer
 

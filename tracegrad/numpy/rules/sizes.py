@@ -12,7 +12,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim, Shape, Value
 from tracegrad.ir.dtypes import INT64, is_integer
 from tracegrad.ir.graph import as_dim
-from tracegrad.numpy.operands import frozen, integer
+from tracegrad.numpy.rules.operands import frozen, integer
 from tracegrad.trace import Tracer, current_trace, lift
 from tracegrad.trace.tracer import Size
 

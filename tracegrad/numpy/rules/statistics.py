@@ -9,11 +9,11 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_float
-from tracegrad.numpy.operands import Ints, array, cast, common_dtype, require_all, some_axes
-from tracegrad.numpy.reductions import kept, reduce, reduced_axes, selected
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.sizes import product
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, require_all, some_axes
+from tracegrad.numpy.rules.reductions import kept, reduce, reduced_axes, selected
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.sizes import product
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import inverse_order, without
 

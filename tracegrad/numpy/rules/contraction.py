@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Dim
-from tracegrad.numpy.sizes import product
+from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Expr
 
 Labels = Sequence[Hashable]

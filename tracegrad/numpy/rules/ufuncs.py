@@ -12,10 +12,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, DType, bounds, canonical, is_integer, kind
-from tracegrad.numpy import formulas
-from tracegrad.numpy.formulas import on_floats, widened
-from tracegrad.numpy.operands import Promotable, array, cast, operand, promotable, scalar, truth
-from tracegrad.numpy.registry import implements
+from tracegrad.numpy.rules import formulas
+from tracegrad.numpy.rules.formulas import on_floats, widened
+from tracegrad.numpy.rules.operands import Promotable, array, cast, operand, promotable, scalar, truth
+from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr
 
 _PRIMITIVE_UFUNCS = """

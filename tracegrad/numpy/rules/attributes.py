@@ -9,11 +9,11 @@ import numpy as np
 
 from tracegrad.errors import TracerError
 from tracegrad.ir.dtypes import canonical, is_float
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import array, cast, is_weak, require_castable, some_axes
-from tracegrad.numpy.registry import implements, require_option
-from tracegrad.numpy.shapes import counts
-from tracegrad.numpy.sizes import product
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import array, cast, is_weak, require_castable, some_axes
+from tracegrad.numpy.rules.registry import implements, require_option
+from tracegrad.numpy.rules.shapes import counts
+from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Expr
 from tracegrad.trace import PROPERTIES, Form, Tracer, current_trace, wrap
 from tracegrad.trace.tracer import Size

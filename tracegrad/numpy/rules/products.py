@@ -9,12 +9,12 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import canonical
-from tracegrad.numpy.contraction import Factor, contract
-from tracegrad.numpy.operands import array, dtype_given_by, one_axis, some_axes
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.shapes import flat, moved
-from tracegrad.numpy.sizes import product
-from tracegrad.numpy.ufuncs import apply, loop_dtypes
+from tracegrad.numpy.rules.contraction import Factor, contract
+from tracegrad.numpy.rules.operands import array, dtype_given_by, one_axis, some_axes
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.shapes import flat, moved
+from tracegrad.numpy.rules.sizes import product
+from tracegrad.numpy.rules.ufuncs import apply, loop_dtypes
 from tracegrad.ops import Expr
 from tracegrad.trace import Form
 

@@ -10,10 +10,10 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.numpy.operands import Ints, array, cast, dtype_given_by, some_axes, truth
-from tracegrad.numpy.reductions import kept, reduce
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.operands import Ints, array, cast, dtype_given_by, some_axes, truth
+from tracegrad.numpy.rules.reductions import kept, reduce
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import INT64, is_integer
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.indexing import gather
-from tracegrad.numpy.joining import joined
-from tracegrad.numpy.operands import along, array, fixed_size, frozen, holds, integer, integers, one_axis
-from tracegrad.numpy.registry import implements, require_option, traced
-from tracegrad.numpy.shapes import counts, flat, with_rank
-from tracegrad.numpy.sizes import plus, product
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.indexing import gather
+from tracegrad.numpy.rules.joining import joined
+from tracegrad.numpy.rules.operands import along, array, fixed_size, frozen, holds, integer, integers, one_axis
+from tracegrad.numpy.rules.registry import implements, require_option, traced
+from tracegrad.numpy.rules.shapes import counts, flat, with_rank
+from tracegrad.numpy.rules.sizes import plus, product
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Form, Tracer

@@ -10,8 +10,8 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, canonical
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import (
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import (
     array,
     cast,
     fixed_size,
@@ -23,10 +23,10 @@ from tracegrad.numpy.operands import (
     promote,
     require_castable,
 )
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.shapes import at_least_3d, flat, moveaxis, with_rank, with_unit_axes
-from tracegrad.numpy.sizes import window
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.shapes import at_least_3d, flat, moveaxis, with_rank, with_unit_axes
+from tracegrad.numpy.rules.sizes import window
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Tracer

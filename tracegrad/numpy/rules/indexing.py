@@ -12,11 +12,11 @@ from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.operands import array, frozen, holds, one_axis, positions
-from tracegrad.numpy.registry import implements, require_option
-from tracegrad.numpy.shapes import flat, moved
-from tracegrad.numpy.sizes import Window, window
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import array, frozen, holds, one_axis, positions
+from tracegrad.numpy.rules.registry import implements, require_option
+from tracegrad.numpy.rules.shapes import flat, moved
+from tracegrad.numpy.rules.sizes import Window, window
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Form, Tracer, current_trace, wrap

@@ -10,8 +10,8 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, bounds, is_float, is_integer
-from tracegrad.numpy import formulas
-from tracegrad.numpy.operands import (
+from tracegrad.numpy.rules import formulas
+from tracegrad.numpy.rules.operands import (
     array,
     cast,
     common_dtype,
@@ -25,9 +25,9 @@ from tracegrad.numpy.operands import (
     promote,
     truth,
 )
-from tracegrad.numpy.reductions import reduce
-from tracegrad.numpy.registry import implements
-from tracegrad.numpy.ufuncs import apply
+from tracegrad.numpy.rules.reductions import reduce
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, wrap
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import canonical
-from tracegrad.numpy.aliasing import view
-from tracegrad.numpy.contraction import Factor, Labels, contract
-from tracegrad.numpy.diagonals import diagonal_of
-from tracegrad.numpy.operands import array, common_dtype, fixed_size, integer, require_castable
-from tracegrad.numpy.registry import implements
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.contraction import Factor, Labels, contract
+from tracegrad.numpy.rules.diagonals import diagonal_of
+from tracegrad.numpy.rules.operands import array, common_dtype, fixed_size, integer, require_castable
+from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr, common_shape
 from tracegrad.ops.index_maps import without
 
