@@ -1,4 +1,4 @@
-"""Activations at their edges. Ordinary values and derivatives are in tests/ops/table.py."""
+"""Activations at their edges. Ordinary values and derivatives are in tests/ops/table/."""
 
 import mpmath
 import numpy as np

@@ -1,4 +1,4 @@
-"""Cross-entropies at their edges. Ordinary values and derivatives are in tests/ops/table.py."""
+"""Cross-entropies at their edges. Ordinary values and derivatives are in tests/ops/table/."""
 
 import numpy as np
 import pytest

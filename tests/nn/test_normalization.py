@@ -1,4 +1,4 @@
-"""The softmax family and layer_norm at their edges. Ordinary values and derivatives are in tests/ops/table.py."""
+"""The softmax family and layer_norm at their edges. Ordinary values and derivatives are in tests/ops/table/."""
 
 import numpy as np
 import pytest
