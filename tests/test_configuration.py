@@ -1,7 +1,9 @@
 import os
 
+import numpy as np
 import pytest
 
+import tracegrad as tg
 from tracegrad.configuration import Config
 
 
@@ -28,9 +30,31 @@ def test_a_block_restores_settings_even_when_one_is_refused():
     config = Config()
     config.threads = 4
     with config(threads=1, mode="interpret"):
-        assert repr(config) == "config(threads=1, mode='interpret')"
+        assert repr(config) == "config(threads=1, mode='interpret', default_float='float64')"
     with pytest.raises(ValueError, match=r"config\.mode must be one of"), config(threads=2, mode="fast"):
         pass
     assert config.threads == 4
     with pytest.raises(AttributeError, match="no setting 'thread'"):
         config.thread = 2
+
+
+@pytest.mark.parametrize("spelling", ["float32", np.float32, np.dtype("f4")])
+def test_the_default_float_is_kept_by_name(spelling):
+    with tg.config(default_float=spelling):
+        assert tg.config.default_float == "float32"
+
+
+@pytest.mark.parametrize("wrong", ["int32", np.complex64, None, 32])
+def test_the_default_float_must_be_a_float(wrong):
+    with pytest.raises(ValueError, match=r"config\.default_float must be one of"):
+        Config().default_float = wrong
+
+
+@pytest.mark.parametrize("mode", ["compile", "interpret"])
+def test_jitted_functions_follow_the_default_float(mode):
+    draw = tg.jit(lambda key: (tg.random.normal(key, 2), tg.random.normal(key, 2, np.float64)), mode=mode)
+    key = tg.random.key(0)
+    for name in ["float64", "float64", "float32", "float32", "float64", "float32"]:
+        with tg.config(default_float=name):
+            assert [x.dtype for x in draw(key)] == [name, np.float64]
+    assert draw.cache_info().traces == 2

@@ -9,7 +9,7 @@ from tracegrad.configuration import config
 from tracegrad.errors import DisconnectedInputError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tracegrad import nn, optim, random
+    from tracegrad import nn, numpy, optim, random
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
     from tracegrad.transforms.custom import custom_jvp, custom_vjp
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # These load on first use.
-_SUBMODULES = ("nn", "optim", "random")
+_SUBMODULES = ("nn", "numpy", "optim", "random")
 _TRANSFORMS = {
     "branches": ("cond", "switch"),
     "checkpoint": ("checkpoint",),

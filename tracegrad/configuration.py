@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 MODES = ("compile", "interpret")
+FLOATS = ("float16", "float32", "float64")
 MAX_THREADS = 256
 
 
@@ -28,9 +29,18 @@ def parse_mode(value: Any) -> str:
     return value
 
 
+def _parse_float(value: Any) -> str:
+    """From a name, a dtype or a scalar type. It gives one of `FLOATS` itself, which native code checks by identity."""
+    name = getattr(value, "__name__", None) or str(value)
+    if name not in FLOATS:
+        raise ValueError(f"must be one of {', '.join(FLOATS)}, not {value!r}")
+    return FLOATS[FLOATS.index(name)]
+
+
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "threads": (_parse_threads, _available_cores),
     "mode": (parse_mode, lambda: "compile"),
+    "default_float": (_parse_float, lambda: "float64"),
 }
 # Called after every change, by the parts that keep a setting where native code can read it.
 listeners: list[Callable[[], None]] = []
@@ -41,6 +51,7 @@ class Config:
 
     threads: int
     mode: str
+    default_float: str
 
     def __init__(self) -> None:
         for name, (_, default) in _SETTINGS.items():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from tracegrad import ops
+from tracegrad.configuration import config
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
 from tracegrad.numpy.rules.operands import array, require_all
@@ -46,6 +47,7 @@ def result_shape(shape: Any, *parameters: Shape) -> Shape:
 
 
 def float_dtype(dtype: Any) -> DType:
+    dtype = config.default_float if dtype is float else dtype
     if not is_float(canonical(dtype)):
         raise TypeError(f"this distribution needs a float dtype, not {canonical(dtype)}")
     return canonical(dtype)

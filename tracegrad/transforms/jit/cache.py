@@ -91,7 +91,7 @@ class Cache:
                 with stabilizing(self.options.stabilize):
                     return self.function(*args, **kwargs)
             arguments = Arguments(args, kwargs, self.options.static)
-            key = (self.options.mode or config.mode, arguments.key)
+            key = (self.options.mode or config.mode, (config.default_float, arguments.key))
             while True:
                 with suppress(StateChanged):
                     return self._run(key, arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,7 @@ class Specialisation:
     state: State
     table: Table | None = None
     last_used: int = 0
+    default_float: str = field(default_factory=lambda: config.default_float)
 
     def check(self) -> list[Any] | None:
         """If it is valid: the objects that must stay alive while it runs."""
@@ -60,8 +61,10 @@ class Specialisation:
         table = TableWriter(arguments.positional, arguments.keywords)
         bindings, gifts = arguments.write(table, donated)
         table.require_unset(innermost)
+        settings = table.constant(vars(config))
+        watches.Equal(self.default_float).write(table, table.entry(settings, "default_float"), ())
         if not any_mode:
-            watches.Equal("compile").write(table, table.entry(table.constant(vars(config)), "mode"), ())
+            watches.Equal("compile").write(table, table.entry(settings, "mode"), ())
         watches.write(self.watches, table)
         bindings += [captures.binding(table, capture) for capture in self.captures]
         cells, state = self.state.write_reads(table)
