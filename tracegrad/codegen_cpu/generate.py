@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
 from tracegrad.codegen_cpu.repeat import write_repeat
 from tracegrad.codegen_cpu.schedule import Schedule, schedule
 from tracegrad.ir import Graph, Node
+from tracegrad.ir.dtypes import short_name
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.in_place import overwritable
@@ -30,6 +32,7 @@ from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product
 # In a loop, a kernel with no more elements than this is written into the loop itself, and shares its registers.
 _MOST_INLINE_ELEMENTS = 1024
 _WORK_PER_STEP = 2 * WORK_PER_NANOSECOND
+_WORK_PER_SORTED_ELEMENT = 4 * WORK_PER_NANOSECOND
 _UNKNOWN_STEPS = 1 << 24  # enough that the caller treats the call as a long one
 
 
@@ -203,11 +206,16 @@ class _ProgramWriter:
 
     def _call(self, call: HostCall) -> None:
         fn, memory = self.fn, self.memory
+        callee: str | Reg = f"tg_{call.node.op.name}"
+        shapes = call.shapes
+        if isinstance(call.node.op, ops.OnRows):
+            callee = f"{callee}_{short_name(call.node.inputs[0].dtype)}"
+            shapes = [(math.prod(shape[:-1]), shape[-1]) if shape else () for shape in shapes]
+            self.work += _WORK_PER_SORTED_ELEMENT * sum(ix.estimate(buffer.size) for buffer in call.operands)
         words: list[Reg | int] = []
-        for buffer, shape in zip(call.operands, call.shapes, strict=True):
+        for buffer, shape in zip(call.operands, shapes, strict=True):
             words += [memory.address(buffer), *map(memory.integer, shape)]
         record = self._record([*words, *map(memory.address, call.results)])
-        callee: str | Reg = f"tg_{call.node.op.name}"
         if call.node.op is ops.host_call:
             callee = fn.load(PTR, Context.HOST_FUNCTIONS.load(self.context, PTR).offset(len(self.host_calls), PTR))
             self.host_calls.append(call.node)

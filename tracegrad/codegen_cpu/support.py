@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, gemm, lists, pool
+from tracegrad.codegen_cpu import allocator, gemm, lists, pool, sorting
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -26,6 +26,8 @@ def address(name: str, machine: Machine) -> int:
             return _gemm(name, machine)[name]
         if name in lists.WRITERS:
             return _lists()[name]
+        if name in sorting.WRITERS:
+            return _sorting(name, machine)[name]
     raise KeyError(f"the runtime library has no symbol {name!r}")
 
 
@@ -68,6 +70,12 @@ def _lists() -> Library:
     module = Module(host().features)
     lists.define(module)
     return _load_for_good(host().object_code(module), lists.WRITERS, imports(module, host()))
+
+
+@cache
+def _sorting(name: str, machine: Machine) -> Library:
+    module = sorting.generate(name, machine)
+    return _load_for_good(machine.object_code(module), [name], imports(module, machine))
 
 
 @cache

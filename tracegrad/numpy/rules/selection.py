@@ -18,11 +18,9 @@ def flat_positions(mask: Expr) -> Expr:
     """As `np.flatnonzero`, for a boolean `mask`."""
     builder, found = mask.builder, _FOUND.setdefault(mask.builder, {})
     if mask.value not in found:
-        ones = flat(mask).astype(INT64)
-        count = ones.sum([0])
-        places = ops.select(flat(mask), ops.cumsum(ones, axis=0, reverse=False) - 1, count)
-        spread = ops.scatter_add(builder.iota(ones.shape[0]), places, shape=((count + 1).value,))
-        found[mask.value] = ops.slice_axis(spread, 0, 0, count.value).value
+        vector = flat(mask)
+        count = vector.astype(INT64).sum([0])
+        found[mask.value] = builder.apply(ops.nonzero, [vector, count], {"shape": (count.value,)})[0].value
     return Expr(builder, found[mask.value])
 
 
