@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from inspect import CO_VARKEYWORDS
 from typing import Any, TypeVar
 
 from tracegrad.errors import UnsupportedError
@@ -35,7 +36,7 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> 
             refuse_out(name, args[out_position])
         refuse_out(name, kwargs.pop("out", None))
         for keyword in kwargs:
-            if keyword not in keywords:
+            if keyword not in keywords and not code.co_flags & CO_VARKEYWORDS:
                 raise UnsupportedError(f"{name} cannot be traced with the keyword {keyword!r}")
         return traced(implementation(*args, **kwargs), form)
 
