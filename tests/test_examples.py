@@ -35,10 +35,12 @@ def test_importing_loads_nothing_heavy():
     assert not {"llvmlite", "scipy", "ml_dtypes"} & set(modules)
 
 
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/derivatives.md", "docs/architecture.md", "docs/custom-derivatives.md"]
+    "page", list(filter(code_in, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])), ids=lambda page: page.name
 )
 def test_the_code_in_a_page_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    run("-c", "\n".join(blocks))
+    run("-c", code_in(page))

@@ -105,3 +105,14 @@ def test_hessian_by_several_arguments():
     blocks, aux = tg.hessian(lambda x, y: ((x**2).sum() * y, y), (0, 1), has_aux=True)(np.array([1.0, 3.0]), 5.0)
     assert_same(blocks, ((10 * np.eye(2), np.array([2, 6.0])), (np.array([2, 6.0]), np.float64(0))))
     assert aux == 5
+
+
+@both_modes
+@pytest.mark.parametrize("outer", [lambda f: f, tg.jit], ids=["eager", "compile"])
+def test_shared_variables_among_the_arguments(jacobian, outer):
+    values, x = normal(3), np.array([1.0, 2.0, 3.0])
+    w = tg.shared(values)
+    found = outer(jacobian(lambda tree: tree["w"] * w * tree["x"]))({"w": w, "x": x})
+    np.testing.assert_allclose(found["w"], np.diag(2 * values * x))
+    np.testing.assert_allclose(found["x"], np.diag(values**2))
+    np.testing.assert_allclose(outer(tg.hessian(lambda v: np.sum(v * w * w)))(w), np.diag(6 * values))

@@ -322,3 +322,22 @@ def test_variables_made_while_tracing():
         tg.jit(lambda x: tg.shared(x))(1.0)
     with pytest.raises(tg.TracerError, match="loop"):
         tg.scan(lambda carry, x: (carry, local(x)), None, np.ones(2))
+
+
+def test_markers_take_shared_variables(jit):
+    v = tg.shared(np.array([1.0, 2.0]))
+    assert_array_equal(jit(tg.grad(lambda: (tg.stop_gradient({"v": v})["v"] * v).sum(), wrt=v))(), [1, 2])
+    assert_array_equal(jit(tg.grad(lambda: (tg.grad_clip(v, -3, 3) ** 2).sum(), wrt=v))(), [2, 3])
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, tg.jit], ids=["eager", "compile"])
+@pytest.mark.parametrize("start", [1, 1.0])
+def test_a_marked_variable_is_a_snapshot(outer, start):
+    v = tg.shared(start)
+
+    def change():
+        before = tg.stop_gradient(v)
+        v.set_value(v + 1)
+        return v - before
+
+    assert outer(change)() == 1

@@ -43,3 +43,16 @@ def test_both_tolerances_must_be_exceeded():
 def test_nan_fails():
     with pytest.raises(tg.GradientError, match="nan"):
         tg.verify_grad(np.sqrt, [-1.0])
+
+
+def test_shared_variables_are_checked_and_keep_their_values():
+    w, b = tg.shared(normal(3)), tg.shared(0.5)
+
+    def f(variables):
+        b.set_value(b * b)
+        return np.sin(variables[0]) * w * b, b
+
+    tg.verify_grad(f, [(w, b)], order=2)
+    assert b == 0.5
+    with pytest.raises(tg.GradientError, match="float argument 1"):
+        tg.verify_grad(lambda x, _: x * w * tg.stop_gradient(w), [2.0, w])

@@ -57,7 +57,7 @@ class _Retyping(Copy):
         elif op is ops.add:
             results = [_added(*operands)]
         elif op is ops.reduce_sum:
-            results = [_summed(*operands, **params)]
+            results = [_summed(operands[0], params["axes"])]
         elif isinstance(op, ops.Primitive) and op.decompose is unchanged:
             results = operands[:1]
         else:

@@ -15,6 +15,8 @@ RULES = Rules()
 # Multiplications in one matrix product, below which plain loops beat a call to the tuned routine.
 _TINY_PRODUCT = 1024
 _SHALLOW = 2
+# Elements in a factor so small that packing the other one costs more than the product.
+_TINY_FACTOR = 16
 
 
 def _in_wider_dtype(op: Primitive) -> Rule:
@@ -50,7 +52,7 @@ def inline_checkpoint(builder: Builder, *operands: Expr, graphs: tuple[Graph], a
 
 def _needs_gemm(sizes: Shape) -> bool:
     m, k, n = (dim if isinstance(dim, int) else math.inf for dim in sizes)
-    return min(m, n) > 1 and k > _SHALLOW and m * k * n > _TINY_PRODUCT
+    return min(m, n) > 1 and k > _SHALLOW and k * min(m, n) > _TINY_FACTOR and m * k * n > _TINY_PRODUCT
 
 
 @RULES.on(ops.dot)

@@ -30,7 +30,7 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Tracer:
 def categorical(key: Any, logits: Any, axis: int = -1, shape: Any = None) -> Any:
     """Indices along `axis`, with probabilities `softmax(logits, axis)`."""
     logits = floating(logits)
-    last = lift(np.moveaxis(wrap(logits.astype(accumulator(logits.dtype))), one_axis(axis, logits.ndim), -1))
+    last = logits.astype(accumulator(logits.dtype)).move_axis(one_axis(axis, logits.ndim), logits.ndim - 1)
     largest = ops.reduce_max(last, axes=(last.ndim - 1,))
     require(abs(largest) < np.inf, "logits must be finite or -inf, and not all -inf")
     waits = unit_exponential(key, (*result_shape(shape, largest.shape), last.shape[-1]), last.dtype)

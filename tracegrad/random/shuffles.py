@@ -66,9 +66,11 @@ def _permutation(key: Any, items: Any, count: Any, axis: int, independent: bool)
     length = _length(items, count, axis)
     if items is None or not independent:
         return _taken(items, _shuffled(key, 1, length, length).reshape([length]), axis)
-    rows = lift(np.moveaxis(wrap(array(items)), axis, -1))
+    x = array(items)
+    axis, last = one_axis(axis, x.ndim), x.ndim - 1
+    rows = x.move_axis(axis, last)
     order = _shuffled(key, ops.element_count(current_trace(), rows.shape[:-1]), length, length)
-    return np.moveaxis(wrap(ops.gather(_flat(rows), order).reshape(rows.shape)), -1, axis)
+    return wrap(ops.gather(_flat(rows), order).reshape(rows.shape).move_axis(last, axis))
 
 
 def _flat(x: Expr) -> Expr:

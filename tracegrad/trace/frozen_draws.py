@@ -77,7 +77,8 @@ class _Reach:
         self.generators: dict[Any, set[str]] = {}
         if random := sys.modules.get("numpy.random"):
             self.generators[random.get_bit_generator()] = {"random"}
-        pending, seen = deque([("", function)]), {}
+        pending = deque([("", function)])
+        seen: dict[int, Any] = {}
         while pending and len(seen) < _MOST_OBJECTS:
             name, value = pending.popleft()
             if generator := random and _bit_generator(random, value):

@@ -12,7 +12,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ops import Expr
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
-from tracegrad.transforms.derivative import Derivative, require_differentiable
+from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
 from tracegrad.transforms.differentiate import _positions, grad, jvp
 from tracegrad.transforms.vmap import record_instance, run_instances
 
@@ -75,7 +75,7 @@ def _jacobian(f: Function, argnums: Argnums, has_aux: bool, mode: Mode) -> Funct
 @traceable
 def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode) -> tuple[Any, Any]:
     """The Jacobian of the first result of `function`, and its second result."""
-    leaves, variables = split(point)
+    leaves, variables = split(point, is_value)
     if not leaves:
         raise TypeError(f"cannot differentiate with respect to a {type(point).__name__}; pass arrays or floats")
     require_differentiable(leaves)
@@ -83,7 +83,7 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
 
     def traced(*tracers: Any) -> tuple[Any, Any]:
         nonlocal count
-        result, aux = function(variables.fill(tracers))
+        result, aux = function(variables.fill(as_variables(leaves, tracers)))
         arrays, skeleton = split(result, is_value)
         count = len(arrays)
         return skeleton.fill(wrap(lift(x)) for x in arrays), aux

@@ -9,10 +9,12 @@ from tracegrad import ops, tree
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, lift, wrap
+from tracegrad.transforms.shared import Shared
 
 
 def _mark(values: Any, marker: Callable[[Expr], Expr]) -> Any:
     def mark(leaf: Any) -> Any:
+        leaf = leaf.get_value() if isinstance(leaf, Shared) else leaf
         if isinstance(leaf, Tracer) and is_differentiable(leaf.dtype):
             return wrap(marker(lift(leaf)), leaf.form)
         return leaf

@@ -9,15 +9,16 @@ import numpy as np
 
 from tracegrad.errors import GradientError
 from tracegrad.ir.dtypes import DType, is_differentiable
-from tracegrad.trace import as_array, describe, is_dynamic, split, traceable
+from tracegrad.trace import as_array, describe, is_value, lift, split, traceable, wrap
 from tracegrad.transforms.differentiate import grad
+from tracegrad.transforms.shared import Shared, givens
 
 # The step and the tolerance, by the size in bytes of the coarsest float involved.
 _DEFAULTS = {2: (5e-2, 2e-1), 4: (5e-3, 1e-2), 8: (1e-6, 1e-4)}
 
 
 def _is_float(leaf: Any) -> bool:
-    return is_dynamic(leaf) and is_differentiable(describe(leaf)[0].dtype)
+    return is_value(leaf) and is_differentiable(describe(leaf)[0].dtype)
 
 
 def verify_grad(
@@ -33,7 +34,8 @@ def verify_grad(
     """Raises `GradientError` unless the gradients of `f(*args)`, up to `order`, agree with central differences.
 
     Each test projects the results onto random weights and checks every element of every float argument. An element
-    fails when it exceeds both tolerances. The defaults depend on the coarsest dtype.
+    fails when it exceeds both tolerances. The defaults depend on the coarsest dtype. Shared variables among the
+    arguments are checked too, and keep their values.
     """
     if not isinstance(args, tuple | list):
         raise TypeError("args must be a tuple or a list, with one entry an argument")
@@ -43,7 +45,10 @@ def verify_grad(
     point = [np.array(as_array(leaf)) for leaf in leaves]
 
     def flat(arrays: list[Any]) -> list[Any]:
-        return split(f(*skeleton.fill(arrays)), _is_float)[0]
+        pairs = list(zip(leaves, arrays, strict=True))
+        with givens({leaf: x for leaf, x in pairs if isinstance(leaf, Shared)}):
+            result = f(*skeleton.fill(leaf if isinstance(leaf, Shared) else x for leaf, x in pairs))
+            return [wrap(lift(x)) for x in split(result, _is_float)[0]]
 
     results = traceable(flat)(point)
     if not point or not results:
