@@ -126,3 +126,20 @@ def test_mistakes():
         opt.update([START], opt.init({"w": w}), {"w": w})
     with pytest.raises(ValueError, match="b2"):
         optim.adam(b2=1)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "mistake"),
+    [
+        (TypeError, "parameters go to init", lambda: optim.adam([tg.shared(START)])),
+        (ValueError, "negative", lambda: optim.sgd(-0.1)),
+        (TypeError, "shared_variables", lambda: optim.adam().init(object())),
+        (TypeError, "no float array", lambda: optim.sgd(0.1).update(START, {"step": 0}, np.arange(4))),
+        (TypeError, "grads, state, params", lambda: optim.adam().update(START, START, optim.adam().init(START))),
+        (TypeError, "this optimiser's", lambda: optim.sgd(0.1).update(START, optim.adam().init(START), START)),
+        (ValueError, "steps", lambda: optim.exponential_decay(1, 0, 0.5)),
+    ],
+)
+def test_what_would_train_nothing_or_wrongly_raises(error, message, mistake):
+    with pytest.raises(error, match=message):
+        mistake()

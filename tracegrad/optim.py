@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
-from tracegrad.trace import Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
+from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.shared import Shared, shared, update
 
 __all__ = [
@@ -42,10 +42,17 @@ class Optimizer:
     learning_rate: Any
     moments: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        rate = self.learning_rate
+        if not callable(rate) and not is_value(rate):
+            raise TypeError(f"lr must be a number or a schedule, not a {type(rate).__name__}; parameters go to init()")
+        if isinstance(rate, int | float) and not rate >= 0:
+            raise ValueError(f"lr must not be negative, but is {rate}")
+
     def init(self, params: Any) -> dict[str, Any]:
         """The state: `"step"`, and a tree like `params` for each moment. That of shared variables is shared too."""
         with user_errors():
-            leaves, skeleton = split(params, _is_trained)
+            leaves, skeleton = _trained(params)
             has_shared = any(isinstance(leaf, Shared) for leaf in leaves)
             moments = {name: skeleton.fill(map(_new_moment, leaves)) for name in self.moments}
             return {"step": shared(0) if has_shared else np.int64(0), **moments}
@@ -53,7 +60,9 @@ class Optimizer:
     def update(self, grads: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
         """The new `(params, state)`. Shared leaves are updated in place, all at once, and come back as themselves."""
         with user_errors():
-            leaves, skeleton = split(params, _is_trained)
+            leaves, skeleton = _trained(params)
+            if not isinstance(state, Mapping) or set(state) != {"step", *self.moments}:
+                raise TypeError("update takes (grads, state, params), with the state that this optimiser's init gave")
             rate = self.learning_rate(_array(state["step"])) if callable(self.learning_rate) else self.learning_rate
             step = _array(state["step"]) + 1
             olds = list(zip(leaves, *(skeleton.pick(state[name]) for name in self.moments), strict=True))
@@ -87,6 +96,13 @@ def _dtype(leaf: Any) -> DType:
 
 def _is_trained(leaf: Any) -> bool:
     return is_value(leaf) and is_float(_dtype(leaf))
+
+
+def _trained(params: Any) -> tuple[list[Any], Skeleton]:
+    leaves, skeleton = split(params, _is_trained)
+    if skeleton.leaves and not leaves:
+        raise TypeError("the parameters have no float array to train; for an object, pass tg.shared_variables(model)")
+    return leaves, skeleton
 
 
 def _working_dtype(leaf: Any) -> DType:
@@ -170,10 +186,14 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> Any:
 # Schedules
 
 
-def _progress(steps: int) -> Schedule:
-    """Goes from 0 to 1 in this many steps, and stays there."""
+def _require_steps(steps: int) -> None:
     if not steps > 0:
         raise ValueError(f"steps must be positive, not {steps}")
+
+
+def _progress(steps: int) -> Schedule:
+    """Goes from 0 to 1 in this many steps, and stays there."""
+    _require_steps(steps)
     return lambda step: np.minimum(step / steps, 1.0)
 
 
@@ -191,6 +211,7 @@ def cosine_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
 
 def exponential_decay(start: float, steps: int, factor: float) -> Schedule:
     """`start`, smoothly multiplied by `factor` every `steps`."""
+    _require_steps(steps)
     return lambda step: start * factor ** (step / steps)
 
 

@@ -165,7 +165,9 @@ def test_errors(error, message, draw):
 @pytest.mark.parametrize("mode", ["interpret", "compile"])
 def test_empty_and_run_time_sizes(mode):
     def draws(key, n):
-        return random.normal(key, (n, 2)), random.gamma(key, 2.0, n), random.permutation(key, n)
+        continuous = random.normal(key, (n, 2)), random.gamma(key, 2.0, n), random.beta(key, 0.5, 2.0, n)
+        counts = random.poisson(key, 40.0, n), random.multinomial(key, 90, [0.3, 0.7], n), random.integers(key, n, 0, 9)
+        return *continuous, *counts, random.permutation(key, n), random.choice(key, 3, n, p=[1, 2, 3])
 
     jitted = tg.jit(draws, mode=mode)
     for n in (0, 37):
@@ -205,3 +207,9 @@ def test_gamma_differentiates_as_its_quantile():
 def test_beta_differentiates_as_its_mean():
     by_a, by_b = tg.jit(tg.grad(lambda a, b: random.beta(KEY, a, b, 200_000).mean(), (0, 1)))(0.5, 2.0)
     np.testing.assert_allclose([by_a, by_b], [2 / 2.5**2, -0.5 / 2.5**2], rtol=0.01)
+
+
+def test_a_parameter_in_the_place_of_the_dtype_raises():
+    for draw in (lambda: random.uniform(KEY, 3, -1.0, 1.0), lambda: random.poisson(KEY, 2.0, 3, 4)):
+        with pytest.raises(TypeError, match="by keyword"):
+            draw()

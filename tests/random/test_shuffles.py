@@ -78,3 +78,11 @@ def test_weights_far_apart_come_in_order(n):
 def test_errors(message, arguments):
     with pytest.raises(ValueError, match=message):
         random.choice(KEY, *arguments)
+
+
+def test_populations_may_differ_in_size_under_vmap():
+    def first(key, n):
+        return random.permutation(key, n)[0] + 10 * random.choice(key, n, 2, replace=False)[1]
+
+    keys, sizes = random.split(random.key(1), 3), np.array([2, 9, 5])
+    np.testing.assert_array_equal(tg.jit(tg.vmap(first))(keys, sizes), list(map(first, keys, sizes)))

@@ -90,3 +90,24 @@ def test_methods_take_and_give_what_numpys_do(name):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     parameters = [x for x in inspect.signature(getattr(RandomStreams, name)).parameters if x in CALLS[name]]
     assert parameters == list(CALLS[name])
+
+
+def test_a_stream_in_a_tree_stays_a_stream():
+    rng, x = RandomStreams(3), np.ones(3)
+    expected = [rng.normal() for _ in range(5)]
+    rng.seed(3)
+    gradient = tg.grad(lambda model: model["w"] * model["rng"].normal())({"w": 1.0, "rng": rng})
+    assert gradient["rng"] is rng
+    carry, draws = tg.jit(lambda stream: tg.scan(lambda s, _: (s, s.normal()), stream, length=3))(rng)
+    assert carry is rng
+    last = tg.cond(np.True_, lambda stream: stream, lambda stream: stream, rng).normal()
+    np.testing.assert_allclose([gradient["w"], *draws, last], expected, rtol=1e-14)
+    assert len(set(tg.vmap(lambda x, stream: x * stream.normal())(x, rng))) == 3
+
+
+def test_seeding_in_a_trace():
+    rng, seed = RandomStreams(0), tg.shared(5)
+    tg.jit(lambda: rng.seed(seed))()
+    assert rng.normal() == RandomStreams(5).normal()
+    with pytest.raises(TypeError, match="frozen"):
+        tg.jit(lambda: rng.seed())()

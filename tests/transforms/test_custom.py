@@ -128,7 +128,7 @@ def test_none_is_a_zero_cotangent_and_residuals_may_be_static(run):
 def test_a_numpy_function_can_be_given_a_rule(run):
     rounded = tg.custom_jvp(np.rint)
     rounded.defjvps(lambda t, result, x: t)
-    assert run(lambda x: tg.gradients(rounded(x), x))(0.3) == 1
+    assert run(tg.grad(rounded))(0.3) == 1
 
 
 def test_a_method_can_be_custom(run):

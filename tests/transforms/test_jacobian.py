@@ -116,3 +116,9 @@ def test_shared_variables_among_the_arguments(jacobian, outer):
     np.testing.assert_allclose(found["w"], np.diag(2 * values * x))
     np.testing.assert_allclose(found["x"], np.diag(values**2))
     np.testing.assert_allclose(outer(tg.hessian(lambda v: np.sum(v * w * w)))(w), np.diag(6 * values))
+
+
+@both_modes
+def test_a_bool_is_refused_as_by_grad(jacobian):
+    with pytest.raises(TypeError, match="bool"):
+        jacobian(lambda x, flag: x * flag, (0, 1))(1.0, True)

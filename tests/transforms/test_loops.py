@@ -247,6 +247,7 @@ def test_code_does_not_grow_with_the_number_of_steps():
         (lambda: tg.while_loop(lambda x: x < 1, abs, np.ones(2)), TypeError, "must be a scalar"),
         (lambda: tg.foldl(lambda s, x: s if x > 0 else -s, 0.0, np.ones(2)), tg.TracerError, r"tg\.cond"),
         (lambda: tg.taps(None, np.ones(1), length=3, y_taps=(-2,)), ValueError, "reach back 2"),
+        (lambda: tg.taps(None, np.ones(1), 1.0), ValueError, "axis to loop over"),
         (
             lambda: tg.map(lambda n: tg.scan(lambda c, _: (c, c), 0, length=n)[1], np.arange(3)),
             tg.UnsupportedError,

@@ -341,3 +341,11 @@ def test_a_marked_variable_is_a_snapshot(outer, start):
         return v - before
 
     assert outer(change)() == 1
+
+
+def test_a_variable_as_a_list_index_and_as_a_fixed_argument(jit):
+    i, w = tg.shared(1), tg.shared(3.0)
+    assert jit(lambda: tg.List([5.0, 7.0])[i])() == 7
+    scaled = tg.custom_jvp(lambda a, x: a * x, nondiff_argnums=(0,))
+    scaled.defjvp(lambda a, primals, tangents: (a * primals[0], a * tangents[0]))
+    assert jit(tg.grad(lambda: scaled(w, w), wrt=w))() == 3

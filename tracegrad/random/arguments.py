@@ -13,7 +13,7 @@ from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
 from tracegrad.numpy.rules.operands import array, require_all
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
-from tracegrad.trace import active_trace
+from tracegrad.trace import active_trace, is_value
 from tracegrad.transforms.jit import jit
 
 P = ParamSpec("P")
@@ -46,15 +46,22 @@ def result_shape(shape: Any, *parameters: Shape) -> Shape:
     return dims
 
 
+def given_dtype(dtype: Any) -> DType:
+    """NumPy would take the dtype of a traced number, and so hide a parameter that was given in the dtype's place."""
+    if is_value(dtype):
+        raise TypeError("a number or an array was given as the dtype; pass a distribution's parameters by keyword")
+    return canonical(dtype)
+
+
 def float_dtype(dtype: Any) -> DType:
     dtype = config.default_float if dtype is float else dtype
-    if not is_float(canonical(dtype)):
+    if not is_float(given_dtype(dtype)):
         raise TypeError(f"this distribution needs a float dtype, not {canonical(dtype)}")
     return canonical(dtype)
 
 
 def integer_dtype(dtype: Any) -> DType:
-    if not is_integer(canonical(dtype)):
+    if not is_integer(given_dtype(dtype)):
         raise TypeError(f"this distribution needs an integer dtype, not {canonical(dtype)}")
     return canonical(dtype)
 

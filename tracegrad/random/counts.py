@@ -81,7 +81,7 @@ def multinomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = int) -
 
     def take_share(state: tuple[Any, Any], share: Any) -> tuple[tuple[Any, Any], Any]:
         category, left = state
-        taken = _binomial(subkey(key, category), left, share, shape)
+        taken = _binomial(subkey(key, category), left, share, lift(left).shape)
         return (category + 1, left - taken), taken
 
     shares = np.where(remaining > 0, leading / remaining, 0)
@@ -156,7 +156,7 @@ class _Hat(NamedTuple):
     log_height: Any
 
     def sample(self, key: Any, shape: Shape, log_mass: Callable[[Any], Any], wanted: Any) -> Any:
-        def propose(key: Tracer) -> tuple[Any, Any]:
+        def propose(key: Tracer, shape: Shape) -> tuple[Any, Any]:
             u = wrap(unit_uniform(key, shape)) - 0.5
             edge = 0.5 - np.abs(u)
             offset = np.floor((2 * self.a / edge + self.b) * u + self.shift)

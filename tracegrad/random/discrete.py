@@ -70,7 +70,7 @@ def below(key: Any, count: Expr, shape: Shape) -> Expr:
     """
     limit, left_over = wrap(count), wrap(ops.remainder(0 - count, ops.maximum(count, 1)))
 
-    def propose(key: Tracer) -> tuple[Tracer, Tracer]:
+    def propose(key: Tracer, shape: Shape) -> tuple[Tracer, Tracer]:
         word, count = random_bits(key, shape, UINT64), array(limit)
         value = ops.select(ops.equal(count, 0), word, _upper_product(word, count))
         return wrap(value), wrap(word * count >= lift(left_over))

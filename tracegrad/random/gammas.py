@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import FLOAT64
 from tracegrad.numpy.rules.operands import cast
 from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
@@ -50,10 +51,9 @@ def _log_gamma(key: Any, a: Tracer) -> Tracer:
 
 def _draw_log_gamma(key: Any, a: Any) -> Tracer:
     """Marsaglia and Tsang's method (2000). Below 1, it draws for `a + 1` and scales by `uniform ** (1 / a)`."""
-    shape = lift(a).shape
     d = np.where(a < 1, a + 1, a) - 1 / 3
 
-    def propose(key: Tracer) -> tuple[Any, Any]:
+    def propose(key: Tracer, shape: Shape) -> tuple[Any, Any]:
         z = wrap(unit_normal(subkey(key, 0), shape))
         step = z / np.sqrt(9 * d)
         log_cube = 3 * np.log1p(step)
@@ -63,7 +63,7 @@ def _draw_log_gamma(key: Any, a: Any) -> Tracer:
         return log_cube, (step > -1) & (-wrap(unit_exponential(key, shape)) < log_ratio)
 
     log_cube = first_accepted(key, propose, (a > 0) & (a < math.inf), lift(a).full_like(math.nan))
-    return np.log(d) + log_cube - np.where(a < 1, wrap(unit_exponential(key, shape)) / a, 0)
+    return np.log(d) + log_cube - np.where(a < 1, wrap(unit_exponential(key, lift(a).shape)) / a, 0)
 
 
 @custom_jvp

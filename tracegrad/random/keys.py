@@ -15,8 +15,9 @@ from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import DType, canonical, kind
 from tracegrad.numpy.rules.operands import array
 from tracegrad.ops import Expr
-from tracegrad.random.arguments import integer_array, result_shape, sampler
+from tracegrad.random.arguments import given_dtype, integer_array, result_shape, sampler
 from tracegrad.trace import Tracer, current_trace, wrap
+from tracegrad.trace.tracer import operands
 from tracegrad.transforms.bodies import type_name
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -25,6 +26,7 @@ SPLITS, _FOLDS, _SUBKEYS = (quarter << 62 for quarter in (1, 2, 3))
 
 def key(seed: Any) -> Any:
     """The key for an integer from -2**63 to below 2**128, or for a traced integer."""
+    seed = operands(seed)
     if isinstance(seed, Tracer):
         return wrap(ops.pad_axis(_word(seed, "a seed").reshape((1,)), 0, 0, 2))
     if np.ndim(seed) or not isinstance(number := np.asarray(seed).item(), int):
@@ -52,7 +54,7 @@ def fold_in(key: Any, data: Any) -> Tracer:
 @sampler("shape")
 def bits(key: Any, shape: Any = (), dtype: Any = np.uint64) -> Tracer:
     """Unsigned integers, all of whose bits are random."""
-    if kind(canonical(dtype)) != "uint":
+    if kind(given_dtype(dtype)) != "uint":
         raise TypeError(f"bits needs an unsigned integer dtype, not {canonical(dtype)}")
     return wrap(random_bits(key, result_shape(shape), canonical(dtype)))
 

@@ -82,7 +82,10 @@ def _shuffled(key: Any, rows: Dim, length: Dim, steps: Dim) -> Expr:
     trace, shape = current_trace(), (rows, steps)
     here = positions(shape, 0) * trace.size(length) + positions(shape, 1)
     there = here + below(key, (trace.size(length) - trace.iota(steps)).astype(UINT64), shape).astype(INT64)
-    return ops.swap_each(trace.iota(ops.element_count(trace, (rows, length))), _flat(here), _flat(there))
+    swaps = [ops.element_count(trace, shape)]
+    return ops.swap_each(
+        trace.iota(ops.element_count(trace, (rows, length))), here.reshape(swaps), there.reshape(swaps)
+    )
 
 
 @sampler("count", "shape", "axis")

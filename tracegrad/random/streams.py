@@ -22,6 +22,8 @@ class RandomStreams(Cell):
     taken from the operating system. Methods that give floats also take a `dtype`.
     """
 
+    is_array = False
+
     def __init__(self, seed: Any = None) -> None:
         super().__init__(np.zeros(3, keys.UINT64))
         if active_trace() is not None:
@@ -33,6 +35,8 @@ class RandomStreams(Cell):
 
     def seed(self, seed: Any = None) -> None:
         """Starts again, as if newly made with this seed."""
+        if seed is None and active_trace() is not None:
+            raise TypeError("inside a traced function a seed from the operating system would be frozen; give a seed")
         key = keys.key(int.from_bytes(os.urandom(16)) if seed is None else seed)
         self.set_state(np.concatenate([key, np.zeros(1, keys.UINT64)]))
 

@@ -28,6 +28,8 @@ class Cell:
     only if nothing but the cell refers to them.
     """
 
+    is_array = True  # in a tree it stands for its contents; otherwise it is a static leaf, like any other object
+
     def __init__(self, array: np.ndarray) -> None:
         self.contents = array
         self.lock = threading.RLock()

@@ -53,8 +53,10 @@ def warning_of_draws(function: Callable[..., Any]) -> Iterator[None]:
         warnings.warn_explicit(_MESSAGE, RuntimeWarning, *line)
 
 
-def _state(bit_generator: Any) -> bytes:
-    return pickle.dumps(bit_generator.state)
+def _state(generator: Any) -> bytes:
+    """A `RandomState` makes normal numbers in pairs, and gives the second without asking its bit generator."""
+    legacy = sys.modules["numpy.random"].RandomState
+    return pickle.dumps(legacy.get_state(generator, False) if issubclass(type(generator), legacy) else generator.state)
 
 
 def _is_users(file: str | None) -> bool:
@@ -69,19 +71,19 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class _Reach:
-    """The user's code that a function leads to, nearest first, and the bit generators, with the names they go by."""
+    """The user's code that a function leads to, nearest first, and the generators, with the names they go by."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.codes: list[CodeType] = []
         self.names: set[str] = set()
         self.generators: dict[Any, set[str]] = {}
         if random := sys.modules.get("numpy.random"):
-            self.generators[random.get_bit_generator()] = {"random"}
+            self.generators[random.random.__self__] = {"random"}
         pending = deque([("", function)])
         seen: dict[int, Any] = {}
         while pending and len(seen) < _MOST_OBJECTS:
             name, value = pending.popleft()
-            if generator := random and _bit_generator(random, value):
+            if generator := random and _generator(random, value):
                 self.generators.setdefault(generator, set()).add(name)
             elif id(value) not in seen:
                 seen[id(value)] = value
@@ -174,10 +176,10 @@ def _is_global_draw(package: Any, module: Any, name: Any) -> bool:
     )
 
 
-def _bit_generator(random: ModuleType, value: Any) -> Any:
-    """That of a generator, or of one of its bound methods."""
+def _generator(random: ModuleType, value: Any) -> Any:
+    """What holds the state of a generator, or of one of its bound methods."""
     if type(value) in (MethodType, BuiltinMethodType):
         value = value.__self__
-    if issubclass(type(value), random.Generator | random.RandomState):
+    if issubclass(type(value), random.Generator):
         return value._bit_generator
-    return value if issubclass(type(value), random.BitGenerator) else None
+    return value if issubclass(type(value), random.BitGenerator | random.RandomState) else None

@@ -251,7 +251,7 @@ def is_dynamic(leaf: Any) -> bool:
 
 def is_value(leaf: Any) -> bool:
     """Whether `lift` takes a leaf: a run-time value, or a cell, which stands for its contents."""
-    return is_dynamic(leaf) or isinstance(leaf, Cell)
+    return is_dynamic(leaf) or (isinstance(leaf, Cell) and leaf.is_array)
 
 
 def as_array(leaf: Any) -> np.ndarray:

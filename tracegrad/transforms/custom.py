@@ -41,6 +41,7 @@ from tracegrad.trace.source import user_line
 from tracegrad.transforms.bodies import hole_paths
 from tracegrad.transforms.closures import Attempt, Closure, Slot, conformed, postponed, result_slots, stateless, traced
 from tracegrad.transforms.markers import stop_gradient
+from tracegrad.transforms.shared import Shared
 
 
 @dataclass
@@ -175,8 +176,8 @@ class _Call:
 
 
 def _held_fixed(argument: Any) -> Any:
-    """An argument that has no derivative. One without tracers stays the very same object."""
-    tracers, skeleton = split(argument, lambda leaf: isinstance(leaf, Tracer))
+    """An argument that has no derivative. One without tracers or shared variables stays the very same object."""
+    tracers, skeleton = split(argument, lambda leaf: isinstance(leaf, Tracer | Shared))
     return skeleton.fill(stop_gradient(traced(tracers)[0])) if tracers else argument
 
 

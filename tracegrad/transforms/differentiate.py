@@ -15,15 +15,21 @@ from tracegrad.trace.recording import HOLE
 from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
 
 
-def _linearize(
-    function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
-) -> tuple[Derivative, Skeleton, Recording]:
-    """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
-    leaves, arguments = split(tuple(primals), is_value)
+def split_variables(primals: Any) -> tuple[list[Any], Skeleton]:
+    """The leaves to differentiate by, which must be floats."""
+    leaves, arguments = split(primals, is_value)
     for leaf in arguments.leaves:
         if type(leaf) is bool or (leaf is not HOLE and not leaves):
             raise TypeError(f"cannot differentiate with respect to a {type(leaf).__name__}; pass arrays or floats")
     require_differentiable(leaves)
+    return leaves, arguments
+
+
+def _linearize(
+    function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
+) -> tuple[Derivative, Skeleton, Recording]:
+    """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
+    leaves, arguments = split_variables(tuple(primals))
     recording = record(lambda *tracers: function(*arguments.fill(as_variables(leaves, tracers))), leaves, eager=True)
     operands, wanted = [*leaves, *recording.captures], 1 if aux else recording.result_count
     return Derivative(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording

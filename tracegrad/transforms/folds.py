@@ -51,7 +51,12 @@ def taps(
         depth, behind, ahead = -min(y_taps), -min(0, *x_taps), max(0, *x_taps)
         for leaf in tree.leaves(init_history):
             if lift(leaf).shape[:1] != (depth,):
-                raise ValueError(f"y_taps reach back {depth} steps, but init_history has shape {lift(leaf).shape}")
+                raise ValueError(
+                    f"y_taps reach back {depth} steps, so each leaf of init_history must be an array of that many "
+                    f"rows, but one has shape {lift(leaf).shape}"
+                )
+        if not all(lift(leaf).ndim for leaf in tree.leaves(xs)):
+            raise ValueError("each leaf of xs must be an array with an axis to loop over")
 
         def shifted(leaf: Any, k: int) -> Any:
             x = lift(leaf)

@@ -12,8 +12,8 @@ from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ops import Expr
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
-from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
-from tracegrad.transforms.differentiate import _positions, grad, jvp
+from tracegrad.transforms.derivative import Derivative, as_variables
+from tracegrad.transforms.differentiate import _positions, grad, jvp, split_variables
 from tracegrad.transforms.vmap import record_instance, run_instances
 
 Function = Callable[..., Any]
@@ -75,10 +75,9 @@ def _jacobian(f: Function, argnums: Argnums, has_aux: bool, mode: Mode) -> Funct
 @traceable
 def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode) -> tuple[Any, Any]:
     """The Jacobian of the first result of `function`, and its second result."""
-    leaves, variables = split(point, is_value)
+    leaves, variables = split_variables(point)
     if not leaves:
         raise TypeError(f"cannot differentiate with respect to a {type(point).__name__}; pass arrays or floats")
-    require_differentiable(leaves)
     count = 0
 
     def traced(*tracers: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, DType, canonical, is_float, is_integer, short_name
 from tracegrad.ir.maps import EMPTY, ArrayMap, dims_of, elements_of
 from tracegrad.ops import Expr, lists
-from tracegrad.trace import Form, Tracer, current_trace, describe, lift, traceable, wrap
+from tracegrad.trace import Form, Tracer, current_trace, describe, is_value, lift, traceable, wrap
 from tracegrad.transforms.bodies import adopts, type_name
 from tracegrad.transforms.loops import fori_loop
 
@@ -238,7 +238,7 @@ tree.register(List, _taken_apart, _rebuilt)
 
 
 def _index(index: Any) -> Expr:
-    position = lift(index) if isinstance(index, Tracer) else lift(operator.index(index))
+    position = lift(index) if is_value(index) else lift(operator.index(index))
     if position.ndim or not is_integer(position.dtype):
         raise TypeError(f"a List is indexed by an integer, not by {type_name(position.value.type)}")
     return position.astype(INT64)

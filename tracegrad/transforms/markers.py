@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tracegrad import ops, tree
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Expr
@@ -29,6 +31,6 @@ def stop_gradient(x: Any) -> Any:
 
 def grad_clip(x: Any, low: Any, high: Any) -> Any:
     """The tree `x`. The gradient that flows back through it is clipped to `[low, high]`."""
-    if all(isinstance(bound, int | float) for bound in (low, high)) and low > high:
+    if all(isinstance(bound, int | float | np.ndarray | np.number) for bound in (low, high)) and np.any(low > high):
         raise ValueError(f"grad_clip needs low <= high, not {low} and {high}")
     return _mark(x, lambda e: ops.grad_clip(e, *(lift(b).astype(e.dtype).broadcast_to(e.shape) for b in (low, high))))
