@@ -1,1 +1,20 @@
-"""NumPy, for functions that are traced."""
+"""A drop-in for `numpy`, and the Array API namespace of traced arrays.
+
+Outside a trace it is NumPy. Inside one, what would be a new numeric ndarray is a traced array.
+"""
+
+# Every first trace passes through here on its way to `rules`, so names load only when they are asked for.
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    from tracegrad.numpy.mirror import look_up
+
+    return look_up(__name__, name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__getattr__("__all__"))

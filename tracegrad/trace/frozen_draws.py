@@ -170,7 +170,7 @@ def _line(code: CodeType, instruction: dis.Instruction) -> Line:
 
 def _is_global_draw(package: Any, module: Any, name: Any) -> bool:
     return (
-        package in ("np", "numpy")
+        package in ("np", "numpy", "tnp")
         and module == "random"
         and hasattr(sys.modules["numpy.random"].RandomState, str(name))
     )

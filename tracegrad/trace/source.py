@@ -10,7 +10,7 @@ from types import FrameType, TracebackType
 
 import numpy as np
 
-from tracegrad.errors import locate
+from tracegrad.errors import TracerError, locate
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 _MISTAKES = (TypeError, ValueError, IndexError, OverflowError)
@@ -34,6 +34,16 @@ def _steps(traceback: TracebackType | None) -> Iterator[TracebackType]:
         traceback = traceback.tb_next
 
 
+def _unwrapped(error: Exception) -> Exception:
+    """NumPy reports a traced value that it could not store as a sequence, with our error only as the cause."""
+    cause = error.__cause__
+    # A `raise ... from` in Python's own `except` would have a context too.
+    if not isinstance(cause, TracerError) or error.__context__ is not None or not isinstance(error, ValueError):
+        return error
+    fix = "" if "tracegrad.numpy" in str(cause) else "; to store it, make the array with `import tracegrad.numpy as np`"
+    return TracerError(f"a plain NumPy array cannot hold a traced value: {cause}{fix}")
+
+
 class user_errors:
     """A `with` block whose errors are shown as the user's own: at their line, and with none of our frames."""
 
@@ -43,13 +53,15 @@ class user_errors:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not isinstance(error, _MISTAKES):
             return
-        steps = list(_steps(traceback))
+        steps, shown = list(_steps(traceback)), _unwrapped(error)
         theirs = [step for step in steps if not _is_library(step.tb_frame.f_code.co_filename)]
         # An error that the user's code raised itself keeps its message.
-        if steps[-1] not in theirs:
+        if shown is not error or steps[-1] not in theirs:
             file, line = (theirs[-1].tb_frame.f_code.co_filename, theirs[-1].tb_lineno) if theirs else user_line()
-            locate(error, f"{file}:{line}")
+            locate(shown, f"{file}:{line}")
         trimmed = None
         for step in reversed(theirs):
             trimmed = TracebackType(trimmed, step.tb_frame, step.tb_lasti, step.tb_lineno)
-        error.__traceback__ = trimmed
+        shown.__traceback__ = trimmed
+        if shown is not error:
+            raise shown from None

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 PROPERTIES: dict[str, Callable[[Tracer], Any]] = {}
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")  # of the Array API standard
 
 
 class Form(Enum):
@@ -51,6 +52,11 @@ def _name(function: Any) -> str:
 
 def fill_tables() -> None:
     importlib.import_module("tracegrad.numpy.rules").load_all()
+
+
+def require_device(device: Any) -> None:
+    if device != "cpu":
+        raise ValueError(f'the only device is "cpu", not {device!r}')
 
 
 def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -134,6 +140,19 @@ class Tracer:
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _dispatch(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(f"the Array API versions are {', '.join(API_VERSIONS)}, not {api_version!r}")
+        return importlib.import_module("tracegrad.numpy")
+
+    device = "cpu"
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Tracer:
+        require_device(device)
+        if stream is not None:
+            raise ValueError("the CPU has no streams")
+        return self
 
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("sub")

@@ -1,0 +1,10 @@
+"""`numpy.fft`, whose results are traced arrays inside a trace."""
+
+from typing import TYPE_CHECKING
+
+from tracegrad.numpy.mirror import module_hooks
+
+if TYPE_CHECKING:
+    from numpy.fft import *  # noqa: F403
+
+__getattr__, __dir__ = module_hooks(__name__)
