@@ -85,14 +85,10 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.sort, "sort"),
-        (lambda x: x.argsort(), "sort"),
         (np.linalg.svd, "svd"),
         (np.subtract.reduce, "subtract.reduce"),
         (lambda x: np.linalg.norm(x, 2), "singular values"),
         (lambda x: x[x > 0], "np.where"),
-        (lambda x: np.where(x > 0), "size"),
-        (np.nonzero, "size"),
         (lambda x: x.copy().__setitem__(0, 1), r"x = x \+ y"),
         (lambda x: np.exp(x, out=x), r"x = x \+ y"),
         (lambda x: np.exp(x, x), r"x = x \+ y"),

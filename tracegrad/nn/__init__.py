@@ -13,6 +13,7 @@ from tracegrad.nn.activations import (
 )
 from tracegrad.nn.losses import binary_crossentropy, categorical_crossentropy, one_hot
 from tracegrad.nn.normalization import layer_norm, log_softmax, logsumexp, softmax
+from tracegrad.nn.ranking import top_k
 
 __all__ = [
     "binary_crossentropy",
@@ -31,4 +32,5 @@ __all__ = [
     "silu",
     "softmax",
     "softplus",
+    "top_k",
 ]

@@ -64,10 +64,13 @@ def _ranking(name: str, arrange: Callable[[np.ndarray], np.ndarray], dtype: DTyp
         (result,) = builder.apply(op, [_converted(x, _stand_in(x.dtype)), *window], {"shape": shape})
         return [result if dtype else _converted(result, x.dtype)]
 
-    def batch(instances: Instances, x: Expr, *window: Expr, shape: Shape) -> list[Expr] | None:
-        if any(instances.batched[1:]):
-            return None
-        return x.builder.apply(op, [x, *window], {"shape": (instances.size, *shape)})
+    def batch(instances: Instances, x: Expr, start: Expr, count: Expr, shape: Shape) -> list[Expr]:
+        shape = (instances.size, *shape)
+        if not instances.batched[1]:
+            return x.builder.apply(op, [instances.stacked([x, start, count])[0], start, count], {"shape": shape})
+        whole = ranked(op, x)
+        ranks = start.expand(shape, range(1, len(shape))) + x.builder.iota(shape[-1])
+        return [take_in_rows(whole if instances.batched[0] else instances.repeat(whole), ranks)]
 
     op = OnRows(name, infer, evaluate, jvp=jvp, decompose=decompose, batch=batch)
     return op

@@ -27,15 +27,16 @@ from tracegrad.numpy.rules.operands import (
 )
 from tracegrad.numpy.rules.reductions import reduce
 from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.selection import nonzero
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, wrap
 
 
 @implements(np.where, form=Form.ARRAY)
-def where(condition: Any, *branches: Any) -> Expr:
+def where(condition: Any, *branches: Any) -> Any:
     if not branches:
-        raise UnsupportedError("np.where(condition) has a size that depends on values; use np.where(condition, x, y)")
+        return nonzero(condition)
     if len(branches) != 2:
         raise ValueError("either both or neither of x and y should be given")
     return ops.select(truth(condition), *promote(*branches))

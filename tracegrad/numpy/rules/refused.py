@@ -12,8 +12,6 @@ from tracegrad.trace import FUNCTIONS, METHODS
 
 _BUILD_ANEW = "build a new array, as in `x = x + y`, `x = np.where(mask, y, x)` or `x = np.concatenate(parts)`"
 _REASONS = {
-    "sort argsort partition argpartition searchsorted median percentile quantile": "sorting is not supported",
-    "nonzero flatnonzero argwhere unique compress extract": "its size depends on values; use np.where(mask, x, 0)",
     "put copyto fill fill_diagonal putmask place put_along_axis": f"it writes in place; {_BUILD_ANEW}",
 }
 

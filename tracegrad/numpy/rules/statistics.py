@@ -80,7 +80,7 @@ _register_spread("var", lambda variance: variance)
 _register_spread("std", lambda variance: apply(np.sqrt, variance))
 
 
-def _laid_out(weights: Expr, x: Expr, axis: Any) -> Expr:
+def laid_out(weights: Expr, x: Expr, axis: Any) -> Expr:
     """Weights of the shape of `x`, from those of its shape or of the shape of its `axis`."""
     if ops.common_shape(weights.shape, x.shape) is not None:
         return weights.fitted(x.shape)
@@ -102,7 +102,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     else:
         weights = array(weights)
         dtype = common_dtype(_float_dtype(x, None), weights.dtype)
-        weights = _laid_out(weights.astype(dtype), x, axis)
+        weights = laid_out(weights.astype(dtype), x, axis)
         total = reduce(np.add, weights, axis, keepdims=keepdims)
         require_all(ops.not_equal(total, 0), ZeroDivisionError, "weights sum to zero, and cannot be normalized")
         result = reduce(np.add, x.astype(dtype) * weights, axis, keepdims=keepdims) / total
