@@ -86,7 +86,6 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
     ("function", "message"),
     [
         (np.linalg.svd, "svd"),
-        (np.subtract.reduce, "subtract.reduce"),
         (lambda x: np.linalg.norm(x, 2), "singular values"),
         (lambda x: x[x > 0], "np.where"),
         (lambda x: x.copy().__setitem__(0, 1), r"x = x \+ y"),
@@ -98,8 +97,6 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
         (lambda x: np.add(x, x, where=x > 0), "'where'"),
         (lambda x: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]), "'axes'"),
         (lambda x: x.ravel("K"), "order='K'"),
-        (lambda x: np.pad(x, 1, "mean"), "mode='mean'"),
-        (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type='odd'"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x.astype(str), "not supported"),
     ],

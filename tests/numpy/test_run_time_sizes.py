@@ -31,11 +31,7 @@ def with_run_time_rows(function, mode):
 
 
 # The entries that use a function that needs a fixed size. All the others must work.
-REFUSED = {
-    *("closeness", "polyval", "questions", "roll by a traced shift", "split", "splits", "unstack", "known masks"),
-    *("pad edge", "pad reflect", "pad symmetric", "pad wrap", "diagonal", "trace", "diag", "einsum of one"),
-    *(name for name in TABLE if name.startswith("reduce and accumulate") and "add multiply" not in name),
-}
+REFUSED = {"questions", "roll by a traced shift", "unstack", "known masks"}
 # These broadcast `x[:1]`, whose size is 1 only at run time.
 STRETCHING = {"ddof", "take_along_axis"}
 # This one builds its branches by hand, for fixed shapes.

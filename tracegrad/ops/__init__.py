@@ -5,6 +5,7 @@ from tracegrad.ops import lists, loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes, common_shape
 from tracegrad.ops.checkpoint import checkpoint
+from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined
 from tracegrad.ops.effects import External, ManyResults, check, host_call
 from tracegrad.ops.elementwise import (

@@ -8,18 +8,16 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.numpy.rules.aliasing import view
-from tracegrad.numpy.rules.operands import array, fixed_size, integer, positions, some_axes
+from tracegrad.numpy.rules.indexing import gather
+from tracegrad.numpy.rules.lengths import excess, shorter
+from tracegrad.numpy.rules.operands import along, array, integer, positions, some_axes
 from tracegrad.numpy.rules.reductions import reduce
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat, moved
+from tracegrad.numpy.rules.sizes import plus
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer
-
-
-def _first_element(offset: int, columns: int) -> int:
-    """In a flattened matrix. From there, a diagonal has every (columns + 1)-th element."""
-    return offset if offset >= 0 else -offset * columns
 
 
 def diagonal_of(x: Expr, axis1: int, axis2: int, offset: int = 0) -> Expr:
@@ -27,9 +25,14 @@ def diagonal_of(x: Expr, axis1: int, axis2: int, offset: int = 0) -> Expr:
     if x.ndim < 2:
         raise ValueError(f"a diagonal needs two axes or more, not shape {x.shape}")
     x = moved(x, some_axes((axis1, axis2), x.ndim), [x.ndim - 2, x.ndim - 1])
-    batch, rows, columns = x.shape[:-2], fixed_size(x, -2), fixed_size(x, -1)
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = _first_element(offset, columns) if length else 0
+    *batch, rows, columns = x.shape
+    top, left = max(-offset, 0), max(offset, 0)
+    length = shorter(excess(rows, top), excess(columns, left))
+    if not (isinstance(columns, int) and isinstance(rows, int)):
+        steps = x.builder.iota(length)
+        return gather(x, [x.ndim - 2, x.ndim - 1], [steps + top, steps + left], len(batch))
+    # In a flattened matrix, a diagonal has every (columns + 1)-th element.
+    start = top * columns + left if length else 0
     return ops.slice_axis(x.reshape([*batch, rows * columns]), len(batch), start, length, columns + 1)
 
 
@@ -50,8 +53,9 @@ implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: trace(x, offset, 
 @implements(np.diagflat)
 def diagflat(v: Any, k: int = 0) -> Expr:
     x, k = flat(array(v)), integer(k)
-    side = fixed_size(x, 0) + abs(k)
-    return ops.pad(x, starts=(_first_element(k, side),), steps=(side + 1,), shape=(side * side,)).reshape((side, side))
+    side = plus(x.shape[0], abs(k))
+    shape, entries = (side, side), ops.pad_axis(x, 0, max(-k, 0), side)
+    return ops.select(ops.equal(positions(shape, 1) - positions(shape, 0), k), along(entries, 0, shape), 0)
 
 
 @implements(np.diag)

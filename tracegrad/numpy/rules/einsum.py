@@ -15,10 +15,11 @@ from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.rules.aliasing import view
 from tracegrad.numpy.rules.contraction import Factor, Labels, contract
 from tracegrad.numpy.rules.diagonals import diagonal_of
-from tracegrad.numpy.rules.operands import array, common_dtype, fixed_size, integer, require_castable
+from tracegrad.numpy.rules.operands import array, common_dtype, dims, integer, require_castable
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr, common_shape
 from tracegrad.ops.index_maps import without
+from tracegrad.trace import Tracer
 
 # Subscripts are strings, with one "." for an ellipsis. The axes that it stands for are labelled ..., -2, -1.
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
@@ -51,9 +52,11 @@ def _factor(term: str, x: Expr) -> Factor:
         raise ValueError(f"einsum subscripts {term!r} do not fit an operand of shape {x.shape}")
     while repeated := [label for label in labels if labels.count(label) > 1]:
         axes = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
-        if fixed_size(x, axes[0]) != fixed_size(x, axes[1]):
+        side = common_shape(*((x.shape[axis],) for axis in axes))
+        if side is None:
             raise ValueError(f"einsum subscripts {term!r} repeat a letter over unequal axes of shape {x.shape}")
-        x, labels = diagonal_of(x, *axes), [*without(labels, axes), repeated[0]]
+        square = x.fitted(tuple(side[0] if axis in axes else size for axis, size in enumerate(x.shape)))
+        x, labels = diagonal_of(square, *axes), [*without(labels, axes), repeated[0]]
     return Factor(x, labels)
 
 
@@ -121,3 +124,10 @@ def einsum(*args: Any, dtype: Any = None, casting: str = "safe", optimize: Any =
         factors = _contract_best_pair(factors, result, sizes)
     value = factors[0].summed_to(result).ordered(result)
     return view(operands[0], value) if len(operands) == 1 and 0 < len(result) == len(sizes) else value
+
+
+@implements(np.einsum_path)
+def einsum_path(*args: Any, optimize: Any = "greedy") -> Any:
+    """NumPy's own plan, which depends on shapes alone. `einsum` accepts it, and keeps to its own."""
+    stand_ins = (np.broadcast_to(0.0, dims(array(arg))) if isinstance(arg, Tracer) else arg for arg in args)
+    return np.einsum_path(*stand_ins, optimize=optimize)

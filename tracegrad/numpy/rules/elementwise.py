@@ -10,12 +10,9 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, bounds, is_float, is_integer
-from tracegrad.numpy.rules import formulas
 from tracegrad.numpy.rules.operands import (
     array,
     cast,
-    common_dtype,
-    dims,
     dtype_given_by,
     floating,
     integer,
@@ -25,7 +22,6 @@ from tracegrad.numpy.rules.operands import (
     promote,
     truth,
 )
-from tracegrad.numpy.rules.reductions import reduce
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.selection import nonzero
 from tracegrad.numpy.rules.ufuncs import apply
@@ -40,18 +36,6 @@ def where(condition: Any, *branches: Any) -> Any:
     if len(branches) != 2:
         raise ValueError("either both or neither of x and y should be given")
     return ops.select(truth(condition), *promote(*branches))
-
-
-@implements(np.select, form=Form.ARRAY)
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Expr:
-    if len(condlist) != len(choicelist):
-        raise ValueError(f"there are {len(condlist)} conditions for {len(choicelist)} choices")
-    result, *choices = promote(default, *choicelist)
-    for condition, choice in reversed(list(zip(map(array, condlist), choices, strict=True))):
-        if condition.dtype != BOOL:
-            raise TypeError(f"conditions must be boolean, not {condition.dtype}")
-        result = ops.select(condition, choice, result)
-    return result
 
 
 def _within_dtype(bound: Any, x: Expr, is_upper: bool) -> Any:
@@ -130,54 +114,4 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         (ops.equal(x, -np.inf), -largest if neginf is None else neginf),
     ):
         result = ops.select(found, cast(replacement, x.dtype).broadcast_to(x.shape), result)
-    return result
-
-
-@implements(np.isclose)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Expr:
-    a, b = operand(a), operand(b)
-    if is_weak(b):
-        # The tolerance is worked out in Python's floats, and only then rounded to the dtype of `a`.
-        b = b * 1.0
-        tolerance = atol + rtol * abs(b)
-    else:
-        b = b.astype(common_dtype(b.dtype, float))
-        tolerance = apply(np.add, atol, apply(np.multiply, rtol, abs(b)))
-    near = apply(np.less_equal, abs(apply(np.subtract, a, b)), tolerance) & apply(np.isfinite, b)
-    close = near | apply(np.equal, a, b)
-    return close | (apply(np.isnan, a) & apply(np.isnan, b)) if equal_nan else close
-
-
-@implements(np.allclose, form=Form.WEAK)
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Expr:
-    return reduce(np.logical_and, isclose(a, b, rtol, atol, equal_nan), None)
-
-
-@implements(np.array_equal, form=Form.WEAK)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Expr | bool:
-    a, b = array(a1), array(a2)
-    if a.shape != b.shape and (ops.common_shape(a.shape, b.shape) is None or dims(a) != dims(b)):
-        return False
-    same = apply(np.equal, a, b)
-    return reduce(np.logical_and, same | (formulas.isnan(a) & formulas.isnan(b)) if equal_nan else same, None)
-
-
-@implements(np.sinc)
-def sinc(x: Any) -> Expr:
-    angle = floating(x) * math.pi
-    # The derivatives of sin(angle) / angle cancel near zero, where its series is exact.
-    small = abs(angle) < 0.25
-    square, away = ops.integer_power(ops.select(small, angle, 0), exponent=2), ops.select(small, 1, angle)
-    series = square.full_like(1)
-    for n in range(14, 0, -2):
-        series = 1 - square / (n * (n + 1)) * series
-    return ops.select(small, series, ops.sin(away) / away)
-
-
-@implements(np.polyval)
-def polyval(p: Any, x: Any) -> Expr:
-    coefficients, x = p if isinstance(p, Tracer) else wrap(array(p)), array(x)
-    result = x.full_like(0)
-    for coefficient in coefficients:
-        result = apply(np.add, apply(np.multiply, result, x), coefficient)
     return result

@@ -25,6 +25,12 @@ def on_floats(primitive: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: primitive(x) if is_float(x.dtype) else x
 
 
+def flat_at_zero(function: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """`function(x)`, for one that is 0 at 0 but infinitely steep there."""
+    zero = ops.equal(x, 0)
+    return ops.select(zero, 0, function(ops.select(zero, 1, x)))
+
+
 def isnan(x: Expr) -> Expr:
     return ops.isnan(x) if is_float(x.dtype) else x.builder.full(x.shape, False, BOOL)
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import BOOL, canonical
 from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.lengths import at_least, quotient, total
 from tracegrad.numpy.rules.operands import (
     array,
     cast,
-    fixed_size,
+    frozen,
     integer,
-    integers,
     is_weak,
     one_axis,
     operand,
@@ -25,7 +26,7 @@ from tracegrad.numpy.rules.operands import (
 )
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import at_least_3d, flat, moveaxis, with_rank, with_unit_axes
-from tracegrad.numpy.rules.sizes import window
+from tracegrad.numpy.rules.sizes import plus, window
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
@@ -111,26 +112,38 @@ def block(arrays: Any) -> Expr:
     return assemble(arrays, depth)
 
 
+def _section_lengths(size: Dim, sections: int) -> list[Dim]:
+    """As even as can be, the longer ones first."""
+    if sections <= 0:
+        raise ValueError(f"the number of sections must be positive, not {sections}")
+    return [quotient(plus(size, sections - 1 - i), sections) for i in range(sections)]
+
+
+def _sections(ary: Any, axis: int, lengths: Sequence[Dim]) -> list[Tracer]:
+    starts: Iterable[Dim] = [0, *accumulate(lengths[:-1], total)]
+    return [view(ary, ops.slice_axis(array(ary), axis, *part)) for part in zip(starts, lengths, strict=True)]
+
+
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = array(ary)
     axis = one_axis(axis, x.ndim)
-    cuts = integers(indices_or_sections)
-    if np.ndim(indices_or_sections) == 0:
-        size, (sections,) = fixed_size(x, axis), cuts
-        if sections <= 0:
-            raise ValueError(f"the number of sections must be positive, not {sections}")
-        cuts = tuple(accumulate(size // sections + (i < size % sections) for i in range(sections - 1)))
-    windows = [window(x.shape[axis], slice(start, stop)) for start, stop in pairwise((None, *cuts, None))]
+    if not np.iterable(indices_or_sections):
+        return _sections(ary, axis, _section_lengths(x.shape[axis], integer(indices_or_sections)))
+    cuts = pairwise((None, *frozen(indices_or_sections), None))
+    windows = [window(x.shape[axis], slice(start, stop)) for start, stop in cuts]
     return [view(ary, ops.slice_axis(x, axis, part.start, part.length)) for part in windows]
 
 
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
-    parts = array_split(ary, indices_or_sections, axis)
-    if np.ndim(indices_or_sections) == 0 and parts[0].value.shape != parts[-1].value.shape:
-        raise ValueError(f"axis {axis} of shape {array(ary).shape} does not split into {len(parts)} equal parts")
-    return parts
+    if np.iterable(indices_or_sections):
+        return array_split(ary, indices_or_sections, axis)
+    x, sections = array(ary), integer(indices_or_sections)
+    axis = one_axis(axis, x.ndim)
+    lengths = _section_lengths(x.shape[axis], sections)
+    message = f"axis {axis} of shape {x.shape} does not split into {sections} equal parts"
+    return _sections(ary, axis, [at_least(lengths[-1], lengths[0], message)] * sections)
 
 
 def _register_split(function: Callable[..., Any], least_rank: int, axis: int) -> None:

@@ -10,17 +10,12 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import accumulator
+from tracegrad.numpy.rules.formulas import flat_at_zero
 from tracegrad.numpy.rules.operands import Ints, array, cast, dtype_given_by, some_axes, truth
 from tracegrad.numpy.rules.reductions import kept, reduce
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
-
-
-def _flat_at_zero(function: Callable[[Expr], Expr], x: Expr) -> Expr:
-    """`function(x)`, for one that is 0 at 0 but infinitely steep there."""
-    zero = ops.equal(x, 0)
-    return ops.select(zero, 0, function(ops.select(zero, 1, x)))
 
 
 def _vector_norm(x: Expr, order: Any, axes: Ints) -> Expr:
@@ -35,14 +30,14 @@ def _vector_norm(x: Expr, order: Any, axes: Ints) -> Expr:
     if order == 1:
         return reduce(np.add, abs(x), axes)
     if order == 2:
-        return _flat_at_zero(ops.sqrt, reduce(np.add, ops.integer_power(x, exponent=2), axes))
+        return flat_at_zero(ops.sqrt, reduce(np.add, ops.integer_power(x, exponent=2), axes))
     exponent = cast(order, x.dtype)
     if order < 0:  # one zero makes the norm zero
         has_zero = reduce(np.logical_or, ops.equal(x, 0), axes)
         total = reduce(np.add, apply(np.power, ops.select(ops.equal(x, 0), 1, abs(x)), exponent), axes)
         return ops.select(has_zero & ~ops.isnan(total), 0, ops.power(total, 1 / exponent))
-    total = reduce(np.add, _flat_at_zero(lambda size: apply(np.power, size, exponent), abs(x)), axes)
-    return _flat_at_zero(lambda positive: ops.power(positive, 1 / exponent), total)
+    total = reduce(np.add, flat_at_zero(lambda size: apply(np.power, size, exponent), abs(x)), axes)
+    return flat_at_zero(lambda positive: ops.power(positive, 1 / exponent), total)
 
 
 def _matrix_norm(x: Expr, order: Any, axes: Ints) -> Expr:

@@ -13,7 +13,6 @@ from tracegrad.numpy.rules.contraction import Factor, contract
 from tracegrad.numpy.rules.operands import array, dtype_given_by, one_axis, some_axes
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat, moved
-from tracegrad.numpy.rules.sizes import product
 from tracegrad.numpy.rules.ufuncs import apply, loop_dtypes
 from tracegrad.ops import Expr
 from tracegrad.trace import Form
@@ -112,28 +111,3 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
 def outer(a: Any, b: Any, out: None = None) -> Expr:
     column = flat(array(a))
     return apply(np.multiply, column.reshape((*column.shape, 1)), flat(array(b)))
-
-
-@implements(np.kron)
-def kron(a: Any, b: Any) -> Expr:
-    a, b = array(a), array(b)
-    rank = max(a.ndim, b.ndim)
-    blocks, within = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
-    a = a.reshape(dim for size in blocks for dim in (size, 1))
-    b = b.reshape(dim for size in within for dim in (1, size))
-    return apply(np.multiply, a, b).reshape(map(product, zip(blocks, within, strict=True)))
-
-
-@implements(np.cross, np.linalg.cross)
-def cross(a: Any, b: Any, *, axis: int = -1) -> Expr:
-    a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(a), array(b)))
-    if ops.common_shape(a.shape[-1:], b.shape[-1:], (3,)) is None:
-        raise ValueError(f"a cross product needs vectors of 3 elements, not shapes {a.shape} and {b.shape}")
-    a, b = (x.fitted((*x.shape[:-1], 3)) for x in (a, b))
-
-    def term(i: int, j: int) -> Expr:
-        return apply(np.multiply, ops.slice_axis(a, a.ndim - 1, i, 1), ops.slice_axis(b, b.ndim - 1, j, 1))
-
-    last = max(a.ndim, b.ndim) - 1
-    parts = [apply(np.subtract, term(i, j), term(j, i)) for i, j in ((1, 2), (2, 0), (0, 1))]
-    return moved(ops.join([part.fitted(parts[0].shape) for part in parts], last), [last], [one_axis(axis, last + 1)])

@@ -1,4 +1,4 @@
-"""Reductions and their running forms, as functions, as methods, and as `ufunc.reduce` and `ufunc.accumulate`."""
+"""Reductions and their running forms."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
+from tracegrad.numpy.rules import folds
 from tracegrad.numpy.rules.operands import (
     Ints,
     array,
     cast,
-    fixed_size,
     one_axis,
     positions,
     require_all,
+    scalar,
     some_axes,
     truth,
 )
@@ -26,23 +27,35 @@ from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat, with_rank, with_unit_axes
 from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import replaced, without
+from tracegrad.ops.index_maps import replaced
 from tracegrad.ops.reduction import identity
+
+
+def _ignoring_nan(extremum: Callable[..., Expr], neutral: float) -> Callable[..., Expr]:
+    def reduction(x: Expr, axes: Ints) -> Expr:
+        if not is_float(x.dtype):
+            return extremum(x, axes=axes)
+        best = extremum(ops.select(ops.isnan(x), neutral, x), axes=axes)
+        return ops.select(ops.reduce_min(ops.isnan(x), axes=axes), np.nan, best)
+
+    return reduction
+
 
 _PRIMITIVES: dict[np.ufunc, Callable[..., Expr]] = {
     np.add: ops.reduce_sum,
     np.multiply: ops.reduce_prod,
     np.maximum: ops.reduce_max,
     np.minimum: ops.reduce_min,
+    np.fmax: _ignoring_nan(ops.reduce_max, -np.inf),
+    np.fmin: _ignoring_nan(ops.reduce_min, np.inf),
     np.logical_or: ops.reduce_max,
     np.logical_and: ops.reduce_min,
     np.logaddexp: ops.logsumexp,
 }
 _RUNNING_PRIMITIVES: dict[np.ufunc, Callable[..., Expr]] = {np.add: ops.cumsum, np.multiply: ops.cumprod}
-# Those without a primitive combine halves of the axis, in a number of steps that is logarithmic in its length.
-_ASSOCIATIVE: tuple[np.ufunc, ...] = (
+ASSOCIATIVE: tuple[np.ufunc, ...] = (
     *_PRIMITIVES,
-    *(np.fmax, np.fmin, np.hypot, np.logaddexp2, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+    *(np.hypot, np.logaddexp2, np.gcd, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 )
 
 
@@ -61,7 +74,7 @@ def _loop_dtype(method: Callable[..., Any], operand: DType, requested: DType | N
     return canonical(method(np.ones(1, operand), dtype=requested).dtype)
 
 
-def _in_loop_dtype(method: Callable[..., Any], x: Expr, dtype: Any) -> Expr:
+def in_loop_dtype(method: Callable[..., Any], x: Expr, dtype: Any) -> Expr:
     return x.astype(_loop_dtype(method, x.dtype, None if dtype is None else canonical(dtype)))
 
 
@@ -71,16 +84,6 @@ def _neutral(ufunc: np.ufunc, dtype: DType) -> Any:
     if ufunc.identity is None:
         return identity("maximum" if ufunc in (np.maximum, np.fmax) else "minimum", dtype)
     return np.array(ufunc.identity).astype(dtype)
-
-
-def _by_halves(ufunc: np.ufunc, x: Expr, axis: int) -> Expr:
-    neutral = x.builder.full(replaced(x.shape, axis, 1), _neutral(ufunc, x.dtype), x.dtype)
-    x = ops.join([neutral, x], axis)
-    while (size := fixed_size(x, axis)) > 1:
-        half = (size + 1) // 2
-        x = ops.join([x, neutral], axis) if size % 2 else x
-        x = LOOPS[ufunc](ops.slice_axis(x, axis, 0, half), ops.slice_axis(x, axis, half, half))
-    return x.reshape(without(x.shape, [axis]))
 
 
 def selected(where: Any, x: Expr) -> Expr:
@@ -99,7 +102,7 @@ def reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Expr:
-    x = _in_loop_dtype(ufunc.reduce, array(a), dtype)
+    x = in_loop_dtype(ufunc.reduce, array(a), dtype)
     axes = reduced_axes(x, axis)
     if ufunc.identity is None and initial is None:
         if where is not True:
@@ -114,7 +117,7 @@ def reduce(
         x = ops.select(selected(where, x), x, _neutral(ufunc, x.dtype))
     if ufunc not in _PRIMITIVES:
         for position in reversed(axes):
-            x = _by_halves(ufunc, x, position)
+            x = folds.by_halves(LOOPS[ufunc], x, position, scalar(_neutral(ufunc, x.dtype), x.dtype))
     elif axes:
         x = _PRIMITIVES[ufunc](x, axes=axes)
     if initial is not None:
@@ -123,27 +126,26 @@ def reduce(
 
 
 def accumulate(ufunc: np.ufunc, a: Any, axis: int, dtype: Any = None) -> Expr:
-    x = _in_loop_dtype(ufunc.accumulate, array(a), dtype)
+    x = in_loop_dtype(ufunc.accumulate, array(a), dtype)
+    if x.ndim == 0:
+        raise TypeError("a scalar has no axis to accumulate along")
     axis = one_axis(axis, x.ndim)
+    if ufunc not in ASSOCIATIVE:
+        return folds.in_order(LOOPS[ufunc], x.move_axis(axis, 0))[1].move_axis(0, axis)
     if ufunc in _RUNNING_PRIMITIVES:
         return _RUNNING_PRIMITIVES[ufunc](x, axis=axis, reverse=False)
-    size, done = fixed_size(x, axis), 1
-    while done < size:
-        later = LOOPS[ufunc](ops.slice_axis(x, axis, 0, size - done), ops.slice_axis(x, axis, done, size - done))
-        x, done = ops.join([ops.slice_axis(x, axis, 0, done), later], axis), 2 * done
-    return x
+    return folds.by_doubling(LOOPS[ufunc], x, axis)
 
 
-def _register_ufunc_methods(ufunc: np.ufunc) -> None:
-    @implements((ufunc, "reduce"))
-    def reduce_method(
-        a: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> Expr:
-        return reduce(ufunc, a, axis, dtype, keepdims, initial, where)
-
-    @implements((ufunc, "accumulate"))
-    def accumulate_method(a: Any, axis: int = 0, dtype: Any = None) -> Expr:
-        return accumulate(ufunc, a, axis, dtype)
+def position_of(extremum: np.ufunc, whole: Expr, axis: int | None, keepdims: bool) -> Expr:
+    """The first one, as `argmax` and `argmin` give it."""
+    x = flat(whole) if axis is None else with_rank(whole, 1)
+    along = one_axis(axis or 0, x.ndim)
+    found = ops.equal(x, reduce(extremum, x, along).expand(x.shape, [along]))
+    if is_float(x.dtype):
+        found |= ops.isnan(x)
+    first = ops.reduce_min(ops.select(found, positions(x.shape, along), np.iinfo(INT64).max), axes=(along,))
+    return kept(first, reduced_axes(whole, axis), keepdims)
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
@@ -163,6 +165,17 @@ def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
     def running(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Expr:
         return accumulate(ufunc, flat(array(a)) if axis is None else with_rank(array(a), 1), axis or 0, dtype)
 
+    def cumulative(x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Expr:
+        x = with_rank(array(x), 1)
+        if axis is None and x.ndim > 1:
+            raise ValueError(f"cumulative_{name} needs an axis for shape {x.shape}")
+        result, axis = accumulate(ufunc, x, axis or 0, dtype), one_axis(axis or 0, x.ndim)
+        initial = x.builder.full(replaced(x.shape, axis, 1), ufunc.identity, result.dtype)
+        return ops.join([initial, result], axis) if include_initial else result
+
+    if hasattr(np, f"cumulative_{name}"):  # since NumPy 2.1
+        implements(getattr(np, f"cumulative_{name}"))(cumulative)
+
 
 def _register_extremum(ufunc: np.ufunc, name: str) -> None:
     @implements(getattr(np, name), getattr(np, f"a{name}"), method=name)
@@ -173,14 +186,7 @@ def _register_extremum(ufunc: np.ufunc, name: str) -> None:
 
     @implements(getattr(np, f"arg{name}"), method=f"arg{name}")
     def first_position(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Expr:
-        whole = array(a)
-        x = flat(whole) if axis is None else with_rank(whole, 1)
-        along = one_axis(axis or 0, x.ndim)
-        found = ops.equal(x, reduce(ufunc, x, along).expand(x.shape, [along]))
-        if is_float(x.dtype):
-            found |= ops.isnan(x)
-        first = ops.reduce_min(ops.select(found, positions(x.shape, along), np.iinfo(INT64).max), axes=(along,))
-        return kept(first, reduced_axes(whole, axis), keepdims)
+        return position_of(ufunc, array(a), axis, keepdims)
 
 
 def _register_logical(ufunc: np.ufunc, name: str) -> None:
@@ -189,8 +195,6 @@ def _register_logical(ufunc: np.ufunc, name: str) -> None:
         return reduce(ufunc, a, axis, None, keepdims, None, where)
 
 
-for _ufunc in _ASSOCIATIVE:
-    _register_ufunc_methods(_ufunc)
 _register_arithmetic(np.add, "sum")
 _register_arithmetic(np.multiply, "prod")
 _register_extremum(np.maximum, "max")

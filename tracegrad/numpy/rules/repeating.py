@@ -1,4 +1,4 @@
-"""Functions that repeat or cycle elements: tile, repeat, meshgrid, roll and pad."""
+"""Functions that repeat or cycle elements: tile, repeat, resize and roll."""
 
 from __future__ import annotations
 
@@ -7,21 +7,18 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import INT64, is_integer
-from tracegrad.numpy.rules.aliasing import view
+from tracegrad.ir import Dim
+from tracegrad.ir.dtypes import INT64, is_float, is_integer
 from tracegrad.numpy.rules.indexing import gather
 from tracegrad.numpy.rules.joining import joined
-from tracegrad.numpy.rules.operands import along, array, fixed_size, frozen, holds, integer, integers, one_axis
-from tracegrad.numpy.rules.registry import implements, require_option, traced
+from tracegrad.numpy.rules.lengths import as_value, at_least, longer
+from tracegrad.numpy.rules.operands import array, frozen, holds, integer, integers, one_axis
+from tracegrad.numpy.rules.registry import implements, traced
 from tracegrad.numpy.rules.shapes import counts, flat, with_rank
-from tracegrad.numpy.rules.sizes import plus, product
+from tracegrad.numpy.rules.sizes import fixed_or_traced, plus, product
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
-from tracegrad.trace import Form, Tracer
-
-
-def _picked(x: Expr, axis: int, indices: np.ndarray) -> Expr:
-    return gather(x, [axis], [x.builder.constant(indices.astype(INT64))], axis)
+from tracegrad.trace import Form, Tracer, wrap
 
 
 @implements(np.tile, form=Form.ARRAY)
@@ -33,29 +30,47 @@ def tile(A: Any, reps: Any) -> Expr:
     return tiles.reshape(map(product, pairs))
 
 
+def total_count(counts: Expr) -> Dim:
+    """The sum of a vector, as a length. It is fixed where Python can know it."""
+    return fixed_or_traced(wrap(counts.sum([0])))
+
+
+def owners(counts: Expr, length: Dim) -> Expr:
+    """Each position of `counts`, as many times as it says. They are not negative, and add up to `length`."""
+    ends = ops.cumsum(counts, axis=0, reverse=False)
+    # A sum that has wrapped around must not become an address.
+    ends = ops.check(ends, (ends >= 0) & (ends <= as_value(length)), error=ValueError, message="array is too big")
+    finished = ops.scatter_add(counts.full_like(1), ends, shape=(plus(length, 1),))
+    return ops.cumsum(ops.slice_axis(finished, 0, 0, length), axis=0, reverse=False)
+
+
+def _repeated_unevenly(x: Expr, repeats: Any, axis: int) -> Expr:
+    times = array(repeats)
+    if is_float(times.dtype) and times.shape != (0,):
+        raise TypeError(f"repeats must be integers, not {times.dtype}")
+    times = times.astype(INT64).broadcast_to((x.shape[axis],))
+    times = ops.check(times, times >= 0, error=ValueError, message="repeats may not contain negative values: {}")
+    length = total_count(times) if holds(repeats, Tracer) else int(np.sum(frozen(repeats)))
+    return gather(x, [axis], [owners(times, at_least(length, 0, "repeats may not contain negative values"))], axis)
+
+
 @implements(np.repeat, method="repeat")
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Expr:
     x = flat(array(a)) if axis is None else with_rank(array(a), 1)
-    axis, times = one_axis(axis or 0, x.ndim), counts(repeats)
-    if len(times) != 1:
-        return _picked(x, axis, np.repeat(np.arange(fixed_size(x, axis)), np.array(integers(repeats), INT64)))
-    copies = x.expand((*x.shape[: axis + 1], times[0], *x.shape[axis + 1 :]), [axis + 1])
-    return copies.reshape(replaced(x.shape, axis, product([x.shape[axis], times[0]])))
+    axis = one_axis(axis or 0, x.ndim)
+    if np.iterable(repeats) and array(repeats).shape != (1,):
+        return _repeated_unevenly(x, repeats, axis)
+    (times,) = counts(repeats)
+    copies = x.expand((*x.shape[: axis + 1], times, *x.shape[axis + 1 :]), [axis + 1])
+    return copies.reshape(replaced(x.shape, axis, product([x.shape[axis], times])))
 
 
-@implements(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tracer, ...]:
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
-    vectors, axes = [flat(array(x)) for x in xi], list(range(len(xi)))
-    if indexing == "xy":
-        axes[:2] = reversed(axes[:2])
-    shape = tuple(vectors[axis].shape[0] for axis in axes)
-    grids = [
-        along(vector, axis, replaced((1,) * len(shape), axis, shape[axis]) if sparse else shape)
-        for vector, axis in zip(vectors, axes, strict=True)
-    ]
-    return traced(tuple(grids)) if copy else tuple(map(view, xi, grids))
+@implements(np.resize, form=Form.ARRAY)
+def resize(a: Any, new_shape: Any) -> Expr:
+    x, shape = flat(array(a)), counts(new_shape)
+    cycle = longer(x.shape[0], 1)  # an empty array gives zeros
+    sources = ops.remainder(x.builder.iota(product(shape)), as_value(cycle))
+    return ops.gather(ops.pad_axis(x, 0, 0, cycle), sources).reshape(shape)
 
 
 def _rolled(x: Expr, shift: Any, axis: int) -> Expr:
@@ -85,49 +100,4 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Expr:
     (count,) = np.broadcast_shapes(len(shifts), len(axes))
     for i in range(count):
         x = _rolled(x, shifts[i % len(shifts)], axes[i % len(axes)])
-    return x
-
-
-def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
-    if isinstance(pad_width, dict):
-        by_axis = {one_axis(axis, rank): width for axis, width in pad_width.items()}
-        pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
-    widths = np.asarray(frozen(pad_width))
-    if widths.dtype.kind not in "iu":
-        raise TypeError(f"pad_width must be integers, not {widths.dtype}")
-    if (widths < 0).any():
-        raise ValueError(f"pad_width must not be negative: {widths.tolist()}")
-    return np.broadcast_to(widths, (rank, 2)).tolist()
-
-
-def _pad_with_constants(x: Expr, widths: list[list[int]], values: Expr) -> Expr:
-    if values.uniform is not None and not any(values.uniform.tobytes()):
-        shape = tuple(plus(size, before + after) for size, (before, after) in zip(x.shape, widths, strict=True))
-        return ops.pad(x, starts=tuple(before for before, _ in widths), steps=(1,) * x.ndim, shape=shape)
-    values = values.astype(x.dtype).broadcast_to((x.ndim, 2))
-    for axis, pair in enumerate(widths):
-        fills = [ops.slice(values, starts=(axis, side), steps=(1, 1), shape=(1, 1)).reshape(()) for side in (0, 1)]
-        before, after = (fill.broadcast_to(replaced(x.shape, axis, n)) for fill, n in zip(fills, pair, strict=True))
-        x = joined([before, x, after], axis)
-    return x
-
-
-@implements(np.pad, form=Form.ARRAY)
-def pad(
-    a: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None, reflect_type: Any = None
-) -> Expr:
-    require_option("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
-    require_option("reflect_type", reflect_type or "even", "even")
-    if (constant_values is not None and mode != "constant") or (reflect_type and mode not in ("reflect", "symmetric")):
-        raise ValueError(f"a keyword was given that mode {mode!r} does not use")
-    x = array(a)
-    widths = _pad_widths(pad_width, x.ndim)
-    if mode == "constant":
-        return _pad_with_constants(x, widths, array(0 if constant_values is None else constant_values))
-    for axis, (before, after) in enumerate(widths):
-        if before == after == 0:
-            continue
-        # Padding the positions themselves tells where each new element comes from.
-        sources = np.pad(np.arange(fixed_size(x, axis)), (before, after), mode)
-        x = joined([_picked(x, axis, sources[:before]), x, _picked(x, axis, sources[len(sources) - after :])], axis)
     return x

@@ -1,4 +1,4 @@
-"""Means and spreads."""
+"""Means and spreads, and their forms that skip NaN."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_float
-from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, require_all, some_axes
+from tracegrad.numpy.rules.formulas import flat_at_zero
+from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, floating, require_all, some_axes
 from tracegrad.numpy.rules.reductions import kept, reduce, reduced_axes, selected
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.sizes import product
@@ -23,16 +24,22 @@ def _count(x: Expr, axes: Ints) -> int | Expr:
     return count if isinstance(count, int) else x.builder.size(count)
 
 
-def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0) -> Expr:
-    """The sum of `x` over its count less `ddof`."""
+def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0, if_too_few: float = 0) -> Expr:
+    """The sum of `x` over its count less `ddof`, or over `if_too_few` where that is not positive."""
     total = reduce(np.add, x, axes, x.dtype, where=where)
     count = _count(x, axes) if where is True else selected(where, x).astype(INT64).sum(axes)
-    if isinstance(count, int) and isinstance(ddof, int | float):
-        divisor: Any = max(count - ddof, 0)
-    else:
-        divisor = ops.maximum(apply(np.subtract, count, ddof), 0)
     dtype = x.dtype if is_float(x.dtype) else FLOAT64
-    return (total.astype(dtype) / cast(divisor, dtype)).astype(x.dtype)
+    if isinstance(count, int) and isinstance(ddof, int | float):
+        divisor = cast(count - ddof if count > ddof else if_too_few, dtype)
+    else:
+        freedom = apply(np.subtract, count, ddof).astype(dtype)
+        divisor = ops.select(freedom <= 0, if_too_few, freedom)
+    return (total.astype(dtype) / divisor).astype(x.dtype)
+
+
+def _numbers_among(x: Expr, where: Any) -> Any:
+    """`where`, less the elements that are NaN."""
+    return selected(where, x) & ~ops.isnan(x) if is_float(x.dtype) else where
 
 
 def _float_dtype(x: Expr, dtype: Any) -> DType:
@@ -48,8 +55,22 @@ def mean(
     return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
 
 
-def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
-    @implements(getattr(np, name), method=name)
+@implements(np.nanmean)
+def nanmean(
+    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
+) -> Expr:
+    x = array(a)
+    _require_float_result(x, dtype)
+    return mean(x, axis, dtype, keepdims=keepdims, where=_numbers_among(x, where))
+
+
+def _require_float_result(x: Expr, dtype: Any) -> None:
+    if is_float(x.dtype) and not is_float(_float_dtype(x, dtype)):
+        raise TypeError(f"a statistic that skips NaN needs a float dtype, not {np.dtype(dtype)}")
+
+
+def _register_spread(name: str, from_variance: Callable[[Expr], Expr], skips_nan: bool) -> None:
+    @implements(getattr(np, name), method="" if skips_nan else name)
     def spread(
         a: Any,
         axis: Any = None,
@@ -65,6 +86,9 @@ def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
         if correction is not None and ddof != 0:
             raise ValueError("ddof and correction cannot both be given")
         x = array(a)
+        if skips_nan:
+            _require_float_result(x, dtype)
+            where = _numbers_among(x, where)
         axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
         wide = accumulator(dtype)
         centre = _average_of(x.astype(wide), axes, where).expand(x.shape, axes) if mean is None else mean
@@ -72,12 +96,14 @@ def _register_spread(name: str, from_variance: Callable[[Expr], Expr]) -> None:
         if where is not True:
             deviations = ops.select(selected(where, x), deviations, 0)
         squares = ops.integer_power(deviations, exponent=2).astype(wide)
-        variance = _average_of(squares, axes, where, ddof if correction is None else correction)
+        if_too_few = np.nan if skips_nan and is_float(x.dtype) else 0
+        variance = _average_of(squares, axes, where, ddof if correction is None else correction, if_too_few)
         return kept(from_variance(variance).astype(dtype), axes, keepdims)
 
 
-_register_spread("var", lambda variance: variance)
-_register_spread("std", lambda variance: apply(np.sqrt, variance))
+for _prefix in ("", "nan"):
+    _register_spread(f"{_prefix}var", lambda variance: variance, skips_nan=bool(_prefix))
+    _register_spread(f"{_prefix}std", lambda variance: flat_at_zero(ops.sqrt, floating(variance)), bool(_prefix))
 
 
 def laid_out(weights: Expr, x: Expr, axis: Any) -> Expr:

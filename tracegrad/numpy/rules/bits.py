@@ -1,0 +1,64 @@
+"""Packing booleans into bytes, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.ir.dtypes import is_float
+from tracegrad.numpy.rules.lengths import at_least, longer, quotient
+from tracegrad.numpy.rules.operands import array, one_axis, truth
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.shapes import flat, with_rank
+from tracegrad.numpy.rules.sizes import fixed_or_traced, plus, product
+from tracegrad.ops import Expr
+from tracegrad.trace import current_trace
+
+_BYTE = np.dtype(np.uint8)
+
+
+def _shifts(bitorder: str) -> Expr:
+    if bitorder not in ("big", "little"):
+        raise ValueError(f"bitorder must be 'big' or 'little', not {bitorder!r}")
+    places = current_trace().iota(8)
+    return (7 - places if bitorder == "big" else places).astype(_BYTE)
+
+
+def _last(x: Expr, axis: int | None) -> tuple[Expr, int]:
+    """`x` with that axis last, and where it came from."""
+    x = flat(x) if axis is None else with_rank(x, 1)
+    axis = one_axis(axis or 0, x.ndim)
+    return x.move_axis(axis, x.ndim - 1), axis
+
+
+@implements(np.packbits)
+def packbits(a: Any, axis: int | None = None, bitorder: str = "big") -> Expr:
+    if is_float(array(a).dtype):
+        raise TypeError(f"only integers and booleans can be packed, not {array(a).dtype}")
+    bits, axis = _last(truth(a).astype(_BYTE), axis)
+    last, length = bits.ndim - 1, quotient(plus(bits.shape[-1], 7), 8)
+    octets = ops.pad_axis(bits, last, 0, product([length, 8])).reshape((*bits.shape[:-1], length, 8))
+    return ops.left_shift(octets, _shifts(bitorder)).sum([last + 1]).move_axis(last, axis)
+
+
+@implements(np.unpackbits)
+def unpackbits(a: Any, axis: int | None = None, count: Any = None, bitorder: str = "big") -> Expr:
+    x, axis = _last(array(a), axis)
+    if x.dtype != _BYTE:
+        raise TypeError(f"only uint8 can be unpacked, not {x.dtype}")
+    last, length = x.ndim - 1, product([x.shape[-1], 8])
+    bits = (ops.right_shift(x.reshape((*x.shape, 1)), _shifts(bitorder)) & 1).reshape((*x.shape[:-1], length))
+    if count is not None:
+        wanted = fixed_or_traced(count)
+        wanted = x.builder.dim(_from_either_end, wanted, length)
+        wanted = at_least(wanted, 0, "a negative count is beyond the number of bits")
+        bits = ops.slice_axis(ops.pad_axis(bits, last, 0, longer(length, wanted)), last, 0, wanted)
+    return bits.move_axis(last, axis)
+
+
+def _from_either_end(count: Any, length: Any) -> Any:
+    if isinstance(count, int):
+        return count + length if count < 0 else count
+    return ops.select(count < 0, count + length, count)
