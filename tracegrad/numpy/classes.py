@@ -23,7 +23,7 @@ class StandIn(type):
     _construct: Callable[..., Any]
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
-        return type(name, tuple(map(_original, bases)), namespace, **keywords)
+        return type(name, tuple(map(_unmasked, bases)), namespace, **keywords)
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return cls._construct(*args, **kwargs)
