@@ -11,6 +11,7 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
+from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared, shared, update
 
 __all__ = [
@@ -99,6 +100,7 @@ def _is_trained(leaf: Any) -> bool:
 
 
 def _trained(params: Any) -> tuple[list[Any], Skeleton]:
+    require_no_lists(params, "an optimiser")
     leaves, skeleton = split(params, _is_trained)
     if skeleton.leaves and not leaves:
         raise TypeError("the parameters have no float array to train; for an object, pass tg.shared_variables(model)")
@@ -167,6 +169,7 @@ def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weigh
 
 def global_norm(grads: Any) -> Any:
     """The Euclidean norm of all the leaves together. It is summed in float64, where float32 cannot overflow."""
+    require_no_lists(grads, "global_norm")
     leaves = [_array(leaf).astype(FLOAT64) for leaf in split(grads, _is_trained)[0]]
     return np.linalg.norm(np.stack([np.linalg.norm(np.ravel(leaf)) for leaf in leaves])) if leaves else np.float64(0)
 

@@ -78,3 +78,7 @@ def test_targets_of_the_wrong_kind():
         nn.one_hot(np.ones(2), 3)
     with pytest.raises(TypeError, match="from_logits"):
         nn.binary_crossentropy(0.5, 1)
+
+
+def test_one_hot_with_a_run_time_number_of_classes():
+    np.testing.assert_array_equal(tg.jit(tg.nn.one_hot)(np.array([2, 0]), 3), np.eye(3)[[2, 0]])

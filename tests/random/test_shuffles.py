@@ -86,3 +86,12 @@ def test_populations_may_differ_in_size_under_vmap():
 
     keys, sizes = random.split(random.key(1), 3), np.array([2, 9, 5])
     np.testing.assert_array_equal(tg.jit(tg.vmap(first))(keys, sizes), list(map(first, keys, sizes)))
+
+
+@pytest.mark.parametrize("replace", [True, False])
+def test_weights_of_a_run_time_size(replace):
+    def pick(weights, n):
+        return random.choice(random.key(2), n, 4, replace, weights[:n])
+
+    weights = np.arange(9.0)
+    np.testing.assert_array_equal(tg.jit(pick)(weights, 7), pick(weights, 7))

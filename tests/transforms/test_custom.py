@@ -353,3 +353,28 @@ def test_a_rule_whose_loop_differs_between_instances():
     f = tg.custom_jvp(shrink)
     f.defjvp(partial(tg.jvp, shrink))
     assert_same_derivatives(tg.vmap(f), tg.vmap(shrink), np.array([0.5, 2.0, 30.0]))
+
+
+def with_own_jvp(f):
+    custom = tg.custom_jvp(f)
+    custom.defjvp(lambda primals, tangents: (custom(*primals), tg.jvp(f, primals, tangents)[1]))
+    return custom
+
+
+def with_own_vjp(f):
+    custom = tg.custom_vjp(f)
+    custom.defvjp(lambda x: (custom(x), x), lambda x, cotangent: tg.vjp(f, x)[1](cotangent))
+    return custom
+
+
+@pytest.mark.parametrize("wrapped", [with_own_jvp, with_own_vjp, tg.checkpoint])
+def test_a_result_may_have_a_size_that_the_function_computes(wrapped):
+    @wrapped
+    def powers(x):
+        return tg.scan(lambda c, _: (c * x, c), 1.0, length=99, until=lambda c: c < 0.01)[1]
+
+    def total(x):
+        return powers(x).sum()
+
+    found = tg.jit(tg.vmap(lambda x: (total(x), tg.grad(total)(x), tg.hessian(total)(x))))(np.array([0.3, 0.2]))
+    assert_allclose(found, [[1.417, 1.24], [1.87, 1.4], [3.8, 2]])

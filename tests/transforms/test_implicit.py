@@ -132,3 +132,10 @@ def test_a_solver_that_cannot_do_the_transposed_system_is_found_out():
 def test_an_equation_must_have_the_shape_of_its_root():
     with pytest.raises(TypeError, match=r"the root is f64\[2\], but f\(\) is f64\[\]"):
         tg.jit(lambda x: tg.custom_root(np.sum, x, lambda f, x: x))(np.ones(2))
+
+
+def test_a_root_with_no_unknowns():
+    def total(a):
+        return tg.custom_root(lambda x: x - a, np.zeros(0), lambda f, x: x).sum()
+
+    assert tg.grad(total)(1.0) == 0

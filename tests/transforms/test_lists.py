@@ -189,3 +189,20 @@ def test_under_vmap_and_jacobians(run):
     assert_same(run(tg.vmap(joined))(points), np.column_stack([np.sin(points[:, 0]), points]))
     for jacobian in (tg.jacfwd, tg.jacrev):
         assert_same(run(jacobian(joined))(points[0]), np.vstack([[np.cos(points[0, 0]), 0], np.eye(2)]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xs: tg.jacfwd(lambda xs: xs[0])(xs),
+        lambda xs: tg.jacrev(xs.append)(NEW),
+        lambda xs: tg.verify_grad(lambda xs: xs[0], [xs]),
+        lambda xs: tg.verify_grad(xs.append, [NEW]),
+        lambda xs: tg.grad_clip(xs, -1, 1),
+        lambda xs: tg.optim.sgd(0.1).init([NEW, xs]),
+        lambda xs: tg.optim.clip_by_global_norm([NEW, xs], 1),
+    ],
+)
+def test_what_needs_arrays_says_so(use):
+    with pytest.raises(TypeError, match=r"cannot take a tg\.List"):
+        use(tg.List(ARRAYS))

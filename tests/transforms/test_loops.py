@@ -258,3 +258,18 @@ def test_code_does_not_grow_with_the_number_of_steps():
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message + r".*test_loops\.py"):
         call()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda n: tg.fori_loop(0, 3, lambda i, total: total + np.uint8(0), n),
+        lambda n: tg.fori_loop(0, 3, lambda i, total: n, np.uint8(0)),
+        lambda n: tg.cond(n > 0, lambda: n, lambda: np.uint8(0)),
+    ],
+)
+def test_a_python_integer_must_fit_the_dtype_that_it_takes(f):
+    jitted = tg.jit(f)
+    assert jitted(255) == 255
+    with pytest.raises(OverflowError, match="256 out of bounds for uint8"):
+        jitted(256)

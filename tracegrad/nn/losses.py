@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import INT64, canonical, is_float, is_integer
 from tracegrad.numpy.rules.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
+from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.trace import Tracer, traceable, wrap
@@ -27,9 +27,9 @@ def _checked_labels(labels: Expr, classes: Dim) -> Expr:
 @traceable
 def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1) -> Tracer:
     """A new `axis` of `num_classes` zeros, with a one at each label. A label out of range raises `IndexError`."""
-    classes = operator.index(num_classes)
-    if classes < 0:
-        raise ValueError(f"num_classes must not be negative, not {classes}")
+    if isinstance(num_classes, int) and num_classes < 0:
+        raise ValueError(f"num_classes must not be negative, not {num_classes}")
+    (classes,) = given_shape([num_classes])
     labels = _checked_labels(array(labels), classes)
     axis = one_axis(axis, labels.ndim + 1)
     shape = (*labels.shape[:axis], classes, *labels.shape[axis:])

@@ -9,14 +9,14 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import FLOAT64, INT64
-from tracegrad.numpy.rules.operands import array, cast, fixed_size, one_axis, positions
+from tracegrad.numpy.rules.operands import array, cast, one_axis, positions
 from tracegrad.ops import Expr
+from tracegrad.ops.sorting import argsort, ranked, search_right
 from tracegrad.random.arguments import require, result_shape, sampler
 from tracegrad.random.continuous import unit_exponential, unit_uniform
 from tracegrad.random.discrete import below
 from tracegrad.random.keys import UINT64
 from tracegrad.trace import Tracer, current_trace, lift, wrap
-from tracegrad.transforms.loops import fori_loop, scan
 
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Any:
@@ -104,7 +104,7 @@ def _choice(key: Any, items: Any, count: Any, shape: Any, replace: bool, p: Any,
     else:
         require((weights > 0).astype(INT64).sum([0]) >= trace.size(wanted), "p has too few items that are not zero")
         # Independent exponential clocks ring in the order of successive weighted draws.
-        order = _argsort(ops.log(unit_exponential(key, weights.shape)) - ops.log(weights))
+        order = ranked(argsort, ops.log(unit_exponential(key, weights.shape)) - ops.log(weights), count=wanted)
     return _taken(items, ops.slice_axis(order, 0, 0, wanted).reshape(shape), axis)
 
 
@@ -129,35 +129,9 @@ def _weights(p: Any, length: Dim) -> Expr:
 
 
 def _by_weight(key: Any, weights: Expr, shape: Shape) -> Expr:
-    """A binary search for the first running total that is above a uniform number."""
-    count = fixed_size(weights, 0)
-    if count == 0:
+    """The first running total that is above a uniform number."""
+    if weights.shape == (0,):
         return weights.builder.full(shape, 0, INT64)
-    totals = wrap(ops.cumsum(weights, axis=0, reverse=False))
-    targets = wrap(unit_uniform(key, shape)) * totals[-1]
-    halvings = (count - 1).bit_length()
-
-    def narrow(step: Tracer, found: Tracer) -> Tracer:
-        further = ops.minimum(lift(found + (1 << (halvings - 1 - step))), count - 1)
-        before = ops.gather(lift(totals), ops.maximum(further - 1, 0))
-        return wrap(ops.select(before <= lift(targets), further, lift(found)))
-
-    return lift(fori_loop(0, halvings, narrow, wrap(weights.builder.full(shape, 0, INT64))))
-
-
-def _argsort(values: Expr) -> Expr:
-    """A bitonic network. All of its comparisons ascend, so those that reach beyond the end can be left out."""
-    count = fixed_size(values, 0)
-    masks = []
-    for level in range(max(count - 1, 0).bit_length()):
-        masks += [(2 << level) - 1, *(1 << lower for lower in reversed(range(level)))]
-
-    def exchange(state: tuple[Tracer, ...], mask: Tracer) -> tuple[tuple[Tracer, ...], None]:
-        own, here = lift(state[0]), current_trace().iota(count)
-        partner = here ^ lift(mask)
-        there = ops.select(partner < count, partner, here)
-        other = ops.gather(own, there)
-        source = ops.select(ops.select(here < there, other < own, own < other), there, here)
-        return tuple(wrap(ops.gather(lift(x), source)) for x in state), None
-
-    return lift(scan(exchange, (wrap(values), wrap(values.builder.iota(count))), np.array(masks, INT64))[0][1])
+    totals = ops.cumsum(weights, axis=0, reverse=False)
+    targets = _flat(unit_uniform(key, shape) * lift(wrap(totals)[-1]))
+    return current_trace().apply(search_right, [totals, targets], {})[0].reshape(shape)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import tree
+from tracegrad import ops, tree
 from tracegrad.ir import Type
-from tracegrad.ir.dtypes import DType, is_float, kind, short_name
-from tracegrad.trace import Form, Recording, Skeleton, Tracer, Varying, is_value, lift, record, split, wrap
+from tracegrad.ir.dtypes import HANDLE, INT64, DType, bounds, is_float, is_integer, kind, short_name
+from tracegrad.ops import Expr
+from tracegrad.trace import Form, Recording, Skeleton, Tracer, Varying, describe, is_value, lift, record, split, wrap
 from tracegrad.trace.recording import HOLE
 
 
@@ -18,6 +19,11 @@ def values_of(values: Any) -> tuple[list[Any], Skeleton]:
     """As `split`, but a Python bool is a value too, since a loop or a branch may change it."""
     leaves, skeleton = split(values, lambda leaf: is_value(leaf) or type(leaf) is bool)
     return [np.bool_(leaf) if type(leaf) is bool else leaf for leaf in leaves], skeleton
+
+
+def require_no_lists(values: Any, caller: str) -> None:
+    if any(is_value(leaf) and describe(leaf)[0].dtype == HANDLE for leaf in tree.leaves(values)):
+        raise TypeError(f"{caller} cannot take a tg.List; use its arrays, or xs.concatenate()")
 
 
 def record_body(function: Callable[..., Any], arguments: Sequence[Varying] = ()) -> Recording:
@@ -33,6 +39,15 @@ def record_body(function: Callable[..., Any], arguments: Sequence[Varying] = ())
 def adopts(weak: DType, other: DType) -> bool:
     """Whether a Python number of this dtype can become an element of the `other`, as in NumPy's promotion."""
     return is_float(other) or (kind(weak) == "int" and kind(other) in ("int", "uint"))
+
+
+def adopted(number: Expr, dtype: DType) -> Expr:
+    """A Python number in a dtype that it `adopts`. An integer must fit."""
+    if is_integer(dtype) and number.dtype == INT64 and dtype != INT64:
+        least, greatest = bounds(dtype)
+        fits = (number >= least) & (number <= min(greatest, bounds(INT64)[1]))
+        number = ops.check(number, fits, error=OverflowError, message=f"Python integer {{}} out of bounds for {dtype}")
+    return number.astype(dtype)
 
 
 def type_name(type: Type) -> str:

@@ -12,7 +12,7 @@ from tracegrad.ir.dtypes import INT64, is_float
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.nested import missing_sizes, nested_graph, outer_types
 from tracegrad.trace import Form, Recording, Tracer, active_trace, as_array, assign, describe, lift, user_errors, wrap
-from tracegrad.transforms.bodies import adopts, hole_paths, record_body, reordered, type_name
+from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name
 
 
 def truth(predicate: Any, role: str) -> Expr:
@@ -78,7 +78,7 @@ def _choose(index: Expr, functions: dict[str, Callable[..., Any]], arguments: Se
         inner = dict(zip([x.value for x in operands], inputs, strict=True))
         outputs = builder.inline(recording.graph, [inner[x.value] for x in used])
         written = dict(zip(recording.writes, outputs[len(order) :], strict=True))
-        results = [outputs[i].astype(type.dtype) for i, (type, _) in zip(order, agreed, strict=True)]
+        results = [adopted(outputs[i], type.dtype) for i, (type, _) in zip(order, agreed, strict=True)]
         return [*results, *(written.get(cell, inner[before.value]) for cell, before in cells.items())]
 
     parts = zip(recordings, captures, orders, strict=True)

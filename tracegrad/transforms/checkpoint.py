@@ -16,7 +16,7 @@ from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import Scanned, run_scan
 from tracegrad.ops.nested import missing_sizes, nested_graph
 from tracegrad.trace import Tracer, active_trace, current_trace, lift, record, split, user_errors
-from tracegrad.transforms.closures import Closure
+from tracegrad.transforms.closures import Closure, with_outer_sizes
 
 Step = Callable[[Builder, list[Expr], list[Expr], list[Expr]], Sequence[Expr]]
 
@@ -40,7 +40,7 @@ def checkpoint(f: Callable[..., Any], *, static_argnums: int | Sequence[int] = (
 
         with user_errors():
             leaves, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, Tracer))
-            recording = record(on_tracers, leaves, eager=True)
+            recording = with_outer_sizes(record(on_tracers, leaves, eager=True), leaves)
             closure = Closure(recording)
             operands = [*closure.operands(), *map(lift, leaves)]
             params = {"graphs": (closure.graph(recording, operands),), "apart": False}

@@ -8,11 +8,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir import Graph, Type
+from tracegrad.ir import Graph, Type, Value
+from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ir.graph import replace_sizes
-from tracegrad.ops import Builder, Expr
-from tracegrad.ops.nested import nested_graph, outer_types
+from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.ops.nested import nested_graph, outer_types, without_effects
 from tracegrad.trace import (
     Cell,
     Form,
@@ -63,9 +65,27 @@ class Slot(NamedTuple):
     def take(self, leaf: Any, names: tuple[str, str]) -> Tracer:
         """`leaf` in this dtype. It must have this shape."""
         value, wanted = lift(leaf), self.here().type
-        if value.shape != wanted.shape:
+        if ops.common_shape(value.shape, wanted.shape) is None:
             raise TypeError(f"{names[0]} is {type_name(wanted)}, but {names[1]} is {type_name(value.value.type)}")
-        return wrap(value.astype(wanted.dtype), self.form)
+        return wrap(value.fitted(wanted.shape).astype(wanted.dtype), self.form)
+
+
+def with_outer_sizes(recording: Recording, arguments: Sequence[Tracer]) -> Recording:
+    """The recording, with results that can leave a nested graph: their sizes are computed outside it too."""
+    graph, trace = recording.graph, current_trace()
+    sizes = list(dict.fromkeys(size for x in graph.outputs for size in x.type.sizes if size not in graph.inputs))
+    if not sizes:
+        return recording
+    operands = [lift(x) for x in (*arguments, *recording.captures)]
+    constants = [ops.stop_gradient(x) if is_differentiable(x.dtype) else x for x in operands]
+    outer = trace.inline(without_effects(Graph(graph.inputs, graph.nodes, sizes)), constants)
+
+    builder = Builder()
+    inputs = builder.inputs_like([*graph.inputs, *(Value(size.type) for size in sizes)])
+    renamed = Copy(builder, zip([*graph.inputs, *sizes], [x.value for x in inputs], strict=True))
+    results = zip(builder.inline(graph, inputs[: len(graph.inputs)]), graph.outputs, strict=True)
+    graph = builder.finish(x.reshape(renamed.type(old).shape) for x, old in results)
+    return recording._replace(graph=graph, captures=[*recording.captures, *map(wrap, outer)])
 
 
 def result_slots(recording: Recording, arguments: Sequence[Tracer]) -> list[Slot]:

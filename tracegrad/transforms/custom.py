@@ -39,7 +39,17 @@ from tracegrad.trace import (
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.source import user_line
 from tracegrad.transforms.bodies import hole_paths
-from tracegrad.transforms.closures import Attempt, Closure, Slot, conformed, postponed, result_slots, stateless, traced
+from tracegrad.transforms.closures import (
+    Attempt,
+    Closure,
+    Slot,
+    conformed,
+    postponed,
+    result_slots,
+    stateless,
+    traced,
+    with_outer_sizes,
+)
 from tracegrad.transforms.markers import stop_gradient
 from tracegrad.transforms.shared import Shared
 
@@ -114,7 +124,7 @@ class _Call:
         self.nondiff = [_held_fixed(args[number]) for number in function.nondiff_argnums]
         differentiable = tuple(arg for number, arg in enumerate(args) if number not in function.nondiff_argnums)
         self.leaves, self.arguments = traced(differentiable)
-        self.primal = record(self._run_function, self.leaves, eager=True)
+        self.primal = with_outer_sizes(record(self._run_function, self.leaves, eager=True), self.leaves)
         self.results = result_slots(self.primal, self.leaves)
         self.closure = Closure(self.primal)
         self.closure.add(x for x in tree.leaves(self.nondiff) if isinstance(x, Tracer))

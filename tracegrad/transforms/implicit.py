@@ -183,7 +183,7 @@ def _solve_densely(operator: Operator, b: Any) -> Any:
     def column(direction: Any) -> Any:
         return tree.ravel(operator(unravel(direction)))[0]
 
-    if len(vector) == 1:
+    if len(vector) <= 1:
         return unravel(vector / column(np.ones_like(vector)))
     rows = wrap(current_trace().iota(len(vector)))
     matrix = vmap(column, out_axes=1)((rows[:, None] == rows).astype(vector.dtype))

@@ -12,6 +12,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ops import Expr
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
+from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.derivative import Derivative, as_variables
 from tracegrad.transforms.differentiate import _positions, grad, jvp, split_variables
 from tracegrad.transforms.vmap import record_instance, run_instances
@@ -83,6 +84,7 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
     def traced(*tracers: Any) -> tuple[Any, Any]:
         nonlocal count
         result, aux = function(variables.fill(as_variables(leaves, tracers)))
+        require_no_lists((point, result), "a Jacobian")
         arrays, skeleton = split(result, is_value)
         count = len(arrays)
         return skeleton.fill(wrap(lift(x)) for x in arrays), aux

@@ -15,7 +15,7 @@ from tracegrad.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, DType, canonical, 
 from tracegrad.ir.maps import EMPTY, ArrayMap, dims_of, elements_of
 from tracegrad.ops import Expr, lists
 from tracegrad.trace import Form, Tracer, current_trace, describe, is_value, lift, traceable, wrap
-from tracegrad.transforms.bodies import adopts, type_name
+from tracegrad.transforms.bodies import adopted, adopts, type_name
 from tracegrad.transforms.loops import fori_loop
 
 
@@ -192,10 +192,7 @@ class List:
         converts = adopts(item.dtype, self.dtype) if is_weak else np.can_cast(item.dtype, self.dtype)
         if item.ndim != self.ndim or not (converts or item.dtype == self.dtype):
             raise TypeError(f"a {self._kind} cannot hold {type_name(item.value.type)}")
-        if is_weak and is_integer(self.dtype):
-            fits = ops.equal(item.astype(self.dtype).astype(INT64), item) & ((item >= 0) | (self.dtype.kind == "i"))
-            item = ops.check(item, fits, error=OverflowError, message=f"{{}} does not fit in {self.dtype}")
-        return item.astype(self.dtype).astype(self._wide)
+        return (adopted(item, self.dtype) if is_weak else item).astype(self.dtype).astype(self._wide)
 
     def _entry(self, key: Expr, x: Any) -> Expr:
         item = self._item(x)

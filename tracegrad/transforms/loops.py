@@ -28,7 +28,7 @@ from tracegrad.trace import (
     user_errors,
     wrap,
 )
-from tracegrad.transforms.bodies import adopts, hole_paths, record_body, reordered, type_name, values_of
+from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name, values_of
 from tracegrad.transforms.branches import truth
 from tracegrad.transforms.checkpoint import run_in_segments, segment_length
 
@@ -178,7 +178,7 @@ def _loop(
     while settled != state:
         state = list(settled)
         recording = record_body(body, [*state, *slices])
-    starts = [start.astype(now.type.dtype) for start, now in zip(starts, state, strict=True)]
+    starts = [adopted(start, now.type.dtype) for start, now in zip(starts, state, strict=True)]
     final, ys = _emit(recording, starts, xs, length, stops=until is not None, **options)
     tracers = [wrap(x, now.form) for x, now in zip(final, state, strict=True)]
     return carry.fill(tracers), recording.results.fill([*tracers, *map(wrap, ys), None])[1]
@@ -189,7 +189,7 @@ def _carried(new: Any, old: Tracer, name: str) -> Tracer:
     value, form = lift(new), describe(new)[1]
     if value.shape == old.value.shape:
         if form is Form.WEAK and adopts(value.dtype, old.dtype):
-            return wrap(value.astype(old.dtype), old.form)
+            return wrap(adopted(value, old.dtype), old.form)
         if old.form is Form.WEAK and adopts(old.dtype, value.dtype):
             return wrap(value, Form.WEAK if form is Form.WEAK else Form.SCALAR)
         if value.dtype == old.dtype:

@@ -11,6 +11,7 @@ from tracegrad import ops, tree
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, lift, wrap
+from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared
 
 
@@ -33,4 +34,5 @@ def grad_clip(x: Any, low: Any, high: Any) -> Any:
     """The tree `x`. The gradient that flows back through it is clipped to `[low, high]`."""
     if all(isinstance(bound, int | float | np.ndarray | np.number) for bound in (low, high)) and np.any(low > high):
         raise ValueError(f"grad_clip needs low <= high, not {low} and {high}")
+    require_no_lists(x, "grad_clip")
     return _mark(x, lambda e: ops.grad_clip(e, *(lift(b).astype(e.dtype).broadcast_to(e.shape) for b in (low, high))))

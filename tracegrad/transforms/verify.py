@@ -10,6 +10,7 @@ import numpy as np
 from tracegrad.errors import GradientError
 from tracegrad.ir.dtypes import DType, is_differentiable
 from tracegrad.trace import as_array, describe, is_value, lift, split, traceable, wrap
+from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.differentiate import grad
 from tracegrad.transforms.shared import Shared, givens
 
@@ -48,6 +49,7 @@ def verify_grad(
         pairs = list(zip(leaves, arrays, strict=True))
         with givens({leaf: x for leaf, x in pairs if isinstance(leaf, Shared)}):
             result = f(*skeleton.fill(leaf if isinstance(leaf, Shared) else x for leaf, x in pairs))
+            require_no_lists((args, result), "verify_grad")
             return [wrap(lift(x)) for x in split(result, _is_float)[0]]
 
     results = traceable(flat)(point)
