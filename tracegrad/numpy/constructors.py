@@ -13,7 +13,7 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import FLOAT64, INT64, accumulator, canonical, is_float, is_integer
 from tracegrad.numpy.array_api import require_host
-from tracegrad.numpy.calls import REPLACEMENTS, float_or, leaves, replaces, unreplaced
+from tracegrad.numpy.calls import REPLACEMENTS, by_rule, float_or, leaves, replaces, unreplaced
 from tracegrad.numpy.conversion import array, natural_dtype
 from tracegrad.numpy.rules.operands import cast, common_dtype, frozen, is_weak, positions, require_all
 from tracegrad.numpy.rules.registry import require_option
@@ -150,11 +150,11 @@ def _register_spaced(function: Callable[..., Any], dtype_position: int) -> None:
     """Between Python's numbers, the points are rounded to `default_float`."""
 
     def spaced(*args: Any, **kwargs: Any) -> Any:
-        require_host(kwargs.pop("device", None) if function is np.linspace else None)
+        require_host(kwargs.get("device"))
         ends = (args[:2], kwargs.get("start", 0), kwargs.get("stop", 0))
         if len(args) <= dtype_position and kwargs.get("dtype") is None and all(map(is_weak, leaves(ends))):
             kwargs["dtype"] = float_or(None)
-        return unreplaced(function, args, kwargs)
+        return (by_rule if function is np.linspace else unreplaced)(function, args, kwargs)
 
     REPLACEMENTS[function] = spaced
 

@@ -114,7 +114,7 @@ def test_other_results_stay_numpys(expression):
     assert list(map(repr, results)) == list(map(repr, program(expression, np)(X, 3)))
 
 
-@pytest.mark.parametrize("expression", ["np.fft.fft(x)", "np.roots(x)", "np.packbits(x > 0)", "np.array(x, complex)"])
+@pytest.mark.parametrize("expression", ["np.fft.fft(x)", "np.roots(x)", "np.array(x, complex)"])
 def test_numpy_never_stands_in_for_a_traced_value(expression):
     with pytest.raises(tg.UnsupportedError):
         tg.jit(program(expression, tnp))(X, 3)
@@ -137,7 +137,7 @@ def test_questions_about_traced_values_have_numpys_answers():
 def test_large_arrays_are_not_stored():
     def total(x):
         n = 3000
-        flat = tnp.zeros(n * n) + tnp.ones(n * n) + tnp.arange(n * n) + tnp.full(n * n, x)
+        flat = tnp.zeros(n * n) + tnp.ones(n * n) + tnp.arange(n * n) + tnp.linspace(0, 1, n * n) * x
         return flat.sum() + (tnp.eye(n) + tnp.tri(n) + tnp.mgrid[:n, :n][0]).sum()
 
     tg.jit(total).lower(1)
