@@ -6,6 +6,7 @@ from tracegrad import ops
 from tracegrad.ir import Graph
 from tracegrad.passes import algebra, control, decompose
 from tracegrad.passes.addresses import addresses, has_handles
+from tracegrad.passes.narrow_sorts import narrow_sorts
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.simplify import RULES, simplify
@@ -21,7 +22,7 @@ def optimize(graph: Graph, fastmath: bool) -> Graph:
     if control.has_control(graph):
         # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
         graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
-    graph = control.tidy(simplify(graph, rules))
+    graph = narrow_sorts(control.tidy(simplify(graph, rules)))
     if (oriented := orient_products(graph)) is not graph:
         graph = simplify(oriented)
     return simplify(graph, algebra.CONTRACTION) if fastmath else graph

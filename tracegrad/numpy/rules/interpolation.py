@@ -42,7 +42,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         require_all(ops.not_equal(period, 0), ValueError, "period must not be zero")
         x, (knots, values), left, right = ops.remainder(x, period), _unrolled(knots, values, period), None, None
     last = _last_position(knots)
-    first = last - last  # zero, once it is known that there is such a point
+    first = ops.minimum(last, 0)  # zero, once it is known that there is such a point
 
     def point(position: Expr) -> tuple[Expr, Expr]:
         return ops.gather(knots, position), ops.gather(values, position)
