@@ -60,7 +60,7 @@ def test_those_vectors_compiled_once_for_all_lengths(name):
     function = OF_A_VECTOR[name]
     jitted = tg.jit(lambda padded, length: function(padded[:length]))
     for x in VECTORS:
-        assert_like_numpy(function, x, jit=lambda _: lambda x: jitted(np.resize(x, 8), len(x)))
+        assert_like_numpy(function, x, jit=lambda _: lambda y: jitted(np.resize(y, 8), len(y)))
     assert jitted.cache_info().compiles == 1
 
 
