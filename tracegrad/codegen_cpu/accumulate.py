@@ -76,7 +76,11 @@ def combine_in_memory(scope: Lanes, store: Store) -> None:
     fn, element = scope.fn, memory_type(store.buffer.dtype)
     offsets, values = fn.stack(I64, scope.width), fn.stack(element, scope.width)
     fn.store(scope.each(store.offset).splat(scope.width), offsets)
-    fn.store(scope.value(store.value).splat(scope.width), values)
+    value = scope.value(store.value)
+    fn.store(value.to(element).splat(scope.width), values)
     with fn.loop(0, scope.width if scope.active is None else scope.active, runs=True) as lane:
         address = scope.frame.addresses[store.buffer].offset(fn.load(I64, offsets.offset(lane, I64)), element)
-        fn.store(_combine(store, fn.load(element, address), fn.load(element, values.offset(lane, element))), address)
+        old, new = (fn.load(element, place) for place in (address, values.offset(lane, element)))
+        if value.ty.kind == "bool":
+            old, new = old != 0, new != 0
+        fn.store(_combine(store, old, new).to(element), address)
