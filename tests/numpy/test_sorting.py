@@ -127,6 +127,8 @@ CASES = {
     "traced bins": (lambda x, n, top: np.histogram(x, n, (-1, top)), CUBE.astype(np.float32), 5, 1.5),
     "estimators": (lambda x: [np.histogram(x, name) for name in ("doane", "fd", "rice", "scott", "sturges")], CUBE),
     "estimators on integers": (lambda x: [np.histogram(x, name) for name in ("auto", "doane", "sqrt")], TIES),
+    "boolean weights": (lambda x: np.histogram(x, 3, weights=x > 0), CUBE),
+    "empty margins": (lambda x: np.trim_zeros(np.pad(x[0, 0], 2)), CUBE),
     "shared edges": (lambda x: np.histogram2d(x[0], x[1], A([0, 1, 2]), density=True), TIES),
     "bins in arrays": (lambda x: np.histogramdd((x[0], x[1]), A([2, 3]), A([[0, 2], [0, 1]])), TIES),
     "a sample of one axis": (lambda x: np.histogramdd(x[0], 2), TIES),

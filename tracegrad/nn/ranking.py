@@ -6,8 +6,9 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.numpy.rules.operands import array, one_axis
+from tracegrad.numpy.rules.shapes import flipped
 from tracegrad.numpy.rules.sizes import fixed_or_traced
-from tracegrad.numpy.rules.sorting import sorting_order
+from tracegrad.ops.index_maps import span
 from tracegrad.trace import Tracer, traceable, wrap
 
 
@@ -29,5 +30,7 @@ def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tracer, Tracer]:
         checked = ops.check(wanted, fits, error=ValueError, message=message)
         count = count if isinstance(count, int) else checked.value
         rows = ops.slice_axis(rows, last, (checked - wanted).value, length)  # so that the sort waits for the check
-    order = sorting_order(rows, descending=True, count=count)
+    # Flipped before the sort as well as after it, so that equal elements keep their order.
+    from_end = ops.ranked(ops.argsort, flipped(rows, [last]), span(x.builder, count, length), count)
+    order = x.builder.size(length) - 1 - flipped(from_end, [last])
     return wrap(ops.take_in_rows(rows, order).move_axis(last, axis)), wrap(order.move_axis(last, axis))

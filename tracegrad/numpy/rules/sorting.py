@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import BOOL, INT64, is_float, is_integer
 from tracegrad.numpy.rules.operands import array, one_axis, positions, promote, require_all
 from tracegrad.numpy.rules.registry import implements
@@ -28,20 +27,14 @@ def on_rows(function: Callable[[Expr], Expr], x: Expr, axis: Any) -> Expr:
     return function(x.move_axis(axis, last)).move_axis(last, axis)
 
 
-def sorting_order(x: Expr, descending: bool = False, count: Dim | None = None) -> Expr:
-    """The positions of each row's first `count` elements once it is sorted. Ties keep their order, either way."""
-    if not descending:
-        return ops.ranked(ops.argsort, x, 0, count)
-    last, length = [x.ndim - 1], x.shape[-1]
-    from_end = ops.ranked(ops.argsort, flipped(x, last), 0 if count is None else span(x.builder, count, length), count)
-    return x.builder.size(length) - 1 - flipped(from_end, last)
+def sorting_order(x: Expr) -> Expr:
+    return ops.ranked(ops.argsort, x)
 
 
-def sorted_rows(x: Expr, descending: bool = False, stable: bool = False) -> Expr:
+def sorted_rows(x: Expr, stable: bool = False) -> Expr:
     if stable and is_float(x.dtype):  # only the signs of zeros could tell
-        return ops.take_in_rows(x, sorting_order(x, descending))
-    ascending = ops.ranked(ops.sort, x)
-    return flipped(ascending, [x.ndim - 1]) if descending else ascending
+        return ops.take_in_rows(x, sorting_order(x))
+    return ops.ranked(ops.sort, x)
 
 
 def _is_stable(kind: Any, order: Any, stable: Any) -> bool:
