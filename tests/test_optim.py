@@ -137,9 +137,18 @@ def test_mistakes():
         (TypeError, "no float array", lambda: optim.sgd(0.1).update(START, {"step": 0}, np.arange(4))),
         (TypeError, "grads, state, params", lambda: optim.adam().update(START, START, optim.adam().init(START))),
         (TypeError, "this optimiser's", lambda: optim.sgd(0.1).update(START, optim.adam().init(START), START)),
+        (ValueError, "a moment", lambda: optim.adam().update(START, optim.adam().init(GRADIENTS), START)),
+        (ValueError, "scalar", lambda: optim.sgd(GRADIENTS).update(START, {"step": 0}, START)),
+        (ValueError, "twice", lambda: optim.adam().init([tg.shared(START)] * 2)),
         (ValueError, "steps", lambda: optim.exponential_decay(1, 0, 0.5)),
     ],
 )
 def test_what_would_train_nothing_or_wrongly_raises(error, message, mistake):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_adam_differentiates_at_a_zero_gradient():
+    opt = optim.adam(0.1, eps=0.5)
+    slopes = tg.grad(lambda g: opt.update(g, opt.init(START), START)[0].sum())(np.arange(4.0))
+    assert_allclose(slopes, -0.1 * 0.5 / (np.arange(4) + 0.5) ** 2)

@@ -84,8 +84,11 @@ class Optimizer:
             return new_params, new_state
 
     def _apply(self, rate: Any, step: Any, gradient: Any, param: Any, *moments: Any) -> list[Any]:
-        if np.shape(gradient) != np.shape(param):
-            raise ValueError(f"a gradient has shape {np.shape(gradient)}, but its parameter has {np.shape(param)}")
+        for role, x in (("a gradient", gradient), *(("a moment in the state", moment) for moment in moments)):
+            if np.shape(x) != np.shape(param):
+                raise ValueError(f"{role} has shape {np.shape(x)}, but its parameter has {np.shape(param)}")
+        if np.ndim(rate):
+            raise ValueError(f"the learning rate must be a scalar, but has shape {np.shape(rate)}")
         rate, value, gradient = (_array(x).astype(_working_dtype(param)) for x in (rate, param, gradient))
         news = self.rule(rate, step, value, gradient, *moments)
         return [new.astype(_dtype(old)) for new, old in zip(news, (param, *moments), strict=True)]
@@ -104,6 +107,9 @@ def _trained(params: Any) -> tuple[list[Any], Skeleton]:
     leaves, skeleton = split(params, _is_trained)
     if skeleton.leaves and not leaves:
         raise TypeError("the parameters have no float array to train; for an object, pass tg.shared_variables(model)")
+    variables = [leaf for leaf in leaves if isinstance(leaf, Shared)]
+    if len(set(variables)) < len(variables):
+        raise ValueError("a shared variable is among the parameters twice; tg.shared_variables(params) lists each once")
     return leaves, skeleton
 
 
@@ -161,7 +167,8 @@ def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weigh
         square = b2 * _array(square) + (1 - b2) * (gradient * gradient)
         # The corrections for the zero start go into scalars, which leaves one division for each element.
         first, second = ((1 / (1 - b ** step.astype(FLOAT64))).astype(param.dtype) for b in (b1, b2))
-        change = (rate * first) * mean / (np.sqrt(square * second) + eps)
+        size = np.where(square > 0, np.sqrt(square * second), square)  # the root's slope at 0 would make a NaN
+        change = (rate * first) * mean / (size + eps)
         return param - (change if weight_decay is None else change + (rate * weight_decay) * param), mean, square
 
     return Optimizer(rule, lr, ("mean", "square"))

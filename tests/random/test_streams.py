@@ -1,5 +1,6 @@
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -111,3 +112,15 @@ def test_seeding_in_a_trace():
     assert rng.normal() == RandomStreams(5).normal()
     with pytest.raises(TypeError, match="frozen"):
         tg.jit(lambda: rng.seed())()
+
+
+def test_threads_never_get_the_same_draw():
+    rng, scale = RandomStreams(0), tg.shared(1.0)
+
+    def draw():
+        return rng.normal(0, scale, 20_000)[0]  # long enough to let go of the GIL
+
+    jitted = tg.jit(draw)
+    with ThreadPoolExecutor(4) as pool:
+        draws = list(pool.map(lambda f: f(), [draw, draw, jitted] * 100))
+    assert len(set(draws)) == rng.get_state()[2] == 300

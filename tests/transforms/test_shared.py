@@ -349,3 +349,8 @@ def test_a_variable_as_a_list_index_and_as_a_fixed_argument(jit):
     scaled = tg.custom_jvp(lambda a, x: a * x, nondiff_argnums=(0,))
     scaled.defjvp(lambda a, primals, tangents: (a * primals[0], a * tangents[0]))
     assert jit(tg.grad(lambda: scaled(w, w), wrt=w))() == 3
+
+
+def test_an_integer_variable_in_wrt_is_named():
+    with pytest.raises(TypeError, match="leave out shared\\('steps'"):
+        tg.grad(lambda: 1.0, wrt=[tg.shared(1.0), tg.shared(0, "steps")])()

@@ -14,6 +14,7 @@ from tracegrad.numpy.rules.operands import array, require_all
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.trace import active_trace, is_value
+from tracegrad.trace.tracer import operands
 from tracegrad.transforms.jit import jit
 
 P = ParamSpec("P")
@@ -27,7 +28,10 @@ def sampler(*static: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
 
         @functools.wraps(function)
         def anywhere(*args: P.args, **kwargs: P.kwargs) -> Any:
-            return (function if active_trace() else compiled)(*args, **kwargs)
+            if active_trace():
+                return function(*args, **kwargs)
+            # Shared variables are read first: a stream waits for the compiler, which must not wait for a variable.
+            return compiled(*operands(args), **{name: operands(x) for name, x in kwargs.items()})
 
         return anywhere
 

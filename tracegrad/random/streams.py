@@ -13,6 +13,7 @@ from tracegrad.numpy.rules.operands import array
 from tracegrad.random import continuous, counts, discrete, gammas, keys, shuffles
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
+from tracegrad.trace.tracer import operands
 
 
 class RandomStreams(Cell):
@@ -54,9 +55,7 @@ class RandomStreams(Cell):
 
     def next_key(self) -> Any:
         """A new key, for the functions of `tg.random`. It counts as a draw."""
-        key, state = _advance(self.get_state())
-        assign(self, state)
-        return key
+        return self._draw(lambda key: key)
 
     def fork(self, count: Dim) -> Tracer:
         own_keys = keys.children(lift(self.next_key()), keys.SPLITS, keys.positions((count,)))
@@ -64,9 +63,11 @@ class RandomStreams(Cell):
 
     def _draw(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
         """The state moves on only if the draw succeeds."""
-        key, state = _advance(self.get_state())
-        result = sample(key, *args, **kwargs)
-        assign(self, state)
+        args = operands(args)  # before the lock, since reading a shared variable takes another
+        with self.lock:
+            key, state = _advance(self.get_state())
+            result = sample(key, *args, **kwargs)
+            assign(self, state)
         return result
 
     def random(self, size: Any = None, dtype: Any = float) -> Any:

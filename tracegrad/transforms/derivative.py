@@ -23,6 +23,7 @@ def require_differentiable(leaves: Sequence[Any]) -> None:
         dtype = describe(leaf)[0].dtype
         if not is_differentiable(dtype):
             fix = f"write {leaf}.0" if type(leaf) is int else "convert it with .astype(float)"
+            fix = f"leave out {leaf!r}" if isinstance(leaf, Cell) else fix
             raise TypeError(f"cannot differentiate with respect to a value of dtype {dtype}; {fix}")
 
 
