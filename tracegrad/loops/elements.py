@@ -12,7 +12,7 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Dim, Node, Value
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
-from tracegrad.loops.scalars import Buffer, Literal, Scalar, Scalars
+from tracegrad.loops.scalars import Apply, Buffer, Literal, Position, Scalar, Scalars, index_operands
 from tracegrad.ops.index_maps import inverse_order, replaced, without
 from tracegrad.ops.reduction import identity
 
@@ -146,7 +146,16 @@ def _concatenate(e: Elements, node: Node, at: At, guard: Guard, axis: int, **_: 
 
 def _gather(e: Elements, node: Node, at: At, guard: Guard) -> Scalar:
     x, *indices = node.inputs
-    return e.element(x, e.addressed(indices, e.extents(x.shape), at, guard), guard)
+    position = e.addressed(indices, e.extents(x.shape), at, guard)
+    return e.element(x, (*map(_as_address, position[: len(indices)]), *position[len(indices) :]), guard)
+
+
+def _as_address(picked: Integer) -> Integer:
+    """An index that is a sum of two positions, as in a sliding window, is read side by side, not lane by lane."""
+    match index_operands(picked):
+        case [Apply(name="add", operands=(Position(index=a), Position(index=b)))] if ix.is_affine(a + b):
+            return a + b
+    return picked
 
 
 def _unrolled_reduction(e: Elements, node: Node, at: At, guard: Guard, axes: Sequence[int]) -> Scalar:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from tracegrad.ir import Shape, Type, Value
+from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import BOOL, accumulator
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import select
-from tracegrad.ops.index_maps import pad_axis, slice_axis, span
+from tracegrad.ops.index_maps import join, pad_axis, slice_axis, span
 from tracegrad.ops.indexing import gather
 from tracegrad.ops.primitive import Linear, Primitive, batch_first, require
 from tracegrad.ops.reduction import reduce_max
+
+_FEW_TAPS = 12  # up to here, joining three stretches would cost more than it saves
 
 
 def _infer(x: Value, taps: Value, starts: Shape, shape: Shape) -> Type:
@@ -43,39 +47,56 @@ def _jvp(tangents: Sequence[Any], out: Expr, x: Expr, taps: Expr, **params: Any)
     return sum(rest, first)
 
 
+def _backwards(x: Expr) -> Expr:
+    return slice_axis(x, x.ndim - 1, x.builder.dim(lambda n: n - 1, x.shape[-1]), x.shape[-1], step=-1)
+
+
 def _transpose(ct: Expr, x: Any, taps: Any, starts: Shape, shape: Shape) -> list[Expr | None]:
     if isinstance(taps, Linear):
         return [None, correlate(x, ct, starts=starts, shape=taps.shape)]
-    builder, width = ct.builder, taps.shape[-1]
-    backwards = slice_axis(taps, taps.ndim - 1, builder.dim(lambda n: n - 1, width), width, step=-1)
-    start = builder.dim(lambda n, first: 1 - n - first, width, starts[-1])
-    return [correlate(ct, backwards, starts=(*starts[:-1], start), shape=x.shape), None]
+    start = ct.builder.dim(lambda width, first: 1 - width - first, taps.shape[-1], starts[-1])
+    return [correlate(ct, _backwards(taps), starts=(*starts[:-1], start), shape=x.shape), None]
 
 
-def _decompose(x: Expr, taps: Expr, starts: Shape, shape: Shape) -> Expr:
-    """A sum over the taps, of shifted reads. Where one falls outside `x` its term is dropped, even an infinite one."""
-    builder, last, dtype = x.builder, x.ndim - 1, x.dtype
-    size, width, first, count = x.shape[-1], taps.shape[-1], starts[-1], shape[-1]
-    x, taps = x.astype(accumulator(dtype)), taps.astype(accumulator(dtype))
-    needed = builder.dim(lambda first, count, width: first + count + width - 1, first, count, width)
-    before, after = span(builder, first, 0), span(builder, size, needed)
+def _sums(x: Expr, taps: Expr, first: Dim, count: Dim) -> Expr:
+    """Over the taps, of shifted reads. Where one falls outside `x` its term is dropped, even an infinite one."""
+    builder, last, size, width = x.builder, x.ndim - 1, x.shape[-1], taps.shape[-1]
+    reach = builder.dim(lambda count, width: count + width - 1, count, width)
+    before, after = span(builder, first, 0), span(builder, size, builder.dim(operator.add, first, reach))
     if overhangs := before != 0 or after != 0:
         x = pad_axis(x, last, before, builder.dim(lambda a, b, c: a + b + c, before, size, after))
-    grid = (count, width)
+    x, grid = slice_axis(x, last, span(builder, 0, first), reach), (count, width)
     offsets = builder.iota(count).expand(grid, [1]) + builder.iota(width).expand(grid, [0])
-    x = slice_axis(
-        x, last, builder.dim(lambda a, b: a + b, first, before), builder.dim(lambda a, b: a - b, needed, first)
-    )
     windows = gather(x.move_axis(last, 0), offsets).transpose([*range(2, last + 2), 0, 1])
     terms = windows * taps.expand(windows.shape, [last])
     if overhangs:
-        places = offsets + builder.size(first)
-        terms = select((places >= 0) & (places < builder.size(size)), terms, 0)
-    return reduce_max(terms, axes=(last + 1,)) if dtype == BOOL else terms.sum([last + 1]).astype(dtype)
+        terms = select(
+            (offsets >= builder.size(before)) & (offsets < builder.size(size) - builder.size(first)), terms, 0
+        )
+    return reduce_max(terms, axes=(last + 1,)) if x.dtype == BOOL else terms.sum([last + 1])
 
 
-# Along the last axis, result[i] is the sum of x[starts[-1] + i + j] * taps[j] over the j that fall inside x. Neither is
-# empty, and there is such a j for every i. The other axes are a batch, and their starts are 0.
+def _in_stretches(x: Expr, taps: Expr, first: Any, count: Any) -> Expr:
+    size, width = x.shape[-1], taps.shape[-1]
+    if not (isinstance(size, int) and isinstance(width, int) and isinstance(first, int) and isinstance(count, int)):
+        return _sums(x, taps, first, count)
+    if size < width:  # the shorter one is the better one to slide
+        return _backwards(_in_stretches(taps, x, 1 - first - count, count))
+    if width <= _FEW_TAPS:
+        return _sums(x, taps, first, count)
+    # Only the two ends need to drop terms, which doubles the work.
+    cuts = sorted({0, count, *(min(max(cut, 0), count) for cut in (-first, size - width + 1 - first))})
+    stretches = [_sums(x, taps, first + start, stop - start) for start, stop in pairwise(cuts)]
+    return join(stretches, x.ndim - 1) if len(stretches) > 1 else stretches[0]
+
+
+def _decompose(x: Expr, taps: Expr, starts: Shape, shape: Shape) -> Expr:
+    wide = accumulator(x.dtype)
+    return _in_stretches(x.astype(wide), taps.astype(wide), starts[-1], shape[-1]).astype(x.dtype)
+
+
+# Along the last axis, result[i] is the sum of x[starts[-1] + i + j] * taps[j] over the j that fall inside x. Nothing is
+# empty. The other axes are a batch, and their starts are 0.
 correlate: Primitive = Primitive(
     "correlate", _infer, _evaluate, _jvp, _transpose, decompose=_decompose, batch=batch_first("correlate")
 )
