@@ -1,11 +1,16 @@
 """Composite functions against NumPy where they are most likely to differ: dtypes, short axes, NaN and mistakes."""
 
+import itertools
+
+import mpmath
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tests.numpy.compare import assert_like_numpy
+import tracegrad as tg
+from tests.numpy.compare import assert_like_numpy, assert_same
 from tests.numpy.test_run_time_sizes import with_run_time_rows
+from tracegrad.loops.lower import lower
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -22,7 +27,7 @@ MATRICES = [
     *(np.resize(NUMBERS * 0.75 - 2, shape) for shape in [(), (1, 1), (0, 3), (3, 0), (4, 3), (2, 3, 2)]),
     np.array([[np.nan, 1, 5], [np.nan, np.nan, 2]]),
 ]
-PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "maximum", "minimum", "mean")
+PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "maximum", "minimum", "mean", "median")
 
 
 def call(function, *args, **kwargs):
@@ -61,7 +66,7 @@ OF_VECTORS = [
     *(call(np.unwrap, period=period) for period in (4, 5)),
     call(np.unwrap, 5, period=3.0),
     *(call(np.insert, place, 2) for place in (0, -1, 3, [1], 9, [[0]])),
-    call(np.insert, 1, [4, 5, 6]),
+    *(call(np.insert, at, [4, 5, 6]) for at in (1, [1, 0, 1], [2, -1, 0], np.s_[:3])),
     *(call(np.delete, places) for places in (0, -3, [], [1, 1, -1], [9], np.s_[1::2], np.s_[::-3], NUMBERS > 4, 0.5)),
     *(call(np.repeat, counts) for counts in ([1, 0, 2], [2], [1, -1, 1], [])),
     *(call(np.resize, shape) for shape in (0, (), (2, 5), -1)),
@@ -88,6 +93,7 @@ OF_VECTORS = [
     *(call(np.choose, [1, 2.5, 3, 4], mode=mode) for mode in ("raise", "wrap", "clip")),
     *(call(np.unravel_index, (4, 4), "F"), call(np.unravel_index, (3, 4))),
     *(case(f"ravel {m}", lambda x, m=m: np.ravel_multi_index((x, 1), (9, 2), m)) for m in ("raise", "wrap", "clip")),
+    *(case(f"view as {t}", lambda x, t=t: x.view(t)) for t in ("u1", "i2", "f4", "u8")),
     *(call(np.packbits), call(np.packbits, bitorder="little"), call(np.unpackbits)),
     *(call(np.unpackbits, count=count) for count in (0, 11, 70, -5, -70)),
     *(call(np.cross, other) for other in ([1, 2], [1, 2, 4], NUMBERS)),
@@ -111,6 +117,9 @@ OF_MATRICES = [
         call(np.nanmean, dtype=int),
         call(np.nanmax, 0, initial=2, where=[True, False, True]),
     ),
+    *(call(np.clip, 1, high, dtype="f4") for high in (None, 2.5)),
+    *(call(np.clip, 0.5, 2, dtype="i2", casting=casting) for casting in ("unsafe", "same_kind")),
+    case("matmul casting", lambda x: np.matmul(x, np.swapaxes(x, -1, -2), dtype="i8", casting="unsafe")),
     *(call(np.std, ddof=20), call(np.std, dtype=np.float32)),
     *(call(f) for u in (np.subtract, np.fmin, np.hypot, np.equal, np.gcd) for f in (u.reduce, u.accumulate)),
     *(call(np.subtract.reduce, None), call(np.subtract.reduce, -1, initial=3, keepdims=True)),
@@ -123,6 +132,9 @@ OF_MATRICES = [
     ),
     *(call(np.gradient), call(np.trapezoid, axis=0), call(np.unwrap, axis=0, period=2)),
     *(call(np.insert, 1, [7, 8, 9], 1), call(np.insert, [1], [[7], [8], [9]], 1), call(np.delete, -1, 1)),
+    *(call(np.rollaxis, -1, start) for start in (0, 2, -3)),
+    *(case(f"matrix_power {n}", lambda x, n=n: np.linalg.matrix_power(x[..., :3], n)) for n in (0, 1, 6)),
+    case("multi_dot", lambda x: np.linalg.multi_dot([x, x.T, x])),
     *(call(np.diagonal, k) for k in (0, 2, -1, 9)),
     *(call(f, k) for f in (np.tril_indices_from, np.triu_indices_from) for k in (-1, 0, 2)),
     *(call(np.diag_indices_from), call(np.packbits, 0), call(np.i0), call(np.angle), call(np.isreal)),
@@ -133,10 +145,6 @@ OF_MATRICES = [
 ]
 
 
-def loosened(function):
-    return with_run_time_rows(function, "interpret")
-
-
 @pytest.mark.parametrize(
     ("function", "arrays"),
     [pytest.param(*each.values, VECTORS, id=each.id) for each in OF_VECTORS]
@@ -145,3 +153,53 @@ def loosened(function):
 def test_like_numpy(function, arrays):
     for x in arrays:
         assert_like_numpy(function, x)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_one_compiled_correlation_serves_all_lengths(mode):
+    """With an infinity in each vector, which must reach only the sums that it is a term of."""
+    both = with_run_time_rows(lambda a, v: (np.convolve(a, v, mode), np.correlate(a, v, mode)), "compile")
+    for m, n in itertools.product((2, 5, 20, 33), repeat=2):
+        a, v = np.arange(1.0, m + 1), np.arange(2.0, n + 2)
+        a[0] = v[0] = np.inf
+        assert_same(both(a, v), (np.convolve(a, v, mode), np.correlate(a, v, mode)))
+
+
+def test_a_long_convolution_keeps_infinity_to_its_own_terms():
+    x, taps = np.arange(1.0, 90), np.arange(1.0, 30)
+    taps[-1] = np.inf
+    for arguments in ((x, taps), (taps, x)):
+        assert_like_numpy(np.convolve, *arguments, jit=tg.jit)
+
+
+def test_convolution_and_its_gradient_never_store_the_windows():
+    """They would take 80 GB."""
+    x, taps = np.ones(10**6), np.ones(10**4)
+    graph = tg.jit(tg.grad(lambda x, taps: np.sum(np.convolve(x, taps) ** 2), (0, 1))).lower(x, taps).optimized
+    stored = {store.buffer for kernel in lower(graph).steps for nest in kernel.nests for store in nest.stores}
+    assert max(buffer.size for buffer in stored) < 2 * len(x)
+
+
+def test_i0_is_accurate():
+    x = np.linspace(0, 700, 301) ** 2 / 700
+    np.testing.assert_allclose(tg.jit(np.i0)(x), [float(mpmath.besseli(0, each)) for each in x], rtol=2e-15)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: np.piecewise(x, [x > 0], [lambda v: v - v.mean()]), tg.UnsupportedError, "elementwise"),
+        (lambda x: np.pad(x, 1, lambda *_: None), tg.UnsupportedError, "function as its mode"),
+        (lambda x: np.pad(x > 0, 1, "reflect", reflect_type="odd"), tg.UnsupportedError, "booleans"),
+        (lambda x: sliding_window_view(x, 2, writeable=True), tg.UnsupportedError, "writeable"),
+        (lambda x: np.polyadd(x, np.poly1d([1, 2])), tg.UnsupportedError, "coeffs"),
+        (lambda x: np.repeat(x, x.astype(int) - 1), ValueError, "negative"),
+        (lambda x: np.repeat(x, np.full_like(x, 2**62, int)), ValueError, "too big"),
+        (lambda x: np.nanargmax(x * np.nan), ValueError, "only NaN"),
+        (lambda x: np.add.reduceat(x, x.astype(int) + 1), IndexError, "index 4"),
+        (lambda x: np.pad(x[: (x < 0).sum()], 1, "wrap"), ValueError, "empty axis"),
+    ],
+)
+def test_errors_from_compiled_code(function, error, message):
+    with pytest.raises(error, match=message):
+        tg.jit(function)(np.arange(4.0))

@@ -10,7 +10,8 @@ from tests.numpy.compare import assert_same
 from tests.ops.table import TABLE
 from tracegrad import ops
 from tracegrad.ir import Effect
-from tracegrad.numpy.rules.refused import Refusal
+from tracegrad.numpy.rules import refused
+from tracegrad.numpy.rules.unavailable import Refusal
 from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES, fill_tables
 
 STEP = 1e-6
@@ -117,6 +118,7 @@ def test_gradients_in_single_precision(name):
 
 
 def test_every_registered_function_is_in_the_table(monkeypatch):
+    """docs/coverage.md lists these as traced, since it is written from the same tables."""
     unused = set()
 
     def watch(table, key, implementation):
@@ -131,7 +133,7 @@ def test_every_registered_function_is_in_the_table(monkeypatch):
     fill_tables()
     for table in (FUNCTIONS, METHODS, PROPERTIES):
         for key, implementation in table.items():
-            if not isinstance(implementation, Refusal) and key not in NEED_REAL_VALUES:
+            if not isinstance(implementation, Refusal | refused.Refusal) and key not in NEED_REAL_VALUES:
                 watch(table, key, implementation)
     for function, args, _ in TABLE.values():
         tg.jit(lambda *xs, function=function: function(*xs), mode="interpret")(*args)

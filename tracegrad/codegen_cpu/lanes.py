@@ -114,6 +114,8 @@ class Lanes:
             return self.fn.select(*operands)
         if scalar.name == "convert":
             return elementwise.convert(self.fn, operands[0], source, scalar.dtype)
+        if scalar.name == "reinterpret":
+            return operands[0].view(elementwise.register_type(scalar.dtype))
         if scalar.name == "multiply_add":
             return self.fn.intrinsic("fmuladd", *operands)
         if self.compact and scalar.weight >= LIBRARY_WEIGHT:

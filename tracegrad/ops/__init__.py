@@ -35,6 +35,7 @@ from tracegrad.ops.elementwise import (
     negative,
     nextafter,
     not_equal,
+    reinterpret,
     remainder,
     right_shift,
     rint,

@@ -11,7 +11,7 @@ entry("pad odd", lambda x: [np.pad(x, WIDTHS, m, reflect_type="odd") for m in ("
 entry("pad linear_ramp", lambda x, e: np.pad(x, WIDTHS, "linear_ramp", end_values=(e, 2)), real(2, 3), real())
 entry(
     "pad with statistics",
-    lambda x: [np.pad(x, 1, mode, stat_length=(2, 9)) for mode in ("maximum", "minimum", "mean")],
+    lambda x: [np.pad(x, 1, mode, stat_length=(2, 9)) for mode in ("maximum", "minimum", "mean", "median")],
     real(3, 4),
 )
 entry("pad to a length", lambda x: np.pad(x, (0, 7 - x.shape[0]), "reflect"), real(3))
@@ -19,6 +19,8 @@ entry("pad to a length", lambda x: np.pad(x, (0, 7 - x.shape[0]), "reflect"), re
 entry("repeat by traced counts", lambda x, n: np.repeat(x, n, 0), real(4, 2), np.array([2, 0, 1, 3]))
 entry("resize", lambda x: (np.resize(x, (3, 5)), np.resize(x, 2)), real(2, 3))
 entry("insert", lambda x, v, i: (np.insert(x, 1, v, 0), np.insert(x, i, v)), real(2, 3), real(3), np.array(-2))
+entry("insert at several places", lambda x, i, v: np.insert(x, i, v), real(4), np.array([3, 0, -1]), real(3))
+entry("rollaxis", lambda x: (np.rollaxis(x, 2), np.rollaxis(x, 0, 3), np.rollaxis(x, 0, -1)), real(2, 3, 2))
 entry("delete", lambda x: (np.delete(x, 1, 0), np.delete(x, [0, -1, 0], 1), np.delete(x, np.s_[::2])), real(3, 4))
 entry("delete at traced indices", lambda x, i: (np.delete(x, i), np.delete(x, i[0])), real(6), np.array([4, 1, -2]))
 
@@ -59,3 +61,9 @@ entry("triangle indices", lambda x: [x.T[f(x.T)] for f in functions("tril_indice
 entry("packbits", lambda m: (np.packbits(m), np.packbits(m, 0, bitorder="little")), mask(11, 3))
 entry("unpackbits", lambda b: (np.unpackbits(b), np.unpackbits(b, 0, -3, "little")), np.uint8([[7, 200], [1, 128]]))
 entry("array_equiv", lambda i: [np.array_equiv(i, j) for j in (i[0], i[:, 0], [1, 2, 3])], np.array([[1, 2], [1, 2]]))
+entry(
+    "view",
+    lambda x, i: (x.view(), x.view(np.int32), x.view(np.uint8), (i + 2**30).view("f4"), i.view(np.int64)),
+    *(real(2, 3).astype(np.float32), ints(2, 4).astype(np.int32)),
+)
+entry("device", lambda x: x.to_device(x.device), real(2))

@@ -44,3 +44,8 @@ entry(
     lambda a: np.einsum("ij,jk,kl", a, a, a, optimize=np.einsum_path("ij,jk,kl", *[a.reshape(2, 2)] * 3)[0]),
     real(2, 2),
 )
+entry(
+    "chains of products",
+    lambda a, v: (np.linalg.multi_dot([v, a, a.T, a]), np.linalg.matrix_power(a, 5), np.linalg.outer(v, v)),
+    *(real(3, 3) / 2, real(3)),
+)

@@ -1,4 +1,4 @@
-"""Packing booleans into bytes, and back."""
+"""Packing booleans into bytes and back, and reading an array's bits as another dtype."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import is_float
+from tracegrad.errors import UnsupportedError
+from tracegrad.ir.dtypes import BOOL, DType, canonical, is_float
+from tracegrad.numpy.rules.aliasing import view
 from tracegrad.numpy.rules.lengths import at_least, longer, quotient
 from tracegrad.numpy.rules.operands import array, one_axis, truth
-from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.shapes import flat, with_rank
 from tracegrad.numpy.rules.sizes import fixed_or_traced, plus, product
 from tracegrad.ops import Expr
-from tracegrad.trace import current_trace
+from tracegrad.trace import Tracer, current_trace
 
 _BYTE = np.dtype(np.uint8)
 
@@ -62,3 +64,40 @@ def _from_either_end(count: Any, length: Any) -> Any:
     if isinstance(count, int):
         return count + length if count < 0 else count
     return ops.select(count < 0, count + length, count)
+
+
+def _as_unsigned(x: Expr) -> Expr:
+    return x.astype(_BYTE) if x.dtype == BOOL else ops.reinterpret(x, dtype=np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def _regrouped(words: Expr, dtype: DType) -> Expr:
+    """The last axis, as unsigned words of another size. The low part of a word comes first in memory."""
+    if words.ndim == 0:
+        raise ValueError("an array with no axes can be viewed only as a dtype of the same size")
+    *rows, length = words.shape
+    narrow, wide = sorted((words.dtype, dtype), key=lambda each: each.itemsize)
+    parts = wide.itemsize // narrow.itemsize
+    shifts = (words.builder.iota(parts) * (8 * narrow.itemsize)).astype(wide)
+    if dtype == narrow:
+        pieces = ops.right_shift(words.reshape((*words.shape, 1)), shifts)
+        return pieces.astype(dtype).reshape((*rows, product([length, parts])))
+    message = f"the last axis of shape {words.shape} does not hold a whole number of {dtype.itemsize}-byte items"
+    count = at_least(quotient(length, parts), quotient(plus(length, parts - 1), parts), message)
+    return ops.left_shift(words.reshape((*rows, count, parts)).astype(dtype), shifts).sum([words.ndim])
+
+
+@implements(method="view")
+def _view(a: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
+    if dtype is np.ndarray:
+        dtype, type = None, dtype
+    require_option("type", type, None, np.ndarray)
+    x = array(a)
+    dtype = x.dtype if dtype is None else np.dtype(dtype)
+    if not dtype.isnative:
+        raise UnsupportedError(f"a view as {dtype.str} cannot be traced; use the native byte order")
+    if canonical(dtype) == x.dtype:
+        return view(a, x)
+    words = _as_unsigned(x)
+    if dtype.itemsize != x.dtype.itemsize:
+        words = _regrouped(words, np.dtype(f"u{dtype.itemsize}"))
+    return view(a, words.astype(BOOL) if dtype == BOOL else ops.reinterpret(words, dtype=canonical(dtype)))

@@ -52,15 +52,27 @@ def _within_dtype(bound: Any, x: Expr, is_upper: bool) -> Any:
 
 
 @implements(np.clip, method="clip")
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: None = None, *, min: Any = None, max: Any = None) -> Expr:
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: None = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Expr:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ValueError("a bound was given twice")
     x = array(a)
     low = _within_dtype(min if a_min is None else a_min, x, is_upper=False)
     high = _within_dtype(max if a_max is None else a_max, x, is_upper=True)
-    if low is None or high is None:
-        x = x if low is None else apply(np.maximum, x, low)
-        return x if high is None else apply(np.minimum, x, high)
+    if low is None or high is None or dtype is not None or casting != "same_kind":
+        if low is None and high is None:
+            return apply(np.positive, x, dtype=dtype, casting=casting)
+        x = x if low is None else apply(np.maximum, x, low, dtype=dtype, casting=casting)
+        return x if high is None else apply(np.minimum, x, high, dtype=dtype, casting=casting)
     low, high = operand(low), operand(high)
     dtype = dtype_given_by(np.clip, x.dtype, promotable(low), promotable(high))
     return ops.minimum(ops.maximum(x.astype(dtype), cast(low, dtype)), cast(high, dtype))

@@ -72,7 +72,7 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Expr:
 def poly(seq_of_zeros: Any) -> Any:
     roots = with_rank(array(seq_of_zeros), 1)
     if roots.ndim == 2 and ops.common_shape(roots.shape[:1], roots.shape[1:]):
-        return np.poly(np.linalg.eigvals(wrap(roots)))
+        roots = array(np.linalg.eigvals(wrap(roots)))
     roots = _coefficients(roots).astype(FLOAT32 if roots.dtype == FLOAT32 else FLOAT64)
     if roots.shape == (0,):
         return 1.0

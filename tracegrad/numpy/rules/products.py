@@ -22,12 +22,12 @@ def _misaligned(name: str, a: Expr, b: Expr) -> ValueError:
     return ValueError(f"{name}: shapes {a.shape} and {b.shape} are not aligned")
 
 
-def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str, dtype: Any) -> Expr:
+def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str, dtype: Any, casting: str) -> Expr:
     """The last axes have the core labels, and "k" is summed over. The axes before them broadcast."""
     operands = ((a, a_core), (b, b_core))
     if a.ndim < len(a_core) or b.ndim < len(b_core):
         raise ValueError(f"{ufunc.__name__}: shapes {a.shape} and {b.shape} do not have enough axes")
-    dtype = loop_dtypes(ufunc, (a.dtype, b.dtype), None if dtype is None else canonical(dtype))[0]
+    dtype = loop_dtypes(ufunc, (a.dtype, b.dtype), None if dtype is None else canonical(dtype), casting)[0]
     left, right = (Factor(x.astype(dtype), [*range(len(core) - x.ndim, 0), *core]) for x, core in operands)
     sizes = left.sizes
     for label, size in right.sizes.items():
@@ -42,21 +42,21 @@ def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str
 
 
 @implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
+def matmul(x1: Any, x2: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
     a, b = array(x1), array(x2)
-    return _stacked_product(np.matmul, a, b, "mk" if a.ndim > 1 else "k", "kn" if b.ndim > 1 else "k", dtype)
+    return _stacked_product(np.matmul, a, b, "mk" if a.ndim > 1 else "k", "kn" if b.ndim > 1 else "k", dtype, casting)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None) -> Expr:
+def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None, casting: str = "same_kind") -> Expr:
     a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(x1), array(x2)))
-    return _stacked_product(np.vecdot, a, b, "k", "k", dtype)
+    return _stacked_product(np.vecdot, a, b, "k", "k", dtype, casting)
 
 
 def _register_matrix_and_vector(ufunc: np.ufunc, a_core: str, b_core: str) -> None:
     @implements(ufunc)
-    def multiply(x1: Any, x2: Any, *, dtype: Any = None) -> Expr:
-        return _stacked_product(ufunc, array(x1), array(x2), a_core, b_core, dtype)
+    def multiply(x1: Any, x2: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
+        return _stacked_product(ufunc, array(x1), array(x2), a_core, b_core, dtype, casting)
 
 
 if hasattr(np, "matvec"):  # since NumPy 2.2

@@ -1,4 +1,4 @@
-"""Functions that repeat or cycle elements: tile, repeat, resize and roll."""
+"""Functions that repeat or cycle elements: tile, repeat, resize, roll and rollaxis."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tracegrad.numpy.rules.joining import joined
 from tracegrad.numpy.rules.lengths import as_value, at_least, longer
 from tracegrad.numpy.rules.operands import array, frozen, holds, integer, integers, one_axis
 from tracegrad.numpy.rules.registry import implements, traced
-from tracegrad.numpy.rules.shapes import counts, flat, with_rank
+from tracegrad.numpy.rules.shapes import counts, flat, moveaxis, with_rank
 from tracegrad.numpy.rules.sizes import fixed_or_traced, plus, product
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
@@ -101,3 +101,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Expr:
     for i in range(count):
         x = _rolled(x, shifts[i % len(shifts)], axes[i % len(axes)])
     return x
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Tracer, axis: int, start: int = 0) -> Tracer:
+    axis, start = one_axis(axis, a.ndim), integer(start)
+    before = start if start == a.ndim else one_axis(start, a.ndim)
+    return moveaxis(a, axis, before - (axis < before))

@@ -1,19 +1,22 @@
-"""Kronecker and cross products."""
+"""Kronecker and cross products, and chains of matrix products."""
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.numpy.rules.einsum import einsum
 from tracegrad.numpy.rules.joining import stack
-from tracegrad.numpy.rules.operands import array, one_axis, promote
+from tracegrad.numpy.rules.operands import array, integer, one_axis, positions, promote
+from tracegrad.numpy.rules.products import dot, matmul, outer
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.sizes import product
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
-from tracegrad.trace import Form
+from tracegrad.trace import Form, wrap
 
 
 @implements(np.kron)
@@ -60,3 +63,45 @@ def _cross_in_space(x1: Any, x2: Any, *, axis: int = -1) -> Expr:
     if any(len(_components(array(x), axis)) != 3 for x in (x1, x2)):
         raise ValueError("np.linalg.cross needs vectors of 3 elements")
     return cross(x1, x2, axis=axis)
+
+
+@implements(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any) -> Expr:
+    a, b = array(x1), array(x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"np.linalg.outer needs two vectors, not shapes {a.shape} and {b.shape}")
+    return outer(a, b)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Expr:
+    """`einsum` picks the order."""
+    chain = [array(x) for x in arrays]
+    if len(chain) < 2:
+        raise ValueError("np.linalg.multi_dot needs two arrays or more")
+    if len(chain) == 2:
+        return dot(*chain)
+    labels = [[i, i + 1] for i in range(len(chain))]
+    labels[0], labels[-1] = labels[0][2 - chain[0].ndim :], labels[-1][: chain[-1].ndim]
+    if any(x.ndim != len(own) or x.ndim == 0 for x, own in zip(chain, labels, strict=True)):
+        raise np.linalg.LinAlgError("np.linalg.multi_dot needs matrices, with vectors only at the ends")
+    for left, right in pairwise(chain):  # einsum would stretch an axis of size 1
+        if ops.common_shape(left.shape[-1:], right.shape[:1]) is None:
+            raise ValueError(f"multi_dot: shapes {left.shape} and {right.shape} are not aligned")
+    return einsum(*(item for pair in zip(chain, labels, strict=True) for item in pair))
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: int) -> Any:
+    x, n = array(a), integer(n)
+    side = ops.common_shape(x.shape[-2:-1], x.shape[-1:]) if x.ndim > 1 else None
+    if side is None:
+        raise np.linalg.LinAlgError(f"np.linalg.matrix_power needs square matrices, not shape {x.shape}")
+    x = x.fitted(x.shape[:-2] + side * 2)
+    if n == 0:
+        return ops.equal(positions(x.shape, x.ndim - 2), positions(x.shape, x.ndim - 1)).astype(x.dtype)
+    result = base = x if n > 0 else array(np.linalg.inv(wrap(x)))
+    for bit in f"{abs(n):b}"[1:]:
+        result = matmul(result, result)
+        result = matmul(result, base) if bit == "1" else result
+    return a if n == 1 else result
