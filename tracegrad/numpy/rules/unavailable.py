@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,7 +31,8 @@ _METHODS = {
 }
 
 
-class Refusal(NamedTuple):
+@dataclass(frozen=True)
+class Refusal:
     name: str
     reason: str
     error: type[Exception] = UnsupportedError

@@ -80,7 +80,7 @@ def multi_dot(arrays: Any) -> Expr:
     if len(chain) < 2:
         raise ValueError("np.linalg.multi_dot needs two arrays or more")
     if len(chain) == 2:
-        return dot(*chain)
+        return dot(chain[0], chain[1])
     labels = [[i, i + 1] for i in range(len(chain))]
     labels[0], labels[-1] = labels[0][2 - chain[0].ndim :], labels[-1][: chain[-1].ndim]
     if any(x.ndim != len(own) or x.ndim == 0 for x, own in zip(chain, labels, strict=True)):
