@@ -180,6 +180,12 @@ def test_convolution_and_its_gradient_never_store_the_windows():
     assert max(buffer.size for buffer in stored) < 2 * len(x)
 
 
+def test_long_division_compiles_for_a_run_time_size():
+    """Its loop updates the remainder in place."""
+    divide = with_run_time_rows(lambda u: np.polydiv(u, [1, 2]), "compile")
+    assert_same(divide(NUMBERS), np.polydiv(NUMBERS, [1, 2]))
+
+
 def test_i0_is_accurate():
     x = np.linspace(0, 700, 301) ** 2 / 700
     np.testing.assert_allclose(tg.jit(np.i0)(x), [float(mpmath.besseli(0, each)) for each in x], rtol=2e-15)

@@ -82,7 +82,7 @@ def can_overwrite(steps: Sequence[Step], old: Buffer, new: Buffer) -> bool:
     return _Overwriting(old, new).follow(steps).safe
 
 
-def drop_copies(steps: Sequence[Step], old: Buffer, new: Buffer) -> None:
+def drop_copies(steps: list[Step], old: Buffer, new: Buffer) -> None:
     """For two buffers that are certain to share memory."""
     for step in steps:
         if isinstance(step, Branch):
@@ -90,6 +90,7 @@ def drop_copies(steps: Sequence[Step], old: Buffer, new: Buffer) -> None:
                 drop_copies(block, old, new)
         elif isinstance(step, Kernel):
             step.nests = [kept for nest in step.nests if (kept := _without_copies(nest, old, new))]
+    steps[:] = [step for step in steps if not isinstance(step, Kernel) or step.nests]
 
 
 def _may_fail(step: Step) -> bool:
