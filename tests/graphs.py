@@ -9,7 +9,7 @@ from tracegrad.loops.verifier import verify_program
 from tracegrad.ops import Builder
 from tracegrad.runtime.executable import compile_graph
 from tracegrad.runtime.pipeline import optimize
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 RUNNABLE_MACHINES = [
     machine.host(),
@@ -23,7 +23,7 @@ def normal(*shape, dtype=np.float64, seed=0):
 
 def traced(f, *arrays):
     """The graph of a NumPy function that captures no live array."""
-    graph, captures, *_ = record(f, arrays, eager=False)
+    graph, captures, *_ = record(f, arrays, Path())
     assert not captures
     verify(graph)
     return graph

@@ -21,6 +21,13 @@ class VerificationError(Exception):
     """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
 
 
+class GuardFailed(Exception):
+    """A compiled path does not suit this call. Only `jit` sees this, and takes another path."""
+
+    def __init__(self, message: str) -> None:
+        self.guard, self.found = map(int, message.split())
+
+
 def locate(error: Exception, where: str) -> Exception:
     """Adds the user's file and line to an error's message, once."""
     if not getattr(error, "_located", False):

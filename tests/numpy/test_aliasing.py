@@ -1,4 +1,4 @@
-"""In-place operators are traced only where NumPy's sharing of memory cannot show; written arrays are never stale."""
+"""Traced arrays share memory exactly where NumPy's do, and captured arrays are never stale."""
 
 import operator
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.numpy.compare import assert_like_numpy, interpreted
+from tests.numpy.compare import assert_like_numpy
 
 X = np.arange(9.0).reshape(3, 3)
 
@@ -48,6 +48,16 @@ def test_gradient_through_an_accumulator():
         lambda y: y[np.int64(1)],
         lambda y: y[np.array(1)],
         lambda y: y.reshape(-1),
+        lambda y: y.T.reshape(-1),
+        lambda y: y.T.ravel("F"),
+        lambda y: y[:, ::2].reshape(-1),
+        lambda y: y[:, 0].ravel(),
+        lambda y: y[:, 0].reshape(-1, 1),
+        lambda y: y[::-1, ::-1].reshape(-1),
+        lambda y: y[1:].ravel(),
+        lambda y: y.flat[1:],
+        lambda y: y.imag,
+        lambda y: np.lib.stride_tricks.sliding_window_view(y, 2, 0),
         lambda y: y.flatten(),
         lambda y: y.swapaxes(0, 1),
         lambda y: y.astype(float),
@@ -57,14 +67,15 @@ def test_gradient_through_an_accumulator():
         lambda y: np.split(y, 3)[1],
         lambda y: np.einsum("ii->i", y),
         lambda y: np.einsum("ij->i", y),
-        lambda y: np.meshgrid(y, y, copy=False)[0],
+        lambda y: np.meshgrid(y, y[0], copy=False, sparse=True)[0],
+        lambda y: y.view(),
         lambda y: np.concatenate([y]),
         lambda y: np.pad(y, 0),
         lambda y: np.roll(y, 0),
         lambda y: np.tile(y, 1),
     ],
 )
-def test_updates_are_refused_exactly_where_numpy_shares_memory(derive):
+def test_updates_show_exactly_where_numpy_shares_memory(derive):
     def update_original(x):
         y = x + 1
         other = derive(y)
@@ -78,11 +89,7 @@ def test_updates_are_refused_exactly_where_numpy_shares_memory(derive):
         return y, other
 
     for function in (update_original, update_derived):
-        if np.shares_memory(X, derive(X)):
-            with pytest.raises(tg.UnsupportedError, match=r"x = x \+ y"):
-                interpreted(function)(X)
-        else:
-            assert_like_numpy(function, X)
+        assert_like_numpy(function, X)
 
 
 @pytest.mark.parametrize(
@@ -98,23 +105,24 @@ def test_functions_that_give_their_operand_back(same):
     assert_like_numpy(f, X)
 
 
-def test_a_view_that_is_gone_is_no_obstacle():
-    def f(x):
-        y = x + 1
-        y += y.T.sum(0)
-        return y
+@pytest.mark.parametrize("write", ["original", "reshaped"])
+@pytest.mark.parametrize("flatten", [np.ravel, lambda y: y.T.reshape(-1)])
+def test_a_write_that_depends_on_the_layout_is_refused(flatten, write):
+    def f(x, prepare):
+        y = prepare(x)
+        flat = flatten(y)
+        (y if write == "original" else flat)[1] = -1
+        return y, flat
 
-    assert_like_numpy(f, X)
-
-
-def test_arguments_and_outer_values_are_not_updated():
-    def outer(x):
-        y = x + 1
-        return tg.grad(lambda z: operator.iadd(y, z).sum())(x)
-
-    for function in (outer, lambda x: operator.iadd(x, 1), lambda x: operator.iadd(np.zeros(3), x[0])):
-        with pytest.raises(tg.UnsupportedError, match=r"x = x \+ y"):
-            interpreted(function)(X)
+    for prepare in (lambda x: x.T * 2, lambda x: x.copy("F"), lambda x: np.zeros_like(x.T), lambda x: x[:, [0, 1]]):
+        with pytest.raises(tg.UnsupportedError, match=r"x\.copy\(\)"):
+            tg.jit(f)(X, prepare)
+        assert_like_numpy(lambda x, prepare=prepare: f(x, lambda x: prepare(x).copy()), X)
+    jitted = tg.jit(lambda x: f(x, np.exp))
+    for _ in range(2):
+        assert_like_numpy(lambda x: f(x, np.exp), X, jit=lambda _: jitted)
+        with pytest.raises(tg.UnsupportedError, match=r"x\.copy\(\)"):
+            jitted(np.asfortranarray(X))
 
 
 def test_an_update_keeps_the_shape():
@@ -140,12 +148,9 @@ def test_captured_arrays_are_read_on_every_call(mode):
     ("use", "values"),
     [(operator.getitem, [False, False, False]), (np.reshape, [9, 1]), (np.pad, [2, 1]), (np.tile, [2, 1])],
 )
-def test_an_array_that_fixed_a_shape_must_not_change(use, values, mode):
+def test_an_array_that_fixed_a_shape_may_change(use, values, mode):
     captured = np.array(values)
     jitted = tg.jit(lambda x: use(x, captured), mode=mode)
     np.testing.assert_array_equal(jitted(X), use(X, captured))
     captured[:2] = 1, 9
-    with pytest.raises(ValueError, match=r"clear_cache\(\)"):
-        jitted(X)
-    jitted.clear_cache()
     np.testing.assert_array_equal(jitted(X), use(X, captured))

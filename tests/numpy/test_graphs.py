@@ -5,11 +5,11 @@ import pytest
 
 import tracegrad as tg
 from tracegrad import ops
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 
 def nodes(function, *shapes):
-    return record(function, [np.ones(shape) for shape in shapes], eager=False).graph.nodes
+    return record(function, [np.ones(shape) for shape in shapes], Path()).graph.nodes
 
 
 def products(function, *shapes):

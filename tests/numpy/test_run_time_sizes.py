@@ -30,23 +30,14 @@ def with_run_time_rows(function, mode):
     return lambda *args: jitted(args, [len(x) if np.ndim(x) and len(x) != 1 else None for x in args])
 
 
-# The entries that use a function that needs a fixed size. All the others must work.
-REFUSED = {"questions", "roll by a traced shift", "unstack", "known masks"}
-# These broadcast `x[:1]`, whose size is 1 only at run time.
-STRETCHING = {"ddof", "take_along_axis"}
 # This one builds its branches by hand, for fixed shapes.
 NAMES = [name for name in TABLE if name != "cond"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_table_works_or_names_the_run_time_size(name):
+def test_the_table_works(name):
     function, args, reference = TABLE[name]
-    loosened = with_run_time_rows(function, "interpret")
-    if name in REFUSED | STRETCHING:
-        with pytest.raises(tg.UnsupportedError if name in REFUSED else ValueError, match="run-time size"):
-            loosened(*args)
-    else:
-        assert_same(loosened(*args), reference(*args))
+    assert_same(with_run_time_rows(function, "interpret")(*args), reference(*args))
 
 
 FUNCTIONS = {
@@ -116,7 +107,7 @@ def test_directions_are_checked_against_run_time_sizes():
             function(X, 4, 2)
 
 
-def test_len_and_iteration_need_a_known_size():
+def test_len_and_iteration():
     def cost(x):
         ys = tg.scan(lambda c, _: (c * x, c), x, length=50, until=lambda c: c > 20)[1]
         tail = ys[1:]
@@ -125,5 +116,4 @@ def test_len_and_iteration_need_a_known_size():
         return total if np.log(1 + tail).sum() > 0 and np.exp(tail).max() > 1 else 0.0
 
     assert tg.grad(cost)(2.0) == 4 * (2 * 2 + 3 * 4 + 4 * 8)
-    with pytest.raises(tg.UnsupportedError, match="run-time size"):
-        tg.jit(cost)(2.0)
+    assert [*map(tg.jit(cost), (2.0, 3.0))] == [4 * (4 + 8 + 16), 2 * 9]

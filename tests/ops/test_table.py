@@ -1,5 +1,6 @@
 """Checks each entry of the table, and that the table leaves nothing out."""
 
+import math
 import operator
 
 import numpy as np
@@ -15,8 +16,9 @@ from tracegrad.numpy.rules.unavailable import Refusal
 from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES, fill_tables
 
 STEP = 1e-6
-# These give Python objects, which `jit` cannot know. tests/numpy/test_python_values.py has them.
-NEED_REAL_VALUES = (operator.contains, "item", "tolist")
+# These give Python objects, tests/numpy/test_python_values.py has them.
+NEED_REAL_VALUES = (operator.contains, "item", "tolist", bool, int, float, operator.index, np.ndarray)
+NEED_REAL_VALUES += (math.floor, math.ceil, math.trunc)
 
 
 def is_double(x):

@@ -8,7 +8,7 @@ from tests.graphs import assert_agree, assert_compiles
 from tests.loop_programs import LoopProgram
 from tracegrad.ir import interpret, verify
 from tracegrad.runtime.pipeline import optimize
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 
 def graph_of(program, order):
@@ -26,7 +26,7 @@ def graph_of(program, order):
         return tg.jvp(tg.grad(cost), (floats,), (tuple(np.cos(x) for x in floats),))
 
     arguments = [program.count, *program.floats]
-    graph, captures, *_ = record(derived, arguments, eager=False)
+    graph, captures, *_ = record(derived, arguments, Path())
     return graph, [*arguments, *map(np.array, captures)]
 
 

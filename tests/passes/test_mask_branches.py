@@ -10,7 +10,7 @@ from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.transpose import transpose
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 inf, nan = np.inf, np.nan
 X = np.array([-1.0, 0.0, 4.0])
@@ -29,7 +29,7 @@ def assert_close(got, want):
 
 
 def graph_of(f, *args):
-    return record(f, args, eager=False).graph
+    return record(f, args, Path()).graph
 
 
 def pulled_back(graph, output, x):

@@ -36,6 +36,9 @@ EXACT = {
     "broadcast_unit_axes": lambda x, y: x.expand((9, 1, 9), [1]),
     "reshape_repeated_scalar": lambda x, y: ops.reduce_max(x, axes=(0, 1)).broadcast_to((2, 3)).reshape([6]),
     "whole_window": lambda x, y: [ops.slice_axis(x, 0, 0, 9), ops.slice_axis(x, 0, 8, 9, -1)],
+    "update_all_or_nothing": lambda x, y: [
+        ops.update(x, ops.slice_axis(y, 0, 0, rows), starts=(0, 0), steps=(1, 1)) for rows in (0, 4, 9)
+    ],
     "concatenate_one": lambda x, y: ops.join([x], 0),
     "reduction_before_broadcast": lambda x, y: ops.reduce_max(x.expand((2, 9, 3, 9, 4), [0, 2, 4]), axes=(2, 3)),
     "elementwise_before_broadcast": lambda x, y: x.expand((4, 9, 9, 2), [0, 3]) * y.expand((4, 9, 9, 2), [0, 3]) + 1,

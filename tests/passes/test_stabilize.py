@@ -14,14 +14,14 @@ from tracegrad.ir import Origin, Type, interpret, verify
 from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.passes.rewrite import Rewriter, Rules
 from tracegrad.passes.stabilize import RULES, differences, logarithms, quotients, stabilize
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 inf, nan = np.inf, np.nan
 
 
 def traced(f, *args):
     """The graph of `f`, and a function that runs it, or a rewritten form of it, on new arguments."""
-    graph, captures, *_ = record(f, args, eager=False)
+    graph, captures, *_ = record(f, args, Path())
     return graph, lambda graph, *args: interpret(graph, [*map(np.asarray, args), *captures])[0]
 
 

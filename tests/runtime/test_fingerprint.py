@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tracegrad.runtime.fingerprint import fingerprint
-from tracegrad.trace import record
+from tracegrad.trace import Path, record
 
 X = np.ones((2, 2))
 
@@ -16,7 +16,7 @@ def f(x, y, zero=0.0, axis=0, op=np.add, last=3.0, swap=False, returned=0):
 
 
 def fingerprint_of(x=X, **options):
-    return fingerprint(record(lambda x, y: f(x, y, **options), [x, X], eager=False).graph)
+    return fingerprint(record(lambda x, y: f(x, y, **options), [x, X], Path()).graph)
 
 
 def test_tracing_again_gives_the_same():

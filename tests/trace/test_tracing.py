@@ -7,17 +7,17 @@ import pytest
 
 import tracegrad as tg
 from tracegrad.ir import UNKNOWN
-from tracegrad.trace import active_trace, record
+from tracegrad.trace import Path, active_trace, record
 
 
 class TestCapturedArrays:
     def test_a_temporary_becomes_a_constant(self):
-        assert record(lambda x: x * np.arange(6.0).reshape(2, 3).T[1], [np.ones(2)], eager=False).captures == []
+        assert record(lambda x: x * np.arange(6.0).reshape(2, 3).T[1], [np.ones(2)], Path()).captures == []
 
     @pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[::-1], lambda w: w[0]])
     def test_what_others_can_write_stays_an_input(self, view):
         w = np.arange(4.0).reshape(2, 2)
-        (live,) = record(lambda x: x * view(w), [np.ones(2)], eager=False).captures
+        (live,) = record(lambda x: x * view(w), [np.ones(2)], Path()).captures
         assert np.shares_memory(live, w)
 
     @pytest.mark.parametrize("transform", [tg.grad, lambda f: tg.jit(tg.grad(f))])
@@ -61,13 +61,13 @@ class TestPythonControlFlow:
 
         assert tg.grad(f)(0.0) == 2
 
-    def test_under_jit_the_error_names_the_way_out(self):
-        with pytest.raises(tg.TracerError, match=r"np\.where.*static_argnums.*test_tracing"):
-            tg.jit(tg.grad(lambda x: x if x > 0 else -x))(1.0)
+    def test_under_vmap_the_error_names_the_way_out(self):
+        with pytest.raises(tg.TracerError, match=r"tg\.cond.*np\.where.*test_tracing"):
+            tg.vmap(tg.grad(lambda x: x if x > 0 else -x))(np.ones(2))
 
     @pytest.mark.parametrize("convert", [float, math.exp, np.asarray, lambda x: np.array([x, x]).sum()])
     def test_a_float_never_leaves_the_trace(self, convert):
-        with pytest.raises(TypeError, match=r"np\.stack"):
+        with pytest.raises(TypeError, match=r"tracegrad\.numpy"):
             tg.grad(convert)(1.0)
 
 

@@ -267,7 +267,7 @@ def test_mode_follows_the_configuration():
     with tg.config(mode="interpret"):
         assert "interpret" in python_calls(f, X)
     assert python_calls(f, X) == []
-    assert f.cache_info() == (2, 1, 0)
+    assert f.cache_info()[:3] == (2, 1, 0)
 
 
 def test_stabilize_and_fastmath(mode):
@@ -283,7 +283,7 @@ def test_lower():
     assert (str(lowered.graph).count("exp"), str(lowered.optimized).count("exp")) == (2, 1)
     assert " x float>" in lowered.llvm_ir()
     assert "program:" in lowered.assembly()
-    assert f.cache_info() == (0, 0, 0)
+    assert f.cache_info()[:3] == (0, 0, 0)
 
 
 # The cache
@@ -295,7 +295,7 @@ def test_clear_cache_unfreezes_what_numpy_computed():
     twice(f, 1.0)
     w *= 2
     f.clear_cache()
-    assert f.cache_info() == (0, 0, 0)
+    assert f.cache_info()[:3] == (0, 0, 0)
     assert f(1.0) == 6
 
 
@@ -313,7 +313,7 @@ def test_more_specialisations_than_the_native_entry_tries(monkeypatch):
     monkeypatch.setattr(jit_cache, "MOST_TABLES", 2)
     f = tg.jit(np.sum)
     assert [f(np.ones(n)) for n in [1, 2, 3, 4] * 3] == [1, 2, 3, 4] * 3
-    assert f.cache_info() == (4, 4, 0)
+    assert f.cache_info()[:3] == (4, 4, 0)
 
 
 def test_dropping_a_function_frees_its_code():
@@ -391,7 +391,7 @@ def test_threads_share_one_trace():
     with ThreadPoolExecutor(8) as pool:
         for x, got in zip(inputs, pool.map(f, inputs), strict=True):
             assert_allclose(got, np.tanh(x @ x).sum(0), atol=1e-10)
-    assert f.cache_info() == (1, 1, 0)
+    assert f.cache_info()[:3] == (1, 1, 0)
 
 
 def test_fork_while_another_thread_traces_and_exit_while_one_runs():

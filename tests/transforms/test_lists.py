@@ -86,8 +86,9 @@ def test_one_compilation_serves_all_lists():
     for count in (0, 1, 5):
         assert_same(last(tg.List(ARRAYS[:count], dtype=float, ndim=2)), NEW * count)
     assert last.cache_info().compiles == 1
+    assert tg.jit(lambda xs: len(xs))(tg.List(ARRAYS)) == len(ARRAYS)
     with pytest.raises(tg.TracerError, match="run-time length"):
-        tg.jit(lambda xs: len(xs))(tg.List(ARRAYS))
+        tg.fori_loop(0, 2, lambda i, xs: xs.append(NEW * len(xs)), tg.List(ARRAYS))
 
 
 def test_a_captured_list_is_read_afresh_when_it_is_rebound():

@@ -210,7 +210,7 @@ class Lanes:
                 self.fn.prefetch(address.offset(line), locality=2)
 
     def store(self, buffer: Buffer, index: Integer, value: Reg) -> None:
-        """Lanes must not share an index."""
+        """Of lanes that share an index, the last one stays."""
         self._stored[buffer, index] = value
         if buffer in self.frame.registers:
             return
@@ -218,7 +218,7 @@ class Lanes:
         if self.width == 1 or stride == 1:
             self.fn.store(raw, self._address(buffer, self.first(index)), self.mask)
         else:
-            self.fn.store(raw, self._address(buffer, self.each(index)), self.mask)
+            self.fn.store(raw, self._address(buffer, self.each(index).splat(self.width)), self.mask)
 
 
 def _reversed(x: Reg) -> Reg:

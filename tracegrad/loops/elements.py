@@ -119,17 +119,28 @@ def _in_range(e: Elements, index: Integer, extent: Integer) -> list[Scalar]:
     return [e.scalars.at_least_zero(index), e.scalars.at_least_zero(extent - 1 - index)]
 
 
-def _pad(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: Any, shape: Any) -> Scalar:
-    (x,), s = node.inputs, e.scalars
+def _in_window(e: Elements, node: Node, at: At, starts: Sequence[Dim], steps: Any) -> tuple[Scalar, At]:
+    """Whether a position of the node's result lies in the window that its last operand fills, and where."""
     conditions, inner = [], []
-    for index, start, step, count, whole in zip(at, e.extents(starts), steps, x.shape, shape, strict=True):
+    sizes = zip(node.inputs[-1].shape, node.outputs[0].shape, strict=True)
+    for index, start, step, (count, whole) in zip(at, e.extents(starts), steps, sizes, strict=True):
         position, gap = ix.divide(index - start if step > 0 else start - index, abs(step))
         inner.append(position)
         if count != whole:
             conditions += _in_range(e, position, *e.extents([count]))
         if gap != 0:
-            conditions.append(s.at_least_zero(-gap))
-    return e.guarded(s.all(conditions), guard, partial(e.element, x, tuple(inner)), s.literal(x.dtype, 0))
+            conditions.append(e.scalars.at_least_zero(-gap))
+    return e.scalars.all(conditions), tuple(inner)
+
+
+def _pad(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: Any, shape: Any) -> Scalar:
+    (x,), (inside, position) = node.inputs, _in_window(e, node, at, starts, steps)
+    return e.guarded(inside, guard, partial(e.element, x, position), e.scalars.literal(x.dtype, 0))
+
+
+def _update(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: Any) -> Scalar:
+    (base, new), (inside, position) = node.inputs, _in_window(e, node, at, starts, steps)
+    return e.guarded(inside, guard, partial(e.element, new, position), e.element(base, at, guard))
 
 
 def _concatenate(e: Elements, node: Node, at: At, guard: Guard, axis: int, **_: Any) -> Scalar:
@@ -178,6 +189,7 @@ _RULES: dict[Any, Callable[..., Scalar]] = {
     ops.reshape: _reshape,
     ops.slice: _slice,
     ops.pad: _pad,
+    ops.update: _update,
     ops.concatenate: _concatenate,
     ops.gather: _gather,
 }

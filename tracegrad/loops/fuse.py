@@ -8,13 +8,14 @@ it reads, so no cycle can arise.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from tracegrad.errors import GuardFailed
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer
 from tracegrad.loops.merge import merge_nests, register_buffers
-from tracegrad.loops.nest import Nest, finest_cut
+from tracegrad.loops.nest import Check, Nest, finest_cut
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel, Product, Step, buffers
 
@@ -36,9 +37,10 @@ class _Profile:
         self._note((buffer, nest.locality(buffer, index)) for buffer, index in nest.accesses())
         self.rows = finest_cut(nest.loops())
         carried = {load.buffer for load in nest.carried()}
-        for buffer, _, _, combine, _ in nest.stores:
+        for buffer, offset, _, combine, fresh in nest.stores:
             few_values = ix.estimate(nest.elements) < _VALUES_PER_PARTIAL * ix.estimate(buffer.size)
-            if buffer in carried or (combine and few_values):
+            may_collide = not (fresh or combine or (ix.is_affine(offset) and ix.variables(offset) == {*nest.variables}))
+            if buffer in carried or (combine and few_values) or may_collide:
                 self.rows = ix.gcd(self.rows, self.locality[buffer])
 
     def _note(self, localities: Iterable[tuple[Buffer, Integer]]) -> None:
@@ -48,7 +50,7 @@ class _Profile:
     def absorb(self, other: _Profile, shared: Iterable[Buffer]) -> bool:
         """Takes on `other` if both can follow one useful cut, which the `shared` and all passed buffers follow too."""
         rows = ix.gcd(self.rows, other.rows)
-        for buffer in (*shared, *(self.written & other.locality.keys())):
+        for buffer in (*shared, *(self.written & other.locality.keys()), *(other.written & self.locality.keys())):
             rows = ix.gcd(rows, ix.gcd(self.locality[buffer], other.locality[buffer]))
         count, work = ix.estimate(rows), self.work + other.work
         useful = count >= _ENOUGH_ROWS or work <= SMALL_WORK * count or rows == self.rows == other.rows
@@ -86,15 +88,17 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
     own = nest.own_offset()
     written = {product.result, *(store.buffer for other in (*nests, nest) for store in other.stores)}
     in_step = all(index == own for buffer, index in nest.accesses() if buffer in written)
-    return in_step and not any(store.combine for store in nest.stores)
+    return in_step and not any(store.combine or not store.fresh for store in nest.stores)
 
 
 class _Fusion:
-    def __init__(self) -> None:
+    def __init__(self, copied_from: Mapping[Buffer, Buffer]) -> None:
+        self.copied_from = copied_from
         self.groups: list[_Group] = []
         self.barrier = _Group((0, 0), Kernel([]))  # nothing moves before the latest step that may have an effect
         self.writer: dict[Buffer, _Group] = {}
         self.reader: dict[Buffer, _Group] = {}
+        self.last_user: dict[Buffer, _Group] = {}
         self.small_after: dict[int, _Group] = {}
 
     def _open(self, step: Step, profile: _Profile | None = None, after: _Group | None = None) -> _Group:
@@ -109,6 +113,7 @@ class _Fusion:
         group = self._open(step)
         if isinstance(step, Product):
             self.writer[step.result] = group
+            self.last_user.update(dict.fromkeys((step.a.buffer, step.b.buffer), group))
         else:
             self.barrier = group
 
@@ -116,6 +121,10 @@ class _Fusion:
         profile = _Profile(nest)
         read = nest.reads()
         group = self._place(nest, profile, read)
+        if any(isinstance(s, Check) and s.node.params["error"] is GuardFailed for s in nest.statements):
+            self.barrier = group  # unless a guard holds, what follows it is another program's work
+        for buffer in read:
+            self.last_user[buffer] = max(self.last_user.get(buffer, group), group, key=lambda g: g.place)
         for buffer in profile.written:
             self.writer[buffer] = max(self.writer.get(buffer, group), group, key=lambda g: g.place)
         if group.profile:
@@ -123,7 +132,10 @@ class _Fusion:
 
     def _place(self, nest: Nest, profile: _Profile, read: list[Buffer]) -> _Group:
         sized = self._latest(nest.sizes())  # a size must be known before its kernel starts
-        latest = max(self._latest(read), sized, key=lambda group: group.place)
+        # So that a copy can prove needless, its original's readers come first too.
+        changed = (b for buffer in nest.changed_in_place() for b in (buffer, self.copied_from.get(buffer)))
+        users = (self.last_user[buffer] for buffer in changed if buffer in self.last_user)
+        latest = max(self._latest(read), sized, *users, key=lambda group: group.place)
         if latest is not sized and latest.admit(nest, profile):
             return latest
         for buffer in sorted(read, key=lambda buffer: -ix.estimate(buffer.bytes)):
@@ -139,9 +151,9 @@ class _Fusion:
         return small
 
 
-def fuse(unfused: Sequence[Nest | Step], kept: set[Buffer]) -> list[Step]:
-    """The steps, in order. The `kept` buffers are read afterwards."""
-    fusion = _Fusion()
+def fuse(unfused: Sequence[Nest | Step], kept: set[Buffer], copied_from: Mapping[Buffer, Buffer]) -> list[Step]:
+    """The steps, in order. The `kept` buffers are read afterwards. Some buffers start as a copy, to be changed."""
+    fusion = _Fusion(copied_from)
     for item in unfused:
         if isinstance(item, Nest):
             fusion.add_nest(item)

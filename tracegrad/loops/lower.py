@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tracegrad import ops
@@ -18,6 +17,7 @@ from tracegrad.loops.nest import Check, Nest, Statement, Store
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
 from tracegrad.loops.scalars import Buffer, Load, Scalar
 from tracegrad.loops.steps import Branch, Carry, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
+from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
 
@@ -32,24 +32,6 @@ def lower(graph: Graph) -> LoopProgram:
     block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
     shapes = [elements.extents(value.shape) for value in graph.outputs]
     return LoopProgram(inputs, elements.constants, block.outputs, shapes, block.steps)
-
-
-def _behind_reshapes(value: Value) -> Value:
-    while value.node and value.node.op is ops.reshape:
-        value = value.node.inputs[0]
-    return value
-
-
-def _successors(graph: Graph) -> dict[Value, Value]:
-    """The values that exist only to be changed into another, which can then take over their buffer."""
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.uses)])
-    pairs: list[tuple[Value, Value]] = []
-    for node in graph.nodes:
-        if node.op is ops.scatter_onto:
-            pairs.append((node.inputs[0], node.outputs[0]))
-        elif node.op is ops.scan:
-            pairs += zip(node.inputs, Layout(**node.params).results(node.outputs)[1], strict=False)
-    return {old: new for old, new in pairs if uses[old] == 1 and old.node and old.shape and not old.type.sizes}
 
 
 class _Block:
@@ -69,32 +51,39 @@ class _Block:
         # An output is computed straight into its buffer, unless it is an input, a constant or an earlier output.
         self._output_of: dict[Value, int] = {}
         for position, value in enumerate(graph.outputs):
-            if _behind_reshapes(value).node:
-                self._output_of.setdefault(_behind_reshapes(value), position)
-        self._targets, self._successor = targets, _successors(graph)
+            if behind_reshapes(value).node:
+                self._output_of.setdefault(behind_reshapes(value), position)
+        self._targets, self._successors = targets, successors(graph)
         self._promised: dict[Value, Buffer] = {}
-        stored = materialized(graph)
+        self._copied_from: dict[Buffer, Buffer] = {}
+        stored = materialized(graph, self._successors)
         for node in graph.nodes:
             if not node.outputs or node.outputs[0] in stored:
                 self._lower(node)
         self.outputs = [
-            elements.buffers[value] if self._output_of.get(_behind_reshapes(value)) == i else self._copy(value, target)
+            elements.buffers[value] if self._output_of.get(behind_reshapes(value)) == i else self._copy(value, target)
             for i, (value, target) in enumerate(zip(graph.outputs, targets, strict=True))
         ]
         sizes = [elements.buffers[size] for value in graph.outputs for size in value.type.sizes]
-        self.steps = fuse(self.unfused, kept={*self.outputs, *sizes})
+        self.steps = fuse(self.unfused, {*self.outputs, *sizes}, self._copied_from)
 
     def _new_buffer(self, value: Value) -> Buffer:
-        while value in self._successor:
-            value = self._successor[value]
-        if value not in self._promised:
-            target = self._targets[self._output_of[value]] if value in self._output_of else None
-            self._promised[value] = target or Buffer(value.dtype, self.elements.extents(value.shape))
+        """An array that is changed in place is made in the buffer that its last successor needs."""
+        line = [value]
+        while line[-1] not in self._promised and (successor := self._successors.get(line[-1])):
+            line.append(successor.value)
+        if (last := line[-1]) not in self._promised:
+            target = self._targets[self._output_of[last]] if last in self._output_of else None
+            self._promised[last] = target or Buffer(value.dtype, self.elements.extents(value.shape))
+        self._promised.update(dict.fromkeys(line, self._promised[last]))
         return self._promised[value]
 
     def _start_from(self, value: Value, buffer: Buffer) -> None:
-        if self.elements.stored(value) is not buffer:
+        source = self.elements.stored(behind_reshapes(value))
+        if source is not buffer:
             self._copy(value, buffer)
+            if source:
+                self._copied_from[buffer] = source
 
     def _lower(self, node: Node) -> None:
         op, e = node.op, self.elements
@@ -115,8 +104,10 @@ class _Block:
             self._product(node, *results)
         elif op is ops.check:
             self._check(node, *results)
-        elif op in (ops.scatter_add, ops.scatter_onto):
+        elif op in (ops.scatter_add, ops.scatter_onto, ops.scatter):
             self._scatter(node, *results)
+        elif is_written_in_place(node):
+            self._update(node, *results)
         elif isinstance(op, ops.Running):
             self._running(node, *results)
         elif isinstance(op, ops.Reduction) and not is_unrolled(node):
@@ -169,14 +160,29 @@ class _Block:
 
         def body(at: At) -> list[Statement]:
             offset = ix.ravel(e.addressed(indices, whole, at, None), whole)
-            return [Store(buffer, offset, e.element(updates, at), "add", fresh)]
+            return [Store(buffer, offset, e.element(updates, at), None if node.op is ops.scatter else "add", fresh)]
 
         if not fresh:
             self._start_from(node.inputs[0], buffer)
         elif 0 in updates.shape:
             self._map(node.outputs[0], buffer, lambda at: self.scalars.literal(buffer.dtype, 0))
         if 0 not in whole:
-            self._add_nest(e.extents(updates.shape), body)
+            in_order = node.op is ops.scatter and not node.params["unique"] and indices[0].shape == updates.shape
+            self._add_nest(e.extents(updates.shape), body, sequential=in_order)
+
+    def _update(self, node: Node, buffer: Buffer) -> None:
+        e, (base, new) = self.elements, node.inputs
+        whole, window = (
+            e.extents(base.shape),
+            list(zip(e.extents(node.params["starts"]), node.params["steps"], strict=True)),
+        )
+
+        def body(at: At) -> list[Statement]:
+            position = [start + index * step for index, (start, step) in zip(at, window, strict=True)]
+            return [Store(buffer, ix.ravel(position, whole), e.element(new, at), fresh=False)]
+
+        self._start_from(base, buffer)
+        self._add_nest(e.extents(new.shape), body)
 
     def _running(self, node: Node, buffer: Buffer) -> None:
         e, s, dtype = self.elements, self.scalars, buffer.dtype

@@ -6,19 +6,21 @@ Storing is the safe side: when its readers end up in the same nest or kernel, fu
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Shape, Value
 from tracegrad.loops.costs import weight
+from tracegrad.loops.successors import Successor, behind_reshapes, is_written_in_place
 
 VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice)
 _CHEAP_TO_REPEAT = 4  # in each of several readers
 _CHEAP_TO_HOIST = 18  # once a row, in each reader
 _LARGEST_EXPRESSION = 48
 _MOST_INLINE_PARTS = 4
-_ADDRESSING = {"gather": 8, "pad": 2, "concatenate": 2}
+_ADDRESSING = {"gather": 8, "pad": 2, "concatenate": 2, "update": 2}
 SHORT_AXIS = 4
 
 
@@ -60,6 +62,8 @@ def _can_inline(node: Node) -> bool:
         return is_unrolled(node)
     if isinstance(node.op, ops.Elementwise):
         return not node.effect
+    if node.op is ops.update:
+        return not is_written_in_place(node)
     return node.op in (*VIEWS, ops.iota, ops.pad, ops.concatenate, ops.gather) and not is_piecewise(node)
 
 
@@ -72,6 +76,8 @@ def _reuse(node: Node, position: int) -> Reuse:
     if op is ops.gather and position > 0:
         return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
     # A guarded operand is computed for every element of the result.
+    if op is ops.update and position == 1 and not is_written_in_place(node):
+        return Reuse.ONCE if 2 * _count(operand.shape) >= _count(node.outputs[0].shape) else Reuse.OFTEN
     if op is ops.gather or (op in (ops.pad, ops.concatenate) and not is_piecewise(node)):
         return Reuse.OFTEN
     return Reuse.ONCE
@@ -82,7 +88,7 @@ def _merges_last_axis(node: Node) -> bool:
     return old != new and not (isinstance(old, int) and isinstance(new, int) and new and old % new == 0)
 
 
-def materialized(graph: Graph) -> set[Value]:
+def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Value]:
     stored = {*graph.inputs, *graph.outputs}
     readers: dict[Value, int] = {}
     reuse: dict[Value, Reuse] = {}
@@ -121,7 +127,29 @@ def materialized(graph: Graph) -> set[Value]:
                 stored.add(value)
             else:
                 expressions[value] = cost
+    if successors:
+        _store_before_overwriting(graph, successors, stored)
     return stored
+
+
+def _store_before_overwriting(graph: Graph, successors: Mapping[Value, Successor], stored: set[Value]) -> None:
+    """A formula that reads an array cannot wait until that has been changed in place."""
+    last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.uses}
+    deadlines = {old: new.position for old, new in successors.items() if old in stored}
+    for node in graph.nodes:
+        due = [deadlines[x] for x in node.inputs if x in deadlines]
+        if not due or not node.outputs:
+            continue
+        value = node.outputs[0]
+        if node.op is ops.reshape and (root := behind_reshapes(value)) in successors and root in stored:
+            deadlines[value] = min(due)  # it is that array
+        elif value not in stored:
+            if last_use.get(value, 0) < min(due):
+                deadlines[value] = min(due)
+            else:
+                stored.add(value)
+                if value in successors:
+                    deadlines[value] = successors[value].position
 
 
 def _compose(node: Node, operands: list[_Expression]) -> _Expression:

@@ -16,16 +16,14 @@ _MOST_ACCUMULATORS = 8
 class _Merged:
     def __init__(self, first: Nest) -> None:
         self.variables, self.parts = first.variables, [first]
-        self.closed = bool(first.carried())
+        self.closed = bool(first.carried() or first.changed_in_place())
         self.breaks = set(first.breaks)
         self.written = {store.buffer for store in first.stores}
         self.at_hand = {(store.buffer, store.offset) for store in first.stores if not store.combine}
         self.accumulators = sum(bool(store.combine) for store in first.stores)
 
     def absorb(self, other: _Merged, rows: Integer) -> bool:
-        if self.closed or other.closed or self.variables != other.variables:
-            return False
-        if any(not store.fresh and store.buffer in self.written for store in other.parts[0].stores):
+        if self.closed or self.variables != other.variables:
             return False
         passed = [load for load in other.parts[0].loads if load.buffer in self.written]
         if not all(load.guard is None and (load.buffer, load.index) in self.at_hand for load in passed):
@@ -53,7 +51,7 @@ def merge_nests(nests: Sequence[Nest], rows: Integer, keep_order: bool = False) 
         single = _Merged(nest)
         earliest = max((written_by.get(buffer, 0) for buffer in nest.reads()), default=0)
         options = range(max(len(merged) - 1, 0) if keep_order else earliest, len(merged))
-        position = next((i for i in options if merged[i].absorb(single, rows)), len(merged))
+        position = next((i for i in options if not single.closed and merged[i].absorb(single, rows)), len(merged))
         if position == len(merged):
             merged.append(single)
         for buffer in single.written:
@@ -65,5 +63,5 @@ def register_buffers(nests: Sequence[Nest], internal: set[Buffer]) -> set[Buffer
     """Those of `internal` whose elements are read only in the iteration that makes them."""
     users = Counter(buffer for nest in nests for buffer in {buffer for buffer, _ in nest.accesses()})
     in_memory = {load.buffer for nest in nests for load in nest.carried()}
-    in_memory |= {store.buffer for nest in nests for store in nest.stores if store.combine}
+    in_memory |= {store.buffer for nest in nests for store in nest.stores if store.combine or not store.fresh}
     return {buffer for buffer in internal if users[buffer] == 1} - in_memory

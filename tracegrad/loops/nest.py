@@ -17,7 +17,8 @@ from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, index_operan
 class Store(NamedTuple):
     """`buffer[index] = value`. With `combine`, the values for one index are folded with that elementwise primitive.
 
-    The fold starts from nothing when the buffer is `fresh`, and otherwise from what an earlier nest stored.
+    A buffer that is not `fresh` holds what an earlier nest stored, and is changed in place: a fold starts from that,
+    and a plain store replaces some elements, in the order of the iterations.
     """
 
     buffer: Buffer
@@ -90,8 +91,10 @@ class Nest:
         yield from ((store.buffer, store.offset) for store in self.stores)
 
     def reads(self) -> list[Buffer]:
-        continued = (store.buffer for store in self.stores if not store.fresh)
-        return list(dict.fromkeys([*(load.buffer for load in self.loads), *continued]))
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *self.changed_in_place()]))
+
+    def changed_in_place(self) -> list[Buffer]:
+        return [store.buffer for store in self.stores if not store.fresh]
 
     def own_offset(self) -> Integer:
         """The number of the iteration."""

@@ -31,7 +31,7 @@ def loops_over(shape: At, order: Iterable[int]) -> tuple[list[Var], At]:
 
 
 def make_nest(scalars: Scalars, shape: At, body: Body, repeated: bool, free_order: bool, sequential: bool) -> Nest:
-    """`repeated`: it lies in a loop. `free_order`: axes may change places. `sequential`: it reads its own output."""
+    """`repeated`: it lies in a loop. `free_order`: axes may change places. `sequential`: its order shows."""
     order = [axis for axis, extent in enumerate(shape) if extent != 1]
     nest = _nest(shape, order, body)
     if repeated and order and _suits_scalars(nest):
@@ -71,6 +71,7 @@ def _written_out(scalars: Scalars, bodies: Iterable[list[Statement]]) -> list[St
             both = scalars.apply(statement.combine, value.dtype, earlier.value, value)
             stores[statement.offset] = earlier._replace(value=both)
         else:
+            stores.pop(statement.offset, None)  # another index may turn out the same, so the order counts
             stores[statement.offset] = statement
     return [*checks, *stores.values()]
 

@@ -84,15 +84,7 @@ def is_numeric(x: Any) -> bool:
 
 
 def is_constant(tracer: Tracer) -> bool:
-    pending, seen = [tracer.value], set()
-    while pending:
-        value = pending.pop()
-        if value in tracer.owner.sources:
-            return False
-        if value.node and value.node not in seen:
-            seen.add(value.node)
-            pending += value.node.uses
-    return True
+    return not current_trace().knowledge.dependence(lift(tracer).value)
 
 
 def captured(plain: np.ndarray) -> Tracer:
@@ -162,7 +154,7 @@ def by_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     def contents(x: Any) -> Any:
         if not isinstance(x, Tracer):
             return x
-        plain = np.array(x.owner.known(x.value))
+        plain = np.array(current_trace().knowledge.ask(lift(x)))
         lent.append((x, plain, plain.tobytes()))
         return plain if x.form is Form.ARRAY else plain[()] if x.form is Form.SCALAR else plain.item()
 

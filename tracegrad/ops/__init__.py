@@ -109,4 +109,4 @@ from tracegrad.ops.transcendental import (
     tan,
     tanh,
 )
-from tracegrad.ops.updates import scatter_onto
+from tracegrad.ops.updates import UPDATES, scatter, scatter_onto, update

@@ -95,7 +95,8 @@ class Expr:
         if shape == self.shape:
             return self
         lead = len(shape) - self.ndim
-        own = tuple(1 if dim == 1 else wanted for dim, wanted in zip(self.shape, shape[lead:], strict=False))
+        pairs = zip(self.shape, shape[lead:], strict=False)
+        own = tuple(1 if self.builder.stretches(dim, wanted) else wanted for dim, wanted in pairs)
         if lead < 0 or common_shape(self.shape, own) is None:
             raise ValueError(f"cannot broadcast shape {self.shape} to {shape}")
         repeated = [axis for axis in range(len(shape)) if axis < lead or own[axis - lead] != shape[axis]]
@@ -106,19 +107,13 @@ class Expr:
         """This value as one of `shape`, which may differ from its own in run-time sizes. Those are checked."""
         if shape == self.shape:
             return self
-        starts: list[Dim] = [0] * self.ndim
-        for axis, dims in enumerate(zip(self.shape, shape, strict=True)):
-            if dims[0] != dims[1]:
-                own, wanted = map(self.builder.size, dims)
-                shown = own if isinstance(dims[0], Value) else wanted
-                message = (
-                    f"shapes {self.shape} and {shape} differ on axis {axis}, where a run-time size is {{}}; "
-                    "such a size must match exactly, even if it is 1"
-                )
-                same = PRIMITIVES["equal"](own, wanted)
-                checked = PRIMITIVES["check"](shown, same, error=ValueError, message=message)
-                starts[axis] = (checked - shown).value  # zero, but it makes every read wait for the check
-        return PRIMITIVES["slice"](self, starts=tuple(starts), steps=(1,) * self.ndim, shape=shape)
+        starts = tuple(
+            0
+            if own == wanted
+            else self.builder.match(own, wanted, f"shapes {self.shape} and {shape} differ on axis {i}")
+            for i, (own, wanted) in enumerate(zip(self.shape, shape, strict=True))
+        )
+        return PRIMITIVES["slice"](self, starts=starts, steps=(1,) * self.ndim, shape=shape)
 
     def sum(self, axes: Iterable[int]) -> Expr:
         axes = tuple(axes)
@@ -151,18 +146,6 @@ def common_shape(*shapes: Shape) -> Shape | None:
         return None
     axes = [{dim for dim in dims if not isinstance(dim, Value)} or {dims[0]} for dims in zip(*shapes, strict=True)]
     return None if any(len(sizes) > 1 for sizes in axes) else tuple(sizes.pop() for sizes in axes)
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    """A run-time size never stretches: it must turn out equal to the size that it meets."""
-    result: list[Dim] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, dim in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1 or (isinstance(result[axis], Value) and isinstance(dim, int) and dim != 1):
-                result[axis] = dim
-            elif dim != 1 and dim != result[axis] and not isinstance(dim, Value):
-                raise ValueError(f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}")
-    return tuple(result)
 
 
 class Builder:
@@ -200,6 +183,32 @@ class Builder:
             return formula(*dims)
         return as_dim(formula(*map(self.size, dims)).value)
 
+    def stretches(self, size: Dim, other: Dim) -> bool:
+        """Whether an axis is repeated when it meets the `other`. Only a trace can tell that of a run-time size."""
+        return size == 1
+
+    def match(self, size: Dim, other: Dim, problem: str) -> Dim:
+        """Checks that two sizes are equal, and gives a zero that makes whatever uses it wait for the check."""
+        shown = self.size(size if isinstance(size, Value) else other)
+        message = f"{problem}, where a run-time size is {{}}; here such a size must match exactly, even if it is 1"
+        same = PRIMITIVES["equal"](self.size(size), self.size(other))
+        return (PRIMITIVES["check"](shown, same, error=ValueError, message=message) - shown).value
+
+    def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        result: list[Dim] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, dim in enumerate(shape, len(result) - len(shape)):
+                if dim == result[axis] or dim == 1:
+                    continue
+                if self.stretches(result[axis], dim):
+                    result[axis] = dim
+                elif isinstance(dim, int):
+                    if isinstance(result[axis], int):
+                        names = " ".join(map(str, shapes))
+                        raise ValueError(f"operands could not be broadcast together with shapes {names}")
+                    result[axis] = dim
+        return tuple(result)
+
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         """Every node is made here, so that a subclass can rewrite a graph as it grows."""
         node = Node(op, inputs, params, self.origin)
@@ -222,6 +231,9 @@ class Builder:
 
     def finish(self, outputs: Iterable[Expr]) -> Graph:
         return Graph(self.inputs, self.nodes, [output.value for output in outputs]).pruned()
+
+
+broadcast_shapes = Builder().broadcast_shapes
 
 
 class Copy(dict[Value, Value]):

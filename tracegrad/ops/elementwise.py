@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import BOOL, DType, accumulator, kind
-from tracegrad.ops.builder import Expr, broadcast_shapes
+from tracegrad.ops.builder import Expr
 from tracegrad.ops.primitive import Instances, Linear, Primitive, linear_jvp, require
 
 FLOATS = ("float",)
@@ -34,7 +34,7 @@ class Elementwise(Primitive):
         exprs = [operand for operand in operands if isinstance(operand, Expr)]
         builder, dtype, shape = exprs[-1].builder, exprs[-1].dtype, exprs[-1].shape
         if any(expr.shape != shape for expr in exprs):
-            shape = broadcast_shapes(*(expr.shape for expr in exprs))
+            shape = builder.broadcast_shapes(*(expr.shape for expr in exprs))
         full = [x.broadcast_to(shape) if isinstance(x, Expr) else builder.full(shape, x, dtype) for x in operands]
         return builder.apply(self, full, params)[0]
 

@@ -110,7 +110,7 @@ def _require_window(whole: Any, starts: Any, steps: Ints, window: Any) -> None:
             require(step != 0 and 0 <= start < size and 0 <= start + (count - 1) * step < size, "window out of range")
 
 
-def _window(starts: Ints, steps: Ints, window: Ints) -> tuple[Any, ...]:
+def as_slices(starts: Ints, steps: Ints, window: Ints) -> tuple[Any, ...]:
     stops = (start + step * count for start, step, count in zip(starts, steps, window, strict=True))
     return tuple(
         builtins.slice(start, stop if stop >= 0 else None, step) if count else builtins.slice(0, 0)
@@ -130,7 +130,7 @@ def _infer_pad(x: Value, starts: Shape, steps: Ints, shape: Shape) -> Type:
 
 def _evaluate_pad(x: np.ndarray, starts: Ints, steps: Ints, shape: Ints) -> np.ndarray:
     whole = np.zeros(shape, x.dtype)
-    whole[_window(starts, steps, x.shape)] = x
+    whole[as_slices(starts, steps, x.shape)] = x
     return whole
 
 
@@ -138,7 +138,7 @@ def _evaluate_pad(x: np.ndarray, starts: Ints, steps: Ints, shape: Ints) -> np.n
 slice: Primitive = Primitive(
     "slice",
     _infer_slice,
-    lambda x, starts, steps, shape: x[_window(starts, steps, shape)],
+    lambda x, starts, steps, shape: x[as_slices(starts, steps, shape)],
     jvp=linear_jvp("slice"),
     batch=batch_first("slice"),
     transpose=lambda ct, x, starts, steps, shape: [pad(ct, starts=starts, steps=steps, shape=x.shape)],

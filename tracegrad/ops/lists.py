@@ -17,6 +17,7 @@ from tracegrad.ir.maps import ArrayMap, as_map, dims_of, elements_of, make_entry
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.effects import External, check
 from tracegrad.ops.elementwise import equal
+from tracegrad.ops.index_maps import slice_axis
 from tracegrad.ops.primitive import PRIMITIVES
 from tracegrad.ops.reduction import reduce_min
 
@@ -114,5 +115,10 @@ def shaped_like(handle: Expr, like: Expr) -> Expr:
 def require_same_shapes(handle: Expr, like: Expr, message: str) -> None:
     first, second = (pack(shaped_like(x.full_like(0), x)) for x in (handle, like))
     size, wanted = (x.builder.size(x.shape[0]) for x in (first, second))
-    check(size, equal(size, wanted), error=ValueError, message=message)
-    check(size, reduce_min(equal(first, second), axes=(0,)), error=ValueError, message=message)
+    start = check(size, equal(size, wanted), error=ValueError, message=message) - size
+    check(
+        size,
+        reduce_min(equal(slice_axis(first, 0, start.value, wanted.value), second), axes=(0,)),
+        error=ValueError,
+        message=message,
+    )

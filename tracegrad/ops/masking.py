@@ -14,6 +14,7 @@ from tracegrad.ops.nested import Batch, size_operands
 from tracegrad.ops.primitive import Instances
 from tracegrad.ops.products import dot
 from tracegrad.ops.reduction import Reduction
+from tracegrad.ops.updates import update
 
 # The most elements that one instance may touch in all the graphs together.
 _CHEAP = 256
@@ -24,6 +25,7 @@ _ARRANGING = (
     index_maps.reshape,
     index_maps.slice,
     index_maps.transpose,
+    update,
 )
 
 

@@ -12,8 +12,9 @@ from itertools import zip_longest
 from tracegrad.errors import UnsupportedError, locate
 from tracegrad.ir import Constant, Dim, Effect, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops import Batched, Builder, Control, Copy, Expr, Instances, ManyResults, Primitive
+from tracegrad.ops import Batched, Builder, Control, Copy, Expr, Instances, ManyResults, Primitive, size_operands
 from tracegrad.ops.loop import run_scan, scan
+from tracegrad.passes.windows import WINDOWS, by_indices
 
 
 def batch(graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[bool] = ()) -> Batched:
@@ -52,7 +53,7 @@ class _Batcher:
             if self._batched.isdisjoint(node.uses):
                 self._copy.node(node)
                 return
-            if self._apply_rule(node):
+            if self._apply_rule(node) or self._apply_by_indices(node):
                 return
         self._defer(node)
         if self._region_end <= position:
@@ -89,6 +90,17 @@ class _Batcher:
             self._copy[value] = result.value
             if is_batched:
                 self._batched.add(value)
+        return True
+
+    def _apply_by_indices(self, node: Node) -> bool:
+        """A window of one shape that starts elsewhere in each instance."""
+        if node.op not in WINDOWS or any(map(self._is_ragged, (*node.inputs, *node.outputs))):
+            return False
+        graph, operands = by_indices(node)
+        for_all = batch(graph, [value in self._batched for value in operands], self._size, [True]).graph
+        inputs = [*map(self._copy.expr, operands), *size_operands(self._builder, self._size)]
+        self._copy[node.outputs[0]] = self._builder.inline(for_all, inputs)[0].value
+        self._batched.update(node.outputs)
         return True
 
     def _defer(self, node: Node) -> None:

@@ -72,6 +72,13 @@ def whole_window(x: Expr, starts: Shape, steps: Ints, shape: Shape) -> Expr | No
     return x if shape == x.shape and all(start == 0 for start in starts) else None
 
 
+@RULES.on(ops.update)
+def update_all_or_nothing(base: Expr, new: Expr, starts: Shape, steps: Ints) -> Expr | None:
+    if 0 in new.shape:
+        return base
+    return whole_window(new, starts, steps, base.shape)
+
+
 @RULES.on(ops.concatenate)
 def concatenate_one(*parts: Expr, axis: int, shape: Shape) -> Expr | None:
     return parts[0] if len(parts) == 1 and parts[0].shape == shape else None

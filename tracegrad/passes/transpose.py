@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive
+from tracegrad.passes.totals import Total
 
 
-def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
+def transpose(graph: Graph, linear: Sequence[bool], nested: bool = False) -> Graph:
     """The graph from the other inputs and a cotangent for each output to the cotangents of the `linear` inputs."""
     builder = Builder()
     copy = Copy(builder)
@@ -24,15 +26,14 @@ def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
             linear_nodes.append(node)
             dependent.update(node.outputs)
 
-    cotangents: dict[Value, Expr] = {}
+    cotangents: dict[Value, Total] = {}
 
     def accumulate(value: Value, cotangent: Expr | None) -> None:
         if cotangent is not None and value in dependent:
-            cotangents[value] = cotangents[value] + cotangent if value in cotangents else cotangent
+            cotangents.setdefault(value, Total(nested)).add(cotangent)
 
-    def total(value: Value) -> Expr:
-        dtype, shape = copy.type(value)
-        return cotangents.pop(value) if value in cotangents else builder.full(shape, 0, dtype)
+    def total(value: Value) -> Expr | None:
+        return cotangents.pop(value).finish() if value in cotangents else None
 
     for value in graph.outputs:
         accumulate(value, builder.input(copy.type(value)))
@@ -40,10 +41,11 @@ def transpose(graph: Graph, linear: Sequence[bool]) -> Graph:
         if any(value in cotangents for value in node.outputs):
             builder.origin = node.origin
             operands = [Linear(*copy.type(x)) if x in dependent else copy.expr(x) for x in node.inputs]
-            derived = _apply_rule(node, copy, [cotangents.pop(value, None) for value in node.outputs], operands)
+            derived = _apply_rule(node, copy, [total(value) for value in node.outputs], operands)
             for value, cotangent in zip(node.inputs, derived, strict=True):
                 accumulate(value, cotangent)
-    return builder.finish([total(value) for value in unknowns])
+    totals = zip(map(total, unknowns), map(copy.type, unknowns), strict=True)
+    return builder.finish([builder.full(type.shape, 0, type.dtype) if x is None else x for x, type in totals])
 
 
 def _apply_rule(
@@ -53,5 +55,5 @@ def _apply_rule(
     if not isinstance(op, Primitive) or op.transpose is None:
         raise VerificationError(f"{op.name} at {node.origin} was applied to a tangent, but is not linear")
     if isinstance(op, Control):
-        return op.transpose(transpose, cotangents, *operands, **params)
+        return op.transpose(partial(transpose, nested=True), cotangents, *operands, **params)
     return op.transpose(cotangents if isinstance(op, ManyResults) else cotangents[0], *operands, **params)

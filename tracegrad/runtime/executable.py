@@ -18,7 +18,7 @@ from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table
 from tracegrad.codegen_cpu.entry.cpython import word
 from tracegrad.codegen_cpu.machine import Library, Machine, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
-from tracegrad.errors import locate
+from tracegrad.errors import GuardFailed, locate
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, DType
 from tracegrad.ir.maps import ArrayMap, as_map
@@ -57,7 +57,7 @@ class Executable:
         code = machine.object_code(program.module)
         library = Library(code, [ENTRY_SYMBOL], support.imports(program.module, machine))
         self.inputs, self.outputs = program.inputs, program.outputs
-        self.overwritable = program.overwritable
+        self.overwritable, self.nanoseconds = program.overwritable, program.nanoseconds
         self._positions = {value: position for position, value in enumerate(inputs)}
         self._has_sizes = any(type.sizes for type in self.inputs)
         self._constants = [np.require(constant, requirements=["C", "A"]) for constant in program.constants]
@@ -67,8 +67,8 @@ class Executable:
             program.arena_bytes,
             program.nanoseconds,
             host_table(host_functions) if host_functions else None,
-            partial(_failure, [(node.params, str(node.origin)) for node in program.checks]),
         )
+        self._checks = [(node.params, str(node.origin)) for node in program.checks]
         self._resources = (library, host_functions, self._constants)
         if program.arena_bytes > _LARGE_ARENA:
             weakref.finalize(library, release_arenas)
@@ -109,12 +109,13 @@ class Executable:
         bindings: Sequence[Binding],
         as_scalar: Sequence[bool],
         spares: Mapping[int, Spare] | None = None,
+        misses: bool = False,
     ) -> list[Register]:
         """Adds the steps that run the program, and gives the outputs: arrays or, where asked for, NumPy scalars.
 
-        `spares` are by output, and must be `overwritable` by it.
+        `spares` are by output, and must be `overwritable` by it. With `misses`, a failed guard leads to the next table.
         """
-        spares = spares or {}
+        spares = {} if self._has_sizes else spares or {}
         input_bytes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.inputs] if spares else []  # type: ignore[arg-type]
         first_output = len(self.inputs) + len(self._constants)
         table.keep(self._resources)
@@ -134,7 +135,7 @@ class Executable:
 
         outputs = enumerate(zip(self.outputs, as_scalar, strict=True), first_output)
         collectors = [prepare(slot, *type, is_scalar) for slot, (type, is_scalar) in outputs]
-        table.run(*self._launch)
+        table.run(*self._launch, partial(_failure, self._checks, misses))
         return [collect() for collect in collectors]
 
 
@@ -156,9 +157,11 @@ class PackingExecutable(Executable):
         return [np.array(ArrayMap.unpacked(x)) if is_list else x for x, is_list in results]
 
 
-def _failure(checks: Sequence[tuple[Any, str]], status: int, context: int) -> BaseException:
+def _failure(checks: Sequence[tuple[Any, str]], misses: bool, status: int, context: int) -> BaseException | None:
     if status == Status.CHECK_FAILED:
         params, where = checks[word(context, Context.FAILED_CHECK) - 1]
+        if misses and params["error"] is GuardFailed:
+            return None
         return locate(failure(word(context, Context.FAILED_VALUE), **params), where)
     if status == Status.OUT_OF_MEMORY:
         return MemoryError("compiled code could not allocate an array")

@@ -189,6 +189,25 @@ def check(watches: Sequence[Watch]) -> list[Any] | None:
     return found
 
 
+def name_of_failure(watches: Sequence[Watch]) -> str | None:
+    """What the first watch that fails looks at, much as the function would spell it."""
+    found: list[Any] = []
+    names: list[str] = []
+    for source, read, key, expected in watches:
+        holder = None if read is ROOT else found[source]
+        value = read(holder, key)
+        if read is ROOT:
+            names.append(getattr(value, "__name__", None) or f"<{type(value).__name__}>")
+        elif read is GLOBAL or read is CELL:
+            names.append(key if read is GLOBAL else holder.__code__.co_freevars[key])  # type: ignore[union-attr]
+        else:
+            names.append(names[source] + {ATTRIBUTE: f".{key}", ITEM: f"[{key!r}]", ENTRY: f"[{key!r}]"}.get(read, ""))
+        if not expected.holds(value, found):
+            return names[-1]
+        found.append(value)
+    return None
+
+
 def failures(watches: Sequence[Watch], found_before: Sequence[Any]) -> list[int]:
     """The positions of the watches that fail, leaving out those that depend on another failure."""
     found: list[Any] = []

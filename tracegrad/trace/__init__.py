@@ -2,14 +2,17 @@
 
 # ruff: noqa: F401
 from tracegrad.trace.cells import Cell
+from tracegrad.trace.guards import Path
 from tracegrad.trace.recording import Recording, Skeleton, call, record, split, traceable
 from tracegrad.trace.source import user_errors
 from tracegrad.trace.stack import Trace, active_trace, assign, current_trace, lift, stabilizing, wrap
+from tracegrad.trace.storage import Storage
 from tracegrad.trace.tracer import (
     FUNCTIONS,
     METHODS,
     PROPERTIES,
     Form,
+    Resizable,
     Tracer,
     Varying,
     as_array,

@@ -7,27 +7,37 @@ from collections.abc import Callable
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.errors import TracerError
-from tracegrad.ir import Constant, Effect, Graph, Node, Value, interpret
+from tracegrad.ir import Constant, Graph, Node, Value, interpret
 from tracegrad.ir.dtypes import is_integer
 from tracegrad.ir.interpreter import Arrays
 from tracegrad.passes.stabilize import stabilize
 
 # How far back into values that are known already a query looks, so that an unstable formula is seen whole.
 _LOOKBACK = 4
+_MOST_BYTES = 256 << 20
 
 
 class KnownValues:
     def __init__(self, known_input: Callable[[Value], np.ndarray]) -> None:
         self._known_input = known_input
-        self._arrays = Arrays()
+        self._arrays, self._bytes = Arrays(), 0
 
     def evaluate(self, wanted: Value) -> np.ndarray:
         if wanted.node and wanted not in self._arrays:
             graph = self._unknown_part(wanted)
             results = interpret(stabilize(graph), [self._array(value) for value in graph.inputs])
             self._arrays.update(zip(graph.outputs, results, strict=True))
+            self._bytes += sum(result.nbytes for result in results)
+            answer = self._arrays[wanted]
+            self._forget_oldest(keep=len(results))
+            return answer
         return self._array(wanted)
+
+    def _forget_oldest(self, keep: int) -> None:
+        """A long `while` would otherwise hold every step. What is needed after all is computed again."""
+        if self._bytes > _MOST_BYTES:
+            for value in list(self._arrays)[: min(len(self._arrays) // 2, len(self._arrays) - keep)]:
+                self._bytes -= self._arrays.pop(value).nbytes
 
     def _array(self, value: Value) -> np.ndarray:
         return self._arrays[value] if value.node or isinstance(value, Constant) else self._known_input(value)
@@ -48,8 +58,6 @@ class KnownValues:
                 pending.extend((size, 0, False) for size in value.type.sizes)
             elif operands_done:
                 nodes[node] = None
-            elif node.effect is Effect.ORDERED:
-                raise TracerError("Python needs a value that comes from an ordered effect, which cannot run early")
             else:
                 pending.append((value, lookback, True))
                 pending.extend((used, lookback - known, False) for used in node.uses)
@@ -57,6 +65,6 @@ class KnownValues:
 
 
 def _is_cheap(node: Node) -> bool:
-    if is_integer(node.outputs[0].dtype):
+    if is_integer(node.outputs[0].dtype) or node.effect:
         return False  # no unstable formula has one, and a run-time size of an input must be an input too
     return isinstance(node.op, ops.Elementwise) or node.op in (ops.broadcast, ops.reshape, ops.reduce_sum)

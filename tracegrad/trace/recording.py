@@ -14,11 +14,12 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Value, interpret
 from tracegrad.ops import Builder, Copy
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.trace.cells import Cell
 from tracegrad.trace.frozen_draws import warning_of_draws
+from tracegrad.trace.guards import Path
 from tracegrad.trace.source import user_errors
-from tracegrad.trace.stack import Trace, active_trace, assign, opened, wrap
+from tracegrad.trace.stack import State, Trace, active_trace, assign, opened, wrap
 from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe, is_dynamic, is_value
+from tracegrad.trace.write_back import written_arguments
 
 P = ParamSpec("P")
 HOLE: Any = type("Hole", (), {"__repr__": lambda self: "HOLE"})()
@@ -48,31 +49,37 @@ def split(values: Any, is_hole: Callable[[Any], bool] = is_dynamic) -> tuple[lis
 class Recording(NamedTuple):
     """A traced function.
 
-    The graph's inputs are the arguments, then the `captures`: outer tracers, live arrays and cells. Its outputs, each
-    of which has a form, fill the holes of `results`, and then are the new contents of the cells in `writes`.
+    The graph's inputs are the arguments, then the `captures`: outer tracers, live arrays, cells and outer storages. Its
+    outputs, each of which has a form, fill the holes of `results`, and then are the new contents of the `writes`:
+    arguments, and after them cells and storages.
     """
 
     graph: Graph
     captures: list[Any]
     results: Skeleton
     forms: list[Form]
-    writes: list[Cell]
+    writes: list[Any]
+    consulted: frozenset[State] = frozenset()  # the state that Python has asked about
+    in_c_order: tuple[tuple[int, bool], ...] = ()  # arguments that must be, and whether without gaps too
 
     @property
     def result_count(self) -> int:
         return len(self.forms) - len(self.writes)
 
     def deliver(self, outputs: Sequence[Any]) -> Any:
-        """Writes the cells, and gives what the function returned."""
-        for cell, value in zip(self.writes, outputs[self.result_count :], strict=True):
-            assign(cell, value)
+        """Carries out the writes, and gives what the function returned."""
+        for target, value in zip(self.writes, outputs[self.result_count :], strict=True):
+            assign(target, value)
         return self.results.fill(outputs)
 
 
-def record(function: Callable[..., Any], arguments: Sequence[Any], eager: bool) -> Recording:
-    """Traces `function(*arguments)`, each of which is a tracer, an array, a number, a cell or `Varying`."""
-    is_reused = not eager or any(isinstance(argument, Varying) for argument in arguments)
-    with opened(Trace(eager)) as trace, warning_of_draws(function) if is_reused else nullcontext():
+def record(function: Callable[..., Any], arguments: Sequence[Any], path: Path | None = None) -> Recording:
+    """Traces `function(*arguments)`: tracers, arrays, numbers, cells, `Varying` or `Resizable`.
+
+    With a `path`, the graph is for later calls too.
+    """
+    is_reused = (path and path.is_guarded) or any(isinstance(argument, Varying) for argument in arguments)
+    with opened(Trace(path)) as trace, warning_of_draws(function) if is_reused else nullcontext():
         parameters, outputs, results, forms = _run(trace, function, arguments)
     captures = {value: source for value, source in trace.sources.items() if value not in parameters}
     constants = {}
@@ -81,17 +88,21 @@ def record(function: Callable[..., Any], arguments: Sequence[Any], eager: bool) 
             constants[captured.value] = Constant.of(captures.pop(captured.value))
         else:
             captures[captured.value] = captured.live()
-    graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *trace.writes.values()]).pruned()
-    forms += [Form.ARRAY] * len(trace.writes)
-    return Recording(_bind(graph, constants), list(captures.values()), results, forms, list(trace.writes))
+    writes: dict[Any, Value] = {**written_arguments(trace, parameters, captures.values()), **trace.writes}
+    graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *writes.values()]).pruned()
+    forms += [Form.ARRAY] * len(writes)
+    ordered = tuple((parameters[value], dense) for value, dense in trace.in_c_order.items() if value in parameters)
+    consulted = frozenset(trace.knowledge.consulted)
+    return Recording(_bind(graph, constants), [*captures.values()], results, forms, [*writes], consulted, ordered)
 
 
 def _run(
     trace: Trace, function: Callable[..., Any], arguments: Sequence[Any]
-) -> tuple[dict[Value, None], list[Value], Skeleton, list[Form]]:
+) -> tuple[dict[Value, int], list[Value], Skeleton, list[Form]]:
     # In a frame of its own, so that the function's temporaries are gone when references to them are counted.
     tracers = [trace.argument(argument) for argument in arguments]
-    parameters = dict.fromkeys(tracer.value for tracer in tracers)
+    outer_sizes = set(trace.captured_values.values())
+    parameters = {value: i for i, value in enumerate(x for x in trace.inputs if x not in outer_sizes)}
     leaves, results = split(function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float))
     for leaf in results.leaves:
         if any(isinstance(part, Tracer) for part in tree.leaves(_contents(leaf))):
@@ -144,7 +155,7 @@ def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
                 traced_args, traced_kwargs = skeleton.fill(tracers)
                 return function(*traced_args, **traced_kwargs)
 
-            recording = record(on_tracers, arrays, eager=True)
+            recording = record(on_tracers, arrays)
             return recording.deliver(call(stabilize(recording.graph), [*arrays, *recording.captures], recording.forms))
 
     return anywhere

@@ -12,36 +12,49 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import TracerError, UnsupportedError
-from tracegrad.ir import Constant, Op, Origin, Type, Value
-from tracegrad.ir.dtypes import HANDLE, is_differentiable
+from tracegrad.ir import Constant, Dim, Op, Origin, Type, Value
+from tracegrad.ir.dtypes import HANDLE, INT64, is_differentiable
 from tracegrad.ir.graph import Params, replace_sizes
 from tracegrad.ops import Builder, Expr
 from tracegrad.trace.captured import CapturedArray
 from tracegrad.trace.cells import Cell
-from tracegrad.trace.known import KnownValues
+from tracegrad.trace.guards import Path
+from tracegrad.trace.knowledge import Axis, Knowledge
+from tracegrad.trace.layout import require_apart, require_c_order
 from tracegrad.trace.source import user_line
-from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe
+from tracegrad.trace.storage import Storage, View, replayed, written
+from tracegrad.trace.tracer import Form, Resizable, Tracer, Varying, as_array, describe
+from tracegrad.trace.write_back import Argument
 
+State = Cell | Storage
 innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _stabilize = ContextVar("stabilize", default=True)
 active_trace = innermost.get
 
 
 class Trace(Builder):
-    """A graph that tracers write to. With `eager`, the real arguments are at hand for Python's `if` and `while`."""
+    """A graph that tracers write to. Only the outermost may have a `path`: then it is for other arguments too."""
 
-    def __init__(self, eager: bool) -> None:
+    def __init__(self, path: Path | None = None) -> None:
         super().__init__()
         importlib.import_module("tracegrad.numpy.rules")  # it fills the tracer's tables; no sooner, for a quick start
-        self.parent, self.eager, self.is_open = innermost.get(), eager, True
-        self.sources: dict[Value, Any] = {}  # what each input stands for: an array, number, cell or outer tracer
+        self.parent, self.is_open = innermost.get(), True
+        self.path: Path | None = self.parent.path if self.parent else path
+        self.is_lazy: bool = bool(self.parent and self.parent.is_lazy)  # it is, or lies in, a body that may not run
+        self.sources: dict[Value, Any] = {}  # what each input stands for: an array, number, state or outer tracer
         self.captured_values: dict[Value, Value] = {}  # an outer trace's value, and the input that it became
         self.captured_arrays: list[CapturedArray] = []
-        self.state: dict[Cell, Value] = {}  # what each cell that was used holds now
-        self.writes: dict[Cell, Value] = {}
+        self.arguments: list[tuple[Any, Storage]] = []  # each array that was given, and its stand-in's storage
+        self.state: dict[State, Value] = {}  # what each cell, and each outer storage that it writes, holds now
+        self.writes: dict[State, Value] = {}
+        self.carried: set[Storage] = set()  # the outer storages that a loop's body is known to write
+        self.outer_storages: set[Storage] = set()  # that it reads or writes
+        self.layouts: dict[Value, str | tuple[Trace, Value]] = {}  # "C", "F", or like another value
+        self.in_c_order: dict[Value, bool] = {}  # the inputs that must be, and whether without gaps too
+        self.knowledge = Knowledge(self)
         self._latest_capture: dict[int, CapturedArray] = {}
+        self._replays: dict[tuple[View, Value], Value] = {}
         self._wrapped: set[Value] = set()
-        self._known = KnownValues(self._known_input)
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         if self.origin.line:  # an inlined node keeps its own line
@@ -52,42 +65,131 @@ class Trace(Builder):
         finally:
             self.origin = blank
 
+    def stretches(self, size: Dim, other: Dim) -> bool:
+        return size == 1 or (isinstance(size, Value) and size is not other and self.knowledge.stretches(size, other))
+
+    def match(self, size: Dim, other: Dim, problem: str) -> Dim:
+        return 0 if self.knowledge.settles(size, other, problem) else super().match(size, other, problem)
+
     def stand_in(self, source: Any, type: Type) -> Value:
         value = self.input(type).value
         self.sources[value] = source
         return value
 
     def argument(self, leaf: Any) -> Tracer:
-        type, form = leaf if isinstance(leaf, Varying) else describe(leaf)
-        owner = leaf.owner if isinstance(leaf, Tracer) else self.parent
-        tracer = self.wrap(self.stand_in(leaf, self._own_type(owner, type)), form)
-        tracer.base = "the caller's array"
+        """A stand-in with a storage of its own. What is written to that reaches the caller when the trace ends."""
+        if isinstance(leaf, Resizable):
+            shape = [
+                self.stand_in(Axis(n), Type(INT64)) if free else n
+                for n, free in zip(np.shape(leaf.array), leaf.is_free, strict=True)
+            ]
+            (dtype, _), form = describe(leaf.array)
+            source, type, leaf = leaf.array, Type(dtype, tuple(shape)), leaf.array
+        else:
+            source = self.parent.snapshot(leaf) if self.parent and isinstance(leaf, Tracer) else leaf
+            type, form = leaf[:2] if isinstance(leaf, Varying) else describe(leaf)
+            type = self._own_type(leaf.owner if isinstance(leaf, Tracer) else self.parent, type)
+        tracer = self.wrap(self.stand_in(source, type), form)
+        if tracer.storage:
+            tracer.storage.read_only = _why_read_only(leaf)
+            self.arguments.append((leaf, tracer.storage))
         return tracer
-
-    def read(self, cell: Cell) -> Expr:
-        if cell not in self.state:
-            self.state[cell] = self.stand_in(cell, describe(cell)[0])
-        return Expr(self, self.state[cell])
-
-    def write(self, cell: Cell, new: Expr) -> None:
-        old = self.read(cell)
-        if new.value.type != old.value.type:
-            raise TypeError(
-                f"inside a traced function, state of dtype {old.dtype} and shape {old.shape} cannot change to "
-                f"dtype {new.dtype} and shape {new.shape}"
-            )
-        self.state[cell] = self.writes[cell] = new.value
 
     def wrap(self, value: Value, form: Form) -> Tracer:
         if is_differentiable(value.dtype) and (value in self._wrapped or isinstance(value, Constant)):
             (value,) = self.emit(ops.copy, [value], {})
+        elif isinstance(value, Constant) and form is Form.ARRAY:  # its views must be nodes, which can be followed back
+            (value,) = self.emit(ops.reshape, [value], {"shape": value.shape})
         self._wrapped.add(value)
-        return Tracer(self, value, form)
+        return Tracer(self, value, form, Storage(self, value) if form is Form.ARRAY else None)
+
+    def laid_out(self, x: Expr, layout: str | tuple[Trace, Value]) -> Expr:
+        """`x` as a value of its own, which NumPy would hold in this order."""
+        same = ops.copy(x) if is_differentiable(x.dtype) else ops.reshape(x, shape=x.shape)
+        self.layouts[same.value] = layout
+        return same
+
+    # Cells and storages
+
+    def read(self, state: State) -> Expr:
+        if isinstance(state, Storage) and state.owner is self:
+            return Expr(self, state.value)
+        if state not in self.state:
+            type = self._own_type(state.owner, state.first.type) if isinstance(state, Storage) else describe(state)[0]
+            self.state[state] = self.stand_in(state, type)
+        return Expr(self, self.state[state])
+
+    def write(self, state: State, new: Expr) -> None:
+        old = self.read(state)
+        if new.dtype != old.dtype or ops.common_shape(new.shape, old.shape) is None:
+            raise TypeError(
+                f"inside a traced function, state of dtype {old.dtype} and shape {old.shape} cannot change to "
+                f"dtype {new.dtype} and shape {new.shape}"
+            )
+        new = new.fitted(old.shape)
+        if isinstance(state, Storage):
+            new = self.laid_out(new, (state.owner, state.first))
+            self._wrapped.add(new.value)
+            if state.owner is self:
+                state.value = new.value
+                return
+            self.outer_storages.add(state)
+        self.state[state] = self.writes[state] = new.value
+
+    def holding(self, storage: Storage) -> tuple[Trace, Value]:
+        """The latest contents, and the trace that has them."""
+        trace: Trace | None = self
+        while trace is not None and trace is not storage.owner:
+            trace.outer_storages.add(storage)
+            if storage in trace.state:
+                return trace, trace.state[storage]
+            trace = trace.parent
+        if trace is None:
+            storage.owner.require_open()
+        return storage.owner, storage.value
+
+    def store(self, target: Tracer, new: Expr, through: View | None = None, unique: bool = False) -> None:
+        """Assigns to an array; or to a part of it, given the view that goes on to there."""
+        storage, view = target.storage, through or target.route
+        target.owner.require_open()
+        if reason := (view and view.read_only) or (storage.read_only if storage else "a value that a rule was given"):
+            raise ValueError(f"assignment destination is read-only: it is {reason}; write to a .copy() of it")
+        assert storage
+        if storage.twin:
+            require_apart(storage.twin)
+        if view and view.is_reshaped:
+            require_c_order(storage)
+        self.write(storage, written(self, view, self.read(storage), new, unique))
+
+    # From outside values to its own
+
+    def snapshot(self, tracer: Tracer) -> Tracer:
+        """A tracer for what this one holds now, which later writes leave alone."""
+        return Tracer(*self._resolve(tracer), tracer.form)
+
+    def _resolve(self, tracer: Tracer) -> tuple[Trace, Value]:
+        storage, view = tracer.storage, tracer.route
+        if storage is None:
+            return tracer.owner, tracer.value
+        if storage.twin and self.holding(storage.twin.storage)[1] is not storage.twin.contents:
+            require_apart(storage.twin)
+            storage.twin = None
+        holder, contents = self.holding(storage)
+        if contents is tracer.basis:
+            return tracer.owner, tracer.value
+        if view is None:
+            return holder, contents
+        if (view, contents) not in self._replays:
+            if view.is_reshaped:
+                require_c_order(storage)
+            result = replayed(self, view, Expr(self, self.capture(holder, contents)))[-1]
+            self._replays[view, contents] = self.wrap(result.value, Form.SCALAR).value
+        return self, self._replays[view, contents]
 
     def lift(self, leaf: Any) -> Expr:
         if isinstance(leaf, Tracer):
-            return Expr(self, self._capture(leaf.owner, leaf.value))
-        if isinstance(leaf, Cell):
+            return Expr(self, self.capture(*self._resolve(leaf)))
+        if isinstance(leaf, Cell | Storage):
             return self.read(leaf)
         array = as_array(leaf)
         if array.dtype == HANDLE:
@@ -104,27 +206,26 @@ class Trace(Builder):
         """A list from outside all traces is an input, except of a compiled function, which unpacks it once a call."""
         if not any(each.length for each in maps.flat):
             return self.full(maps.shape, 0, HANDLE)
-        if self.parent or self.eager:
+        if self.parent or not self.path:
             return Expr(self, self.stand_in(maps, Type(HANDLE, maps.shape)))
         if maps.ndim:
             raise UnsupportedError("lists that a loop has stacked cannot enter a compiled function; jit the loop too")
         return ops.lists.unpack(self.constant(maps.item().packed()), dtype=HANDLE)
 
-    def _capture(self, owner: Trace, value: Value) -> Value:
+    def capture(self, owner: Trace, value: Value) -> Value:
         if owner is self or isinstance(value, Constant):
             return value
         owner.require_open()
         source = owner.sources.get(value)
         if isinstance(source, Tracer) and owner.captured_values.get(source.value) is value:
-            return self._capture(source.owner, source.value)  # so that one size is never captured as two
+            return self.capture(source.owner, source.value)  # so that one size is never captured as two
         if value not in self.captured_values:
-            # A new tracer, since an in-place operator may yet rebind the user's.
             frozen = Tracer(owner, value, Form.ARRAY)
             self.captured_values[value] = self.stand_in(frozen, self._own_type(owner, value.type))
         return self.captured_values[value]
 
     def _own_type(self, owner: Trace | None, type: Type) -> Type:
-        sizes = {size: self._capture(owner, size) for size in type.sizes} if owner else {}
+        sizes = {size: self.capture(owner, size) for size in type.sizes} if owner else {}
         return Type(type.dtype, replace_sizes(type.shape, sizes)) if sizes else type
 
     def lineage(self) -> list[Trace]:
@@ -141,35 +242,14 @@ class Trace(Builder):
                 "return it from the function instead"
             )
 
-    def known(self, value: Value) -> np.ndarray:
-        """The real array that `value` stands for in this call."""
-        self.require_open()
-        return self._known.evaluate(value)
 
-    def can_know(self, value: Value) -> bool:
-        try:
-            self.known(value)
-        except TracerError:
-            return False
-        return True
-
-    def _known_input(self, value: Value) -> np.ndarray:
-        source = self.sources[value]
-        if isinstance(source, Tracer):
-            return source.owner.known(source.value)
-        if isinstance(source, Varying):
-            raise TracerError(
-                "Python needs the value of a traced array here, and in a loop's body or under vmap it has many; "
-                "use tg.cond, tg.while_loop or np.where"
-            )
-        if isinstance(source, Cell) and self.parent:
-            return self.parent.known(self.parent.read(source).value)
-        if not all(trace.eager for trace in self.lineage()):
-            raise TracerError(
-                "Python needs the value of a traced array here, and under jit it has none; choose with np.where or "
-                "tg.cond, or name the argument in static_argnums"
-            )
-        return as_array(source)
+def _why_read_only(leaf: Any) -> str:
+    if isinstance(leaf, Varying):
+        return "" if leaf.is_copy else "a row that a loop or vmap hands out"
+    if isinstance(leaf, Tracer):
+        own = leaf.storage.read_only if leaf.storage else "a value that a rule was given"
+        return (leaf.route and leaf.route.read_only) or own
+    return "" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}, and not an ndarray"
 
 
 @contextmanager
@@ -209,10 +289,12 @@ def wrap(expr: Expr, form: Form | None = None) -> Tracer:
     return current_trace().wrap(expr.value, Form.ARRAY if expr.ndim else form or Form.SCALAR)
 
 
-def assign(cell: Cell, value: Any) -> None:
-    """Writes a cell: in the innermost trace, or for real. It takes an array as its own."""
+def assign(target: Any, value: Any) -> None:
+    """Writes a cell, a storage or an argument: in the innermost trace, or for real. A cell keeps the array."""
     trace = innermost.get()
-    if trace is None:
-        cell.array = as_array(value)
+    if isinstance(target, Argument):
+        target.overwrite(trace, value)
+    elif trace is None:
+        target.array = as_array(value)
     else:
-        trace.write(cell, trace.lift(value))
+        trace.write(target, trace.lift(value))

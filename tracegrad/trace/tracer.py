@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import importlib
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,14 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracegrad.errors import TracerError, UnsupportedError
+from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Type, Value
-from tracegrad.ir.dtypes import FLOAT64, HANDLE, INT64, DType, canonical, is_float, is_integer, short_name
+from tracegrad.ir.dtypes import FLOAT64, HANDLE, INT64, DType, canonical, kind, short_name
 from tracegrad.ir.maps import ArrayMap, holds_maps
 from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
     from tracegrad.trace.stack import Trace
+    from tracegrad.trace.storage import Storage, View
 
 # By NumPy function, ufunc, (ufunc, method name) or function of the `operator` module.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -41,6 +44,14 @@ class Varying(NamedTuple):
 
     type: Type
     form: Form
+    is_copy: bool = False  # and so may be written to
+
+
+class Resizable(NamedTuple):
+    """Stands for an argument of which some axes have a run-time size. Each size is an input just before it."""
+
+    array: Any
+    is_free: tuple[bool, ...]
 
 
 def _name(function: Any) -> str:
@@ -97,14 +108,18 @@ def _binary(name: str) -> tuple[Callable[..., Any], ...]:
 
 
 class Tracer:
-    """An array whose operations are recorded. `base` and `views` tell which tracers would share memory in NumPy."""
+    """An array whose operations are recorded. One with a `storage` can be written to, and a view has a `route` from it.
 
-    __slots__ = ("__weakref__", "base", "form", "owner", "value", "views")
+    `value` has its type, and is right while the storage holds `basis`; `lift` gives what it holds now.
+    """
 
-    def __init__(self, owner: Trace, value: Value, form: Form) -> None:
+    __slots__ = ("__weakref__", "basis", "form", "owner", "route", "storage", "subscript", "value")
+
+    def __init__(self, owner: Trace, value: Value, form: Form, storage: Storage | None = None) -> None:
         self.owner, self.value, self.form = owner, value, form
-        self.base: object = None
-        self.views: list[weakref.ref[Tracer]] = []
+        self.storage, self.basis = storage, value
+        self.route: View | None = None
+        self.subscript: tuple[weakref.ref[Tracer], Any] | None = None  # the array and the index that gave it
 
     @property
     def dtype(self) -> DType:
@@ -172,7 +187,6 @@ class Tracer:
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))
     __getitem__, __setitem__ = _operator(operator.getitem), _operator(operator.setitem)
     __contains__, __round__, __divmod__ = _operator(operator.contains), _operator(round), _operator(divmod)
-    __hash__ = object.__hash__
 
     def __rdivmod__(self, other: Any) -> Any:
         return _dispatch(divmod, (other, self), {})
@@ -186,13 +200,7 @@ class Tracer:
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
-        rows = self.shape[0]
-        if isinstance(rows, Size) and not self.owner.can_know(rows.value):
-            raise UnsupportedError(
-                f"Python cannot take the len() of {self} or iterate over it, since its first axis has a run-time "
-                "size; use x.shape[0], and loop with tg.scan"
-            )
-        return operator.index(rows)
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Tracer]:
         if not self.shape:
@@ -206,66 +214,43 @@ class Tracer:
 
     # Where Python needs a real value
 
-    def __bool__(self) -> bool:
-        shape = self.value.shape
-        if any(isinstance(dim, int) and dim != 1 for dim in shape):
-            raise ValueError(f"the truth value of an array of shape {shape} is ambiguous; use .any() or .all()")
-        return bool(self.owner.known(self.value))
+    __bool__, __index__, __int__, __float__ = map(_operator, (bool, operator.index, int, float))
+    __floor__, __ceil__, __trunc__ = map(_operator, (math.floor, math.ceil, math.trunc))
 
-    def __index__(self) -> int:
-        if self.shape or not is_integer(self.dtype):
-            raise TypeError(f"only an integer scalar can be an index or a size, not {self}")
-        return int(self.owner.known(self.value))
-
-    def __int__(self) -> int:
-        return int(self.owner.known(self.value))
-
-    def __float__(self) -> float:
-        if is_float(self.dtype):
-            raise TracerError(
-                f"{self} cannot become a Python float, which would lose its derivative; "
-                "use NumPy's functions in place of `math` and `float`, and np.stack in place of np.array"
-            )
-        return float(self.owner.known(self.value))
+    def __hash__(self) -> int:
+        """An integer may be looked up in a dict or a set, where its identity would never be found."""
+        is_integral = self.form is not Form.ARRAY and kind(self.dtype) in ("bool", "int", "uint")
+        return hash(int(self)) if is_integral else object.__hash__(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self.owner.require_open()
-        if is_float(self.dtype) or not self.owner.can_know(self.value):
-            raise TracerError(
-                f"{self} cannot become a NumPy array; use np.stack in place of np.array, drop np.asarray, "
-                "and pass an array that a traced value indexes as an argument of the function"
-            )
-        return np.array(self.owner.known(self.value), dtype)
+        return _dispatch(np.ndarray, (self, dtype, copy), {})
 
 
 class Size(Tracer):
     """A run-time size as `shape` gives it: a Python integer that is known not to be negative."""
 
     __slots__ = ()
-    __hash__ = Tracer.__hash__
+
+    def __hash__(self) -> int:
+        return hash(self.value)
 
     def __eq__(self, other: object) -> Any:
         return (isinstance(other, Size) and other.value is self.value) or super().__eq__(other)
-
-    def __int__(self) -> int:
-        return operator.index(self)
-
-    def __index__(self) -> int:
-        if not self.owner.can_know(self.value):
-            raise UnsupportedError(
-                "Python needs a number here, but this is a run-time size; use tg.fori_loop, or np.stack for np.array"
-            )
-        return super().__index__()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(operator.index(self), dtype)
 
 
 def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is a run-time value. Everything else, Python's bool included, is static."""
     if isinstance(leaf, np.ndarray | np.generic):
         return not isinstance(leaf, np.str_)
-    return isinstance(leaf, Tracer | ArrayMap) or type(leaf) in (int, float, complex)
+    return isinstance(leaf, Tracer | ArrayMap) or type(leaf) in (int, float, complex) or is_array_like(leaf)
+
+
+def is_array_like(leaf: Any) -> bool:
+    """Such as pandas' and xarray's values. A traced function sees what `np.asarray` makes of them."""
+    kind = type(leaf)
+    protocols = ("__array__", "__array_interface__", "__array_struct__")
+    is_buffer = kind is memoryview or issubclass(kind, array.array)
+    return is_buffer or (any(hasattr(kind, name) for name in protocols) and not issubclass(kind, Cell | Tracer))
 
 
 def is_value(leaf: Any) -> bool:
@@ -281,12 +266,22 @@ def as_array(leaf: Any) -> np.ndarray:
         if not -(2**63) <= leaf < 2**63:
             raise OverflowError(f"Python integer {leaf} does not fit in int64")
         return np.array(leaf, INT64)
-    if isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap):
-        if isinstance(leaf, np.ma.MaskedArray):
-            raise UnsupportedError("masked arrays are not supported; pass x.filled() and x.mask, and use np.where")
-        raise UnsupportedError(f"{type(leaf).__name__} may not behave as an ndarray does; pass np.asarray(x)")
-    array = leaf.as_array() if isinstance(leaf, ArrayMap) else np.asarray(leaf)
-    return array if holds_maps(array) else array.astype(canonical(array.dtype), copy=False)
+    if isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray:
+        _require_plain(leaf)
+    plain = leaf.as_array() if isinstance(leaf, ArrayMap) else np.asarray(leaf)
+    return plain if holds_maps(plain) else plain.astype(canonical(plain.dtype), copy=False)
+
+
+def _require_plain(leaf: np.ndarray) -> None:
+    """A subclass that computes in its own way would give other answers than the function does."""
+    kind = type(leaf)
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise UnsupportedError("masked arrays are not supported; pass x.filled() and x.mask, and use np.where")
+    if isinstance(leaf, np.matrix):
+        raise UnsupportedError("np.matrix is not supported, since its * and ** differ; pass np.asarray(x), and use @")
+    hooks = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__getitem__")
+    if not isinstance(leaf, np.memmap) and any(getattr(kind, name) is not getattr(np.ndarray, name) for name in hooks):
+        raise UnsupportedError(f"{kind.__name__} does not behave as an ndarray does; pass np.asarray(x)")
 
 
 def describe(leaf: Any) -> tuple[Type, Form]:
@@ -295,6 +290,6 @@ def describe(leaf: Any) -> tuple[Type, Form]:
         return leaf.value.type, leaf.form
     if type(leaf) is float:
         return Type(FLOAT64), Form.WEAK
-    array = as_array(leaf)
-    form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or array.ndim else Form.SCALAR
-    return Type(HANDLE if array.dtype == HANDLE else canonical(array.dtype), array.shape), form
+    plain = as_array(leaf)
+    form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or plain.ndim else Form.SCALAR
+    return Type(HANDLE if plain.dtype == HANDLE else canonical(plain.dtype), plain.shape), form

@@ -11,7 +11,21 @@ from tracegrad import ops, tree
 from tracegrad.ir import Type
 from tracegrad.ir.dtypes import HANDLE, INT64, DType, bounds, is_float, is_integer, kind, short_name
 from tracegrad.ops import Expr
-from tracegrad.trace import Form, Recording, Skeleton, Tracer, Varying, describe, is_value, lift, record, split, wrap
+from tracegrad.trace import (
+    Form,
+    Recording,
+    Skeleton,
+    Storage,
+    Tracer,
+    Varying,
+    current_trace,
+    describe,
+    is_value,
+    lift,
+    record,
+    split,
+    wrap,
+)
 from tracegrad.trace.recording import HOLE
 
 
@@ -26,14 +40,23 @@ def require_no_lists(values: Any, caller: str) -> None:
         raise TypeError(f"{caller} cannot take a tg.List; use its arrays, or xs.concatenate()")
 
 
-def record_body(function: Callable[..., Any], arguments: Sequence[Varying] = ()) -> Recording:
-    """Unlike other traces, this one treats the Python numbers that `function` returns as values."""
+def record_body(
+    function: Callable[..., Any], arguments: Sequence[Varying] = (), carried: Sequence[Storage] = ()
+) -> Recording:
+    """Unlike other traces, this one treats the Python numbers that `function` returns as values.
+
+    The `carried` storages change from step to step, so all that it reads of them must go through its own state.
+    """
 
     def with_numbers_traced(*tracers: Tracer) -> Any:
+        trace = current_trace()
+        trace.is_lazy, trace.carried = True, set(carried)
+        for storage in carried:
+            trace.read(storage)
         leaves, skeleton = values_of(function(*tracers))
         return skeleton.fill(wrap(lift(x), Form.WEAK) if type(x) in (int, float) else x for x in leaves)
 
-    return record(with_numbers_traced, arguments, eager=True)
+    return record(with_numbers_traced, arguments)
 
 
 def adopts(weak: DType, other: DType) -> bool:

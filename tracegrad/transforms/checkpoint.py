@@ -40,7 +40,7 @@ def checkpoint(f: Callable[..., Any], *, static_argnums: int | Sequence[int] = (
 
         with user_errors():
             leaves, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, Tracer))
-            recording = with_outer_sizes(record(on_tracers, leaves, eager=True), leaves)
+            recording = with_outer_sizes(record(on_tracers, leaves), leaves)
             closure = Closure(recording)
             operands = [*closure.operands(), *map(lift, leaves)]
             params = {"graphs": (closure.graph(recording, operands),), "apart": False}

@@ -124,7 +124,7 @@ class _Call:
         self.nondiff = [_held_fixed(args[number]) for number in function.nondiff_argnums]
         differentiable = tuple(arg for number, arg in enumerate(args) if number not in function.nondiff_argnums)
         self.leaves, self.arguments = traced(differentiable)
-        self.primal = with_outer_sizes(record(self._run_function, self.leaves, eager=True), self.leaves)
+        self.primal = with_outer_sizes(record(self._run_function, self.leaves), self.leaves)
         self.results = result_slots(self.primal, self.leaves)
         self.closure = Closure(self.primal)
         self.closure.add(x for x in tree.leaves(self.nondiff) if isinstance(x, Tracer))
@@ -180,7 +180,7 @@ class _Call:
         count, tangents = len(self.leaves), [Varying(x.value.type, x.form) for x in self.leaves]
         token = _open_rules.set({**_open_rules.get(), code: open_rule})
         try:
-            return record(run, [*self.leaves, *tangents], eager=True)
+            return record(run, [*self.leaves, *tangents])
         finally:
             _open_rules.reset(token)
 
@@ -277,8 +277,8 @@ class _CustomVjp(_CustomFunction):
             return [wrap(ops.undefined(lift(slot.zeros()), *operands, message=message)) for slot in slots]
 
         seeds = [slot.here() for slot in slots]
-        pulled = record(functools.partial(self._pull_back, call, residuals), seeds, eager=True)
-        pushed = record(unknown, tangents, eager=True)
+        pulled = record(functools.partial(self._pull_back, call, residuals), seeds)
+        pushed = record(unknown, tangents)
         closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
         fixed, directions = closure.operands(), [lift(t) for t in tangents]
         backward = stabilize(closure.graph(pulled, [*fixed, *(lift(slot.zeros()) for slot in slots)]))

@@ -54,7 +54,7 @@ class _Unknowns:
             trees = [self.skeleton.fill(tracers[start:]) for start in range(0, len(tracers), len(self.slots))]
             return conformed(function(*trees), self.skeleton, self.slots, (self.name, f"{role}()"))
 
-        return stateless(record(flat, [slot.here() for slot in self.slots] * arguments, eager=True), role)
+        return stateless(record(flat, [slot.here() for slot in self.slots] * arguments), role)
 
     def graph(self, closure: Closure, recording: Callable[[], Recording], arguments: int = 1) -> Callable[[], Graph]:
         """What makes the graph of such a recording, when it is needed."""
@@ -81,7 +81,7 @@ def custom_root(f: Operator, x0: Any, solve: Solver, tangent_solve: Solver | Non
             solver, transpose_solver = (tangent_solve, None) if tangent_solve else (_solve_densely, _solve_densely)
             return custom_linear_solve(lambda v: jvp(f, (x,), (v,))[1], y, solver, transpose_solver)
 
-        solver = stateless(record(run_solver, guesses, eager=True), "solve")
+        solver = stateless(record(run_solver, guesses), "solve")
         unknowns = _Unknowns(solver.results, result_slots(solver, guesses), "the root")
         equation = unknowns.record(f, "f")
         inverse = Attempt(lambda: unknowns.record(solve_jacobian, "tangent_solve", arguments=2))
@@ -103,7 +103,7 @@ def custom_linear_solve(matvec: Operator, b: Any, solve: Solver, transpose_solve
         return solve(matvec, b)
     with user_errors():
         sides, skeleton = traced(b)
-        sides = _promoted(sides, record(lambda *v: matvec(skeleton.fill(v)), sides, eager=True))
+        sides = _promoted(sides, record(lambda *v: matvec(skeleton.fill(v)), sides))
         unknowns = _Unknowns(skeleton, [Slot.of(side) for side in sides], "b")
 
         def vecmat(v: Any) -> Any:

@@ -89,7 +89,7 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
         count = len(arrays)
         return skeleton.fill(wrap(lift(x)) for x in arrays), aux
 
-    recording = record(traced, leaves, eager=True)
+    recording = record(traced, leaves)
     derivative = Derivative(recording.graph, [*leaves, *recording.captures], len(leaves), recording.forms, count)
     values, blocks = mode(derivative, [lift(leaf) for leaf in leaves], count)
     return recording.deliver([*(variables.fill(map(wrap, row)) for row in blocks), *values[count:]])

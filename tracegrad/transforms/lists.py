@@ -58,7 +58,7 @@ class List:
 
     def __len__(self) -> int:
         length = self.length
-        if isinstance(length, Tracer) and not length.owner.can_know(length.value):
+        if isinstance(length, Tracer) and not length.owner.knowledge.can_know(length.value):
             raise TracerError("this List has a run-time length; use xs.length, and loop with tg.fori_loop")
         return operator.index(length)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops, tree
+from tracegrad.errors import TracerError
 from tracegrad.ir import Dim, Type, Value
 from tracegrad.ir.dtypes import INT64, is_integer
 from tracegrad.ir.graph import as_dim
@@ -18,6 +19,7 @@ from tracegrad.trace import (
     Form,
     Recording,
     Skeleton,
+    Storage,
     Tracer,
     Varying,
     assign,
@@ -28,6 +30,7 @@ from tracegrad.trace import (
     user_errors,
     wrap,
 )
+from tracegrad.trace.knowledge import MANY_VALUES
 from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name, values_of
 from tracegrad.transforms.branches import truth
 from tracegrad.transforms.checkpoint import run_in_segments, segment_length
@@ -157,7 +160,7 @@ def _loop(
     leaves, carry = values_of(init)
     starts = [lift(leaf) for leaf in leaves]
     names = [f"carry{path.removeprefix(hidden)}" for path in hole_paths(carry)]
-    state = [Varying(start.value.type, describe(leaf)[1]) for start, leaf in zip(starts, leaves, strict=True)]
+    state = [Varying(start.value.type, describe(leaf)[1], True) for start, leaf in zip(starts, leaves, strict=True)]
     slices = [Varying(Type(x.dtype, x.shape[1:]), Form.ARRAY if x.ndim > 1 else Form.SCALAR) for x in xs]
     settled: list[Varying] = []
 
@@ -173,11 +176,17 @@ def _loop(
         ]
         return new, pair[1], [] if until is None else [wrap(truth(until(carry.fill(new)), "until(carry)"))]
 
-    # A Python number in the carry takes the body's dtype, which may change what the body does.
-    recording = record_body(body, [*state, *slices])
-    while settled != state:
-        state = list(settled)
-        recording = record_body(body, [*state, *slices])
+    # A Python number in the carry takes the body's dtype, which may change what the body does. And an outer array
+    # proves to be a carry only when it is written, which may be after it was read.
+    carried: list[Storage] = []
+    while True:
+        recording = record_body(body, [*state, *slices], carried)
+        written = [target for target in recording.writes if isinstance(target, Storage) and target not in carried]
+        if settled == state and not written:
+            break
+        state, carried = list(settled), carried + written
+    if not recording.consulted.isdisjoint(recording.writes):
+        raise TracerError(MANY_VALUES)
     starts = [adopted(start, now.type.dtype) for start, now in zip(starts, state, strict=True)]
     final, ys = _emit(recording, starts, xs, length, stops=until is not None, **options)
     tracers = [wrap(x, now.form) for x, now in zip(final, state, strict=True)]
@@ -187,13 +196,14 @@ def _loop(
 def _carried(new: Any, old: Tracer, name: str) -> Tracer:
     """The next value of one leaf of the carry. Only a Python number may change type, and only towards an array's."""
     value, form = lift(new), describe(new)[1]
-    if value.shape == old.value.shape:
+    if ops.common_shape(value.shape, old.value.shape) is not None:
+        value = value.fitted(old.value.shape)
         if form is Form.WEAK and adopts(value.dtype, old.dtype):
             return wrap(adopted(value, old.dtype), old.form)
         if old.form is Form.WEAK and adopts(old.dtype, value.dtype):
             return wrap(value, Form.WEAK if form is Form.WEAK else Form.SCALAR)
         if value.dtype == old.dtype:
-            return wrap(value, old.form) if value.value is not old.value else old
+            return wrap(value, old.form) if value.value is not old.value else Tracer(old.owner, old.value, old.form)
     raise TypeError(
         f"{name} enters a step as {type_name(old.value.type)} but leaves it as {type_name(value.value.type)}; "
         "give the initial carry the shape and dtype that the step returns"

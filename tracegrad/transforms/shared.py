@@ -56,7 +56,7 @@ class Shared(Cell):
             view.flags.writeable = False
             return view
         tracer = self.get_value()
-        tracer.base = "a shared variable"
+        tracer.storage.read_only = "a part of a shared variable, which changes by `w[i] = x`, `w += x` or set_value"
         return tracer
 
     def get_value(self, borrow: bool = False) -> Any:
@@ -251,7 +251,7 @@ def _substituted(arrays: Mapping[Shared, np.ndarray]) -> Iterator[None]:
 
 @contextmanager
 def _substituted_in(trace: Trace, tracers: Mapping[Shared, Tracer]) -> Iterator[None]:
-    variables: list[Cell] = list(tracers)
+    variables: list[Any] = list(tracers)
     before = [(held, {x: held[x] for x in variables if x in held}) for held in (trace.state, trace.writes)]
     if any(tracer.value.type.sizes for tracer in tracers.values()):
         raise UnsupportedError("givens cannot take a value whose shape is known only at run time")

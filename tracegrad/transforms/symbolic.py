@@ -13,7 +13,19 @@ from tracegrad.errors import DisconnectedInputError
 from tracegrad.ir import Effect, Graph, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
-from tracegrad.trace import Cell, Skeleton, Trace, Tracer, active_trace, is_value, lift, split, user_errors, wrap
+from tracegrad.trace import (
+    Cell,
+    Skeleton,
+    Storage,
+    Trace,
+    Tracer,
+    active_trace,
+    is_value,
+    lift,
+    split,
+    user_errors,
+    wrap,
+)
 from tracegrad.trace.tracer import Form
 from tracegrad.transforms.derivative import Derivative, require_differentiable
 from tracegrad.transforms.differentiate import jvp, require_cost, vjp
@@ -50,14 +62,9 @@ class _History:
         for value in trace.inputs:
             self.copy[value] = self.copy[outer_values[value]] if value in outer_values else self._input(trace, value)
             cell = trace.sources[value]
-            if (
-                isinstance(cell, Cell)
-                and trace.parent
-                and cell in trace.parent.state
-                and is_differentiable(value.dtype)
-            ):
+            if trace.parent and is_differentiable(value.dtype) and (outer := _outer_contents(trace.parent, cell)):
                 # It keeps a value of its own, since in a loop's body it may have moved on from the outer one.
-                self.copy[value] = ops.perturb(self.copy.expr(value), self.copy.expr(trace.parent.state[cell])).value
+                self.copy[value] = ops.perturb(self.copy.expr(value), self.copy.expr(outer)).value
             self._mark(trace, value)
         for node in trace.nodes:
             if node.effect is Effect.ORDERED:
@@ -85,6 +92,12 @@ class _History:
         return expr.value
 
 
+def _outer_contents(parent: Trace, source: Any) -> Value | None:
+    if isinstance(source, Storage):
+        return parent.holding(source)[1]
+    return parent.state.get(source) if isinstance(source, Cell) else None
+
+
 def _no_change(x: Expr) -> Expr:
     """A handle's value is never read; but a list's gradient takes its shapes from it."""
     return ops.stop_gradient(x) if x.dtype == HANDLE else x.full_like(0)
@@ -104,7 +117,7 @@ def _tracers(values: Any, role: str) -> list[Tracer]:
         if not isinstance(leaf, Tracer):
             raise TypeError(f"{role} must be traced values, not {type(leaf).__name__}; pass it as an argument")
         leaf.owner.require_open()
-    return leaves
+    return [trace.snapshot(leaf) for leaf in leaves]
 
 
 def _held_by(cell: Cell, trace: Trace) -> Tracer:

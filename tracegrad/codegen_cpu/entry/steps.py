@@ -205,7 +205,8 @@ def has_length(fn: Function, call: Reg, source: Reg, length: Reg) -> Reg:
 def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
     end_if(Array.NDIM.load(array, I32) != ndim.to(I32), Outcome.MISS)
     with fn.loop(0, ndim.to(I64)) as axis:
-        end_if(element(Array.SHAPE.load(array, PTR), axis) != element(shape, axis), Outcome.MISS)
+        wanted = element(shape, axis).to(I64)
+        end_if((element(Array.SHAPE.load(array, PTR), axis).to(I64) != wanted) & (wanted >= 0), Outcome.MISS)
     actual = Array.DTYPE.load(array, PTR)
     end_if(actual == dtype, Outcome.NEXT)
     return _passes_if(fn.call("PyArray_EquivTypes", I32, actual, dtype) & 0xFF != 0)
@@ -278,6 +279,12 @@ def unbox_integer(fn: Function, call: Reg, integer: Reg, word: Reg) -> Reg:
 
 
 @step
+def read_dimension(fn: Function, call: Reg, array: Reg, word: Reg, axis: Reg) -> Outcome:
+    fn.store(element(Array.SHAPE.load(array, PTR), axis.to(I64)), slot_at(call, word))
+    return Outcome.NEXT
+
+
+@step
 def new_array(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape: Reg, allocator: Reg) -> Reg:
     """With no `allocator`, NumPy's is used."""
     with fn.when(allocator == 0):
@@ -341,6 +348,9 @@ def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
     error = fn.call("PyObject_Vectorcall", PTR, failure, arguments, fn.const(I64, 2), fn.const(PTR, 0))
     decref(code)
     decref(record)
+    with fn.when(error == data(fn, "_Py_NoneStruct")):
+        decref(error)
+        _finish(fn, Outcome.MISS)
     with fn.when(error != 0):
         fn.call("PyErr_SetObject", VOID, Object.TYPE.load(error, PTR), error)
         decref(error)

@@ -150,9 +150,10 @@ class TableWriter:
     def require_length(self, source: Register, length: int) -> None:
         self._add(steps.has_length, source, length)
 
-    def require_layout(self, array: Register, dtype: DType, shape: Sequence[int]) -> None:
-        """For a register that is known to hold an array."""
-        self._add(steps.has_layout, array, self.keep(dtype), len(shape), self._numbers(shape))
+    def require_layout(self, array: Register, dtype: DType, shape: Sequence[int | None]) -> None:
+        """For a register that is known to hold an array. A size of None is any."""
+        sizes = self._numbers([-1 if size is None else size for size in shape])
+        self._add(steps.has_layout, array, self.keep(dtype), len(shape), sizes)
 
     # Running: `open_slots`, a binding for every slot, then `run`
 
@@ -170,6 +171,9 @@ class TableWriter:
     def bind_integer(self, slot: int, source: Register) -> None:
         """Also tests that it fits in 64 bits."""
         self._add(steps.unbox_integer, source, self.bind_words(slot, 1))
+
+    def bind_dimension(self, slot: int, source: Register, axis: int) -> None:
+        self._add(steps.read_dimension, source, self.bind_words(slot, 1), axis)
 
     def bind_address(self, slot: int, address: int) -> None:
         self._add(steps.bind_address, 0, slot, address)
@@ -201,9 +205,9 @@ class TableWriter:
         arena_bytes: int,
         nanoseconds: int,
         host_table: np.ndarray | None,
-        failure: Callable[[int, int], BaseException],
+        failure: Callable[[int, int], BaseException | None],
     ) -> None:
-        """Runs the program at an address. If it fails, raises `failure(status, address of the context)`."""
+        """Runs the program at an address. If it fails, raises `failure(status, context)`, or misses on None."""
         offset = -(-8 * self._words // ALIGNMENT) * ALIGNMENT
         self._arena_size[0] = ALIGNMENT + offset + _possible(arena_bytes)
         options = Option.INTERRUPTIBLE if nanoseconds >= WORTH_INTERRUPTING else Option(0)

@@ -4,7 +4,17 @@ import importlib
 import pkgutil
 
 # ruff: noqa: F401
-from tracegrad.numpy.rules import attributes, elementwise, indexing, joining, operators, products, reductions, shapes
+from tracegrad.numpy.rules import (
+    attributes,
+    elementwise,
+    indexing,
+    joining,
+    operators,
+    products,
+    python_values,
+    reductions,
+    shapes,
+)
 
 
 def load_all() -> None:

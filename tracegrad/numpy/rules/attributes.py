@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.errors import TracerError
-from tracegrad.ir.dtypes import canonical, is_float
-from tracegrad.numpy.rules.aliasing import view
+from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.rules.operands import array, cast, is_weak, require_castable, some_axes
 from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.shapes import counts
@@ -57,9 +55,11 @@ def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
     return np.can_cast(_stand_in(from_), to, casting)
 
 
-def _require_any_layout(order: str | None) -> None:
-    """Layout changes no value, since the functions that could tell (`ravel(order="K")`) are refused."""
+def in_order(result: Expr, order: str | None, like: Expr) -> Expr:
+    """Notes how a new array lies in memory. That shows only in whether a reshape of it is a view."""
     require_option("order", order or "K", "K", "A", "C", "F")
+    trace = current_trace()
+    return result if result.ndim < 2 else trace.laid_out(result, order if order in ("C", "F") else (trace, like.value))
 
 
 def _same_form(a: Any, result: Expr) -> Tracer:
@@ -68,18 +68,16 @@ def _same_form(a: Any, result: Expr) -> Tracer:
 
 @implements(np.astype, method="astype")
 def astype(a: Tracer, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True) -> Tracer:
-    _require_any_layout(order)
     dtype = canonical(dtype)
     require_castable(a.dtype, dtype, casting)
     if not copy and dtype == a.dtype and not is_weak(a):
         return a
-    return _same_form(a, array(a).astype(dtype))
+    return _same_form(a, in_order(array(a).astype(dtype), order, array(a)))
 
 
 @implements(np.copy, form=Form.ARRAY)
 def copy(a: Any, order: str = "K") -> Expr:
-    _require_any_layout(order)
-    return array(a)
+    return in_order(array(a), order, array(a))
 
 
 implements(method="copy")(lambda a, order="C": _same_form(a, copy(a, order)))
@@ -92,21 +90,15 @@ def real(val: Any) -> Any:
 
 @implements(np.imag)
 def imag(val: Any) -> Tracer:
-    return view(val, array(val).full_like(0))
+    zeros = _same_form(val, array(val).full_like(0))
+    if zeros.storage:
+        zeros.storage.read_only = "the imaginary part of a real array"
+    return zeros
 
 
 implements(method="conj")(real)
 implements(method="conjugate")(real)
 
-
-def _known(a: Tracer) -> np.ndarray:
-    if is_float(a.dtype):
-        raise TracerError(f"{a} cannot become Python floats, which would lose its derivative; keep it as an array")
-    return a.owner.known(a.value)
-
-
-implements(method="item")(lambda a, *index: _known(a).item(*index))
-implements(method="tolist")(lambda a: _known(a).tolist())
 
 PROPERTIES.update(
     size=size, itemsize=lambda a: a.dtype.itemsize, nbytes=lambda a: size(a) * a.dtype.itemsize, real=real, imag=imag
@@ -115,10 +107,9 @@ PROPERTIES.update(
 
 @implements(np.full_like, form=Form.ARRAY)
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Expr:
-    _require_any_layout(order)
     x = array(a)
     filling = cast(fill_value, x.dtype if dtype is None else canonical(dtype))
-    return filling.broadcast_to(x.shape if shape is None else counts(shape))
+    return in_order(filling.broadcast_to(x.shape if shape is None else counts(shape)), order, x)
 
 
 def _register_filled(function: Callable[..., Any], element: int) -> None:

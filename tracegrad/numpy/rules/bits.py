@@ -9,7 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, DType, canonical, is_float
-from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.aliasing import reinterpretation, view
 from tracegrad.numpy.rules.lengths import at_least, longer, quotient
 from tracegrad.numpy.rules.operands import array, one_axis, truth
 from tracegrad.numpy.rules.registry import implements, require_option
@@ -100,4 +100,4 @@ def _view(a: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
     words = _as_unsigned(x)
     if dtype.itemsize != x.dtype.itemsize:
         words = _regrouped(words, np.dtype(f"u{dtype.itemsize}"))
-    return view(a, words.astype(BOOL) if dtype == BOOL else ops.reinterpret(words, dtype=canonical(dtype)))
+    return reinterpretation(a, words.astype(BOOL) if dtype == BOOL else ops.reinterpret(words, dtype=canonical(dtype)))

@@ -70,4 +70,4 @@ def sliding_window_view(
         grid = (excess(plus(size, 1), width), width)
         picked = gather(windows, [each], [positions(grid, 0) + positions(grid, 1)], each)
         windows = picked.move_axis(each + 1, windows.ndim)
-    return view(x, windows)
+    return view(x, windows, read_only="a sliding window view")

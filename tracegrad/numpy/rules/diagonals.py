@@ -38,7 +38,7 @@ def diagonal_of(x: Expr, axis1: int, axis2: int, offset: int = 0) -> Expr:
 
 @implements(np.diagonal, method="diagonal")
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    return view(a, diagonal_of(array(a), axis1, axis2, integer(offset)))
+    return view(a, diagonal_of(array(a), axis1, axis2, integer(offset)), read_only="a diagonal")
 
 
 @implements(np.trace, method="trace")

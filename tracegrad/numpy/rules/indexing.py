@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
 from tracegrad.numpy.rules.aliasing import view
 from tracegrad.numpy.rules.operands import array, frozen, holds, one_axis, positions
 from tracegrad.numpy.rules.registry import implements, require_option
+from tracegrad.numpy.rules.selection import true_positions
 from tracegrad.numpy.rules.shapes import flat, moved
 from tracegrad.numpy.rules.sizes import Window, window
 from tracegrad.ops import Expr
@@ -42,7 +43,7 @@ def in_range(index: Expr, axis: int, size: Dim) -> Expr:
 def gather(x: Expr, axes: Sequence[int], indices: Sequence[Expr], destination: int) -> Expr:
     """Picks along `axes` by indices that are in range. Their common shape goes to `destination` in the result."""
     try:
-        shape = ops.broadcast_shapes(*(index.shape for index in indices))
+        shape = x.builder.broadcast_shapes(*(index.shape for index in indices))
     except ValueError:
         shapes = " ".join(str(index.shape) for index in indices)
         raise IndexError(f"index arrays could not be broadcast together with shapes {shapes}") from None
@@ -56,7 +57,7 @@ def _index_array(item: Any) -> Expr:
 
 
 def _parse(item: Any) -> Any:
-    """One of: None, Ellipsis, a slice, an int, an `Expr` of integers, or a mask as an ndarray."""
+    """One of: None, Ellipsis, a slice, an int, an `Expr` of integers, or a mask as an `Expr` or an ndarray."""
     if item is None or item is Ellipsis:
         return item
     if isinstance(item, slice):
@@ -70,28 +71,38 @@ def _parse(item: Any) -> Any:
         return index
     if index.dtype != BOOL:
         raise IndexError(f"arrays used as indices must be of integer or boolean type, not {index.dtype}")
-    if holds(item, Tracer):
-        raise UnsupportedError("a traced mask selects a number of elements that is not known; use np.where(mask, x, 0)")
-    return frozen(np.asarray(item))
+    return index if holds(item, Tracer) else frozen(item) if isinstance(item, np.ndarray) else np.asarray(item)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray | Expr) and item.dtype == BOOL
 
 
 def _is_basic(item: Any) -> bool:
     """NumPy gives a view if every item of the index is."""
     if isinstance(item, Tracer):
-        return item.form is not Form.ARRAY
+        return item.form is not Form.ARRAY and item.dtype != BOOL
     return not isinstance(item, _ARRAY_LIKE)
 
 
 def _axes_used(item: Any) -> int:
-    return 0 if item is None or item is Ellipsis else item.ndim if isinstance(item, np.ndarray) else 1
+    return 0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1
 
 
-def _mask_positions(mask: np.ndarray, shape: Shape) -> list[Expr]:
-    if not all(isinstance(size, int) for size in shape):
-        raise UnsupportedError("a mask cannot index an axis that has a run-time size; use np.where(mask, x, 0)")
-    if mask.shape != shape:
-        raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of shape {shape}")
-    return [current_trace().constant(found.astype(INT64)) for found in np.atleast_1d(mask).nonzero()]
+def mask_of(mask: Expr, shape: Shape) -> Expr:
+    """For axes of this shape."""
+    try:
+        if ops.common_shape(mask.shape, shape) is None:
+            raise ValueError
+        return mask.fitted(shape)
+    except ValueError:
+        raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of shape {shape}") from None
+
+
+def _mask_positions(mask: np.ndarray | Expr, shape: Shape) -> list[Expr]:
+    if isinstance(mask, np.ndarray) and mask.shape == shape:
+        return [current_trace().constant(found.astype(INT64)) for found in np.atleast_1d(mask).nonzero()]
+    return true_positions(mask_of(array(mask), shape))
 
 
 def _position(index: int, axis: int, size: Dim) -> Dim:
@@ -104,8 +115,8 @@ def _position(index: int, axis: int, size: Dim) -> Dim:
 class _Selection:
     """An index, read from left to right into a window, a reshape of that window, and index arrays into the result."""
 
-    def __init__(self, whole: Shape) -> None:
-        self.whole = whole
+    def __init__(self, whole: Shape, gathers: bool) -> None:
+        self.whole, self.gathers = whole, gathers
         self.window: list[Window] = []  # one for each axis read so far
         self.shape: list[Dim] = []
         self.indices: dict[int, Expr] = {}  # by axis of `shape`
@@ -119,11 +130,13 @@ class _Selection:
             self.shape.append(self.window[-1].length)
         elif isinstance(item, int):
             self.window.append(Window(_position(item, axis, self.whole[axis]), 1, 1))
-        elif isinstance(item, Expr):
-            self._add_array(in_range(item, axis, self.whole[axis]), slice(None))
-        else:
+        elif _is_mask(item):
             for index in _mask_positions(item, self.whole[axis : axis + item.ndim]):
                 self._add_array(index, slice(None) if item.ndim else None)
+        elif self.gathers:
+            self._add_array(in_range(item, axis, self.whole[axis]), slice(None))
+        else:
+            self.window.append(Window(in_range(item, axis, self.whole[axis]).value, 1, 1))
 
     def _add_array(self, index: Expr, over: slice | None) -> None:
         self.indices[len(self.shape)] = index
@@ -136,17 +149,21 @@ class _Selection:
         return x.reshape(self.shape)
 
 
-@implements(operator.getitem)
-def getitem(a: Tracer, index: Any) -> Any:
-    x, given = array(a), index if isinstance(index, tuple) else (index,)
-    items = [_parse(item) for item in given]
+def selected(x: Expr, index: Any) -> tuple[Expr, bool]:
+    """`x[index]`, as one chain of nodes from `x`; and whether it is certain to have no element twice."""
+    items = [_parse(item) for item in (index if isinstance(index, tuple) else (index,))]
     used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if used > x.ndim:
         raise IndexError(f"too many indices for an array of shape {x.shape}: {used} were given")
-    selection = _Selection(x.shape)
+    arrays = [item for item in items if _is_mask(item) or (isinstance(item, Expr) and item.ndim)]
+    # Traced integers are a gather where that is all there is to do, since an index is cheaper than a run-time start.
+    selection = _Selection(x.shape, bool(arrays) or all(isinstance(item, int | Expr) for item in items))
+    has_traced = any(isinstance(item, Expr) for item in items)
     for item in items if ellipses else [*items, Ellipsis]:
+        if isinstance(item, int) and has_traced and selection.gathers and not arrays:
+            item = x.builder.size(max(min(item, 2**62), -(2**62)))
         for part in [slice(None)] * (x.ndim - used) if item is Ellipsis else [item]:
             selection.add(part)
     result = selection.windowed(x)
@@ -156,9 +173,19 @@ def getitem(a: Tracer, index: Any) -> Any:
         axes = list(selection.indices)
         destination = axes[0] if places[-1] - places[0] < len(places) else 0
         result = gather(result, axes, list(selection.indices.values()), destination)
-    if not (result.ndim or ellipses):
+    return result, all(map(_is_mask, arrays)) and len(arrays) <= 1
+
+
+@implements(operator.getitem)
+def getitem(a: Tracer, index: Any) -> Any:
+    result, given = selected(array(a), index)[0], index if isinstance(index, tuple) else (index,)
+    if not (result.ndim or any(item is Ellipsis for item in given)):
         return result
-    return view(a, result, Form.ARRAY) if all(map(_is_basic, given)) else wrap(result, Form.ARRAY)
+    if not all(map(_is_basic, given)):
+        return wrap(result, Form.ARRAY)
+    part = view(a, result, Form.ARRAY)
+    part.subscript = (weakref.ref(a), index)
+    return part
 
 
 def _integer_array(indices: Any) -> Expr:

@@ -16,6 +16,7 @@ from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, bounds, canonical, is_float, is_integer
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, as_array, current_trace, lift
+from tracegrad.trace.tracer import Size
 
 Ints: TypeAlias = tuple[int, ...]
 # What an operand brings to promotion: a dtype, or the type `int` or `float` for a Python number.
@@ -114,15 +115,24 @@ def truth(x: Any) -> Expr:
     return x if x.dtype == BOOL else ops.not_equal(x, 0)
 
 
+def boolean(mask: Any) -> Expr:
+    """For `where=`, which takes no other array."""
+    if isinstance(mask, Tracer | np.ndarray) and not is_weak(mask):
+        require_castable(mask.dtype, BOOL, "safe")
+    return truth(mask)
+
+
 def fixed_size(x: Expr, axis: int) -> int:
-    """For code that needs a plain integer."""
+    """For code that needs a plain integer. Under `jit`, each value of a run-time size then compiles on its own."""
     size = x.shape[axis]
-    if not isinstance(size, int):
+    if isinstance(size, int):
+        return size
+    if not current_trace().knowledge.can_know(size):
         raise UnsupportedError(
             f"this function needs a size that is known while tracing, but axis {axis % x.ndim} of shape {x.shape} "
             "has a run-time size; if you know it, state it with x.reshape(...)"
         )
-    return size
+    return operator.index(Size(current_trace(), size, Form.WEAK))
 
 
 def dims(x: Expr) -> Ints:
@@ -136,11 +146,9 @@ def require_all(ok: Expr, error: type[Exception], message: str) -> None:
 
 
 def frozen(x: Any) -> Any:
-    """`x`, for when its contents fix a shape. If it is an ndarray, later calls check that nobody has written to it."""
+    """`x`, for when its contents fix a shape. If it is an ndarray, a call after a write to it traces again."""
     if isinstance(x, np.ndarray):
-        same = ops.equal(lift(x), current_trace().constant(as_array(x).copy()))
-        message = "a mask or an array of sizes was changed in place after tracing; call clear_cache()"
-        require_all(same, ValueError, message)
+        current_trace().knowledge.ask(lift(x), "the contents of an array")
     return x
 
 

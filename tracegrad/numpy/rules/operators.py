@@ -11,7 +11,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from tracegrad.numpy.rules.aliasing import overwrite
-from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable, require_castable
+from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable
 from tracegrad.numpy.rules.products import matmul
 from tracegrad.numpy.rules.registry import traced
 from tracegrad.numpy.rules.ufuncs import LOOPS, apply
@@ -116,11 +116,9 @@ def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
         if not _takes(ufunc, (target, other)):
             return NotImplemented
         result = _on_arrays(ufunc, target, other)
-        require_castable(result.dtype, target.dtype, "same_kind")
-        shape = array(target).shape
-        if ops.common_shape(result.shape, shape) is None:
-            raise ValueError(f"a result of shape {result.shape} cannot be stored in an array of shape {shape}")
-        return overwrite(target, result.fitted(shape).astype(target.dtype))
+        if ufunc is np.matmul and result.ndim != target.ndim:
+            raise ValueError(f"a product of shape {result.shape} cannot replace an array of shape {target.shape}")
+        return overwrite(target, result)
 
     FUNCTIONS[function] = plain
     if augmented := getattr(operator, f"i{function.__name__.rstrip('_')}", None):

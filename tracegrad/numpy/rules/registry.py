@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from inspect import CO_VARKEYWORDS
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any, TypeVar
 
+from tracegrad import ops
 from tracegrad.errors import UnsupportedError
+from tracegrad.numpy.rules.aliasing import overwrite, writable
 from tracegrad.ops import Expr
-from tracegrad.trace import FUNCTIONS, METHODS, Form, wrap
+from tracegrad.trace import FUNCTIONS, METHODS, Form, Tracer, lift, wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,9 +22,12 @@ def traced(result: Any, form: Form | None = None) -> Any:
     return tuple(traced(part, form) for part in result) if type(result) is tuple else result
 
 
-def refuse_out(name: str, out: Any) -> None:
-    if out is not None:
-        raise UnsupportedError(f"{name} cannot write into an existing array; write `x = x + y`, not `out=x` or `+=`")
+def _into(out: Any, result: Any) -> Tracer:
+    (target,) = out if isinstance(out, tuple) else (out,)
+    shape, new = lift(writable(target)).shape, result if isinstance(result, Expr) else lift(result)
+    if ops.common_shape(shape, new.shape) is None:
+        raise ValueError(f"a result of shape {new.shape} cannot be stored in an `out` of shape {shape}")
+    return overwrite(target, new.fitted(shape))
 
 
 def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> Callable[..., Any]:
@@ -32,13 +37,14 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> 
     out_position = keywords.index("out") if "out" in keywords else None
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if out_position is not None and len(args) > out_position:
-            refuse_out(name, args[out_position])
-        refuse_out(name, kwargs.pop("out", None))
+        out = kwargs.pop("out", None)
+        if out_position is not None and len(args) > out_position and not code.co_flags & CO_VARARGS:
+            out, args = args[out_position], (*args[:out_position], None, *args[out_position + 1 :])
         for keyword in kwargs:
             if keyword not in keywords and not code.co_flags & CO_VARKEYWORDS:
                 raise UnsupportedError(f"{name} cannot be traced with the keyword {keyword!r}")
-        return traced(implementation(*args, **kwargs), form)
+        result = implementation(*args, **kwargs)
+        return traced(result, form) if out is None else _into(out, result)
 
     return entry
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
-from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.aliasing import view, view_or_copy
 from tracegrad.numpy.rules.operands import array, dims, integers, one_axis, some_axes
 from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.sizes import given_shape, product, uncancelled, window
@@ -93,7 +93,7 @@ def _reshaped(x: Expr, shape: Any, order: str | None) -> Expr:
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     result = _reshaped(array(a), shape, order)
-    return result if copy else view(a, result)
+    return current_trace().laid_out(result, order or "C") if copy else view_or_copy(a, result, False, copy)
 
 
 @implements(method="reshape")
@@ -103,7 +103,7 @@ def _reshape_method(a: Any, *shape: Any, order: str = "C", copy: bool | None = N
 
 @implements(np.ravel, method="ravel")
 def ravel(a: Any, order: str = "C") -> Tracer:
-    return view(a, flatten(a, order))
+    return view_or_copy(a, flatten(a, order), dense=True)
 
 
 @implements(method="flatten")
@@ -176,16 +176,13 @@ def broadcast_to(a: Any, shape: Any) -> Tracer:
 
 
 def _stretched(a: Any, shape: Shape) -> Tracer:
-    result = view(a, array(a).broadcast_to(shape), Form.ARRAY)
-    if result.base is None:
-        result.base = "a read-only array"
-    return result
+    return view(a, array(a).broadcast_to(shape), Form.ARRAY, read_only="a broadcast array")
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Tracer, ...]:
-    shape = ops.broadcast_shapes(*(array(a).shape for a in args))
-    return tuple(_stretched(a, shape) for a in args)
+    shape = current_trace().broadcast_shapes(*(array(a).shape for a in args))
+    return tuple(view(a, x, Form.ARRAY) if (x := array(a)).shape == shape else _stretched(a, shape) for a in args)
 
 
 def at_least_3d(x: Expr) -> Expr:

@@ -14,6 +14,7 @@ from tracegrad.ir.dtypes import INT64, is_integer
 from tracegrad.ir.graph import as_dim
 from tracegrad.numpy.rules.operands import frozen, integer
 from tracegrad.trace import Tracer, current_trace, lift
+from tracegrad.trace import dependence as on
 from tracegrad.trace.tracer import Size
 
 _FAR = 2**62  # beyond every axis, and safe to add a size to
@@ -31,13 +32,18 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return ops.element_count(current_trace(), varying if fixed == 1 else [*varying, fixed]) if fixed else 0
 
 
-def fixed_or_traced(number: Any) -> Dim:
-    """An integer that a user gave. Where Python can know it, it is fixed, unless it is a run-time size already."""
+def fixed_or_traced(number: Any, is_shape: bool = False) -> Dim:
+    """An integer that a user gave, fixed wherever that costs no compilations.
+
+    Under `jit`, only a shape that comes from integer arguments is worth a guard, for the faster code.
+    """
     if not isinstance(number, Tracer) or number.ndim or not is_integer(number.dtype):
         return integer(number)
-    if not isinstance(number, Size) and number.owner.can_know(number.value):
+    trace, value = current_trace(), lift(number)
+    may_be_fixed = ~on.MANY if not trace.path else on.NUMBER if is_shape and not trace.path.dynamic else 0
+    if not isinstance(number, Size) and not trace.knowledge.dependence(value.value) & ~may_be_fixed:
         return integer(number)
-    return as_dim(lift(number).astype(INT64).value)
+    return as_dim(value.astype(INT64).value)
 
 
 def given_shape(shape: Any) -> Shape:
@@ -45,7 +51,7 @@ def given_shape(shape: Any) -> Shape:
     message = "negative dimensions are not allowed: {}"
 
     def read(number: Any) -> Dim:
-        dim = fixed_or_traced(number)
+        dim = fixed_or_traced(number, is_shape=True)
         if isinstance(dim, int) or isinstance(number, Size):
             return dim
         size = current_trace().size(dim)

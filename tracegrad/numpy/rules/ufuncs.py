@@ -6,17 +6,31 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, INT64, DType, bounds, canonical, is_integer, kind
 from tracegrad.numpy.rules import formulas
+from tracegrad.numpy.rules.aliasing import overwrite, writable
 from tracegrad.numpy.rules.formulas import on_floats, widened
-from tracegrad.numpy.rules.operands import Promotable, array, cast, operand, promotable, scalar, truth
-from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.operands import (
+    Promotable,
+    array,
+    boolean,
+    cast,
+    operand,
+    promotable,
+    require_castable,
+    scalar,
+    truth,
+)
+from tracegrad.numpy.rules.registry import implements, traced
 from tracegrad.ops import Expr
+from tracegrad.trace import FUNCTIONS, Tracer, lift, wrap
 
 _PRIMITIVE_UFUNCS = """
     add subtract multiply divide floor_divide remainder fmod negative absolute sign signbit copysign nextafter rint
@@ -111,15 +125,32 @@ def _compare_integers(ufunc: np.ufunc, x: Any, y: Any) -> Expr:
     return ops.select(signed.astype(INT64) < 0, if_negative, as_unsigned)
 
 
+def _deliver(result: Expr, target: Any, where: Any, casting: Any) -> Tracer:
+    """Where NumPy would leave memory as it found it, a new array has zeros."""
+    if target is None:
+        return wrap(result if where is True else ops.select(boolean(where), result, 0))
+    if where is not True:
+        require_castable(result.dtype, writable(target).dtype, casting)
+        result = ops.select(boolean(where), result.astype(target.dtype), lift(target))
+    return overwrite(target, result, casting)
+
+
 def _register(ufunc: np.ufunc) -> None:
-    @implements(ufunc)
-    def call(*values: Any, dtype: Any = None, casting: str = "same_kind") -> Any:
-        return apply(ufunc, *values, dtype=dtype, casting=casting)
+    def call(*values: Any, out: Any = (), where: Any = True, **options: Any) -> Any:
+        if unknown := options.keys() - {"dtype", "casting"}:
+            raise UnsupportedError(f"{ufunc.__name__} cannot be traced with the keyword {min(unknown)!r}")
+        result = apply(ufunc, *values, **options)
+        if not out and where is True:
+            return traced(result)
+        pairs = zip_longest(result if ufunc.nout > 1 else [result], out or ())
+        results = tuple(_deliver(x, target, where, options.get("casting", "same_kind")) for x, target in pairs)
+        return results if ufunc.nout > 1 else results[0]
 
     def outer(a: Any, b: Any, dtype: Any = None, casting: str = "same_kind") -> Any:
         a, b = array(a), array(b)
         return apply(ufunc, a.reshape(a.shape + (1,) * b.ndim), b, dtype=dtype, casting=casting)
 
+    FUNCTIONS[ufunc] = call
     if ufunc.nin == 2:
         implements((ufunc, "outer"))(outer)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Graph, Node, Shape, Value
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import without
+from tracegrad.ops.updates import window_indices
 from tracegrad.passes.control.scopes import Scan
 from tracegrad.passes.control.sums import Sums, Term, add_up, is_zero
 from tracegrad.passes.control.sweep import Patch, map_nested
@@ -108,5 +108,4 @@ def _window_indices(window: Expr, starts: Shape, steps: tuple[int, ...], shape: 
     builder = window.builder
     axes = range(window.ndim)
     rank = 1 + max(axis for axis in axes if (starts[axis], steps[axis], shape[axis]) != (0, 1, window.shape[axis]))
-    places = (builder.iota(window.shape[axis]) * steps[axis] + builder.size(starts[axis]) for axis in range(rank))
-    return [index.expand(window.shape[:rank], without(range(rank), [axis])) for axis, index in enumerate(places)]
+    return window_indices(window.shape, [builder.size(start) for start in starts[:rank]], steps)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from tracegrad.configuration import parse_mode
 from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
-from tracegrad.transforms.jit.arguments import Arguments, BoundMethod, Selection
+from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
+from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.machine import Machine
@@ -30,6 +31,7 @@ def jit(  # type: ignore[misc]
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
+    dynamic: bool | Mapping[str, int | Iterable[int]] = False,
     fastmath: bool = False,
     stabilize: bool = True,
     mode: str | None = None,
@@ -38,8 +40,9 @@ def jit(  # type: ignore[misc]
 
     Also a decorator, with or without options, for functions and methods.
 
-    static_argnums, static_argnames: arguments that `f` sees as they are, so that Python can branch and loop on them
+    static_argnums, static_argnames: arguments that `f` sees as they are, and that are part of the key
     donate_argnums: arguments whose arrays the caller has no more use for, so that results may take their memory
+    dynamic: axes for which one compilation serves every size: True for all, or by parameter, as in {"x": (0,)}
     fastmath: lets the compiler make changes that alter rounding
     stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
     mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
@@ -56,7 +59,9 @@ def jit(  # type: ignore[misc]
         donated = Selection.of(function, donate_argnums, (), "donate")
         if both := static.positions & donated.positions:
             raise ValueError(f"argument {min(both)} cannot be both static and donated")
-        return Jitted(function, Options(static, donated, bool(fastmath), bool(stabilize), mode))
+        return Jitted(
+            function, Options(static, donated, DynamicAxes.of(function, dynamic), bool(fastmath), bool(stabilize), mode)
+        )
 
     return decorate if f is None else decorate(f)
 
@@ -91,7 +96,7 @@ class Jitted:
         """Traces a call with these arguments, to show what would run. The cache is left alone."""
         cache = self._jit_cache
         with user_errors():
-            return Lowered(cache.trace(Arguments(args, kwargs, cache.options.static)).graph, cache.options.fastmath)
+            return Lowered(cache.trace(cache.arguments(args, kwargs), cache.new_path()).graph, cache.options.fastmath)
 
     def cache_info(self) -> CacheInfo:
         return self._jit_cache.info

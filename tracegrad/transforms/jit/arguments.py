@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress, repeat
 from types import MethodType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +14,8 @@ from tracegrad import tree
 from tracegrad.ir.dtypes import canonical
 from tracegrad.runtime.values import Key, contents_key, value_key
 from tracegrad.runtime.watches import Equal, Reference
-from tracegrad.trace import describe, is_dynamic
+from tracegrad.trace import Resizable, as_array, describe, is_dynamic
+from tracegrad.transforms.jit.selection import DynamicAxes, Selection, Static, count_leaves
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, TableWriter
@@ -36,60 +36,8 @@ class BoundMethod(partial[Any]):
         return getattr(self.func, name)
 
 
-class Selection(NamedTuple):
-    """Some of a function's parameters."""
-
-    positions: frozenset[int]
-    names: frozenset[str]
-
-    @classmethod
-    def of(
-        cls, f: Callable[..., Any], argnums: int | Iterable[int], argnames: str | Iterable[str], role: str
-    ) -> Selection:
-        """A parameter is selected whether it is given by position or by name. `role` starts the options' names."""
-        positions = set(map(operator.index, argnums if isinstance(argnums, Iterable) else [argnums]))
-        names = {argnames} if isinstance(argnames, str) else set(argnames)
-        try:
-            parameters = list(inspect.signature(f).parameters.values()) if positions or names else []
-        except (TypeError, ValueError):
-            return cls(frozenset(positions), frozenset(names))
-        kinds = {parameter.kind for parameter in parameters}
-        ordered = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-        if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := names - {p.name for p in parameters}):
-            raise ValueError(f"{role}_argnames has {min(unknown)!r}, but the function has no such parameter")
-        if inspect.Parameter.VAR_POSITIONAL not in kinds:
-            if not all(-len(ordered) <= position < len(ordered) for position in positions):
-                raise ValueError(
-                    f"{role}_argnums is {sorted(positions)}, but the function has {len(ordered)} positional parameters"
-                )
-            positions = {position % len(ordered) for position in positions}
-        names |= {name for position, name in enumerate(ordered) if position in positions}
-        positions |= {position for position, name in enumerate(ordered) if name in names}
-        return cls(frozenset(positions), frozenset(names))
-
-    def mask(self, positional: int, keywords: Iterable[str]) -> list[bool]:
-        """Whether each argument of a call is selected."""
-        chosen = {position + positional if position < 0 else position for position in self.positions}
-        return [*(position in chosen for position in range(positional)), *(name in self.names for name in keywords)]
-
-    def marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """All the arguments in one tuple, the selected ones as static leaves."""
-        arguments = (*args, *kwargs.values())
-        if not self.positions and not self.names:
-            return arguments
-        pairs = zip(arguments, self.mask(len(args), kwargs), strict=True)
-        return tuple(_Static(argument) if is_selected else argument for argument, is_selected in pairs)
-
-
-class _Static:
-    """Makes a whole argument one static leaf."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 def _unmarked(leaf: Any) -> Any:
-    return leaf.value if type(leaf) is _Static else leaf
+    return leaf.value if type(leaf) is Static else leaf
 
 
 def static_key(value: Any, objects: list[Any]) -> Key:
@@ -124,57 +72,79 @@ def _has_static_key(key: Key, value: Any) -> bool:
 
 
 class Arguments:
-    """One call's arguments: their `key`, their run-time `values`, and the static `objects` that must be watched."""
+    """One call's arguments: their `key`, the static `objects` that must be watched, and their run-time `values`.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection) -> None:
+    Among those, the sizes of an array's dynamic axes come just before it. A trace is given the `stand_ins`.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection, dynamic: DynamicAxes) -> None:
         self.positional, self.keywords = len(args), tuple(kwargs)
-        self._leaves, self._structure = tree.flatten(static.marked(args, kwargs))
+        self._leaves, self.structure = tree.flatten(static.marked(args, kwargs))
         self.values: list[Any] = []
+        self.stand_ins: list[Any] = []
         self.objects: list[Any] = []
-        self._leaf_keys = tuple(map(self._leaf_key, self._leaves))
-        self.key = (self.keywords, _structure_key(self._structure, self.objects), self._leaf_keys)
+        free = dynamic.of_leaves(self._leaves, self.structure.children, self.keywords) if dynamic else repeat(())
+        self.leaf_keys = tuple(map(self._leaf_key, self._leaves, free))
+        self.key = (self.keywords, _structure_key(self.structure, self.objects), self.leaf_keys)
 
-    def _leaf_key(self, leaf: Any) -> Any:
+    def _leaf_key(self, leaf: Any, is_free: tuple[bool, ...]) -> Any:
+        """Its kind, and for a run-time value its dtype and its shape, with None for a dynamic axis."""
         if type(leaf) is np.ndarray:
-            self.values.append(leaf)
-            return np.ndarray, canonical(leaf.dtype), leaf.shape
-        if is_dynamic(leaf):
-            self.values.append(leaf)
-            return np.ndarray if isinstance(leaf, np.ndarray) else type(leaf), *describe(leaf)[0]
-        return _Static, static_key(_unmarked(leaf), self.objects)
+            dtype, shape = canonical(leaf.dtype), leaf.shape
+        elif is_dynamic(leaf):
+            dtype, shape = describe(leaf)[0]
+        else:
+            return Static, static_key(_unmarked(leaf), self.objects)
+        if any(is_free):
+            self.values += compress(shape, is_free)
+            shape = tuple(None if free else size for size, free in zip(shape, is_free, strict=True))
+        self.values.append(leaf)
+        self.stand_ins.append(Resizable(leaf, is_free) if any(is_free) else leaf)
+        return np.ndarray if isinstance(leaf, np.ndarray) else type(leaf), dtype, shape
 
     def call(self, function: Callable[..., Any], *values: Any) -> Any:
         """Calls `function` with `values` in place of the run-time values."""
         remaining = iter(values)
         leaves = [next(remaining) if is_dynamic(leaf) else _unmarked(leaf) for leaf in self._leaves]
-        arguments = tree.unflatten(self._structure, leaves)
+        arguments = tree.unflatten(self.structure, leaves)
         by_keyword = zip(self.keywords, arguments[self.positional :], strict=True)
         return function(*arguments[: self.positional], **dict(by_keyword))
 
-    def write(self, table: TableWriter, donated: Selection) -> tuple[list[Binding], dict[int, Register]]:
-        """Adds the steps that pass arguments with this key.
-
-        Gives a binding for each run-time value and, by position among those, the registers of the donated arrays.
-        """
-        mask = zip(self._structure.children, donated.mask(self.positional, self.keywords), strict=True)
-        gifts = [is_donated for structure, is_donated in mask for _ in range(_count_leaves(structure))]
-        pairs = zip(self._structure.children, table.arguments, strict=True)
+    def write(self, table: TableWriter, donated: Selection) -> Written:
+        """Adds the steps that pass arguments with this key."""
+        mask = zip(self.structure.children, donated.mask(self.positional, self.keywords), strict=True)
+        gifts = [is_donated for structure, is_donated in mask for _ in range(count_leaves(structure))]
+        pairs = zip(self.structure.children, table.arguments, strict=True)
         registers = [leaf for structure, argument in pairs for leaf in _take_apart(table, structure, argument)]
-        bindings: list[Binding] = []
-        spare: dict[int, Register] = {}
-        leaves = zip(self._leaves, self._leaf_keys, registers, gifts, strict=True)
+        written = Written([], {}, {})
+        leaves = zip(self._leaves, self.leaf_keys, registers, gifts, strict=True)
         for leaf, (kind, *details), register, is_donated in leaves:
-            if kind is _Static:
+            if kind is Static:
                 _require_static(table, register, _unmarked(leaf), *details)
                 continue
             table.require_type(register, kind)
-            if kind is np.ndarray:
-                table.require_layout(register, *details)
-                if is_donated:
-                    spare[len(bindings)] = register
-            bind = table.bind_array if kind is np.ndarray else table.bind_integer if kind is int else table.bind_scalar
-            bindings.append(partial(bind, source=register))
-        return bindings, spare
+            if kind in (int, float) or issubclass(kind, np.generic):
+                written.bindings.append(
+                    partial(table.bind_integer if kind is int else table.bind_scalar, source=register)
+                )
+                continue
+            array = register if kind is np.ndarray else table.apply(as_array, register)
+            table.require_layout(array, *details)
+            free_axes = [axis for axis, size in enumerate(details[1]) if size is None]
+            written.bindings.extend(partial(table.bind_dimension, source=array, axis=axis) for axis in free_axes)
+            written.arrays[len(written.bindings)] = register
+            if is_donated and kind is np.ndarray:
+                written.donated[len(written.bindings)] = array
+            written.bindings.append(partial(table.bind_array, source=array))
+        return written
+
+
+class Written(NamedTuple):
+    """A binding for each run-time value and, by position among those, the registers of the arrays."""
+
+    bindings: list[Binding]
+    arrays: dict[int, Register]
+    donated: dict[int, Register]
 
 
 def _take_apart(table: TableWriter, structure: tree.Structure, register: Register) -> Iterator[Register]:
@@ -193,7 +163,7 @@ def _take_apart(table: TableWriter, structure: tree.Structure, register: Registe
     else:
         leaves = table.apply(partial(_leaves_if_like, _structure_key(structure, [])), register)
         table.require_type(leaves, list)
-        yield from _elements(table, leaves, _count_leaves(structure))
+        yield from _elements(table, leaves, count_leaves(structure))
 
 
 def _elements(table: TableWriter, sequence: Register, count: int) -> list[Register]:
@@ -209,10 +179,6 @@ def _entries(table: TableWriter, mapping: Register, keys: Sequence[Any]) -> list
 def _leaves_if_like(key: Key, value: Any) -> list[Any] | None:
     leaves, structure = tree.flatten(value)
     return leaves if _structure_key(structure, []) == key else None
-
-
-def _count_leaves(structure: tree.Structure) -> int:
-    return 1 if structure.kind is None else sum(map(_count_leaves, structure.children))
 
 
 def _require_static(table: TableWriter, register: Register, value: Any, key: Key) -> None:

@@ -7,14 +7,16 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tracegrad import tree
 from tracegrad.configuration import config
+from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Type
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
@@ -22,6 +24,7 @@ from tracegrad.runtime.fingerprint import fingerprint
 from tracegrad.runtime.values import Key
 from tracegrad.trace import (
     Cell,
+    Path,
     Recording,
     active_trace,
     record,
@@ -29,8 +32,12 @@ from tracegrad.trace import (
     user_errors,
 )
 from tracegrad.trace.cells import next_serial
+from tracegrad.trace.guards import Refutation
 from tracegrad.trace.source import user_line
-from tracegrad.transforms.jit.arguments import Arguments, Selection
+from tracegrad.transforms.jit.arguments import Arguments
+from tracegrad.transforms.jit.paths import Search
+from tracegrad.transforms.jit.reasons import Call, why_traced
+from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 from tracegrad.transforms.jit.specialisation import Specialisation
 from tracegrad.transforms.jit.state import State, StateChanged
 
@@ -41,6 +48,7 @@ if TYPE_CHECKING:
 MOST_SPECIALISATIONS = 128
 MOST_TABLES = 16  # the specialisations that the native entry tries
 MOST_EXECUTABLES = 16  # kept for a trace that gives a graph seen before
+_QUICK = 20_000  # nanoseconds
 
 _TOO_MUCH_TO_WATCH = (
     "this jitted function can read too many Python objects to watch them all, so changes to the farthest will go "
@@ -52,17 +60,19 @@ _clock = itertools.count()
 class Options(NamedTuple):
     static: Selection
     donated: Selection
+    dynamic: DynamicAxes
     fastmath: bool
     stabilize: bool
     mode: str | None
 
 
 class CacheInfo(NamedTuple):
-    """How often a function has been traced and compiled since its cache was last cleared."""
+    """How often a function has been traced and compiled since its cache was last cleared, and why it last had to be."""
 
     traces: int = 0
     compiles: int = 0
     disk_hits: int = 0
+    last_retrace: str | None = None
 
 
 class Cache:
@@ -78,6 +88,8 @@ class Cache:
         self._specialisations: dict[Key, dict[object, Specialisation]] = {}  # by key, then by ticket
         self._tables: list[Table] = []  # the most recent first
         self._executables: dict[Key, Executable] = {}  # by fingerprint, the most recent last
+        self._latest: Call | None = None  # that was traced
+        self._warnings: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
 
     @property
@@ -90,58 +102,77 @@ class Cache:
             if active_trace() is not None:
                 with stabilizing(self.options.stabilize):
                     return self.function(*args, **kwargs)
-            arguments = Arguments(args, kwargs, self.options.static)
+            arguments = self.arguments(args, kwargs)
             key = (self.options.mode or config.mode, (config.default_float, arguments.key))
             while True:
                 with suppress(StateChanged):
                     return self._run(key, arguments)
 
-    def _run(self, key: tuple[str, Key], arguments: Arguments) -> Any:
-        found = self._find(key)
-        if found is None:
-            with self._lock:
-                found = self._find(key) or self._specialise(key, arguments)
-        specialisation, _kept_alive = found
-        specialisation.last_used = next(_clock)
-        self._offer_natively(key, specialisation, arguments)
-        return specialisation.run(arguments.values)
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(args, kwargs, self.options.static, self.options.dynamic)
 
-    def trace(self, arguments: Arguments) -> Recording:
+    def new_path(self, refutations: Sequence[Refutation] = (), is_guarded: bool = True) -> Path:
+        return Path(refutations, is_guarded, bool(self.options.dynamic))
+
+    def _run(self, key: tuple[str, Key], arguments: Arguments) -> Any:
+        search = Search()
+        while True:
+            found = search.next_among(self._held(key))
+            if found is None:
+                with self._lock:
+                    found = search.next_among(self._held(key)) or self._specialise(key, arguments, search)
+            specialisation, _kept_alive = found
+            specialisation.last_used = next(_clock)
+            self._offer_natively(key, specialisation, arguments)
+            try:
+                return specialisation.run(arguments.values)
+            except GuardFailed as failure:
+                search.refute(specialisation.answers, failure)
+
+    def trace(self, arguments: Arguments, path: Path) -> Recording:
         with stabilizing(self.options.stabilize):
-            return record(partial(arguments.call, self.function), arguments.values, eager=False)
+            return record(partial(arguments.call, self.function), arguments.stand_ins, path)
 
     def clear(self) -> None:
         with self._lock:
             self._tables.clear()
             self._specialisations.clear()
             self._executables.clear()
-            self.info = CacheInfo()
+            self._warnings.clear()
+            self.info, self._latest = CacheInfo(), None
 
-    def _find(self, key: Key) -> tuple[Specialisation, list[Any]] | None:
-        """A valid specialisation, and the watched objects, which keep its captured memory alive."""
-        for specialisation in reversed(list(self._specialisations.get(key, {}).values())):
-            if (watched := specialisation.check()) is not None:
-                return specialisation, watched
-        return None
+    def _held(self, key: Key) -> list[Specialisation]:
+        return list(self._specialisations.get(key, {}).values())
 
-    def _specialise(self, key: tuple[str, Key], arguments: Arguments) -> tuple[Specialisation, list[Any]]:
+    def _specialise(
+        self, key: tuple[str, Key], arguments: Arguments, search: Search
+    ) -> tuple[Specialisation, list[Any]]:
         from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
+        call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
+        reason = why_traced(self.function, call, self._latest, self._held(key), search.refutations)
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
-        before, first_new_cell = Walk(roots), next_serial()
-        recording = self.trace(arguments)
+        path = self.new_path(search.refutations, not search.is_exhausted)
+        before, first_new_cell = Walk(roots) if path.is_guarded else None, next_serial()
+        recording = self.trace(arguments, path)
         graph, views, cells = _with_cells_last(recording)
-        self.info = self.info._replace(traces=self.info.traces + 1)
+        self.info = self.info._replace(traces=self.info.traces + 1, last_retrace=reason)
+        self._latest = call
+        if (advice := search.advice(path)) and advice.kind not in self._warnings:
+            self._warnings.add(advice.kind)
+            warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)
+        if before is None or not path.is_guarded:
+            state = State(cells, recording.writes, None)
+            return Specialisation(stabilize(graph), recording, path, [], captures.capture(views, ()), state), [*cells]
+
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death)
         if not after.is_complete:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
-
         program = self._compile(graph) if key[0] == "compile" else stabilize(graph)
-        state = State(list(cells), list(cells.values()), recording.writes, on_death)
-        captured = captures.capture(views, after.found)
-        specialisation = Specialisation(program, recording.results, recording.forms, after.watches, captured, state)
+        state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
+        specialisation = Specialisation(program, recording, path, after.watches, captured, state)
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.
         if not disturbed and all(cell.serial < first_new_cell for cell in cells):
@@ -167,11 +198,14 @@ class Cache:
         program, table = specialisation.program, specialisation.table
         if isinstance(program, Graph) or not program.joins_tables or table in self._tables:
             return
+        # The native entry tries paths blindly, which costs little only if they are few or short.
+        if specialisation.answers and program.nanoseconds > _QUICK and len(self._held(key)) > 1:
+            return
         with self._lock:
             donated, any_mode = self.options.donated, self.options.mode is not None
             table = specialisation.table or specialisation.write_table(program, arguments, donated, any_mode)
             specialisation.table = table
-            if table not in self._tables and specialisation in list(self._specialisations.get(key, {}).values()):
+            if table not in self._tables and specialisation in self._held(key):
                 self._tables.insert(0, table)
                 del self._tables[MOST_TABLES:]
                 if self._on_first_table:

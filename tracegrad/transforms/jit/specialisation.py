@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -14,10 +13,12 @@ from tracegrad import tree
 from tracegrad.configuration import config
 from tracegrad.ir import Graph
 from tracegrad.runtime import captures, watches
-from tracegrad.trace import Form, Skeleton, as_array, call
+from tracegrad.trace import Form, Path, Recording, as_array, call
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.stack import innermost
-from tracegrad.transforms.jit.arguments import Arguments, Selection
+from tracegrad.transforms.jit.arguments import Arguments
+from tracegrad.transforms.jit.changes import Changes
+from tracegrad.transforms.jit.selection import Selection
 from tracegrad.transforms.jit.state import State
 
 if TYPE_CHECKING:
@@ -25,19 +26,24 @@ if TYPE_CHECKING:
     from tracegrad.runtime.executable import Executable
 
 
-@dataclass(eq=False)
 class Specialisation:
     """Valid while its watches hold and its state fits. The inputs are the arguments, the captures and the state."""
 
-    program: Executable | Graph
-    results: Skeleton
-    forms: list[Form]
-    watches: list[watches.Watch]
-    captures: list[captures.Capture]
-    state: State
-    table: Table | None = None
-    last_used: int = 0
-    default_float: str = field(default_factory=lambda: config.default_float)
+    def __init__(
+        self,
+        program: Executable | Graph,
+        recording: Recording,
+        path: Path,
+        watches: list[watches.Watch],
+        captures: list[captures.Capture],
+        state: State,
+    ) -> None:
+        self.program, self.watches, self.captures, self.state = program, watches, captures, state
+        self.results, self.forms, self.answers = recording.results, recording.forms, path.answers
+        self.changes = Changes.of(recording)
+        self.default_float = config.default_float
+        self.table: Table | None = None
+        self.last_used = 0
 
     def check(self) -> list[Any] | None:
         """If it is valid: the objects that must stay alive while it runs."""
@@ -46,8 +52,16 @@ class Specialisation:
 
     def run(self, values: Sequence[Any]) -> Any:
         arrays = [value if type(value) is np.ndarray else as_array(value) for value in values]
-        arrays += [capture() for capture in self.captures]
-        return self.results.fill(self.state.around(lambda state: self._outputs([*arrays, *state])))
+        captured = [capture() for capture in self.captures]
+
+        def outputs_from(state: list[np.ndarray]) -> list[Any]:
+            if self.changes:
+                self.changes.require_possible([*values, *captured, *state])
+            return self._outputs([*arrays, *captured, *state])
+
+        outputs = self.state.around(outputs_from)
+        self.changes.carry_out(values, outputs)
+        return self.results.fill(outputs)
 
     def _outputs(self, arrays: list[np.ndarray]) -> list[Any]:
         if isinstance(self.program, Graph):
@@ -59,7 +73,7 @@ class Specialisation:
         from tracegrad.codegen_cpu.entry import TableWriter
 
         table = TableWriter(arguments.positional, arguments.keywords)
-        bindings, gifts = arguments.write(table, donated)
+        bindings, arrays, gifts = arguments.write(table, donated)
         table.require_unset(innermost)
         settings = table.constant(vars(config))
         watches.Equal(self.default_float).write(table, table.entry(settings, "default_float"), ())
@@ -70,12 +84,17 @@ class Specialisation:
         cells, state = self.state.write_reads(table)
         bindings += [partial(table.bind_array, source=array) for array in state]
 
+        self.changes.write_checks(table, arrays, len(arguments.values), self.captures, state)
+        gifts = {} if self.changes else gifts
+
         pairs = zip(self.forms, executable.outputs, strict=True)
         as_scalar = [form is not Form.ARRAY and not type.shape for form, type in pairs]
-        outputs = executable.write_call(table, bindings, as_scalar, self._spares(executable, gifts, state, as_scalar))
+        spares = self._spares(executable, gifts, state, as_scalar)
+        outputs = executable.write_call(table, bindings, as_scalar, spares, misses=True)
         count = len(outputs) - len(self.state.written)
         self.state.write_stores(table, cells, outputs[count:])
-        return table.finish(self._write_result(table, outputs[:count]))
+        self.changes.write_stores(table, arrays, outputs[:count])
+        return table.finish(self._write_result(table, outputs[: count - len(self.changes.positions)]))
 
     def _spares(
         self, executable: Executable, gifts: Mapping[int, Register], state: list[Register], as_scalar: list[bool]

@@ -6,7 +6,7 @@ A call that writes keeps all its cells locked until it has stored them. One that
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,11 +27,11 @@ class StateChanged(Exception):
 class State:
     """Holds its cells weakly. `written` has the positions among them of those that the last outputs replace."""
 
-    def __init__(self, cells: Sequence[Cell], types: Sequence[Type], writes: Sequence[Cell], on_death: OnDeath) -> None:
+    def __init__(self, cells: Mapping[Cell, Type], writes: Sequence[Any], on_death: OnDeath) -> None:
         positions = {cell: position for position, cell in enumerate(cells)}
-        self.written = [positions[cell] for cell in writes]
+        self.written = [positions[cell] for cell in writes if isinstance(cell, Cell)]
         self._cells = [weakref.ref(cell, on_death) for cell in cells]
-        self._types = list(types)
+        self._types = list(cells.values())
         self._locks = locks_of(cells)
 
     def cells(self) -> list[Cell] | None:

@@ -1,0 +1,117 @@
+"""Where Python needs the real value of a traced one: `if`, `range`, `int`, `.item()` and the like."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracegrad import ops
+from tracegrad.errors import TracerError
+from tracegrad.ir.dtypes import FLOAT64, INT64, is_float, is_integer
+from tracegrad.numpy.rules.operands import truth
+from tracegrad.numpy.rules.registry import implements
+from tracegrad.ops import Expr
+from tracegrad.trace import Tracer, current_trace, dependence, lift
+from tracegrad.trace.guards import DYNAMIC_SIZE
+
+_USE_NAMESPACE = "`import tracegrad.numpy as np`"
+
+
+def _ask(x: Expr, question: str) -> np.ndarray:
+    return current_trace().knowledge.ask(x, question)
+
+
+def _depends(x: Expr, bits: int) -> bool:
+    return bool(current_trace().knowledge.dependence(x.value) & bits)
+
+
+def _only_element(a: Tracer) -> Expr:
+    if a.ndim:
+        raise TypeError(f"only an array with no axes can become a Python number, not {a}")
+    return lift(a)
+
+
+@implements(bool)
+def _bool(a: Tracer) -> bool:
+    x = lift(a)
+    if any(isinstance(dim, int) and dim != 1 for dim in x.shape):
+        raise ValueError(f"the truth value of an array of shape {x.shape} is ambiguous; use .any() or .all()")
+    return bool(_ask(truth(x.fitted((1,) * x.ndim).reshape(())), "a condition"))
+
+
+@implements(operator.index)
+def _index(a: Tracer) -> int:
+    if a.ndim or not is_integer(a.dtype):
+        raise TypeError(f"only an integer scalar can be an index or a size, not {a}")
+    x = lift(a)
+    return int(
+        _ask(x, DYNAMIC_SIZE if _depends(x, dependence.SIZE) and not _depends(x, ~dependence.SIZE) else "an integer")
+    )
+
+
+def _register_rounding(function: Callable[[Any], int], rounded: Callable[[Expr], Expr]) -> None:
+    @implements(function)
+    def to_integer(a: Tracer) -> int:
+        x = _only_element(a)
+        if not is_float(x.dtype):
+            return _index(a) if is_integer(x.dtype) else int(_bool(a))
+        whole = rounded(x.astype(FLOAT64))
+        fits = abs(whole) < 2.0**63
+        # One guard, on the integer. The least of them stands for what does not fit, which is asked for as it is.
+        answer = int(_ask(ops.select(fits, whole, -(2.0**63)).astype(INT64), "an integer"))
+        return answer if answer != -(2**63) else function(float(_ask(whole, "a number")))
+
+
+_register_rounding(int, ops.trunc)
+_register_rounding(math.trunc, ops.trunc)
+_register_rounding(math.floor, ops.floor)
+_register_rounding(math.ceil, ops.ceil)
+
+
+def _without_derivative(a: Tracer, x: Expr) -> np.ndarray:
+    if _depends(x, dependence.DERIVATIVE):
+        raise TracerError(
+            f"{a} cannot become a Python float, which would lose its derivative; use NumPy's functions in place of "
+            f"`math` and `float`, and {_USE_NAMESPACE} to put it in a new array"
+        )
+    return _ask(x, "a number")
+
+
+@implements(float)
+def _float(a: Tracer) -> float:
+    return float(_without_derivative(a, _only_element(a)))
+
+
+@implements(method="item")
+def item(a: Tracer, *index: Any) -> Any:
+    if index:
+        place = index[0] if len(index) == 1 else index
+        a = a[place] if isinstance(place, tuple) else a.flat[place]
+    x = lift(a)
+    if any(isinstance(dim, int) and dim != 1 for dim in x.shape):
+        raise ValueError("can only convert an array of size 1 to a Python scalar")
+    return _without_derivative(a, x.fitted((1,) * x.ndim).reshape(())).item()
+
+
+@implements(method="tolist")
+def tolist(a: Tracer) -> Any:
+    return _without_derivative(a, lift(a)).tolist()
+
+
+@implements(np.ndarray)
+def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
+    """NumPy asks for this where it does not dispatch. Under `jit`, a guard on a whole argument would always fail."""
+    x = lift(a)
+    changes = x.ndim and current_trace().path and _depends(x, ~dependence.CAPTURED)
+    if changes or _depends(x, dependence.DERIVATIVE | dependence.MANY):
+        raise TracerError(
+            f"{a} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
+            "values, and np.asarray(table)[i] takes a traced index"
+        )
+    result = np.array(_ask(x, "an array"), dtype)
+    result.flags.writeable = bool(copy)  # a write would not reach the traced array
+    return result

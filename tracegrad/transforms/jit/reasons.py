@@ -1,0 +1,75 @@
+"""Says why a jitted function is traced again, for `cache_info`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tracegrad.ir.dtypes import short_name
+from tracegrad.runtime import watches
+from tracegrad.trace.guards import Refutation
+from tracegrad.transforms.jit.selection import Static
+from tracegrad.transforms.jit.specialisation import Specialisation
+
+
+class Call(NamedTuple):
+    """What is remembered of one. It refers to no argument."""
+
+    key: tuple[str, Any]
+    paths: list[list[str]]  # to the leaves of each argument
+    keywords: tuple[str, ...]
+    leaf_keys: tuple[Any, ...]
+
+
+def why_traced(
+    function: Callable[..., Any],
+    call: Call,
+    before: Call | None,
+    held: Sequence[Specialisation],
+    refutations: Sequence[Refutation],
+) -> str | None:
+    """`held` are the specialisations for this call's key. None for the first trace."""
+    if before is None:
+        return None
+    if refutations:
+        question, (file, line), _ = refutations[-1].answers[-1]
+        return f"Python asked for {question} at {file}:{line}, and got a new answer"
+    if held:
+        latest = max(held, key=lambda specialisation: specialisation.last_used)
+        changed = watches.name_of_failure(latest.watches)
+        return f"{changed} changed" if changed else "a shared variable changed its shape"
+    if call.key == before.key:
+        return "something that the function reads was replaced, or could not be watched"
+    return _difference(function, call, before)
+
+
+def _difference(function: Callable[..., Any], call: Call, before: Call) -> str:
+    if (call.paths, call.keywords) == (before.paths, before.keywords):
+        arguments = zip(_names(function, call), call.paths, strict=True)
+        names = [name + path for name, paths in arguments for path in paths]
+        for name, new, old in zip(names, call.leaf_keys, before.leaf_keys, strict=True):
+            if new != old and new[0] is old[0] is Static:
+                return f"the static argument {name} has a new value"
+            if new != old:
+                return f"the argument {name} was {_kind(*old)}, and is {_kind(*new)}"
+    is_setting = (call.key[0], call.key[1][0]) != (before.key[0], before.key[1][0])
+    return "a setting of tg.config changed" if is_setting else "the arguments have a new structure"
+
+
+def _names(function: Callable[..., Any], call: Call) -> list[str]:
+    known: list[str] = []
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    positions = range(len(call.paths) - len(call.keywords))
+    return [*(known[i] if i < len(known) else f"args[{i}]" for i in positions), *call.keywords]
+
+
+def _kind(kind: type, *details: Any) -> str:
+    if kind is Static:
+        return "static"
+    dtype, shape = details
+    dims = ", ".join("?" if size is None else str(size) for size in shape)
+    return kind.__name__ if kind in (int, float) else f"{kind.__name__} {short_name(dtype)}[{dims}]"
