@@ -58,9 +58,9 @@ def test_vectors_with_ties_nan_or_next_to_nothing(name):
 @pytest.mark.parametrize("name", OF_A_VECTOR)
 def test_those_vectors_compiled_once_for_all_lengths(name):
     function = OF_A_VECTOR[name]
-    jitted = tg.jit(lambda padded, length: function(padded[:length]))
+    jitted = tg.jit(function, dynamic=True)
     for x in VECTORS:
-        assert_like_numpy(function, x, jit=lambda _: lambda y: jitted(np.resize(y, 8), len(y)))
+        assert_like_numpy(function, x, jit=lambda _: jitted)
     assert jitted.cache_info().compiles == 1
 
 

@@ -17,6 +17,16 @@ entry(
 )
 
 
+def sort_in_place(x):
+    y, z = x.copy(), x.copy()
+    y[1:].T.sort()
+    z.partition(2)
+    return y, z[:, 2]
+
+
+entry("sort in place", sort_in_place, real(4, 5))
+
+
 def search_unsorted(table, wanted):
     return np.searchsorted(table, wanted, sorter=np.argsort(table)), np.sort(table).searchsorted(wanted, "right")
 

@@ -17,6 +17,7 @@ from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.index_maps import span
 from tracegrad.ops.loop import run_scan
+from tracegrad.trace import Tracer, wrap
 
 
 def on_rows(function: Callable[[Expr], Expr], x: Expr, axis: Any) -> Expr:
@@ -113,6 +114,16 @@ def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order
 @implements(np.argpartition, method="argpartition")
 def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Expr:
     return on_rows(_partitioning(sorting_order, kth, kind, order), with_rank(array(a), 1), axis)
+
+
+@implements(method="sort")
+def sort_in_place(a: Tracer, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> None:
+    a[...] = wrap(sort(a, one_axis(axis, a.ndim), kind, order, stable=stable))
+
+
+@implements(method="partition")
+def partition_in_place(a: Tracer, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> None:
+    a[...] = wrap(partition(a, kth, one_axis(axis, a.ndim), kind, order))
 
 
 def vector(x: Any, name: str) -> Expr:
