@@ -30,6 +30,7 @@ from tracegrad.trace import (
     lift,
     wrap,
 )
+from tracegrad.trace.dependence import CAPTURED
 from tracegrad.trace.tracer import _dispatch, operands
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
@@ -84,12 +85,13 @@ def is_numeric(x: Any) -> bool:
 
 
 def is_constant(tracer: Tracer) -> bool:
-    return not current_trace().knowledge.dependence(lift(tracer).value)
+    """Whether it depends on no argument. It may on plain arrays: then asking for its contents guards them."""
+    return not current_trace().knowledge.dependence(lift(tracer).value) & ~CAPTURED
 
 
 def captured(plain: np.ndarray) -> Tracer:
     """A read-only traced array, which follows the contents of `plain` from call to call."""
-    return view(plain, lift(plain))
+    return view(plain, lift(plain), read_only="a view of a plain NumPy array")
 
 
 def fresh(plain: np.ndarray) -> Tracer:
@@ -154,7 +156,7 @@ def by_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     def contents(x: Any) -> Any:
         if not isinstance(x, Tracer):
             return x
-        plain = np.array(current_trace().knowledge.ask(lift(x)))
+        plain = np.array(current_trace().knowledge.ask(lift(x), "an array"))
         lent.append((x, plain, plain.tobytes()))
         return plain if x.form is Form.ARRAY else plain[()] if x.form is Form.SCALAR else plain.item()
 

@@ -22,6 +22,8 @@ from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, current_trace, lift, wrap
 from tracegrad.trace.tracer import Size
 
+_ZERO_STEP = "a range cannot have a step of zero"
+
 
 @replaces(np.full)
 def full(
@@ -94,13 +96,16 @@ def fromfunction(
 def steps_between(start: Any, stop: Any, step: Any) -> Dim:
     """The length of a range."""
     if not any(isinstance(x, Tracer) for x in (start, stop, step)):
-        quotient = (stop - start) / step if step else 1 / 0
+        if step == 0:
+            raise ZeroDivisionError(_ZERO_STEP)
+        quotient = (stop - start) / step
         if not abs(quotient) < 2**63:
             raise ValueError(f"a range from {start} to {stop} in steps of {step} has no length that fits in int64")
-        return max(math.ceil(quotient), int(quotient == 0 and (stop > start if step > 0 else stop < start)))
+        has_start = stop > start if step > 0 else stop < start  # even if the quotient is rounded to 0
+        return max(math.ceil(quotient), int(has_start))
     if isinstance(stop, Size) and type(start) is type(step) is int and (start, step) == (0, 1):
         return counts(stop)[0]
-    require_all(lift(step != 0), ZeroDivisionError, "a range cannot have a step of zero")
+    require_all(lift(step != 0), ZeroDivisionError, _ZERO_STEP)
     if is_integer(natural_dtype((start, stop, step))):
         start, stop, step = (wrap(cast(x, INT64)) for x in (start, stop, step))
         count = -((start - stop) // step)
@@ -128,8 +133,7 @@ def arange(
     start, stop, step = bounds
     if any(map(np.ndim, bounds)):
         raise ValueError("the bounds and the step of a range must be scalars")
-    natural = range_dtype(*bounds)
-    result = natural if dtype is None else canonical(dtype)
+    result = range_dtype(*bounds) if dtype is None else canonical(dtype)
     if not is_float(result) and not is_integer(result):
         raise UnsupportedError(f"a range of dtype {result} cannot be traced")
     # Unless a dtype is asked for, floats are computed in float64, and then rounded to `default_float`.
@@ -139,9 +143,8 @@ def arange(
     if type(start) is type(step) is int and (start, step) == (0, 1):
         return wrap(at.astype(result))
     # NumPy rounds the first two elements, and goes on in steps of their difference.
-    first, second = (
-        cast(x, dtype).astype(accumulator(dtype)) for x in (start, start + step if count not in (0, 1) else start)
-    )
+    following = start if count in (0, 1) else start + step
+    first, second = (cast(x, dtype).astype(accumulator(dtype)) for x in (start, following))
     values = first + at.astype(first.dtype) * (second - first)
     return wrap((ops.select(ops.equal(at, 1), second, values) if is_float(dtype) else values).astype(result))
 

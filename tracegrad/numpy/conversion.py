@@ -53,7 +53,10 @@ def _assembled(x: Any, dtype: DType) -> Expr:
 def _as_it_is(x: Any, dtype: DType, order: Any) -> Tracer | None:
     """The traced array that shares memory with `x`, if NumPy would need no copy."""
     if isinstance(x, Tracer):
-        return x if x.form is Form.ARRAY and x.dtype == dtype else None
+        if x.form is not Form.ARRAY or x.dtype != dtype:
+            return None
+        # `ravel` copies in just the cases where these orders need a copy.
+        return x.ravel(order).reshape(x.shape, order=order) if order in ("C", "F") else x
     if isinstance(x, _LITERALS):
         return None
     plain = np.asarray(x)

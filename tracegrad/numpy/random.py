@@ -19,14 +19,13 @@ if TYPE_CHECKING:
 __getattr__, __dir__ = module_hooks(__name__)
 
 
-def _shuffle(shuffle: Callable[..., None], x: Any, *axis: int, **keywords: int) -> None:
+def _shuffle(shuffle: Callable[..., None], x: Any, axis: int = 0) -> None:
     """Takes the same draws as NumPy does for an array of this shape."""
     if not isinstance(x, Tracer):
-        return shuffle(x, *axis, **keywords)
-    (along,) = (*axis, *keywords.values()) or (0,)
-    order = np.arange(x.shape[along])
-    shuffle(order, *(0 for _ in axis), **dict.fromkeys(keywords, 0))
-    x[...] = np.take(x, order, along)
+        return shuffle(x, axis) if axis else shuffle(x)
+    order = np.arange(x.shape[axis])
+    shuffle(order)
+    x[...] = np.take(x, order, axis)
 
 
 @cache

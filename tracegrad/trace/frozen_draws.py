@@ -96,6 +96,8 @@ class _Reach:
             return self._variables(value)
         if kind is MethodType:
             return [(name, value.__func__), (name, value.__self__)]
+        if kind.__module__ == "tracegrad.numpy.mirror":
+            return [(name, value._function)]
         if kind is functools.partial:
             return [*((name, part) for part in (value.func, *value.args)), *value.keywords.items()]
         if issubclass(kind, list | tuple):
