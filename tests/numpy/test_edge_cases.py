@@ -186,6 +186,24 @@ def test_long_division_compiles_for_a_run_time_size():
     assert_same(divide(NUMBERS), np.polydiv(NUMBERS, [1, 2]))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.pad(x, (1, 2), "reflect"),
+        lambda x: np.repeat(x, x.astype(int) % 3),
+        lambda x: np.array_split(x, 3),
+        lambda x: (np.diag(np.diag(x, 1)), np.polyval(x, 0.5), np.maximum.accumulate(x)),
+        lambda x: (np.gradient(x), np.trapezoid(x), np.cov(x, x * x), np.array_equal(x, x[::-1])),
+        lambda x: (np.insert(x, 2, 0), np.delete(x, [0, -1]), np.packbits(x > 2), np.resize(x, 9)),
+    ],
+)
+def test_dynamic_sizes_compile_once(function):
+    jitted = tg.jit(function, dynamic=True)
+    for length in (4, 7, 13):
+        assert_same(jitted(np.arange(length) * 1.5), function(np.arange(length) * 1.5))
+    assert jitted.cache_info().compiles == 1
+
+
 def test_i0_is_accurate():
     x = np.linspace(0, 700, 301) ** 2 / 700
     np.testing.assert_allclose(tg.jit(np.i0)(x), [float(mpmath.besseli(0, each)) for each in x], rtol=2e-15)
@@ -195,7 +213,6 @@ def test_i0_is_accurate():
     ("function", "error", "message"),
     [
         (lambda x: np.piecewise(x, [x > 0], [lambda v: v - v.mean()]), tg.UnsupportedError, "elementwise"),
-        (lambda x: np.pad(x, 1, lambda *_: None), tg.UnsupportedError, "function as its mode"),
         (lambda x: np.pad(x > 0, 1, "reflect", reflect_type="odd"), tg.UnsupportedError, "booleans"),
         (lambda x: sliding_window_view(x, 2, writeable=True), tg.UnsupportedError, "writeable"),
         (lambda x: np.polyadd(x, np.poly1d([1, 2])), tg.UnsupportedError, "coeffs"),

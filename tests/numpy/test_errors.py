@@ -87,7 +87,6 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
     [
         (np.linalg.svd, "svd"),
         (lambda x: np.linalg.norm(x, 2), "singular values"),
-        (lambda x: np.nan_to_num(x, copy=False), "in place"),
         (lambda x: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]), "'axes'"),
         (lambda x: x.ravel("K"), "order='K'"),
         (lambda x: x * 1j, "complex"),

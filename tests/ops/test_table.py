@@ -11,7 +11,6 @@ from tests.numpy.compare import assert_same
 from tests.ops.table import TABLE
 from tracegrad import ops
 from tracegrad.ir import Effect
-from tracegrad.numpy.rules import refused
 from tracegrad.numpy.rules.unavailable import Refusal
 from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES, fill_tables
 
@@ -135,7 +134,7 @@ def test_every_registered_function_is_in_the_table(monkeypatch):
     fill_tables()
     for table in (FUNCTIONS, METHODS, PROPERTIES):
         for key, implementation in table.items():
-            if not isinstance(implementation, Refusal | refused.Refusal) and key not in NEED_REAL_VALUES:
+            if not isinstance(implementation, Refusal) and key not in NEED_REAL_VALUES:
                 watch(table, key, implementation)
     for function, args, _ in TABLE.values():
         tg.jit(lambda *xs, function=function: function(*xs), mode="interpret")(*args)

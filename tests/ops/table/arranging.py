@@ -14,6 +14,13 @@ entry(
     lambda x: [np.pad(x, 1, mode, stat_length=(2, 9)) for mode in ("maximum", "minimum", "mean", "median")],
     real(3, 4),
 )
+
+
+def ends_from_the_sum(vector, widths, axis, options):
+    vector[: widths[0]] = options["scale"] * vector.sum() + axis
+
+
+entry("pad by a function", lambda x: np.pad(x, (2, 1), ends_from_the_sum, scale=0.5), real(2, 3))
 entry("pad to a length", lambda x: np.pad(x, (0, 7 - x.shape[0]), "reflect"), real(3))
 
 entry("repeat by traced counts", lambda x, n: np.repeat(x, n, 0), real(4, 2), np.array([2, 0, 1, 3]))

@@ -14,6 +14,7 @@ for names in ("nansum nanprod", "nancumsum nancumprod", "nanmax nanmin nanargmax
         real(3, 4),
         HOLES,
     )
+entry("nan_to_num in place", lambda x, holes: [np.nan_to_num(y := x + holes, copy=False), y], real(3, 4), HOLES)
 entry(
     "cumulative",
     lambda x: [f(x, axis=0, include_initial=True) for f in functions("cumulative_sum cumulative_prod")] or x,

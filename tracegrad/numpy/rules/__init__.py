@@ -14,6 +14,7 @@ from tracegrad.numpy.rules import (
     python_values,
     reductions,
     shapes,
+    statistics,
 )
 
 

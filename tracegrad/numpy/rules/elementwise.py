@@ -10,6 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, bounds, is_float, is_integer
+from tracegrad.numpy.rules.aliasing import overwrite
 from tracegrad.numpy.rules.operands import (
     array,
     cast,
@@ -113,9 +114,9 @@ implements(np.isneginf)(lambda x, out=None: apply(np.isinf, x) & apply(np.less, 
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
-    if not copy:
-        raise UnsupportedError("nan_to_num cannot write in place; drop copy=False and use its result")
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if not copy and isinstance(x, Tracer) and x.form is Form.ARRAY:
+        return overwrite(x, nan_to_num(x, True, nan, posinf, neginf)) if is_float(x.dtype) else x
     x = result = array(x)
     if not is_float(x.dtype):
         return x

@@ -136,31 +136,30 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[Dim, ...]]:
 
 
 @implements(np.pad, form=Form.ARRAY)
-def pad(
-    array: Any,
-    pad_width: Any,
-    mode: Any = "constant",
-    *,
-    constant_values: Any = None,
-    reflect_type: Any = None,
-    end_values: Any = None,
-    stat_length: Any = None,
-) -> Expr:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
     if callable(mode):
-        raise UnsupportedError("np.pad cannot trace a function as its mode; pad with zeros, and assign to the borders")
+        return _padded_by(mode, array, pad_width, kwargs)
     if mode not in _MODES:
         raise ValueError(f"mode {mode!r} is not one of {', '.join(_MODES)}")
     new_rows, keyword, default = _MODES[mode]
-    keywords = {
-        "constant_values": constant_values,
-        "reflect_type": reflect_type,
-        "end_values": end_values,
-        "stat_length": stat_length,
-    }
-    option = keywords.pop(keyword, None)
-    if unused := [name for name, value in keywords.items() if value is not None]:
-        raise ValueError(f"mode {mode!r} does not use {' or '.join(unused)}")
-    return _padded(array, pad_width, new_rows, default if option is None else option)
+    if unused := kwargs.keys() - {keyword}:
+        raise ValueError(f"mode {mode!r} does not use {' or '.join(sorted(unused))}")
+    return _padded(array, pad_width, new_rows, kwargs.get(keyword, default))
+
+
+def _padded_by(function: Callable[..., Any], a: Any, pad_width: Any, kwargs: dict[str, Any]) -> Any:
+    """`function` fills in the ends of one vector, in place."""
+
+    def filled(vector: Any, widths: Any, axis: int) -> Any:
+        vector = vector.copy()
+        function(vector, widths, axis, kwargs)
+        return vector
+
+    x: Any = wrap(_padded(a, pad_width, _constant, 0), Form.ARRAY)
+    for axis, pair in enumerate(_widths(pad_width, x.ndim)):
+        widths = tuple(width if isinstance(width, int) else wrap(as_value(width), Form.WEAK) for width in pair)
+        x = np.apply_along_axis(partial(filled, widths=widths, axis=axis), axis, x)
+    return x
 
 
 def _padded(a: Any, pad_width: Any, new_rows: Mode, option: Any) -> Expr:

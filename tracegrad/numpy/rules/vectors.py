@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.numpy.rules.einsum import einsum
 from tracegrad.numpy.rules.joining import stack
-from tracegrad.numpy.rules.operands import array, integer, one_axis, positions, promote
+from tracegrad.numpy.rules.operands import array, fixed_size, integer, one_axis, positions, promote
 from tracegrad.numpy.rules.products import dot, matmul, outer
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.sizes import product
@@ -30,9 +30,8 @@ def kron(a: Any, b: Any) -> Expr:
 
 
 def _components(x: Expr, axis: int) -> list[Expr]:
-    """A run-time size is taken to be 3."""
     x = x.move_axis(one_axis(axis, x.ndim), 0)
-    count = x.shape[0] if isinstance(x.shape[0], int) else 3
+    count = fixed_size(x, 0)
     if count not in (2, 3):
         raise ValueError(f"a cross product needs vectors of 3 elements, not of {count}")
     x = x.fitted((count, *x.shape[1:]))
