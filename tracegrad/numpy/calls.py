@@ -16,7 +16,8 @@ import numpy as np
 from tracegrad.configuration import config
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical
-from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.aliasing import reinterpretation, view
+from tracegrad.numpy.rules.attributes import in_order
 from tracegrad.numpy.rules.operands import array
 from tracegrad.trace import (
     FUNCTIONS,
@@ -84,9 +85,17 @@ def is_numeric(x: Any) -> bool:
     return False
 
 
-def is_constant(tracer: Tracer) -> bool:
+def _is_constant(tracer: Tracer) -> bool:
     """Whether it depends on no argument. It may on plain arrays: then asking for its contents guards them."""
     return not current_trace().knowledge.dependence(lift(tracer).value) & ~CAPTURED
+
+
+def can_fold(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether NumPy may compute this call once, while tracing."""
+    given = list(leaves((args, kwargs)))
+    if function in _ABOUT_MEMORY or any(isinstance(leaf, Cell) for leaf in given):
+        return False
+    return all(map(_is_constant, tracers_in(given)))
 
 
 def captured(plain: np.ndarray) -> Tracer:
@@ -96,11 +105,12 @@ def captured(plain: np.ndarray) -> Tracer:
 
 def fresh(plain: np.ndarray) -> Tracer:
     """A new traced array that starts with these contents."""
-    return wrap(current_trace().constant(np.array(as_array(plain), order="C")), Form.ARRAY)
+    contents = current_trace().constant(np.array(as_array(plain), order="C"))
+    return wrap(in_order(contents, "C" if plain.flags.c_contiguous else "F", contents), Form.ARRAY)
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if active_trace() is None or function in _ABOUT_MEMORY:
+    if active_trace() is None:
         return function(*args, **kwargs)
     if any(isinstance(leaf, Cell) for leaf in leaves((args, kwargs))):
         args, kwargs = _mapped(operands, (args, kwargs))
@@ -109,7 +119,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return REPLACEMENTS[function](*args, **kwargs)
         return unreplaced(function, args, kwargs)
     except UnsupportedError:
-        if not all(map(is_constant, tracers_in((args, kwargs)))):
+        if not can_fold(function, args, kwargs):
             raise
     return by_numpy(function, args, kwargs)
 
@@ -160,7 +170,7 @@ def by_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         lent.append((x, plain, plain.tobytes()))
         return plain if x.form is Form.ARRAY else plain[()] if x.form is Form.SCALAR else plain.item()
 
-    if (tracers := tracers_in((args, kwargs))) and all(map(is_constant, tracers)):
+    if tracers_in((args, kwargs)) and can_fold(function, args, kwargs):
         args, kwargs = _mapped(contents, (args, kwargs))
     result = function(*args, **kwargs)
     for tracer, plain, before in lent:
@@ -168,14 +178,20 @@ def by_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             tracer[...] = fresh(plain)
     if not any(map(is_numeric, leaves(result))):
         return result
-    same = {id(plain): tracer for tracer, plain, _ in lent}
     given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, np.ndarray)]
-    return _mapped(lambda x: same[id(x)] if id(x) in same else _adopted(x, given) if is_numeric(x) else x, result)
+    lenders = {id(plain): tracer for tracer, plain, _ in lent}
+    return _mapped(lambda x: _adopted(x, given, lenders) if is_numeric(x) else x, result)
 
 
-def _adopted(result: np.ndarray, given: list[np.ndarray]) -> Tracer:
+def _adopted(result: np.ndarray, given: list[np.ndarray], lenders: dict[int, Tracer]) -> Tracer:
+    """`lenders` has the tracers that some of the `given` arrays were made from."""
+    if id(result) in lenders:
+        return lenders[id(result)]
     owner: Any = result
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    is_view = owner is not None or any(result is x or np.may_share_memory(result, x) for x in given)
-    return captured(result) if is_view else fresh(result)
+    viewed = [x for x in given if result is x or np.may_share_memory(result, x)]
+    if viewed and id(viewed[0]) in lenders:
+        problem = "an array and a view of it that cannot be traced are not to be written to; copy one"
+        return reinterpretation(lenders[id(viewed[0])], lift(fresh(result)), problem)
+    return captured(result) if viewed or owner is not None else fresh(result)

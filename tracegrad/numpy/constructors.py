@@ -15,6 +15,7 @@ from tracegrad.ir.dtypes import FLOAT64, INT64, accumulator, canonical, is_float
 from tracegrad.numpy.array_api import require_host
 from tracegrad.numpy.calls import REPLACEMENTS, by_rule, float_or, leaves, replaces, unreplaced
 from tracegrad.numpy.conversion import array, natural_dtype
+from tracegrad.numpy.rules.attributes import in_order
 from tracegrad.numpy.rules.operands import cast, common_dtype, frozen, is_weak, positions, require_all
 from tracegrad.numpy.rules.registry import require_option
 from tracegrad.numpy.rules.shapes import counts
@@ -34,7 +35,7 @@ def full(
     filling, shape = lift(array(fill_value, dtype)), counts(shape)
     while filling.ndim > len(shape) and filling.shape[0] == 1:
         filling = filling.reshape(filling.shape[1:])
-    return wrap(filling.broadcast_to(shape), Form.ARRAY)
+    return wrap(in_order(filling.broadcast_to(shape), order or "C", filling), Form.ARRAY)
 
 
 def _register_filled(function: Callable[..., Any], element: int) -> None:
@@ -60,7 +61,8 @@ def eye(
 ) -> Tracer:
     require_host(device, like)
     require_option("order", order or "C", "C", "F")
-    return wrap(ops.equal(_beyond_diagonal(N, M, k), 0).astype(float_or(dtype)))
+    matrix = ops.equal(_beyond_diagonal(N, M, k), 0).astype(float_or(dtype))
+    return wrap(in_order(matrix, order or "C", matrix))
 
 
 @replaces(np.identity)

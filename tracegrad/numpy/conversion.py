@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,18 @@ from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import FLOAT64, DType, canonical
 from tracegrad.numpy.array_api import require_host
-from tracegrad.numpy.calls import SEQUENCES, captured, float_or, fresh, leaves, replaces
+from tracegrad.numpy.calls import (
+    REPLACEMENTS,
+    SEQUENCES,
+    captured,
+    float_or,
+    fresh,
+    leaves,
+    replaces,
+    tracers_in,
+    unreplaced,
+)
+from tracegrad.numpy.rules.attributes import in_order
 from tracegrad.numpy.rules.operands import cast, common_dtype, integer, is_weak, require_all
 from tracegrad.numpy.rules.registry import require_option
 from tracegrad.ops import Expr
@@ -85,7 +96,9 @@ def array(
     if result is None:
         if copy is not None and not copy:
             raise ValueError("copy=False was given, but this array cannot be made without a copy")
-        result = wrap(_assembled(object, dtype), Form.ARRAY)
+        contents = _assembled(object, dtype)
+        order = "C" if isinstance(object, SEQUENCES) and order != "F" else order
+        result = wrap(in_order(contents, order, contents), Form.ARRAY)
     missing = integer(ndmin) - result.ndim
     return result[(None,) * missing] if missing > 0 else result
 
@@ -116,6 +129,34 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Tracer:
     result = array(a, dtype, copy=None, order=order)
     require_all(lift(np.isfinite(result)), ValueError, "the array holds an infinity or a NaN")
     return result
+
+
+@replaces(np.require)
+def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = None) -> Tracer:
+    np.require(np.empty(0), None, requirements)  # for its errors
+    flags = {flag[0].upper() for flag in requirements or ()}
+    order = "F" if "F" in flags else "C" if "C" in flags else "A"
+    if not tracers_in(a) and flags & {"O", "W"}:
+        raise UnsupportedError("only NumPy knows whether a plain array must be copied")
+    result = array(a, dtype, copy=None, order=order, subok="E" not in flags, like=like)
+    is_view = isinstance(a, Tracer) and a.route is not None
+    must_copy = is_view and ("O" in flags or ("W" in flags and a.route.read_only))
+    return array(result, order=order) if must_copy else result
+
+
+def _register_converting(function: Callable[..., Any]) -> None:
+    """For rules that count on a traced array, since NumPy gives them nothing else."""
+
+    def converting(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], SEQUENCES) and tracers_in(args[0]):
+            args = (array(args[0]), *args[1:])
+        return unreplaced(function, args, kwargs)
+
+    REPLACEMENTS[function] = converting
+
+
+for _function in (np.shape, np.real, np.imag, np.real_if_close, np.isrealobj, np.iscomplexobj, np.linalg.matrix_power):
+    _register_converting(_function)
 
 
 @replaces(np.from_dlpack)

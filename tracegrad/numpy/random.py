@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracegrad.numpy.calls import REPLACEMENTS, call, replaces
+from tracegrad.numpy.calls import REPLACEMENTS, by_numpy, call, replaces
 from tracegrad.numpy.classes import stand_in
 from tracegrad.numpy.mirror import module_hooks
 from tracegrad.trace import Tracer, active_trace
@@ -28,12 +28,21 @@ def _shuffle(shuffle: Callable[..., None], x: Any, axis: int = 0) -> None:
     x[...] = np.take(x, order, axis)
 
 
+def _permutation(permutation: Callable[..., Any], x: Any, axis: int = 0) -> Any:
+    if isinstance(x, Tracer) and x.ndim:
+        return np.take(x, permutation(int(x.shape[axis])), axis)
+    return by_numpy(permutation, (x, axis) if axis else (x,), {})
+
+
+_REORDERINGS: dict[str, Callable[..., Any]] = {"shuffle": _shuffle, "permutation": _permutation}
+
+
 @cache
 def _with_traced_draws(kind: type) -> type:
     def method(name: str) -> Callable[..., Any]:
         def draw(self: Any, *args: Any, **kwargs: Any) -> Any:
             bound = getattr(kind, name).__get__(self)
-            return _shuffle(bound, *args, **kwargs) if name == "shuffle" else call(bound, *args, **kwargs)
+            return (_REORDERINGS.get(name, call) if active_trace() else call)(bound, *args, **kwargs)
 
         return draw
 
@@ -51,6 +60,7 @@ def _default_rng(seed: Any = None) -> Any:
     return generator if generator is seed else _generator(np.random.Generator, generator.bit_generator)
 
 
-REPLACEMENTS[np.random.shuffle] = partial(_shuffle, np.random.shuffle)
+for _name, _reordering in _REORDERINGS.items():
+    REPLACEMENTS[getattr(np.random, _name)] = partial(_reordering, getattr(np.random, _name))
 for _kind in (np.random.Generator, np.random.RandomState):
     globals()[_kind.__name__] = stand_in(_kind, __name__, partial(_generator, _kind))

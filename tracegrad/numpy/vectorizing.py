@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.errors import TracerError
-from tracegrad.numpy.calls import by_numpy, is_constant, tracers_in
+from tracegrad.numpy.calls import by_numpy, can_fold
 from tracegrad.numpy.conversion import array
 from tracegrad.trace import active_trace
 from tracegrad.trace.tracer import operands
@@ -24,7 +24,7 @@ class vectorize(np.vectorize):
         if active_trace() is None or self.pyfunc is np._NoValue:
             return super().__call__(*args, **kwargs)
         args, kwargs = operands(args), {name: operands(value) for name, value in kwargs.items()}
-        if all(map(is_constant, tracers_in((args, kwargs)))):
+        if can_fold(self, args, kwargs):
             try:
                 return by_numpy(super().__call__, args, kwargs)
             except (TracerError, ValueError) as error:

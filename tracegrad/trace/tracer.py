@@ -78,6 +78,17 @@ def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return _apply(FUNCTIONS[function], *args, **kwargs)
 
 
+def _compute(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `_dispatch`; but NumPy computes what cannot be traced, if it depends on no argument."""
+    try:
+        return _dispatch(function, args, kwargs)
+    except UnsupportedError:
+        calls = importlib.import_module("tracegrad.numpy.calls")
+        if not calls.can_fold(function, args, kwargs):
+            raise
+    return calls.by_numpy(getattr(*function) if isinstance(function, tuple) else function, args, kwargs)
+
+
 def _apply(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return implementation(*operands(args), **{name: operands(value) for name, value in kwargs.items()})
 
@@ -104,7 +115,10 @@ def _binary(name: str) -> tuple[Callable[..., Any], ...]:
             return NotImplemented  # numbers are immutable, so Python rebinds the name
         return _dispatch(getattr(operator, f"i{name.rstrip('_')}"), (self, other), {})
 
-    return _operator(function), lambda self, other: _dispatch(function, (other, self), {}), in_place
+    def plain(first: Any, second: Any) -> Any:
+        return _compute(function, (first, second), {})
+
+    return plain, lambda self, other: plain(other, self), in_place
 
 
 class Tracer:
@@ -151,10 +165,10 @@ class Tracer:
         raise AttributeError(f"a traced array has no attribute {name!r}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _dispatch(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
+        return _compute(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _dispatch(function, args, kwargs)
+        return _compute(function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *API_VERSIONS):

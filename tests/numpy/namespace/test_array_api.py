@@ -24,17 +24,18 @@ ARRAYS = {
     "b": np.array([[True, False, True], [False, False, True]]),
     "odd": np.array([np.nan, -np.inf, -0.0, np.nan, 1.5]),
 }
-UNARY = """
+_UNARY = """
 abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite isinf isnan log log10
 log1p log2 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan tanh trunc
 all any argmax argmin count_nonzero max mean min prod std sum var nonzero sort argsort flip unstack
 unique_all unique_counts unique_inverse unique_values zeros_like ones_like asarray from_dlpack
-""".split()
-BINARY = """
+"""
+_BINARY = """
 add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal floor_divide
 greater greater_equal hypot less less_equal logaddexp logical_and logical_or logical_xor maximum minimum multiply
 nextafter not_equal pow remainder subtract
-""".split()
+"""
+UNARY, BINARY = _UNARY.split(), _BINARY.split()
 PAIRS = ["x, s", "s, x", "k, u", "b, b", "s, 2.0", "2, k", "True, b", "odd, odd"]
 CALLS = (
     """

@@ -111,7 +111,7 @@ def test_shuffles_take_numpys_draws():
         rows, rng = np.outer(np.arange(5), x), np.random.default_rng(0)
         rng.shuffle(rows)
         rng.shuffle(rows, axis=1)
-        return rows, rng.random(2)
+        return rows, rng.permutation(rows, 1), rng.permutation(4), rng.random(2)
 
     assert_same(tg.jit(lambda x: f(tnp, x))(X), f(np, X))
 
@@ -146,3 +146,40 @@ def test_shared_variables_are_read():
     f = tg.jit(lambda: (tnp.array([w, w]), tnp.sum([w, w]), tnp.float32(w)))
     w += 1
     assert_same(f(), (np.array([X + 1] * 2), np.sum([X + 1] * 2), np.float32(X + 1)))
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_known"),
+    [
+        ("np.full((3, 3), x)", True),
+        ("np.array([x, x]).T.copy()", True),
+        ("np.ascontiguousarray(np.outer(X, x).T)", True),
+        ("np.ascontiguousarray(np.outer(X, X).T)", True),
+        ("np.require(np.outer(X, x).T, requirements='C')", True),
+        ("np.zeros((2, 3), order='F')", False),
+        ("np.eye(2, order='F')", False),
+        ("np.array([x, x], order='F')", False),
+    ],
+)
+def test_a_write_through_ravel_follows_the_order_in_memory(expression, is_known):
+    def f(np, x):
+        matrix = eval(expression, {"np": np, "x": x, "X": X})
+        matrix.ravel()[1] = 9
+        return matrix
+
+    if is_known:
+        assert_same(tg.jit(lambda x: f(tnp, x))(X), f(np, X))
+    else:
+        with pytest.raises(tg.UnsupportedError, match="lies in memory"):
+            tg.jit(lambda x: f(tnp, x))(X)
+
+
+def test_a_view_that_numpy_computed_is_never_stale():
+    def f(x):
+        matrix = tnp.ones((2, 2))
+        flat = tnp.ravel(matrix, "K")
+        matrix[0] = x
+        return flat
+
+    with pytest.raises(tg.UnsupportedError, match="copy one"):
+        tg.jit(f)(2.0)

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import special
 
 import tracegrad as tg
 import tracegrad.numpy as tnp
@@ -49,11 +50,15 @@ np.random.RandomState(0).rand(2), np.random.default_rng(1).choice(np.arange(9), 
 np.vectorize(lambda a, b: a * b)(x[:, None], [1, 2]), np.vectorize(lambda a: (a, -a), "fi")(x)
 np.vectorize(math.erf)(np.arange(2)), np.vectorize(np.dot, signature="(n),(n)->()")(G, x[:2])
 np.vectorize(lambda a, p: p[0] * a, excluded=["p"])(x, p=[2]), np.vectorize(lambda a: a * x[0])([1, 2])
+special.gammaln(np.arange(1, 4)), np.real(np.exp(1j * np.arange(3))), np.imag([x[0]]), np.require(x[1:], None, "OW")
 """.strip().splitlines()
 
 
 def program(expression, module):
-    return eval(f"lambda x, n: ({expression})", {"np": module, "G": G, "deque": collections.deque, "math": math})
+    return eval(
+        f"lambda x, n: ({expression})",
+        {"np": module, "G": G, "deque": collections.deque, "math": math, "special": special},
+    )
 
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
@@ -114,7 +119,10 @@ def test_other_results_stay_numpys(expression):
     assert list(map(repr, results)) == list(map(repr, program(expression, np)(X, 3)))
 
 
-@pytest.mark.parametrize("expression", ["np.fft.fft(x)", "np.roots(x)", "np.array(x, complex)"])
+@pytest.mark.parametrize(
+    "expression",
+    ["np.fft.fft(x)", "np.roots(x)", "np.shares_memory(np.ones(2), np.ones(2))", "1j * x", "np.array(x, complex)"],
+)
 def test_numpy_never_stands_in_for_a_traced_value(expression):
     with pytest.raises(tg.UnsupportedError):
         tg.jit(program(expression, tnp))(X, 3)

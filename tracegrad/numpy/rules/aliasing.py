@@ -53,11 +53,13 @@ def view_or_copy(source: Any, result: Expr, dense: bool, copy: bool | None = Non
     return copied
 
 
-def reinterpretation(source: Tracer, result: Expr) -> Tracer:
-    """For a view of another dtype, which is right until either is written to."""
+_OF_ANOTHER_DTYPE = "an array and its view of another dtype cannot be written to; copy one"
+
+
+def reinterpretation(source: Tracer, result: Expr, problem: str = _OF_ANOTHER_DTYPE) -> Tracer:
+    """For a view that index maps cannot describe, which is right until either is written to."""
     tracer = wrap(result, Form.ARRAY if source.form is Form.ARRAY else Form.SCALAR)
     if source.storage and tracer.storage:
-        problem = "an array and its view of another dtype cannot be written to; copy one"
         tracer.storage.twin = Twin(source.storage, current_trace().holding(source.storage)[1], problem)
     return tracer
 
