@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from tracegrad.codegen_cpu.frame import memory_type
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import elementwise
+from tracegrad.loops.addressing import memory_type
 from tracegrad.loops.llvm import I64, Function, Reg
 from tracegrad.loops.nest import Store
 from tracegrad.loops.scalars import Apply

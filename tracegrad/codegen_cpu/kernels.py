@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.frame import Frame, Target, memory_type, times
+from tracegrad.codegen_cpu.frame import Frame, Target
 from tracegrad.codegen_cpu.nests import Level, NestWriter, Span, whole_levels
 from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.loops import index as ix
+from tracegrad.loops.addressing import memory_type, times
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
 from tracegrad.loops.nest import Nest, collapse

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
-from tracegrad.codegen_cpu.frame import Frame, evaluate, memory_type, plus, times
+from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.schedule import CACHE_LINE
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
 from tracegrad.ir.dtypes import DType
 from tracegrad.loops import elementwise
 from tracegrad.loops import index as ix
+from tracegrad.loops.addressing import evaluate, memory_type, plus, times
 from tracegrad.loops.costs import LIBRARY_WEIGHT
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.llvm import BOOL, I32, I64, U8, Reg

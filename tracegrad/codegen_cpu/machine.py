@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -13,11 +11,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tracegrad.loops.llvm import Module
+from tracegrad.loops.llvm.backend import initialize, lock, parse
 
-# LLVM's global context is not thread-safe across a sequence of calls.
-lock = threading.RLock()
-# A child must not inherit a lock that a compiling thread holds, nor LLVM's state half changed.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _library_numbers = itertools.count()
 
 
@@ -45,33 +40,16 @@ class Machine:
 
     def assembly(self, module: Module) -> str:
         with lock:
-            return _target_machine(self).emit_assembly(self._parse(module))
+            return _target_machine(self).emit_assembly(parse(module, _target_machine(self)))
 
     def object_code(self, module: Module) -> bytes:
         with lock:
-            return _target_machine(self).emit_object(self._parse(module))
-
-    def _parse(self, module: Module) -> Any:
-        target = _target_machine(self)
-        parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{module}', llvm.create_context())
-        parsed.triple = self.triple
-        parsed.verify()
-        # The generators write explicit vectors and hoist by themselves; promoting variables is all that is left.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(parsed, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-        return parsed
-
-
-@cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+            return _target_machine(self).emit_object(parse(module, _target_machine(self)))
 
 
 @cache
 def host() -> Machine:
-    _initialize()
+    initialize()
     triple = llvm.get_process_triple()
     features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     if triple.startswith(("aarch64", "arm64")):
@@ -89,7 +67,7 @@ NEON = Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 
 @cache
 def _target_machine(machine: Machine) -> Any:
-    _initialize()
+    initialize()
     features = [f"+{name}" for name in sorted(machine.features)]
     if machine == host():
         # A virtual machine may hide features that the processor's name implies.
@@ -100,7 +78,7 @@ def _target_machine(machine: Machine) -> Any:
 
 @cache
 def _linker() -> Any:
-    _initialize()
+    initialize()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory
-from tracegrad.codegen_cpu.frame import Frame, divmod_unsigned
+from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
+from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.llvm import I64, Reg, ty
 from tracegrad.loops.nest import Check, Loop, Nest, Store

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tracegrad.codegen_cpu.abi import Status
-from tracegrad.codegen_cpu.frame import evaluate, memory_type
 from tracegrad.loops import index as ix
+from tracegrad.loops.addressing import evaluate, memory_type
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.llvm import BOOL, I64, PTR, VOID, Function, Reg, Variable
 from tracegrad.loops.memory import Arena

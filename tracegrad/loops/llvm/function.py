@@ -140,7 +140,28 @@ class Function:
             return Reg(self, VOID, "")
         return self.emit(result, text)
 
-    # Memory. Accesses assume the alignment of one lane.
+    def assembly(self, template: str, result: Ty, constraints: str, *args: Reg) -> Reg:
+        """An instruction of the target's, which is never dropped, duplicated into branches or reordered."""
+        text = (
+            f'call {result.text} asm sideeffect "{template}", "{constraints}"({", ".join(map(str, args))}) convergent'
+        )
+        if result is VOID:
+            self.line(text)
+            return Reg(self, VOID, "")
+        return self.emit(result, text)
+
+    # Memory. Accesses assume the alignment of one lane, unless they are `aligned` to all.
+
+    def address_in(self, address: Reg, space: int) -> Reg:
+        """The number that an address has in its own address space."""
+        there = self.emit(PTR, f"addrspacecast {address} to ptr addrspace({space})")
+        return self.emit(I64, f"ptrtoint ptr addrspace({space}) {there.text} to i64")
+
+    def load_aligned(self, target: Ty, address: Reg) -> Reg:
+        return self.emit(target, f"load {target.text}, {address}, align {target.bytes * target.lanes}")
+
+    def store_aligned(self, value: Reg, address: Reg) -> None:
+        self.line(f"store {value}, {address}, align {value.ty.bytes * value.ty.lanes}")
 
     def stack(self, element: Ty, count: int = 1, align: int | None = 64) -> Reg:
         self._count += 1
@@ -251,15 +272,16 @@ class Function:
     @contextmanager
     def loop(self, start: Reg | int, stop: Reg | int, step: Reg | int = 1, runs: bool = False) -> Iterator[Reg]:
         """`for i in range(start, stop, step)`, with a positive step. `runs` promises at least one iteration."""
-        first, last = self.coerce(start, I64), self.coerce(stop, I64)
+        counter = next((x.ty for x in (start, stop, step) if isinstance(x, Reg) and x.ty.bits == 32), I64)
+        first, last = self.coerce(start, counter), self.coerce(stop, counter)
         before, inside, latch, end = self._label(), self._label(), self._label(), self._label()
         if not (runs or (isinstance(start, int) and isinstance(stop, int) and start < stop)):
             self.jump_if(first >= last, end)
         self._jump(before, before)
         self._jump(inside, inside)
-        index = self.emit(I64, f"phi i64 [{first.text}, %{before}], [%{latch}.next, %{latch}]")
+        index = self.emit(counter, f"phi {counter.text} [{first.text}, %{before}], [%{latch}.next, %{latch}]")
         yield index
         self._jump(latch, latch)
-        self.line(f"%{latch}.next = add nsw {index}, {self.coerce(step, I64).text}")
-        self._branch(Reg(self, I64, f"%{latch}.next") < last, inside, end)
+        self.line(f"%{latch}.next = add nsw {index}, {self.coerce(step, counter).text}")
+        self._branch(Reg(self, counter, f"%{latch}.next") < last, inside, end)
         self.line(f"{end}:")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tracegrad.loops.llvm.function import Function, literal
-from tracegrad.loops.llvm.values import Ty
+from tracegrad.loops.llvm.values import PTR, Reg, Ty
 
 # The attributes of code that is quicker to compile than to run.
 UNOPTIMIZED = "optnone noinline"
@@ -22,7 +22,7 @@ class Module:
         self._attributes = f"nounwind {attributes}"
         self._definitions: dict[str, str] = {}
         self._declarations: dict[str, str] = {}
-        self._names_by_text: dict[str, str] = {}
+        self._names_by_text: dict[tuple[int, str], str] = {}
 
     def __str__(self) -> str:
         declarations = (text for name, text in self._declarations.items() if name not in self._definitions)
@@ -32,9 +32,13 @@ class Module:
         return name in self._definitions
 
     @property
+    def external_names(self) -> list[str]:
+        return [name for name in self._declarations if name not in self._definitions]
+
+    @property
     def imports(self) -> list[str]:
         """The symbols that must be supplied when the module is loaded."""
-        return [name for name in self._declarations if name not in self._definitions and not name.startswith("llvm.")]
+        return [name for name in self.external_names if not name.startswith("llvm.")]
 
     def declare(self, name: str, result: Ty, parameters: Sequence[Ty]) -> None:
         if name not in self._declarations:
@@ -46,6 +50,12 @@ class Module:
     def zeroed_data(self, name: str, size: int) -> None:
         self._definitions[_checked(name)] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
 
+    def unset_data(self, fn: Function, name: str, size: int, space: int) -> Reg:
+        """Bytes in another address space, and their address in `fn`."""
+        array = f"addrspace({space}) global [{size} x i8] undef"
+        self._definitions[_checked(name)] = f"@{name} = internal {array}, align 16"
+        return Reg(fn, PTR, f"addrspacecast (ptr addrspace({space}) @{name} to ptr)")
+
     def table(self, name: str, element: Ty, values: Sequence[float]) -> None:
         items = ", ".join(f"{element.text} {literal(element, value)}" for value in values)
         array = f"[{len(values)} x {element.text}] [{items}]"
@@ -56,18 +66,20 @@ class Module:
         self._definitions[_checked(name)] = ""  # claimed now, so that the body may call itself
         fn = Function(self, result, parameters)
         yield fn
-        self._define(name, fn, fn.body(), export)
+        self._define(name, fn, fn.body(), "" if export else "internal ")
 
-    def add_unique(self, prefix: str, fn: Function) -> str:
-        """Adds a finished function, unless an identical one is there already, and returns the name to call."""
+    def add_unique(self, prefix: str, fn: Function, convention: str = "") -> str:
+        """Adds a finished function, unless an identical one is there already, and returns the name to call.
+
+        One with a calling `convention` is exported.
+        """
         body = fn.body()
-        if body not in self._names_by_text:
-            name = self._names_by_text[body] = _checked(f"{prefix}{len(self._names_by_text)}")
-            self._define(name, fn, body, export=False)
-        return self._names_by_text[body]
+        if (key := (len(fn.args), body)) not in self._names_by_text:
+            name = self._names_by_text[key] = _checked(f"{prefix}{len(self._names_by_text)}")
+            self._define(name, fn, body, f"{convention} " if convention else "internal ")
+        return self._names_by_text[key]
 
-    def _define(self, name: str, fn: Function, body: str, export: bool) -> None:
-        linkage = "" if export else "internal "
+    def _define(self, name: str, fn: Function, body: str, linkage: str) -> None:
         signature = f"{fn.result.text} @{name}({', '.join(map(str, fn.args))})"
         self._definitions[name] = f"define {linkage}{signature} {self._attributes} {fn.attributes} {body}"
 

@@ -1,0 +1,1 @@
+"""The CUDA driver and cuBLAS: devices, streams, memory and launches."""
