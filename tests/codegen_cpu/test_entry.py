@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS, Context, Status
-from tracegrad.codegen_cpu.entry import TableWriter, dispatch, make_entry, results
+from tracegrad.codegen_cpu.entry import TableWriter, dispatch, make_entry, results, steps
 from tracegrad.codegen_cpu.machine import host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
 from tracegrad.ir import Type
@@ -114,7 +114,7 @@ def test_no_page_faults_in_the_steady_state():
 
 
 def test_large_results_are_ordinary_aligned_arrays():
-    count = results.SMALLEST_POOLED // 8
+    count = steps.SMALLEST_POOLED // 8
     run = filling(count)
     for _ in range(2):
         kept = [run([])[0] for _ in range(results.MOST_BLOCKS + 10)]

@@ -20,6 +20,11 @@ CUBE = (4, 9, 9)
 EXACT = {
     "add_negative_zero": lambda x, y: [x + -0.0, -0.0 + y, x + 0.0],
     "subtract_zero": lambda x, y: [x - 0.0, x - -0.0, 0.0 - x],
+    "subtract_itself": lambda x, y: [(n := (x < y).astype(INT64)) - n, x - x],
+    "equal_to_itself": lambda x, y: [ops.equal(n := (x < y).astype(INT64), n), ops.equal(x, x)],
+    "check_that_holds": lambda x, y: ops.check(
+        (x < y).astype(INT64), (x < y).full_like(True), error=ValueError, message=""
+    ),
     "add_negated": lambda x, y: [x + -y, -x + y],
     "subtract_negated": lambda x, y: x - -y,
     "double_negation": lambda x, y: ops.negative(-x),

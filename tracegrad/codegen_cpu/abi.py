@@ -7,6 +7,11 @@ Both return a `Status`. `slots` points at each input, constant and output, in th
 an output with a run-time size points at words that the program fills: the data's address, then each dimension.
 `arguments` is a kernel's own array of words. The arena is 64-byte aligned and belongs to one call at a time.
 
+A program whose inputs give run-time sizes also has this, to be called first:
+
+    i64 forecast(ptr slots)
+        Fills in the dimensions of the outputs that the caller then allocates, and estimates one thread's nanoseconds.
+
 The runtime library supplies these by name, so object code holds no process address:
 
     i32 tg_parallel(ptr context, ptr kernel, ptr arguments, i64 tasks, i64 nanoseconds)

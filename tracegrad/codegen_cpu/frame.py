@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.machine import Machine
@@ -9,8 +10,10 @@ from tracegrad.ir import Node
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate
 from tracegrad.loops.index import Atom, Integer, Var
-from tracegrad.loops.llvm import I64, Function, Reg
+from tracegrad.loops.llvm import F64, I64, Function, Reg
 from tracegrad.loops.scalars import Buffer
+
+_BEYOND_MEMORY = 2.0**60
 
 
 class Target(NamedTuple):
@@ -29,12 +32,24 @@ class Frame:
         self.machine, self.checks, self.repeated = target
         self.registers: set[Buffer] = set()
         self.variables: dict[Var, Reg | int] = {}
+        self.sizes: dict[Buffer, Reg] = {}  # loaded ahead, since LLVM would not move a load out of a loop
 
     def atom(self, atom: Atom) -> Reg | int:
         if isinstance(atom, Var):
             return self.variables[atom]
         assert isinstance(atom, ix.Size)
-        return self.fn.load(I64, self.addresses[atom.buffer])
+        return self.sizes[atom.buffer] if atom.buffer in self.sizes else self.fn.load(I64, self.addresses[atom.buffer])
 
     def integer(self, x: Integer) -> Reg | int:
         return evaluate(x, self.atom)
+
+
+def saturated(fn: Function, x: Integer, leaf: Callable[[Atom], Reg | int]) -> Reg:
+    """A count of elements, bytes or work, which does not wrap around where it is too large to be real."""
+    total = fn.const(F64, 0)
+    for monomial, coefficient in ix.terms(x).items():
+        term = fn.const(F64, float(min(coefficient, _BEYOND_MEMORY)))
+        for atom in monomial:
+            term = term * fn.coerce(leaf(atom), I64).to(F64)
+        total = total + term
+    return fn.maximum(fn.minimum(total, _BEYOND_MEMORY), -1).to(I64)

@@ -10,6 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.codegen_cpu import gemm
 from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS, Context, Status
+from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen, write_forecast
 from tracegrad.codegen_cpu.frame import Frame, Target
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel, write_task
 from tracegrad.codegen_cpu.machine import Machine
@@ -17,6 +18,7 @@ from tracegrad.codegen_cpu.placement import LARGEST, Placement
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
 from tracegrad.codegen_cpu.repeat import write_repeat
 from tracegrad.codegen_cpu.schedule import Schedule, schedule
+from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Node
 from tracegrad.ir.dtypes import short_name
 from tracegrad.loops import index as ix
@@ -44,17 +46,25 @@ def generate(graph: Graph, machine: Machine) -> Program:
             fn.attributes = UNOPTIMIZED  # it only makes calls
         writer = _ProgramWriter(fn, machine, loops)
         writer.write()
+    if loops.foreseen:
+        write_forecast(module, writer.target, loops, writer.work)
     return Program(
         module,
         inputs=[value.type for value in graph.inputs],
         constants=[buffer.data for buffer in loops.constants if buffer.data is not None],
         outputs=[value.type for value in graph.outputs],
         arena_bytes=min(writer.memory.arena.size, LARGEST),
-        nanoseconds=min(writer.work // WORK_PER_NANOSECOND, LARGEST),
+        nanoseconds=_nanoseconds(writer.work),
         checks=writer.target.checks,
         host_calls=writer.host_calls,
         overwritable=[(old, new) for old, new, _ in writer.overwritable],
+        foreseen=foreseen_outputs(loops) if loops.foreseen else None,
+        nanoseconds_to_miss=_nanoseconds(writer.work_to_last_guard),
     )
+
+
+def _nanoseconds(work: Integer) -> int:
+    return min(ix.estimate(work) // WORK_PER_NANOSECOND, LARGEST)
 
 
 def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
@@ -64,11 +74,16 @@ def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
             yield from _all_steps(block)
 
 
+def _needs(part: Schedule | Step) -> list[Buffer]:
+    return list(dict.fromkeys([*part.cuts, *buffers(part.kernel)])) if isinstance(part, Schedule) else buffers(part)
+
+
 class _ProgramWriter:
     def __init__(self, fn: Function, machine: Machine, loops: LoopProgram) -> None:
         self.fn, self.context, self.loops = fn, fn.args[0], loops
         self.target = Target(machine, checks=[])
-        self.work = 0
+        self.work: Integer = 0
+        self.work_to_last_guard: Integer = 0
         self.host_calls: list[Node] = []
         self.overwritable = overwritable(loops)
         self._packed: dict[Product, Buffer] = {}
@@ -76,7 +91,8 @@ class _ProgramWriter:
         self._outputs = list(enumerate(zip(loops.outputs, loops.output_shapes, strict=True), first_output))
         slots = {buffer: slot for slot, buffer in enumerate([*loops.inputs, *loops.constants])}
         slots |= {buffer: slot for slot, (buffer, shape) in self._outputs if not size_buffers(shape)}
-        self.memory = Placement(fn, slots)
+        given = {loops.outputs[i]: first_output + i for i in foreseen_outputs(loops)}
+        self.memory = Placement(fn, slots, given)
 
     def write(self) -> None:
         memory = self.memory
@@ -89,12 +105,15 @@ class _ProgramWriter:
 
     def _block(self, steps: Sequence[Step], kept: Iterable[Buffer] = ()) -> None:
         planned = [(step, part) for step in steps for part in (schedule(step) if isinstance(step, Kernel) else [step])]
-        needs = [buffers(part.kernel if isinstance(part, Schedule) else part) for _, part in planned]
+        needs = [_needs(part) for _, part in planned]
         last_need = {buffer: i for i, needed in enumerate(needs) for buffer in needed if buffer not in self.memory}
         for buffer in kept:
             last_need.pop(buffer, None)
         for i, ((step, part), needed) in enumerate(zip(planned, needs, strict=True)):
             growing = {y.whole for y in part.writes} if isinstance(part, Repeat) and part.stop else set()
+            checks = len(self.target.checks)
+            if isinstance(part, Schedule) and part.cuts:
+                self._decide_cuts(part)
             self.memory.place((buffer for buffer in needed if buffer not in growing), self.target.repeated)
             if isinstance(part, Schedule):
                 self._commit_if_overwriting(step)
@@ -107,7 +126,14 @@ class _ProgramWriter:
                 self._repeat(part)
             else:
                 self._call(part)
+            if any(node.params["error"] is GuardFailed for node in self.target.checks[checks:]):
+                self.work_to_last_guard = self.work
             self.memory.release(buffer for buffer in needed if last_need.get(buffer) == i)
+
+    def _decide_cuts(self, plan: Schedule) -> None:
+        self.memory.place(plan.cuts, in_registers=True)
+        for buffer, number in zip(plan.cuts, plan.demand.cuts(self.memory.measure), strict=True):
+            self._put_words(self.memory.address(buffer), [number])
 
     def _commit_if_overwriting(self, step: Step) -> None:
         """Once an input is being overwritten, the call must run to its end."""
@@ -133,19 +159,20 @@ class _ProgramWriter:
         fn, nests = self.fn, plan.kernel.nests
         addresses = {buffer: self.memory.address(buffer) for buffer in arguments}
         work: Integer = sum(nest.work for nest in nests)
-        self.work += ix.estimate(work)
+        self.work += work
         is_tiny = plan.tasks == 1 and sum(ix.estimate(nest.elements) for nest in nests) <= _MOST_INLINE_ELEMENTS
         if not nests or (self.target.repeated and is_tiny):
             write_task(Frame(fn, self.target, addresses), plan, fn.const(I64, 0))
             return
         name, record = write_kernel(fn.module, self.target, plan, arguments), self._record([*addresses.values()])
-        if plan.tasks > 1:
-            time = self.memory.integer(min(work, LARGEST) if isinstance(work, int) else work) // WORK_PER_NANOSECOND
-            counts = (fn.coerce(count, I64) for count in (plan.tasks, time))
+        if plan.tasks != 1:
+            time = self.memory.measure(work) // WORK_PER_NANOSECOND
+            counts = (fn.coerce(count, I64) for count in (self.memory.integer(plan.tasks), time))
             self._return_on_failure(fn.call("tg_parallel", I32, self.context, fn.symbol(name), record, *counts))
             return
         status = fn.call(name, I32, self.context, record, fn.const(I64, 0))
-        if any(isinstance(statement, Check) for nest in nests for statement in nest.statements):
+        allocates = not isinstance(work, int)
+        if allocates or any(isinstance(statement, Check) for nest in nests for statement in nest.statements):
             self._return_on_failure(status)
 
     def _product(self, product: Product) -> None:
@@ -169,7 +196,7 @@ class _ProgramWriter:
             len(batches),
             *(integer(x) for axis in zip(batches, a.strides, b.strides, strict=False) for x in axis),
         ]
-        self.work += ix.estimate(product.result.bytes * product.depth)
+        self.work += product.result.bytes * product.depth
         routine = f"tg_gemm_f{8 * result.dtype.itemsize}"
         self._return_on_failure(fn.call(routine, I32, self.context, self._record(words)))
 
@@ -188,7 +215,7 @@ class _ProgramWriter:
         outer_target, outer_work = self.target, self.work
         self.target, self.work = self.target._replace(repeated=True), _WORK_PER_STEP
         write_repeat(self.memory, loop, lambda: self._block(loop.body))
-        steps = loop.length if isinstance(loop.length, int) else _UNKNOWN_STEPS
+        steps = loop.length if is_foreseen(self.loops, loop.length) else _UNKNOWN_STEPS
         self.target, self.work = outer_target, outer_work + steps * self.work
         self.memory.release(packed)
 
@@ -211,7 +238,7 @@ class _ProgramWriter:
         if isinstance(call.node.op, ops.OnRows):
             callee = f"{callee}_{short_name(call.node.inputs[0].dtype)}"
             shapes = [(math.prod(shape[:-1]), shape[-1]) if shape else () for shape in shapes]
-            self.work += _WORK_PER_SORTED_ELEMENT * sum(ix.estimate(buffer.size) for buffer in call.operands)
+            self.work += _WORK_PER_SORTED_ELEMENT * sum(buffer.size for buffer in call.operands)
         words: list[Reg | int] = []
         for buffer, shape in zip(call.operands, shapes, strict=True):
             words += [memory.address(buffer), *map(memory.integer, shape)]

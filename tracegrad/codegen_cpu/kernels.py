@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.frame import Frame, Target
+from tracegrad.codegen_cpu.cuts import CACHE_LINE
+from tracegrad.codegen_cpu.frame import Frame, Target, saturated
 from tracegrad.codegen_cpu.nests import Level, NestWriter, Span, whole_levels
+from tracegrad.codegen_cpu.placement import LARGEST
 from tracegrad.codegen_cpu.schedule import Schedule
+from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type, times
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import I32, I64, PTR, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, U8, VOID, Function, Module, Reg
 from tracegrad.loops.nest import Nest, collapse
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel
 
+_RUN_TIME_SCRATCH = 48 << 10  # bytes of stack; longer rows go on the heap
+
 
 def _frame_with_arguments(fn: Function, target: Target, arguments: Sequence[Buffer]) -> Frame:
-    return Frame(fn, target, {buffer: fn.load(PTR, fn.args[1].offset(i, PTR)) for i, buffer in enumerate(arguments)})
+    frame = Frame(fn, target, {buffer: fn.load(PTR, fn.args[1].offset(i, PTR)) for i, buffer in enumerate(arguments)})
+    frame.sizes = {
+        x: fn.load(I64, address) for x, address in frame.addresses.items() if (x.dtype, x.size) == (INT64, 1)
+    }
+    return frame
 
 
 def write_kernel(module: Module, target: Target, plan: Schedule, arguments: Sequence[Buffer]) -> str:
@@ -31,38 +41,58 @@ def write_kernel(module: Module, target: Target, plan: Schedule, arguments: Sequ
 def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
     fn, kernel = frame.fn, plan.kernel
     frame.registers, frame.variables[plan.task] = kernel.registers, task
+    with _scratch(frame, plan) as scratch:
+        frame.addresses.update(scratch)
+        for nest in plan.setup if kernel.rows != 1 else kernel.nests:
+            writer = NestWriter(frame, nest, whole_levels(nest.loops()), plan)
+            writer.write()
+            writer.finish()
+        if kernel.rows != 1:
+            _write_rows(frame, plan, _rows_of_task(frame, plan, task), scratch)
+
+
+@contextmanager
+def _scratch(frame: Frame, plan: Schedule) -> Iterator[dict[Buffer, Reg]]:
+    """Memory for one tile of each private buffer."""
+    fn, kernel = frame.fn, plan.kernel
     in_order = dict.fromkeys(store.buffer for nest in kernel.nests for store in nest.stores)
-    scratch = {
-        buffer: fn.stack(memory_type(buffer.dtype), ix.estimate(plan.row_size(buffer)) * (plan.tile or 1))
-        for buffer in in_order
-        if buffer in kernel.private and buffer not in kernel.registers
-    }
-    frame.addresses.update(scratch)
-    for nest in plan.setup if kernel.rows != 1 else kernel.nests:
-        writer = NestWriter(frame, nest, whole_levels(nest.loops()), plan)
-        writer.write()
-        writer.finish()
-    if kernel.rows != 1:
-        _write_rows(frame, plan, _rows_of_task(frame, plan, task), scratch)
+    rows = {x: plan.row_size(x) for x in in_order if x in kernel.private and x not in kernel.registers}
+    fixed = {x: fn.stack(memory_type(x.dtype), n * plan.largest_tile) for x, n in rows.items() if isinstance(n, int)}
+    if len(fixed) == len(rows):
+        yield fixed
+        return
+    offsets, end = {}, fn.const(I64, 0)
+    for buffer in (x for x in rows if x not in fixed):
+        size = saturated(fn, rows[buffer] * (plan.tile or 1) * buffer.dtype.itemsize, frame.atom)
+        offsets[buffer], end = end, fn.minimum((end + size + (CACHE_LINE - 1)) & -CACHE_LINE, LARGEST)
+    memory, is_long = fn.variable(PTR, fn.stack(U8, _RUN_TIME_SCRATCH)), end > _RUN_TIME_SCRATCH
+    with fn.when(is_long, unlikely=True):
+        memory.set(fn.call("tg_allocate", PTR, frame.context, end))
+        with fn.when(memory.get() == 0):
+            fn.ret(Status.OUT_OF_MEMORY)
+    yield fixed | {buffer: memory.get().offset(offset) for buffer, offset in offsets.items()}
+    with fn.when(is_long, unlikely=True):
+        fn.call("tg_free", VOID, frame.context, memory.get())
 
 
 def _rows_of_task(frame: Frame, plan: Schedule, task: Reg) -> tuple[Reg, Reg]:
-    rows = frame.integer(plan.kernel.rows)
-    grains = (rows + (plan.grain - 1)) // plan.grain
-    start, stop = (frame.fn.minimum(edge * grains // plan.tasks * plan.grain, rows) for edge in (task, task + 1))
+    rows, grain, tasks = map(frame.integer, (plan.kernel.rows, plan.grain, plan.tasks))
+    grains = (rows + (grain - 1)) // grain
+    start, stop = (frame.fn.minimum(edge * grains // tasks * grain, rows) for edge in (task, task + 1))
     return start, stop
 
 
 def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: dict[Buffer, Reg]) -> None:
     fn, kernel = frame.fn, plan.kernel
-    cuts = [_cut(nest, kernel.rows, plan.tile or -(-ix.estimate(kernel.rows) // plan.tasks)) for nest in kernel.nests]
+    share = ix.estimate(kernel.rows) if plan.cuts else -(-ix.estimate(kernel.rows) // plan.most_tasks)
+    cuts = [_cut(nest, kernel.rows, plan.largest_tile if plan.tile else share) for nest in kernel.nests]
     writers = [NestWriter(frame, nest, cut[0], plan) for nest, cut in zip(kernel.nests, cuts, strict=True)]
 
     def write_tile(start: Reg, stop: Reg) -> None:
         for buffer, memory in scratch.items():
             # Addressed as the whole buffer would be, with the tile's first row at the start of its memory.
             frame.addresses[buffer] = memory.offset(
-                start * -ix.estimate(plan.row_size(buffer)), memory_type(buffer.dtype)
+                start * frame.integer(-plan.row_size(buffer)), memory_type(buffer.dtype)
             )
         for writer, (_, per_row) in zip(writers, cuts, strict=True):
             scale = frame.integer(per_row)
@@ -71,8 +101,9 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
     if plan.tile is None:
         write_tile(*rows)
     else:
-        with fn.loop(*rows, plan.tile) as start:
-            write_tile(start, fn.minimum(start + plan.tile, rows[1]))
+        tile = frame.integer(plan.tile)
+        with fn.loop(*rows, tile) as start:
+            write_tile(start, fn.minimum(start + tile, rows[1]))
     for writer in writers:
         writer.finish()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
+from tracegrad.codegen_cpu.cuts import CACHE_LINE
 from tracegrad.codegen_cpu.frame import Frame
-from tracegrad.codegen_cpu.schedule import CACHE_LINE
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
 from tracegrad.ir.dtypes import DType
 from tracegrad.loops import elementwise

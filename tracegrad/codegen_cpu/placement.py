@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tracegrad.codegen_cpu.abi import Status
+from tracegrad.codegen_cpu.frame import saturated
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate, memory_type
 from tracegrad.loops.index import Atom, Integer
@@ -23,10 +24,11 @@ def is_small(buffer: Buffer) -> bool:
 class Placement:
     """A buffer is in a slot of the caller's, in the arena, allocated at run time, or bound to an address."""
 
-    def __init__(self, fn: Function, slots: dict[Buffer, int]) -> None:
+    def __init__(self, fn: Function, slots: dict[Buffer, int], given: dict[Buffer, int]) -> None:
+        """For a `given` buffer, the slot points at its address, which is null if the caller found no memory."""
         self.fn, self.arena = fn, Arena()
         self.context, self._slots, self._arena_address = fn.args
-        self._slot = slots
+        self._slot, self._given = slots, given
         self._offset: dict[Buffer, int] = {}
         self.allocated: dict[Buffer, Variable] = {}
         self.bound: dict[Buffer, Reg] = {}
@@ -39,7 +41,9 @@ class Placement:
         for buffer in needed:
             if buffer in self:
                 continue
-            if not isinstance(buffer.bytes, int):
+            if buffer in self._given:
+                self.bound[buffer] = self._required(self.fn.load(PTR, self.slot(self._given[buffer])))
+            elif not isinstance(buffer.bytes, int):
                 self.allocated[buffer] = self.fn.variable(PTR, self.allocate(buffer.dtype.itemsize, self.dims(buffer)))
             elif in_registers and is_small(buffer):
                 self.bound[buffer] = self.fn.stack(memory_type(buffer.dtype), ix.estimate(buffer.size), align=8)
@@ -63,9 +67,11 @@ class Placement:
         for dim in (fn.coerce(dim, I64) for dim in dims):
             possible = possible & (dim >= 0) & (dim <= LARGEST // fn.maximum(total, 1))
             total = total * dim
-        memory = fn.call("tg_allocate", PTR, self.context, fn.select(possible, total, -1))
-        with fn.when(memory == 0, unlikely=True):
-            fn.ret(Status.OUT_OF_MEMORY)
+        return self._required(fn.call("tg_allocate", PTR, self.context, fn.select(possible, total, -1)))
+
+    def _required(self, memory: Reg) -> Reg:
+        with self.fn.when(memory == 0, unlikely=True):
+            self.fn.ret(Status.OUT_OF_MEMORY)
         return memory
 
     def free(self, memory: Reg) -> None:
@@ -87,6 +93,9 @@ class Placement:
 
     def integer(self, x: Integer) -> Reg | int:
         return evaluate(x, self._size)
+
+    def measure(self, count: Integer) -> Reg | int:
+        return min(count, LARGEST) if isinstance(count, int) else saturated(self.fn, count, self._size)
 
     def _size(self, atom: Atom) -> Reg:
         assert isinstance(atom, ix.Size)

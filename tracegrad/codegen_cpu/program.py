@@ -10,13 +10,14 @@ from tracegrad.ir import Node, Type
 from tracegrad.loops.llvm import Module
 
 ENTRY_SYMBOL = "program"
+FORECAST_SYMBOL = "forecast"
 
 
 @dataclass(frozen=True)
 class Program:
     """`module` exports `ENTRY_SYMBOL`, with the convention in `abi`. Every output is fresh memory, written whole.
 
-    A run-time size in an input's type is one of the inputs before it. The arguments of host function `i` are, for each
+    A run-time size in an input's type is an input before it. The arguments of host function `i` are, for each
     operand of `host_calls[i]`, its address and then its dimensions; and then the address of each result.
     """
 
@@ -30,3 +31,6 @@ class Program:
     host_calls: list[Node]
     # (input, output) pairs whose slots may hold the same array. If they do, a failed call leaves it unchanged.
     overwritable: list[tuple[int, int]] = field(default_factory=list)
+    # If `module` exports `FORECAST_SYMBOL`: the outputs whose dimensions that gives, for the caller to allocate.
+    foreseen: list[int] | None = None
+    nanoseconds_to_miss: int = 0  # until the last guard has run

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from tracegrad.codegen_cpu.cuts import CACHE_LINE, MOST_TASKS, Demand
+from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
-from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.scalars import Buffer, Scalars
 from tracegrad.loops.steps import Kernel
 from tracegrad.ops.reduction import identity
 
-_MOST_TASKS = 128
-_WORK_PER_TASK = 2500 * WORK_PER_NANOSECOND
-_TILE_BYTES = 32 << 10  # what one tile touches should stay in the first-level cache
 _STACK_BYTES = 192 << 10
 _BEYOND_CACHE = 1 << 20
-CACHE_LINE = 64
+_SHORT_PARTIAL = 64  # elements, for which the arena has room for the most tasks
 
 
 @dataclass
@@ -29,16 +28,26 @@ class Schedule:
     """
 
     kernel: Kernel
+    demand: Demand
     task: Var
-    grain: int = 1  # tasks start at multiples of this many rows
-    tile: int | None = None
+    grain: Integer  # tasks start at multiples of this many rows
+    tile: Integer | None
+    cuts: list[Buffer]  # where the program must store `demand.cuts`, unless they are fixed
     setup: list[Nest] = field(default_factory=list)
     overwriting: set[Store] = field(default_factory=set)
     prefetched: dict[Nest, list[tuple[Buffer, Integer]]] = field(default_factory=dict)
 
     @property
-    def tasks(self) -> int:
-        return ix.estimate(self.task.extent)
+    def tasks(self) -> Integer:
+        return self.task.extent
+
+    @property
+    def most_tasks(self) -> int:
+        return self.tasks if isinstance(self.tasks, int) else MOST_TASKS
+
+    @property
+    def largest_tile(self) -> int:
+        return self.demand.largest_tile if isinstance(self.tile, ix.Index) else self.tile or 1
 
     def row_size(self, buffer: Buffer) -> Integer:
         return buffer.size // self.kernel.rows
@@ -46,9 +55,7 @@ class Schedule:
 
 def schedule(kernel: Kernel) -> list[Schedule]:
     """The kernel, and after it one that combines the tasks' partial results, if there are any."""
-    tile, grain, scratch = _tiling(kernel)
-    tasks = _task_count(kernel, grain)
-    plan = Schedule(Kernel([], kernel.rows, kernel.registers | scratch, kernel.registers), Var(-1, tasks), grain, tile)
+    plan = _cut(kernel)
     combining: list[Nest] = []
     for nest in kernel.nests:
         partials: dict[Store, Store] = {}
@@ -111,9 +118,11 @@ def _through_partials(plan: Schedule, nest: Nest, store: Store, regular: bool) -
         kept, own = (Var(0, store.buffer.size),), store.offset
         offset = local = ix.of(kept[0])
     size = span = ix.product(var.extent for var in kept)
-    if kept and isinstance(size, int):
-        span = size + -size % (CACHE_LINE // store.buffer.dtype.itemsize)  # so that threads share no line
-    partials, start = Buffer(store.buffer.dtype, (plan.tasks, span)), ix.of(plan.task) * span
+    if kept:
+        line = CACHE_LINE // store.buffer.dtype.itemsize
+        span = size + (-size % line if isinstance(size, int) else line)  # so that threads share no line
+    count = plan.most_tasks if ix.estimate(span) <= _SHORT_PARTIAL else plan.tasks
+    partials, start = Buffer(store.buffer.dtype, (count, span)), ix.of(plan.task) * span
     redirected = store._replace(buffer=partials, offset=start + own, fresh=True)
     if kept:
         plan.setup.append(_fill(redirected, start, size))
@@ -139,37 +148,26 @@ def _spread_prefetches(plan: Schedule) -> None:
             plan.prefetched.setdefault(nest, []).append((buffer, nest.own_offset() + plan.tile * plan.row_size(buffer)))
 
 
-def _power_of_two_below(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
-
-
-def _tiling(kernel: Kernel) -> tuple[int | None, int, set[Buffer]]:
-    """The rows in a tile, the grain of tasks, and the private buffers whose tile fits on the stack."""
+def _cut(kernel: Kernel) -> Schedule:
+    """A schedule with no nests yet. Its private buffers are those whose tile can be a task's own scratch."""
     row_bytes: dict[Buffer, Integer] = {}
+    folds: list[tuple[Integer, Integer]] = []
     for nest in kernel.nests:
         for buffer, index in nest.accesses():
             if buffer not in kernel.registers and ix.divides(kernel.rows, nest.locality(buffer, index)):
                 row_bytes[buffer] = buffer.bytes // kernel.rows
-    total = max(1, sum(map(ix.estimate, row_bytes.values())))
-    rows = ix.estimate(kernel.rows)
-    # Small enough for the cache, and for there to be tiles to share out.
-    tile = _power_of_two_below(min(_TILE_BYTES // total, max(rows // 16, min(rows // 2, 16))))
-    scratch, room = set(), _STACK_BYTES
+        crossing = (stores for stores in _combining_stores(nest) if _cross_rows(kernel, nest, stores))
+        folds += [(nest.elements * len(stores), stores[0].buffer.size) for stores in crossing]
+    demand = Demand(kernel.rows, sum(row_bytes.values()), sum(nest.work for nest in kernel.nests), folds)
+    cuts = [] if demand.is_fixed else [Buffer(INT64, ()) for _ in range(3)]
+    numbers: Sequence[Any] = [ix.of(ix.Size(buffer)) for buffer in cuts] or demand.cuts(ix.estimate)
+    tasks, grain, tile = numbers
+    is_tiled = len(kernel.nests) > 1 or any(store.combine for nest in kernel.nests for store in nest.stores)
+    empty = Kernel([], kernel.rows, set(kernel.registers), kernel.registers)
+    plan, room = Schedule(empty, demand, Var(-1, tasks), grain, tile if is_tiled else None, cuts), _STACK_BYTES
     for buffer, size in row_bytes.items():
-        if buffer in kernel.private and isinstance(size, int) and size * tile <= room:
-            scratch.add(buffer)
-            room -= size * tile + CACHE_LINE
-    fills = any(store.combine for nest in kernel.nests for store in nest.stores)
-    return (tile if len(kernel.nests) > 1 or fills else None), min(tile, CACHE_LINE), scratch
-
-
-def _task_count(kernel: Kernel, grain: int) -> int:
-    grains = -(-ix.estimate(kernel.rows) // grain)
-    tasks = min(_MOST_TASKS, grains, sum(ix.estimate(nest.work) for nest in kernel.nests) // _WORK_PER_TASK)
-    for nest in kernel.nests:
-        for stores in _combining_stores(nest):
-            if _cross_rows(kernel, nest, stores):
-                # Partial results are filled and then combined by one thread, so they must stay a small share.
-                values = ix.estimate(nest.elements * len(stores)) // max(1, ix.estimate(stores[0].buffer.size))
-                tasks = min(tasks, max(values // 48, min(values // 8, 4)))
-    return max(1, tasks - tasks % 2)
+        on_stack = size * plan.largest_tile if isinstance(size, int) else 0
+        if buffer in kernel.private and on_stack <= room:
+            empty.private.add(buffer)
+            room -= on_stack + CACHE_LINE
+    return plan

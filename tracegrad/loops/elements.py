@@ -9,16 +9,33 @@ from typing import Any, TypeAlias
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir import Constant, Dim, Node, Value
+from tracegrad.ir import Constant, Dim, Graph, Node, Type, Value
+from tracegrad.ir.dtypes import INT64
+from tracegrad.ir.graph import as_dim
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Position, Scalar, Scalars, index_operands
 from tracegrad.ops.index_maps import inverse_order, replaced, without
 from tracegrad.ops.reduction import identity
 
+_LARGEST_FACTOR = 1 << 20
+
 At: TypeAlias = tuple[Integer, ...]
 # Where the element is wanted; None is everywhere. Elsewhere its position may be out of range, and nothing is read.
 Guard: TypeAlias = Scalar | None
+
+
+def size_products(graph: Graph) -> dict[Value, list[Dim]]:
+    """The sizes that are products of dimensions, with those. Indices keep the factors, so that reshapes cancel."""
+    products: dict[Value, list[Dim]] = {}
+    dims = {size for value in graph.inputs for size in value.type.sizes}
+    dims.update(size for node in graph.nodes if node.sizes for value in node.outputs for size in value.type.sizes)
+    for node in graph.nodes if dims else ():
+        if node.op is ops.multiply and node.outputs[0].type == Type(INT64):
+            factors = [as_dim(x) for x in node.inputs]
+            if all(0 < x < _LARGEST_FACTOR if isinstance(x, int) else x in dims or x in products for x in factors):
+                products[node.outputs[0]] = factors
+    return products
 
 
 class Elements:
@@ -26,10 +43,15 @@ class Elements:
         self.scalars = Scalars()
         self.buffers: dict[Value, Buffer] = {}
         self.constants: list[Buffer] = []
+        self.products: dict[Value, list[Dim]] = {}
         self._known: dict[tuple[Value, At, Guard], Scalar] = {}
 
     def extents(self, dims: Iterable[Dim]) -> At:
-        return tuple(dim if isinstance(dim, int) else ix.of(ix.Size(self.buffers[dim])) for dim in dims)
+        return tuple(dim if isinstance(dim, int) else self._extent(dim) for dim in dims)
+
+    def _extent(self, size: Value) -> Integer:
+        factors = self.products.get(size)
+        return ix.product(self.extents(factors)) if factors else ix.of(ix.Size(self.buffers[size]))
 
     def nested(self) -> Elements:
         """For a graph inside this one."""

@@ -91,6 +91,15 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
     return in_step and not any(store.combine or not store.fresh for store in nest.stores)
 
 
+def _follows_in_line(group: _Group, nest: Nest) -> bool:
+    """Scalar statements run in order, so a row of guards needs only one kernel."""
+    if not isinstance(group.step, Kernel) or any(
+        x.variables or x.changed_in_place() for x in (nest, *group.step.nests)
+    ):
+        return False
+    return all(buffer.size == 1 for buffer, _ in nest.accesses()) and not nest.sizes()
+
+
 class _Fusion:
     def __init__(self, copied_from: Mapping[Buffer, Buffer]) -> None:
         self.copied_from = copied_from
@@ -136,7 +145,7 @@ class _Fusion:
         changed = (b for buffer in nest.changed_in_place() for b in (buffer, self.copied_from.get(buffer)))
         users = (self.last_user[buffer] for buffer in changed if buffer in self.last_user)
         latest = max(self._latest(read), sized, *users, key=lambda group: group.place)
-        if latest is not sized and latest.admit(nest, profile):
+        if (latest is not sized or _follows_in_line(latest, nest)) and latest.admit(nest, profile):
             return latest
         for buffer in sorted(read, key=lambda buffer: -ix.estimate(buffer.bytes)):
             other = self.reader.get(buffer)

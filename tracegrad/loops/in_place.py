@@ -96,7 +96,7 @@ def drop_copies(steps: list[Step], old: Buffer, new: Buffer) -> None:
 def _may_fail(step: Step) -> bool:
     if isinstance(step, Branch | HostCall | Product | Repeat):
         return True
-    allocates = any(not isinstance(buffer.size, int) for buffer in buffers(step))
+    allocates = any(not isinstance(buffer.size, int) for buffer in (*buffers(step), *step.private))
     return allocates or any(isinstance(s, Check) for nest in step.nests for s in nest.statements)
 
 

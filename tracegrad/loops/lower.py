@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tracegrad import ops
-from tracegrad.ir import Graph, Node, Value
-from tracegrad.ir.dtypes import BOOL
+from tracegrad.ir import Constant, Graph, Node, Type, Value
+from tracegrad.ir.dtypes import BOOL, INT64
 from tracegrad.loops import index as ix
-from tracegrad.loops.elements import At, Elements
+from tracegrad.loops.elements import At, Elements, size_products
 from tracegrad.loops.fuse import fuse
 from tracegrad.loops.in_place import can_overwrite, drop_copies
 from tracegrad.loops.index import Integer
 from tracegrad.loops.materialize import is_piecewise, is_unrolled, materialized
-from tracegrad.loops.nest import Check, Nest, Statement, Store
+from tracegrad.loops.nest import Check, Nest, Statement, Store, size_buffers
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
-from tracegrad.loops.scalars import Buffer, Load, Scalar
+from tracegrad.loops.scalars import Buffer, Load, Scalar, Scalars
 from tracegrad.loops.steps import Branch, Carry, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
@@ -31,7 +31,27 @@ def lower(graph: Graph) -> LoopProgram:
         elements.buffers[value] = inputs[-1]
     block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
     shapes = [elements.extents(value.shape) for value in graph.outputs]
-    return LoopProgram(inputs, elements.constants, block.outputs, shapes, block.steps)
+    return LoopProgram(inputs, elements.constants, block.outputs, shapes, block.steps, _foreseen(graph, elements))
+
+
+def _foreseen(graph: Graph, elements: Elements) -> dict[Buffer, Scalar]:
+    sizes = {size for value in graph.inputs for size in value.type.sizes}
+    sizes.update(size for node in graph.nodes for size in node.sizes)
+    if not sizes:
+        return {}
+    scalars = Scalars()
+    known = {x: scalars.load(elements.buffers[x], 0) for x in graph.inputs if x.type == Type(INT64)}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Elementwise) and not node.outputs[0].shape:
+            operands = [
+                scalars.literal(x.dtype, x.data) if isinstance(x, Constant) else known.get(x) for x in node.inputs
+            ]
+            if len(formulas := [x for x in operands if x]) == len(operands):
+                (value,) = node.outputs
+                known[value] = (
+                    formulas[0] if node.op is ops.check else scalars.apply(node.op.name, value.dtype, *formulas)
+                )
+    return {elements.buffers[value]: formula for value, formula in known.items() if value in sizes}
 
 
 class _Block:
@@ -48,6 +68,7 @@ class _Block:
         self.elements, self.scalars, self.repeated = elements, elements.scalars, repeated
         self.unfused: list[Nest | Step] = []
         elements.buffers.update(zip(graph.inputs, inputs, strict=True))
+        elements.products = size_products(graph)
         # An output is computed straight into its buffer, unless it is an input, a constant or an earlier output.
         self._output_of: dict[Value, int] = {}
         for position, value in enumerate(graph.outputs):
@@ -64,7 +85,7 @@ class _Block:
             elements.buffers[value] if self._output_of.get(behind_reshapes(value)) == i else self._copy(value, target)
             for i, (value, target) in enumerate(zip(graph.outputs, targets, strict=True))
         ]
-        sizes = [elements.buffers[size] for value in graph.outputs for size in value.type.sizes]
+        sizes = size_buffers(extent for value in graph.outputs for extent in elements.extents(value.shape))
         self.steps = fuse(self.unfused, {*self.outputs, *sizes}, self._copied_from)
 
     def _new_buffer(self, value: Value) -> Buffer:

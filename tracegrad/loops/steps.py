@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from tracegrad.ir import Node
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import Nest, size_buffers
-from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.scalars import Buffer, Scalar
 
 
 @dataclass(eq=False)
@@ -109,6 +109,7 @@ class LoopProgram:
     outputs: list[Buffer]
     output_shapes: list[tuple[Integer, ...]]  # a reshaped output has its operand's buffer
     steps: list[Step]
+    foreseen: dict[Buffer, Scalar] = field(default_factory=dict)  # the sizes that are formulas of the inputs
 
 
 def _all_buffers(step: Step) -> Iterator[Buffer]:

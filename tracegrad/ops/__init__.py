@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from tracegrad.ops import lists, loop_batching
 from tracegrad.ops.branch import cond
-from tracegrad.ops.builder import Builder, Copy, Expr, broadcast_shapes, common_shape
+from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint
 from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined

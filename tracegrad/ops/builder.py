@@ -233,9 +233,6 @@ class Builder:
         return Graph(self.inputs, self.nodes, [output.value for output in outputs]).pruned()
 
 
-broadcast_shapes = Builder().broadcast_shapes
-
-
 class Copy(dict[Value, Value]):
     """Copies one graph's nodes into a builder, mapping each old value to its new one."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import DType, is_float, kind
+from tracegrad.ir.dtypes import BOOL, DType, is_float, is_integer, kind
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
 
@@ -30,6 +30,21 @@ def add_negative_zero(x: Expr, y: Expr) -> Expr | None:
 @EXACT.on(ops.subtract)
 def subtract_zero(x: Expr, y: Expr) -> Expr | None:
     return x if _is_zero(y, negative=False) else None
+
+
+@EXACT.on(ops.subtract)
+def subtract_itself(x: Expr, y: Expr) -> Expr | None:
+    return x.full_like(0) if x.value is y.value and is_integer(x.dtype) else None
+
+
+@EXACT.on(ops.equal)
+def equal_to_itself(x: Expr, y: Expr) -> Expr | None:
+    return x.builder.full(x.shape, True, BOOL) if x.value is y.value and is_integer(x.dtype) else None
+
+
+@EXACT.on(ops.check)
+def check_that_holds(x: Expr, ok: Expr, **_: Any) -> Expr | None:
+    return x if ok.uniform else None
 
 
 @EXACT.on(ops.add)

@@ -13,7 +13,7 @@ from tracegrad.ir.dtypes import DType, canonical, is_float, is_integer
 from tracegrad.numpy.rules.operands import array, require_all
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
-from tracegrad.trace import active_trace, is_value
+from tracegrad.trace import active_trace, current_trace, is_value
 from tracegrad.trace.tracer import operands
 from tracegrad.transforms.jit import jit
 
@@ -41,13 +41,19 @@ def sampler(*static: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
 def result_shape(shape: Any, *parameters: Shape) -> Shape:
     """`shape`, which those of the parameters must broadcast to; or, for None, what they broadcast to together."""
     if shape is None:
-        return ops.broadcast_shapes((), *parameters)
+        return current_trace().broadcast_shapes((), *parameters)
     dims = given_shape(shape)
     if any(isinstance(dim, int) and dim < 0 for dim in dims):
         raise ValueError("negative dimensions are not allowed")
-    if ops.broadcast_shapes(dims, *parameters) != dims:
+    if not all(_broadcasts_to(dims, own) for own in parameters):
         raise ValueError(f"parameters of shape {' and '.join(map(str, parameters))} do not broadcast to shape {dims}")
     return dims
+
+
+def _broadcasts_to(dims: Shape, own: Shape) -> bool:
+    """Run-time sizes are checked later, where they meet."""
+    pairs = zip(own[::-1], dims[::-1], strict=False)
+    return len(own) <= len(dims) and all(a == 1 or ops.common_shape((a,), (b,)) for a, b in pairs)
 
 
 def given_dtype(dtype: Any) -> DType:

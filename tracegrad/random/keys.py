@@ -61,12 +61,12 @@ def bits(key: Any, shape: Any = (), dtype: Any = np.uint64) -> Tracer:
 
 def as_key(key: Any) -> Expr:
     key = array(key)
-    if key.dtype != UINT64 or key.shape != (2,):
+    if key.dtype != UINT64 or ops.common_shape(key.shape, (2,)) is None:
         raise TypeError(
             f"a key is a u64[2], not {type_name(key.value.type)}; make one with tg.random.key(seed), "
             "and use tg.vmap for an array of keys"
         )
-    return key
+    return key.fitted((2,))
 
 
 def subkey(key: Any, number: Any) -> Tracer:

@@ -17,7 +17,7 @@ from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table, make_entry, release_arenas
 from tracegrad.codegen_cpu.entry.cpython import word
 from tracegrad.codegen_cpu.machine import Library, Machine, host
-from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
+from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, FORECAST_SYMBOL, Program
 from tracegrad.errors import GuardFailed, locate
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, DType
@@ -39,15 +39,15 @@ def compile_graph(graph: Graph, fastmath: bool = False, machine: Machine | None 
 
     machine = machine or host()
     packs = any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs))
-    optimized = optimize(with_packed_lists(graph) if packs else graph, fastmath)
-    parts = (generate(optimized, machine), machine, optimized.inputs)
+    plain = with_packed_lists(graph) if packs else graph
+    parts = (generate(optimize(plain, fastmath), machine), machine, plain.inputs)
     return PackingExecutable(graph, *parts) if packs else Executable(*parts)
 
 
 class Executable:
     """A loaded program: a function from a list of arrays to a list of new arrays. Dropping it unloads the code.
 
-    `inputs` are those of the program's graph, by which the run-time sizes in its input types are known.
+    `inputs` are those of the graph before it was optimised, when each run-time size still had a name of its own.
     """
 
     joins_tables = True  # whether a caller's native entry can run it, with `write_call`
@@ -55,9 +55,12 @@ class Executable:
     def __init__(self, program: Program, machine: Machine | None = None, inputs: Sequence[Value] = ()) -> None:
         machine = machine or host()
         code = machine.object_code(program.module)
-        library = Library(code, [ENTRY_SYMBOL], support.imports(program.module, machine))
-        self.inputs, self.outputs = program.inputs, program.outputs
-        self.overwritable, self.nanoseconds = program.overwritable, program.nanoseconds
+        exports = [ENTRY_SYMBOL] if program.foreseen is None else [ENTRY_SYMBOL, FORECAST_SYMBOL]
+        library = Library(code, exports, support.imports(program.module, machine))
+        self.inputs, self.outputs = [value.type for value in inputs] or program.inputs, program.outputs
+        self.overwritable, self.nanoseconds_to_miss = program.overwritable, program.nanoseconds_to_miss
+        self._forecast = None if program.foreseen is None else library[FORECAST_SYMBOL]
+        self._foreseen = program.foreseen or []
         self._positions = {value: position for position, value in enumerate(inputs)}
         self._has_sizes = any(type.sizes for type in self.inputs)
         self._constants = [np.require(constant, requirements=["C", "A"]) for constant in program.constants]
@@ -65,7 +68,7 @@ class Executable:
         self._launch = (
             library[ENTRY_SYMBOL],
             program.arena_bytes,
-            program.nanoseconds,
+            0 if self._forecast else program.nanoseconds,
             host_table(host_functions) if host_functions else None,
         )
         self._checks = [(node.params, str(node.origin)) for node in program.checks]
@@ -125,16 +128,23 @@ class Executable:
         for slot, constant in enumerate(self._constants, len(self.inputs)):
             table.bind_address(slot, constant.ctypes.data)
 
+        described: dict[int, tuple[int, DType, int]] = {}
+        foreseen: dict[int, Register] = {}
+
         def prepare(slot: int, dtype: DType, shape: Any, is_scalar: bool) -> Callable[[], Register]:
             if is_scalar:
                 return partial(table.scalar_in, table.bind_words(slot, 1), dtype)
             if any(isinstance(dim, Value) for dim in shape):
-                return partial(table.array_described_by, table.bind_words(slot, 1 + len(shape)), dtype, len(shape))
+                words = described[slot - first_output] = (table.bind_words(slot, 1 + len(shape)), dtype, len(shape))
+                return lambda: foreseen.get(slot - first_output) or table.array_described_by(*words)
             array = table.bind_result(slot, dtype, shape, spares.get(slot - first_output), input_bytes)
             return lambda: array
 
         outputs = enumerate(zip(self.outputs, as_scalar, strict=True), first_output)
         collectors = [prepare(slot, *type, is_scalar) for slot, (type, is_scalar) in outputs]
+        if self._forecast:
+            table.forecast(self._forecast)
+            foreseen.update({output: table.foreseen_array(*described[output]) for output in self._foreseen})
         table.run(*self._launch, partial(_failure, self._checks, misses))
         return [collect() for collect in collectors]
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from tracegrad import ops
 from tracegrad.ir import Graph
+from tracegrad.loops.materialize import SHORT_AXIS
 from tracegrad.passes import algebra, control, decompose
 from tracegrad.passes.addresses import addresses, has_handles
 from tracegrad.passes.narrow_sorts import narrow_sorts
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
+from tracegrad.passes.short_axes import split_on_short_axis
 from tracegrad.passes.simplify import RULES, simplify
+from tracegrad.passes.unify_sizes import unify_sizes
 
 _EXACT = RULES + decompose.RULES
 _FAST = _EXACT + algebra.FAST
 
 
 def optimize(graph: Graph, fastmath: bool) -> Graph:
+    if any(value.type.sizes for value in graph.inputs):
+        graph = split_on_short_axis(unify_sizes(graph), range(2, SHORT_AXIS + 1))
     if has_handles(graph):
         graph = addresses(graph)
     rules = _FAST if fastmath else _EXACT

@@ -23,6 +23,7 @@ class Answer(NamedTuple):
 
     question: str
     where: tuple[str, int]
+    meetings: int  # of run-time sizes so far. Not each is guarded, so this tells apart two questions on one line
     value: int | bytes
 
 
@@ -40,7 +41,7 @@ class Refutation(NamedTuple):
     def is_reached_by(self, answers: Sequence[Answer]) -> bool:
         *before, last = self.answers
         count = len(before)
-        return len(answers) > count and answers[count][:2] == last[:2] and list(answers[:count]) == before
+        return len(answers) > count and answers[count][:-1] == last[:-1] and list(answers[:count]) == before
 
     def rules_out(self, answers: Sequence[Answer]) -> bool:
         if not self.is_reached_by(answers):
@@ -56,6 +57,7 @@ class Path:
         self.dynamic = dynamic  # whether a shape that an integer argument gives stays a run-time size
         self.answers: list[Answer] = []
         self.is_guarded = is_guarded  # if not, the graph is right for this call alone
+        self.meetings = 0
         self._refutations = refutations
 
     def guard(self, x: Expr, known: np.ndarray, question: str) -> np.ndarray:
@@ -66,14 +68,14 @@ class Path:
         number, where = len(self.answers), user_line()
         if x.ndim or is_float(x.dtype):
             digest = hashlib.sha256(repr(known.shape).encode() + known.tobytes()).digest()
-            self.answers.append(Answer(question, where, digest))
+            self.answers.append(Answer(question, where, self.meetings, digest))
             _check(number, x.builder.size(0), _has_bits_of(x, known))
             return known
-        self.answers.append(Answer(question, where, int(known.astype(INT64))))
+        self.answers.append(Answer(question, where, self.meetings, int(known.astype(INT64))))
         for refutation in self._refutations:
             if len(refutation.answers) == number + 1 and refutation.is_reached_by(self.answers):
                 assert refutation.found is not None
-                self.answers[-1] = Answer(question, where, refutation.found)
+                self.answers[-1] = self.answers[-1]._replace(value=refutation.found)
         actual, answer = x.astype(INT64), self.answers[-1].value
         _check(number, actual, ops.equal(actual, answer))
         return np.array(answer, INT64).astype(x.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,10 @@ class Axis(int):
     """The source of an input that is the size of an argument's axis."""
 
 
+class SizesDiffer(ValueError):
+    """Two run-time sizes that must be equal are not, in the call that is being traced."""
+
+
 class Knowledge:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -37,6 +42,7 @@ class Knowledge:
         self._dependences = on.Dependences(trace.nodes, self._dependence_of_input)
         self._answers: dict[Value, np.ndarray] = {}
         self._comparisons: dict[frozenset[Dim], bool] = {}
+        self.formulas: dict[tuple[Any, ...], Sequence[Value]] = {}  # the arithmetic that sizes have been through
         self.consulted: set[Cell | Storage] = set()
 
     def dependence(self, value: Value) -> int:
@@ -98,8 +104,16 @@ class Knowledge:
         if (found := self._sizes(size, other)) is None:
             return False
         knowledge, (size_there, other_there) = found
-        is_one = knowledge._now(size_there) == 1 != knowledge._now(other_there)
-        return is_one and knowledge._are_equal(size_there, 1, "whether a size is 1")
+        if knowledge._comparisons.get(frozenset((size_there, 1))):
+            return True
+        return knowledge._now(size_there) == 1 != knowledge._now(other_there) and knowledge._is_one(size_there)
+
+    def has_value(self, size: Dim, number: int) -> bool:
+        """For NumPy's special cases. A size that cannot be known is taken to be the general case."""
+        if isinstance(size, int) or (found := self._sizes(size)) is None:
+            return size == number
+        knowledge, (size_there,) = found
+        return knowledge._are_equal(size_there, number, f"whether a size is {number}")
 
     def settles(self, size: Dim, other: Dim, problem: str) -> bool:
         """Whether the two are certain to be equal wherever this trace's graph runs. Raises if they differ."""
@@ -107,15 +121,19 @@ class Knowledge:
             return False
         knowledge, (size, other) = found
         first, second = knowledge._now(size), knowledge._now(other)
-        if self._trace.is_lazy and first != second:
-            return False
         if not knowledge._are_equal(size, other, "whether two sizes are equal"):
-            raise ValueError(f"{problem}, where the sizes are {first} and {second}")
+            if self._trace.is_lazy:  # it fails if it runs, which is wrong for calls where either is 1
+                knowledge._is_one(size)
+                knowledge._is_one(other)
+                return False
+            raise SizesDiffer(f"{problem}, where the sizes are {first} and {second}")
         return knowledge._trace.parent is None or self._trace.path is None
 
     def _sizes(self, *dims: Dim) -> tuple[Knowledge, list[Dim]] | None:
         """The outermost trace that has them all, and them in it; if they can be known, and that is harmless."""
         knowledge, found = self, list(dims)
+        if self._trace.path:
+            self._trace.path.meetings += 1
         while parent := knowledge._trace.parent:
             sources: list[Any] = [knowledge._trace.sources.get(dim) if isinstance(dim, Value) else dim for dim in found]
             if not all(isinstance(source, Tracer | int) for source in sources):
@@ -127,6 +145,9 @@ class Knowledge:
 
     def _now(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else int(self._known.evaluate(dim))
+
+    def _is_one(self, size: Dim) -> bool:
+        return size == 1 if isinstance(size, int) else self._are_equal(size, 1, "whether a size is 1")
 
     def _are_equal(self, first: Dim, second: Dim, question: str) -> bool:
         pair, trace = frozenset((first, second)), self._trace

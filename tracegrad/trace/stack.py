@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -21,6 +21,7 @@ from tracegrad.trace.cells import Cell
 from tracegrad.trace.guards import Path
 from tracegrad.trace.knowledge import Axis, Knowledge
 from tracegrad.trace.layout import require_apart, require_c_order
+from tracegrad.trace.sizes import derived_size
 from tracegrad.trace.source import user_line
 from tracegrad.trace.storage import Storage, View, replayed, written
 from tracegrad.trace.tracer import Form, Resizable, Tracer, Varying, as_array, describe
@@ -64,6 +65,9 @@ class Trace(Builder):
             return super().emit(op, inputs, params)
         finally:
             self.origin = blank
+
+    def dim(self, formula: Callable[..., Any], *dims: Dim) -> Dim:
+        return derived_size(self, formula, dims) if Value in map(type, dims) else super().dim(formula, *dims)
 
     def stretches(self, size: Dim, other: Dim) -> bool:
         return size == 1 or (isinstance(size, Value) and size is not other and self.knowledge.stretches(size, other))

@@ -9,9 +9,22 @@ from typing import Any
 from tracegrad import ops
 from tracegrad.ir import Type
 from tracegrad.ir.dtypes import INT64, is_float
+from tracegrad.ir.graph import replace_sizes
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.nested import missing_sizes, nested_graph, outer_types
-from tracegrad.trace import Form, Recording, Tracer, active_trace, as_array, assign, describe, lift, user_errors, wrap
+from tracegrad.trace import (
+    Form,
+    Recording,
+    Tracer,
+    active_trace,
+    as_array,
+    assign,
+    current_trace,
+    describe,
+    lift,
+    user_errors,
+    wrap,
+)
 from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name
 
 
@@ -78,7 +91,11 @@ def _choose(index: Expr, functions: dict[str, Callable[..., Any]], arguments: Se
         inner = dict(zip([x.value for x in operands], inputs, strict=True))
         outputs = builder.inline(recording.graph, [inner[x.value] for x in used])
         written = dict(zip(recording.writes, outputs[len(order) :], strict=True))
-        results = [adopted(outputs[i], type.dtype) for i, (type, _) in zip(order, agreed, strict=True)]
+        sizes = {outer: x.value for outer, x in inner.items()}
+        results = [
+            adopted(outputs[i], type.dtype).fitted(replace_sizes(type.shape, sizes))
+            for i, (type, _) in zip(order, agreed, strict=True)
+        ]
         return [*results, *(written.get(cell, inner[before.value]) for cell, before in cells.items())]
 
     parts = zip(recordings, captures, orders, strict=True)
@@ -94,9 +111,15 @@ def _agree(options: Sequence[tuple[Type, Form]], names: Sequence[str], path: str
     leader = max(range(len(options)), key=lambda i: (options[i][1] is not Form.WEAK, is_float(options[i][0].dtype)))
     agreed = options[leader][0]
     for name, (type, form) in zip(names, options, strict=True):
-        if type != agreed and not (form is Form.WEAK and not agreed.shape and adopts(type.dtype, agreed.dtype)):
-            raise TypeError(
-                f"the branches disagree: {names[leader]}{path} is {type_name(agreed)}, "
-                f"but {name}{path} is {type_name(type)}"
-            )
+        if type == agreed or (form is Form.WEAK and not agreed.shape and adopts(type.dtype, agreed.dtype)):
+            continue
+        problem = (
+            f"the branches disagree: {names[leader]}{path} is {type_name(agreed)}, "
+            f"but {name}{path} is {type_name(type)}"
+        )
+        if type.dtype != agreed.dtype or ops.common_shape(type.shape, agreed.shape) is None:
+            raise TypeError(problem)
+        for size, other in zip(type.shape, agreed.shape, strict=True):
+            if size != other:
+                current_trace().match(size, other, problem)
     return options[leader]

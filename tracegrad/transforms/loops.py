@@ -129,10 +129,15 @@ def _length(xs: Sequence[Expr], paths: Sequence[str], length: Any) -> Dim:
     for x, path in zip(xs, paths, strict=True):
         if length is not None:
             steps = _required(steps, 0, x.shape[0], f"length is {{}}, which is more than the rows of xs{path}")
-        elif x.shape[0] != steps:
+        elif x.shape[0] != steps and not _is_settled(x.shape[0], steps, f"xs{paths[0]} and xs{path} differ in rows"):
             message = f"xs{paths[0]} has {{}} rows, but xs{path} is {type_name(x.value.type)}"
             _required(steps, x.shape[0], x.shape[0], message)
     return steps
+
+
+def _is_settled(rows: Dim, steps: Dim, problem: str) -> bool:
+    is_fixed = isinstance(rows, int) and isinstance(steps, int)
+    return not is_fixed and current_trace().knowledge.settles(rows, steps, problem)
 
 
 def _required(dim: Dim, least: Dim, most: Dim, message: str) -> Dim:

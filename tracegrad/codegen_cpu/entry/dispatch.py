@@ -11,7 +11,7 @@ import numpy as np
 
 from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Words
-from tracegrad.codegen_cpu.entry import cpython, state_steps, steps
+from tracegrad.codegen_cpu.entry import cpython, size_steps, state_steps, steps  # noqa: F401 (it adds its steps)
 from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, immortal, incref
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
 from tracegrad.codegen_cpu.machine import Library, host, lock

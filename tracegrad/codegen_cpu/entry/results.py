@@ -9,6 +9,7 @@ import ctypes
 from functools import cache
 
 from tracegrad.codegen_cpu.abi import Words
+from tracegrad.codegen_cpu.allocator import size_class
 from tracegrad.codegen_cpu.entry import cpython
 from tracegrad.codegen_cpu.entry.cpython import immortal
 from tracegrad.codegen_cpu.entry.dispatch import load
@@ -16,7 +17,6 @@ from tracegrad.codegen_cpu.entry.steps import ALIGNMENT
 from tracegrad.codegen_cpu.machine import host, lock
 from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg
 
-SMALLEST_POOLED = 32 << 10
 MOST_BLOCKS = 256
 MOST_BYTES = 256 << 20
 _LARGEST_BLOCK = 1 << 62
@@ -82,12 +82,12 @@ def _define(module: Module) -> None:
         fn.ret(block)
 
     with module.function("take", PTR, (PTR, I64), export=True) as fn:
-        context, size = fn.args
+        context, size = fn.args[0], size_class(fn.minimum(fn.args[1].to(U64), _LARGEST_BLOCK).to(I64))
         count = Kept.COUNT.load(fn.symbol("kept"))
         with fn.loop(1, count + 1) as age:  # the newest is the likeliest to be in a cache
             with fn.when(Block.BYTES.load(fn.load(PTR, _kept_at(fn, count - age))) == size):
                 fn.ret(fn.call("remove", PTR, count - age))
-        start = fn.call("numpy_malloc", PTR, context, fn.minimum(size.to(U64), _LARGEST_BLOCK).to(I64) + 2 * ALIGNMENT)
+        start = fn.call("numpy_malloc", PTR, context, size + 2 * ALIGNMENT)
         with fn.when(start == 0):
             fn.ret(0)
         block = ((start.to(I64) + 2 * ALIGNMENT) & -ALIGNMENT).to(PTR)

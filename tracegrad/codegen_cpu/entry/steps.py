@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import signal
 from collections.abc import Callable
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 
 from tracegrad.codegen_cpu.abi import Context, Status, Words
 from tracegrad.codegen_cpu.entry.cpython import (
@@ -25,6 +25,10 @@ from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
 
 ALIGNMENT = 64
 OPERANDS = 4
+SMALLEST_POOLED = 32 << 10
+# In nanoseconds: the least work for which other threads get the GIL, and for which Ctrl-C is listened for.
+WORTH_RELEASING_GIL = 5_000
+WORTH_INTERRUPTING = 2_000_000
 Step = Callable[..., "Reg | Outcome"]
 STEPS: list[Step] = []
 
@@ -45,7 +49,8 @@ class Call(Words):
     SLOTS = REGISTERS + 3
     RELEASES = REGISTERS + 4  # the `release` method of each lock
     LOCKS_HELD = REGISTERS + 5
-    HOST_ERROR = REGISTERS + 6  # type, value and traceback
+    NANOSECONDS = REGISTERS + 6  # as forecast for this call's sizes
+    HOST_ERROR = REGISTERS + 7  # type, value and traceback
     SIZE = HOST_ERROR + 3
 
 
@@ -54,15 +59,10 @@ class Launch(Words):
 
     PROGRAM = 0
     ARENA_OFFSET = 1
-    OPTIONS = 2
+    NANOSECONDS = 2  # unless they are forecast
     HOST_FUNCTIONS = 3
     FAILURE = 4  # a Python function from the status and the address of the context to an exception
     MAY_INTERRUPT = 5  # a Python function that says whether Ctrl-C would raise in this thread
-
-
-class Option(IntFlag):
-    RELEASE_GIL = 1
-    INTERRUPTIBLE = 2
 
 
 def step(write: Step) -> Step:
@@ -306,10 +306,11 @@ def _define_interrupt_handler(module: Module) -> None:
 
 @step
 def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
-    options, slots, sigint = Launch.OPTIONS.load(launch), Call.SLOTS.load(call, PTR), fn.const(I32, signal.SIGINT)
+    time = Launch.NANOSECONDS.load(launch) + Call.NANOSECONDS.load(call)
+    slots, sigint = Call.SLOTS.load(call, PTR), fn.const(I32, signal.SIGINT)
     usual_handler, thread = fn.variable(PTR, 0), fn.variable(PTR, 0)
     fn.store(Launch.HOST_FUNCTIONS.load(launch), Context.HOST_FUNCTIONS.address(call))
-    with fn.when(options & Option.INTERRUPTIBLE != 0, unlikely=True):
+    with fn.when(time >= WORTH_INTERRUPTING, unlikely=True):
         verdict = fn.call("PyObject_CallNoArgs", PTR, Launch.MAY_INTERRUPT.load(launch, PTR))
         end_if(verdict == 0, Outcome.ERROR)
         decref(verdict)
@@ -319,7 +320,7 @@ def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
             usual_handler.set(fn.call("PyOS_setsig", PTR, sigint, fn.symbol("on_interrupt")))
     # Read now, since a program clears the word when it can no longer stop.
     is_listening = fn.load(PTR, Context.INTERRUPT.address(call)) != 0
-    with fn.when(options & Option.RELEASE_GIL != 0):
+    with fn.when((time >= WORTH_RELEASING_GIL) | (Launch.HOST_FUNCTIONS.load(launch) != 0)):
         thread.set(fn.call("PyEval_SaveThread", PTR))
 
     status = fn.call(Launch.PROGRAM.load(launch, PTR), I32, call, slots, slots.offset(Launch.ARENA_OFFSET.load(launch)))
@@ -362,19 +363,6 @@ def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
 @step
 def box_scalar(fn: Function, call: Reg, source: Reg, word: Reg, dtype: Reg) -> Reg:
     return fn.call("PyArray_Scalar", PTR, slot_at(call, word), dtype, fn.const(PTR, 0))
-
-
-@step
-def copy_out(fn: Function, call: Reg, source: Reg, first: Reg, dtype: Reg, ndim: Reg, itemsize: Reg) -> Reg:
-    """An output of run-time size, whose address and shape the program has left in the words from `first`."""
-    words = slot_at(call, first)
-    shape, size = words.offset(1, I64), fn.variable(I64, itemsize.to(I64))
-    array = _new_array(fn, dtype, ndim.to(I32), shape)
-    end_if(array == 0, Outcome.ERROR)
-    with fn.loop(0, ndim.to(I64), runs=True) as axis:
-        size.set(size.get() * element(shape, axis).to(I64))
-    fn.call("memcpy", PTR, Array.DATA.load(array, PTR), element(words, 0), size.get())
-    return array
 
 
 @step

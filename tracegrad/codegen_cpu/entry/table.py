@@ -14,16 +14,13 @@ from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
-from tracegrad.codegen_cpu.entry import cpython, results, state_steps, steps
+from tracegrad.codegen_cpu.entry import cpython, results, size_steps, state_steps, steps
 from tracegrad.codegen_cpu.entry.dispatch import library, spare_arenas
-from tracegrad.codegen_cpu.entry.steps import ALIGNMENT, Option
+from tracegrad.codegen_cpu.entry.steps import ALIGNMENT, SMALLEST_POOLED
 from tracegrad.ir.dtypes import DType
 
 Register = NewType("Register", int)
 
-# In nanoseconds: the least work for which other threads get the GIL, and for which Ctrl-C is listened for.
-WORTH_RELEASING_GIL = 5_000
-WORTH_INTERRUPTING = 2_000_000
 _LARGEST_ALLOCATION = 1 << 62
 
 
@@ -190,7 +187,7 @@ class TableWriter:
         """A new array; or the `spare` one, on calls where it overlaps none of the other inputs, which are bound."""
         size = _possible(math.prod(shape) * dtype.itemsize)
         layout = (self.keep(dtype), len(shape), self._numbers(shape))
-        allocator = id(results.allocator()) if size >= results.SMALLEST_POOLED else 0
+        allocator = id(results.allocator()) if size >= SMALLEST_POOLED else 0
         if spare is None:
             array = self._make(steps.new_array, 0, *layout, allocator)
         else:
@@ -198,6 +195,16 @@ class TableWriter:
             array = self._make(state_steps.reuse_array, spare.array, *layout, reuse)
         self.bind_array(slot, array)
         return array
+
+    def forecast(self, function: int) -> None:
+        """Comes after the slots are bound, and gives the call's time in place of `run`'s estimate."""
+        self._add(size_steps.forecast, 0, function)
+
+    def foreseen_array(self, first_word: int, dtype: DType, ndim: int) -> Register:
+        return self._make(size_steps.new_foreseen_array, 0, first_word, self._result(dtype, ndim))
+
+    def _result(self, dtype: DType, ndim: int) -> int:
+        return self._numbers((self.keep(dtype), ndim, dtype.itemsize, id(results.allocator())))
 
     def run(
         self,
@@ -210,12 +217,9 @@ class TableWriter:
         """Runs the program at an address. If it fails, raises `failure(status, context)`, or misses on None."""
         offset = -(-8 * self._words // ALIGNMENT) * ALIGNMENT
         self._arena_size[0] = ALIGNMENT + offset + _possible(arena_bytes)
-        options = Option.INTERRUPTIBLE if nanoseconds >= WORTH_INTERRUPTING else Option(0)
-        if nanoseconds >= WORTH_RELEASING_GIL or host_table is not None:
-            options |= Option.RELEASE_GIL
         hosts = 0 if host_table is None else host_table.ctypes.data
         self.keep(host_table)
-        launch = (program, offset, options, hosts, self.keep(failure), self.keep(_may_interrupt))
+        launch = (program, offset, nanoseconds, hosts, self.keep(failure), self.keep(_may_interrupt))
         self._add(steps.run, 0, self._numbers(launch))
 
     # State
@@ -238,7 +242,7 @@ class TableWriter:
         return self._make(steps.box_scalar, 0, word, self.keep(dtype))
 
     def array_described_by(self, first_word: int, dtype: DType, ndim: int) -> Register:
-        return self._make(steps.copy_out, 0, first_word, self.keep(dtype), ndim, dtype.itemsize)
+        return self._make(size_steps.copy_out, 0, first_word, self._result(dtype, ndim))
 
     def sequence(self, kind: type, items: Sequence[Register]) -> Register:
         """A tuple or a list."""

@@ -46,7 +46,7 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Expr:
         raise ValueError("np.choose needs at least one choice")
     result, *others = promote(*choices)
     index = brought_into_range(index.astype(INT64), as_value(len(choices)), mode, message)
-    result = result.broadcast_to(ops.broadcast_shapes(result.shape, index.shape))
+    result = result.broadcast_to(index.builder.broadcast_shapes(result.shape, index.shape))
     for number, choice in enumerate(others, 1):
         result = ops.select(ops.equal(index, number), choice, result)
     return result

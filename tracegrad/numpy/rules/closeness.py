@@ -59,7 +59,8 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Expr | bool:
 def array_equiv(a1: Any, a2: Any) -> Expr | bool:
     a, b = array(a1), array(a2)
     try:
-        ops.broadcast_shapes(a.shape, b.shape)
+        shape = a.builder.broadcast_shapes(a.shape, b.shape)
+        a, b = a.broadcast_to(shape), b.broadcast_to(shape)
     except ValueError:
         return False
     return reduce(np.logical_and, apply(np.equal, a, b), None)

@@ -32,8 +32,10 @@ class Factor(NamedTuple):
 
     def without_broadcast_axes(self, sizes: dict[Hashable, Dim]) -> Factor:
         """An axis of size 1 that others stretch is dropped, so that the data is never repeated along it."""
-        kept = {label: size for label, size in self.sizes.items() if size != 1 or sizes[label] == 1}
-        return Factor(self.value.reshape(kept.values()).fitted(tuple(sizes[label] for label in kept)), list(kept))
+        stretches = self.value.builder.stretches
+        kept = [label for label, size in self.sizes.items() if sizes[label] == 1 or not stretches(size, sizes[label])]
+        fitted = self.value.fitted(tuple(sizes[label] if label in kept else 1 for label in self.labels))
+        return Factor(fitted.reshape(sizes[label] for label in kept), kept)
 
     def spread_over(self, labels: Labels, sizes: dict[Hashable, Dim]) -> Expr:
         missing = [axis for axis, label in enumerate(labels) if label not in self.labels]

@@ -13,6 +13,7 @@ from tracegrad.numpy.rules.joining import concatenate
 from tracegrad.numpy.rules.operands import array, common_dtype, require_all
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import with_rank
+from tracegrad.numpy.rules.sizes import is_one
 from tracegrad.ops import Expr
 from tracegrad.trace import wrap
 
@@ -25,7 +26,7 @@ def _variables(m: Any, y: Any, rowvar: bool, dtype: Any) -> Expr:
     dtype = common_dtype(*(x.dtype for x in given), FLOAT64) if dtype is None else canonical(dtype)
     tables = [with_rank(x.astype(dtype), 2) for x in given]
     # NumPy reads a `y` of one row as one variable even without `rowvar`.
-    in_columns = [given[0].ndim == 2, tables[-1].shape[0] != 1]
+    in_columns = [given[0].ndim == 2, rowvar or y is None or not is_one(tables[-1].shape[0])]
     return concatenate(
         [ops.swap_last(x) if turn and not rowvar else x for x, turn in zip(tables, in_columns, strict=False)]
     )
@@ -60,7 +61,7 @@ def _covariances(x: Expr, ddof: Any, fweights: Any = None, aweights: Any = None)
 
 
 def _squeezed(matrix: Any) -> Any:
-    return matrix.reshape(()) if matrix.shape[0] == 1 else matrix
+    return matrix.reshape(()) if is_one(array(matrix).shape[0]) else matrix
 
 
 @implements(np.cov)

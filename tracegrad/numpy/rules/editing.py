@@ -15,7 +15,7 @@ from tracegrad.numpy.rules.operands import array, cast, frozen, holds, one_axis
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.repeating import owners, total_count
 from tracegrad.numpy.rules.shapes import flat, with_rank
-from tracegrad.numpy.rules.sizes import window
+from tracegrad.numpy.rules.sizes import is_one, window
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.trace import Tracer, current_trace, wrap
@@ -80,7 +80,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Expr:
     x, axis = _along(arr, axis)
     size, new = x.shape[axis], cast(values, x.dtype)
     slots = _slots(obj, axis, size)
-    if slots.shape in ((), (1,)):  # all of `values` go to the one place
+    if not slots.ndim or is_one(slots.shape[0]):  # all of `values` go to the one place
         new = with_rank(new, x.ndim) if slots.ndim else with_rank(new, x.ndim).move_axis(0, axis)
         places = slots.reshape(()) + x.builder.iota(new.shape[axis])
     else:  # each moves up by one for every insertion before it

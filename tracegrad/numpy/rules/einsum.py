@@ -64,9 +64,10 @@ def _sizes(factors: Sequence[Factor], subscripts: str) -> dict[Hashable, Dim]:
     sizes: dict[Hashable, Dim] = {}
     for factor in factors:
         for label, size in factor.sizes.items():
-            if sizes.get(label, 1) == 1:
+            stretches = factor.value.builder.stretches
+            if stretches(sizes.get(label, 1), size):
                 sizes[label] = size
-            elif common := common_shape((sizes[label],), (size,)) if size != 1 else (sizes[label],):
+            elif common := (sizes[label],) if stretches(size, sizes[label]) else common_shape((sizes[label],), (size,)):
                 (sizes[label],) = common
             else:
                 shapes = " ".join(str(each.value.shape) for each in factors)

@@ -38,7 +38,7 @@ def _ends(start: Any, stop: Any, *others: Any) -> tuple[Expr, Expr]:
     first, last = operand(start), operand(stop)
     dtype = common_dtype(promotable(first), promotable(last), float, *others)
     first, last = cast(first, dtype), cast(last, dtype)
-    shape = ops.broadcast_shapes(first.shape, last.shape)
+    shape = first.builder.broadcast_shapes(first.shape, last.shape)
     return first.broadcast_to(shape), last.broadcast_to(shape)
 
 

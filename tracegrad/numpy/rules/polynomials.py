@@ -15,7 +15,7 @@ from tracegrad.numpy.rules.lengths import as_value, at_least, excess, longer
 from tracegrad.numpy.rules.operands import along, array, common_dtype, floating, integer, positions, promote
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import counts, flipped, with_rank
-from tracegrad.numpy.rules.sizes import fixed_or_traced, plus
+from tracegrad.numpy.rules.sizes import fixed_or_traced, is_one, plus
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import run_scan
@@ -45,7 +45,7 @@ def polyval(p: Any, x: Any) -> Expr:
     if coefficients.ndim == 0:
         raise TypeError("np.polyval needs a vector of coefficients, not a scalar")
     terms, rest = coefficients.shape[0], coefficients.shape[1:]
-    result = x.builder.full(ops.broadcast_shapes(x.shape, rest), 0, x.dtype)
+    result = x.builder.full(x.builder.broadcast_shapes(x.shape, rest), 0, x.dtype)
     if isinstance(terms, int) and terms <= _LARGEST_UNROLLED:
         for i in range(terms):
             result = result * x + ops.slice_axis(coefficients, 0, i, 1).reshape(rest)
@@ -159,9 +159,9 @@ def polyder(p: Any, m: int = 1) -> Expr:
 def polyint(p: Any, m: int = 1, k: Any = None) -> Expr:
     x, order = _coefficients(p), _order(m)
     constants = _coefficients(0.0 if k is None else k)
-    if constants.shape != (1,):
+    if not (is_shared := is_one(constants.shape[0])):
         at_least(constants.shape[0], order, f"an integral of order {order} needs as many constants, not {{}}")
     for i in range(order):
-        constant = wrap(constants)[0 if constants.shape == (1,) else i]
+        constant = wrap(constants)[0 if is_shared else i]
         x = concatenate([apply(np.divide, x, _powers(x.shape[0])), with_rank(array(constant), 1)])
     return x

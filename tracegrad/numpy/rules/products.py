@@ -32,8 +32,8 @@ def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str
     sizes = left.sizes
     for label, size in right.sizes.items():
         known = sizes.setdefault(label, size)
-        stretches = label != "k" and 1 in (known, size)
-        common = ops.broadcast_shapes((known,), (size,)) if stretches else ops.common_shape((known,), (size,))
+        stretches = label != "k" and (a.builder.stretches(known, size) or a.builder.stretches(size, known))
+        common = a.builder.broadcast_shapes((known,), (size,)) if stretches else ops.common_shape((known,), (size,))
         if common is None:
             raise _misaligned(ufunc.__name__, a, b)
         (sizes[label],) = common

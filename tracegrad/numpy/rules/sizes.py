@@ -32,6 +32,11 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return ops.element_count(current_trace(), varying if fixed == 1 else [*varying, fixed]) if fixed else 0
 
 
+def is_one(size: Dim) -> bool:
+    """Where NumPy treats a length of 1 apart. For a run-time size, that is then a path of its own."""
+    return current_trace().knowledge.has_value(size, 1)
+
+
 def fixed_or_traced(number: Any, is_shape: bool = False) -> Dim:
     """An integer that a user gave, fixed wherever that costs no compilations.
 
@@ -80,19 +85,34 @@ def window(size: Dim, item: slice) -> Window:
     if first is None and last is None and abs(step) == 1:
         return Window(0 if step > 0 else plus(size, -1), step, size)
     trace, step = current_trace(), max(min(step, _FAR), -_FAR)
-    length = trace.size(size)
-    low, high = (trace.size(0), length) if step > 0 else (trace.size(-1), length - 1)
+    ahead, behind = first or 0, last or 0
+    if step > 0 and isinstance(ahead, int) and isinstance(behind, int) and ahead >= 0 >= behind and last != 0:
+        # One formula for all windows that leave out equally many. The start of an empty one does not matter.
+        left_out = min(ahead - behind, _FAR)
+        return Window(min(ahead, _FAR), step, _steps_in(ops.span(trace, left_out, size) if left_out else size, step))
+    low, high = (0, size) if step > 0 else (-1, plus(size, -1))
 
-    def clamped(bound: Dim | None, default: ops.Expr) -> ops.Expr:
+    def clamped(bound: Dim | None, default: Dim) -> Dim:
         if bound is None:
             return default
-        position = trace.size(max(min(bound, _FAR), -_FAR) if isinstance(bound, int) else bound)
-        return ops.select(position < 0, ops.maximum(position + length, low), ops.minimum(position, high))
+        position = max(min(bound, _FAR), -_FAR) if isinstance(bound, int) else bound
+        return trace.dim(_clamp, position, size, low, high)
 
     start, stop = clamped(first, low if step > 0 else high), clamped(last, high if step > 0 else low)
-    distance = ops.maximum(stop - start if step > 0 else start - stop, 0)
-    count = distance if abs(step) == 1 else ops.floor_divide(distance + (abs(step) - 1), abs(step))
-    return Window(as_dim(start.value), step, count.value)
+    distance = ops.span(trace, start, stop) if step > 0 else ops.span(trace, stop, start)
+    return Window(start, step, _steps_in(distance, abs(step)))
+
+
+def _clamp(position: Any, size: Any, low: Any, high: Any) -> Any:
+    if isinstance(position, int):
+        return max(position + size, low) if position < 0 else min(position, high)
+    return ops.select(position < 0, ops.maximum(position + size, low), ops.minimum(position, high))
+
+
+def _steps_in(distance: Dim, step: int) -> Dim:
+    if isinstance(distance, int) or step == 1:
+        return -(-distance // step) if isinstance(distance, int) else distance
+    return current_trace().dim(lambda n: ops.floor_divide(n + (step - 1), step), distance)
 
 
 def uncancelled(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:

@@ -26,6 +26,7 @@ from tracegrad.trace import (
     Cell,
     Path,
     Recording,
+    Resizable,
     active_trace,
     record,
     stabilizing,
@@ -33,6 +34,7 @@ from tracegrad.trace import (
 )
 from tracegrad.trace.cells import next_serial
 from tracegrad.trace.guards import Refutation
+from tracegrad.trace.knowledge import SizesDiffer
 from tracegrad.trace.source import user_line
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.paths import Search
@@ -131,7 +133,14 @@ class Cache:
 
     def trace(self, arguments: Arguments, path: Path) -> Recording:
         with stabilizing(self.options.stabilize):
-            return record(partial(arguments.call, self.function), arguments.stand_ins, path)
+            function = partial(arguments.call, self.function)
+            try:
+                return record(function, arguments.stand_ins, path)
+            except SizesDiffer as error:
+                mismatch = ValueError(*error.args).with_traceback(error.__traceback__)
+            if path.dynamic:  # with fixed sizes, the operation that failed names the real shapes
+                record(function, [x.array if isinstance(x, Resizable) else x for x in arguments.stand_ins], Path())
+            raise mismatch
 
     def clear(self) -> None:
         with self._lock:
@@ -199,7 +208,7 @@ class Cache:
         if isinstance(program, Graph) or not program.joins_tables or table in self._tables:
             return
         # The native entry tries paths blindly, which costs little only if they are few or short.
-        if specialisation.answers and program.nanoseconds > _QUICK and len(self._held(key)) > 1:
+        if program.nanoseconds_to_miss > _QUICK and len(self._held(key)) > 1:
             return
         with self._lock:
             donated, any_mode = self.options.donated, self.options.mode is not None

@@ -71,7 +71,7 @@ class DynamicAxes(NamedTuple):
             return cls(bool(dynamic))
         if not isinstance(dynamic, Mapping):
             raise TypeError(f'dynamic must be True, False or a dict such as {{"x": (0,)}}, not {dynamic!r}')
-        axes = (tuple(map(operator.index, x if isinstance(x, Iterable) else [x])) for x in dynamic.values())
+        axes = [_named_axes(name, given) for name, given in dynamic.items()]
         return cls(False, tuple(zip(dynamic, (Selection.of(f, (), x, "dynamic") for x in dynamic), axes, strict=True)))
 
     def __bool__(self) -> bool:
@@ -91,6 +91,15 @@ class DynamicAxes(NamedTuple):
                     elif trees[owner].kind is None:
                         raise ValueError(f"dynamic names axis {axis} of {name!r}, which has {len(flag)} axes")
         return [tuple(flag) for flag in flags]
+
+
+def _named_axes(name: Any, given: Any) -> tuple[int, ...]:
+    if not isinstance(name, str):
+        raise TypeError(f"the keys of dynamic must be names of parameters, not {name!r}")
+    axes = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+        raise TypeError(f"dynamic must give the axes of {name!r} as an integer or a tuple of them, not {given!r}")
+    return tuple(map(int, axes))
 
 
 class Static:
