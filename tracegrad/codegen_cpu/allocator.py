@@ -1,7 +1,7 @@
 """Writes `tg_allocate`, `tg_free` and `tg_release`: memory that lasts at most as long as one call.
 
 A call's blocks form a doubly linked list. Its head is the context's ALLOCATIONS word, whose lowest bit is a lock.
-Large blocks are kept when freed, so that the next call has no page faults. That takes no lock, which a fork could orphan.
+Large blocks are kept when freed, so that the next call has no page faults. No lock guards them, for a fork's sake.
 """
 
 from __future__ import annotations

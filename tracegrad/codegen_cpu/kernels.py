@@ -39,7 +39,7 @@ def write_kernel(module: Module, target: Target, plan: Schedule, arguments: Sequ
 
 
 def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
-    fn, kernel = frame.fn, plan.kernel
+    kernel = plan.kernel
     frame.registers, frame.variables[plan.task] = kernel.registers, task
     with _scratch(frame, plan) as scratch:
         frame.addresses.update(scratch)

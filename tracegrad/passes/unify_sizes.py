@@ -23,7 +23,8 @@ def unify_sizes(graph: Graph) -> Graph:
         prologue.node(node)
     leaders = _leaders([*prologue.values()], builder.nodes)
 
-    copy, renamed = Copy(builder), {}
+    copy = Copy(builder)
+    renamed: dict[Value, Value] = {}
 
     def rename(old: Value, new: Value) -> None:
         leader = leaders.get(prologue[old], prologue[old])

@@ -126,7 +126,7 @@ class Knowledge:
                 knowledge._is_one(size)
                 knowledge._is_one(other)
                 return False
-            raise SizesDiffer(f"{problem}, where the sizes are {first} and {second}")
+            raise SizesDiffer(f"{problem.replace('{}', str(first))}, where the sizes are {first} and {second}")
         return knowledge._trace.parent is None or self._trace.path is None
 
     def _sizes(self, *dims: Dim) -> tuple[Knowledge, list[Dim]] | None:

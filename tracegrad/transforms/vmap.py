@@ -175,7 +175,7 @@ def _with_rows(x: Expr, size: Dim, problem: str) -> Expr:
         return x
     if isinstance(x.shape[0], int):
         raise ValueError(problem.replace("{}", str(x.shape[0])))
-    if current_trace().knowledge.settles(x.shape[0], size, "the mapped axes differ in size"):
+    if current_trace().knowledge.settles(x.shape[0], size, problem):
         return ops.slice_axis(x, 0, 0, size)
     found = x.builder.size(x.shape[0])
     checked = ops.check(found, ops.equal(found, x.builder.size(size)), error=ValueError, message=problem)

@@ -54,6 +54,10 @@ def _stretched(value: Expr, shape: Shape) -> Expr:
         raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}") from None
 
 
+def _has_elements(values: Expr) -> bool:
+    return not current_trace().knowledge.has_value(product(values.shape), 0)
+
+
 def _cycled(values: Expr, shape: Shape) -> Expr:
     """Repeated or cut short, to fill `shape`."""
     values = flat(values)
@@ -124,7 +128,7 @@ class Flat:
     def __setitem__(self, index: Any, value: Any) -> None:
         x = lift(writable(self.base))
         part, unique = selected(flat(x), index)
-        if 0 not in (new := _converted(value, x.dtype)).shape:
+        if _has_elements(new := _converted(value, x.dtype)):
             _store(self.base, x, part, _cycled(new, part.shape), unique)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -138,7 +142,7 @@ PROPERTIES["flat"] = Flat
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     x = lift(writable(a))
     part = take(x, flat(array(ind)) if np.ndim(ind) != 1 else ind, mode=mode)
-    if 0 not in (new := _converted(v, x.dtype)).shape:
+    if _has_elements(new := _converted(v, x.dtype)):
         _store(a, x, part, _cycled(new, part.shape))
 
 
@@ -162,7 +166,7 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
     if isinstance(values, Tracer | np.ndarray) and not is_weak(values) and not np.can_cast(values.dtype, x.dtype):
         raise TypeError(f"cannot cast {values.dtype} to {x.dtype} according to the rule 'safe'")
     chosen, new = _mask_for(x, mask), _converted(values, x.dtype)
-    if 0 not in new.shape:
+    if _has_elements(new):
         _store_where(a, chosen, _cycled(new, x.shape))
 
 
@@ -210,7 +214,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if wrap and x.ndim == 2:
         width = x.builder.size(x.shape[1])
         rows, turn = ops.remainder(rows, width + 1), rows - ops.floor_divide(rows, width + 1)
-    if 0 not in new.shape:
+    if _has_elements(new):
         on_diagonal = reduce(operator.and_, (ops.equal(rows, other) for other in others))
         _store_where(a, on_diagonal, take(new, turn, mode="wrap") if new.ndim else new)
 

@@ -34,7 +34,7 @@ def why_traced(
     if before is None:
         return None
     if refutations:
-        question, (file, line), _ = refutations[-1].answers[-1]
+        question, (file, line), *_ = refutations[-1].answers[-1]
         return f"Python asked for {question} at {file}:{line}, and got a new answer"
     if held:
         latest = max(held, key=lambda specialisation: specialisation.last_used)
