@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -25,7 +25,7 @@ class Type(NamedTuple):
     @property
     def sizes(self) -> list[Value]:
         """The dimensions that are known only at run time."""
-        return [dim for dim in self.shape if isinstance(dim, Value)]
+        return [dim for dim in self.shape if isinstance(dim, Value)] if self.shape else []
 
 
 class Origin(NamedTuple):
@@ -133,9 +133,22 @@ class Node:
     def __init__(self, op: Op, inputs: Sequence[Value], params: Params, origin: Origin) -> None:
         self.op, self.inputs, self.params, self.origin = op, tuple(inputs), params, origin
         self.sizes: tuple[Value, ...] = tuple(_held(params, Value)) if params else ()
-        self.outputs = tuple([Value(type, self) for type in op.result_types(inputs, params)])
-        for value in self.outputs[1:]:
-            value.type = self.resolved(value.type)
+        types = op.result_types(inputs, params)
+        self.outputs: tuple[Value, ...]
+        if len(types) == 1:
+            self.outputs = (Value(types[0], self),)
+        else:
+            self.outputs = tuple([Value(type, self) for type in types])
+            for value in self.outputs[1:]:
+                value.type = self.resolved(value.type)
+
+    @classmethod
+    def of_type(cls, type: Type, op: Op, inputs: Sequence[Value], params: Params, origin: Origin) -> Node:
+        """Skips the type rule, for a node like an earlier one with one result and no run-time size."""
+        node = object.__new__(cls)
+        node.op, node.inputs, node.params, node.origin, node.sizes = op, tuple(inputs), params, origin, ()
+        node.outputs = (Value(type, node),)
+        return node
 
     def resolved(self, type: Type) -> Type:
         return Type(type.dtype, tuple(self.outputs[0] if dim is FIRST_RESULT else dim for dim in type.shape))
@@ -150,7 +163,7 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
-        return list(_held(self.params, Graph))
+        return _held(self.params, Graph)
 
     def params_with(self, sizes: Mapping[Value, Any]) -> Params:
         """The parameters, with each run-time size replaced."""
@@ -159,8 +172,8 @@ class Node:
         return {name: replace_sizes(p, sizes) if type(p) is tuple else p for name, p in self.params.items()}
 
 
-def _held(params: Params, wanted: type) -> Iterator[Any]:
-    return (item for param in params.values() if type(param) is tuple for item in param if isinstance(item, wanted))
+def _held(params: Params, wanted: type) -> list[Any]:
+    return [item for param in params.values() if type(param) is tuple for item in param if isinstance(item, wanted)]
 
 
 def replace_sizes(dims: tuple[Any, ...], sizes: Mapping[Value, Any]) -> tuple[Any, ...]:
@@ -200,7 +213,7 @@ class Graph:
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs) or (keep_effects and node.effect):
                 kept.append(node)
-                live.update(node.uses)
+                live.update(node.inputs, node.sizes)
         return Graph(self.inputs, reversed(kept), self.outputs)
 
     def __str__(self) -> str:

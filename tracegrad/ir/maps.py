@@ -143,4 +143,4 @@ def as_map(element: Any) -> ArrayMap:
 
 
 def holds_maps(array: np.ndarray) -> bool:
-    return array.dtype == object and all(isinstance(element, ArrayMap) for element in array.flat)
+    return array.dtype.kind == "O" and all(isinstance(element, ArrayMap) for element in array.flat)

@@ -210,10 +210,13 @@ class Builder:
         return tuple(result)
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
-        """Every node is made here, so that a subclass can rewrite a graph as it grows."""
-        node = Node(op, inputs, params, self.origin)
+        """A subclass that overrides this is handed every node, and so can rewrite a graph as it grows."""
+        node = Node(op, inputs, params, self.current_origin())
         self.nodes.append(node)
         return node.outputs
+
+    def current_origin(self) -> Origin:
+        return self.origin
 
     def apply(self, op: Op, operands: Sequence[Expr], params: Params) -> list[Expr]:
         return [Expr(self, value) for value in self.emit(op, [operand.value for operand in operands], params)]
@@ -239,6 +242,7 @@ class Copy(dict[Value, Value]):
     def __init__(self, builder: Builder, known: Iterable[tuple[Value, Value]] = ()) -> None:
         super().__init__(known)
         self.builder = builder
+        self._is_verbatim = type(builder).emit is Builder.emit
 
     def __missing__(self, value: Value) -> Value:
         if isinstance(value, Constant):
@@ -249,7 +253,7 @@ class Copy(dict[Value, Value]):
         return Expr(self.builder, self[value])
 
     def type(self, value: Value) -> Type:
-        return Type(value.dtype, replace_sizes(value.shape, self))
+        return Type(value.dtype, replace_sizes(value.shape, self)) if value.type.sizes else value.type
 
     def inputs(self, values: Sequence[Value]) -> list[Expr]:
         """New inputs like `values`, among which a run-time size may come after the arrays that it measures."""
@@ -274,6 +278,21 @@ class Copy(dict[Value, Value]):
         return read
 
     def node(self, node: Node) -> None:
-        self.builder.origin = node.origin
-        results = self.builder.emit(node.op, [self[value] for value in node.inputs], node.params_with(self))
-        self.update(zip(node.outputs, results, strict=True))
+        builder, inputs = self.builder, [self[value] for value in node.inputs]
+        builder.origin = node.origin
+        if self._is_verbatim and _keeps_type(node, inputs):
+            (old,) = node.outputs
+            builder.nodes.append(Node.of_type(old.type, node.op, inputs, node.params, builder.current_origin()))
+            self[old] = builder.nodes[-1].outputs[0]
+        else:
+            self.update(zip(node.outputs, builder.emit(node.op, inputs, node.params_with(self)), strict=True))
+
+
+def _keeps_type(node: Node, inputs: Sequence[Value]) -> bool:
+    """Whether a copy with these inputs is certain to have the node's one result type."""
+    if node.sizes or len(node.outputs) != 1 or node.outputs[0].type.sizes:
+        return False
+    for old, new in zip(node.inputs, inputs, strict=False):  # noqa: SIM110 (all() takes twice as long)
+        if old.type != new.type:
+            return False
+    return True

@@ -23,6 +23,8 @@ ANY = ("bool", *NUMBERS)
 class Elementwise(Primitive):
     """Calling one broadcasts the operands, and gives Python numbers the dtype of the last `Expr` among them."""
 
+    ufunc: np.ufunc | None = None  # that evaluates it, if one does
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.batch = self.batch or self._on_all_instances
@@ -32,11 +34,15 @@ class Elementwise(Primitive):
 
     def __call__(self, *operands: Any, **params: Any) -> Expr:
         exprs = [operand for operand in operands if isinstance(operand, Expr)]
-        builder, dtype, shape = exprs[-1].builder, exprs[-1].dtype, exprs[-1].shape
-        if any(expr.shape != shape for expr in exprs):
-            shape = builder.broadcast_shapes(*(expr.shape for expr in exprs))
-        full = [x.broadcast_to(shape) if isinstance(x, Expr) else builder.full(shape, x, dtype) for x in operands]
-        return builder.apply(self, full, params)[0]
+        builder, (dtype, shape) = exprs[-1].builder, exprs[-1].value.type
+        for expr in exprs:
+            if expr.value.type.shape != shape:
+                shape = builder.broadcast_shapes(*[expr.shape for expr in exprs])
+                break
+        full = [
+            (x.broadcast_to(shape) if isinstance(x, Expr) else builder.full(shape, x, dtype)).value for x in operands
+        ]
+        return Expr(builder, builder.emit(self, full, params)[0])
 
 
 def elementwise(
@@ -54,13 +60,17 @@ def elementwise(
     function = evaluate or getattr(np, name)
 
     def infer(x: Value, *others: Value, **params: Any) -> Type:
-        if kind(x.dtype) not in kinds or any(other.type != x.type for other in others):
+        type = x.type
+        is_defined = kind(type.dtype) in kinds
+        for other in others:
+            is_defined &= other.type == type
+        if not is_defined:
             require(False, f"{name} is not defined for {[value.type for value in (x, *others)]}")
-        return x.type if result is None else Type(result, x.shape)
+        return type if result is None else Type(result, type.shape)
 
     def run(*arrays: np.ndarray, **params: Any) -> np.ndarray:
         dtype = arrays[0].dtype
-        if evaluate is not None:
+        if evaluate is not None and dtype.itemsize == 2:
             arrays = tuple(array.astype(accumulator(dtype), copy=False) for array in arrays)
         return np.asarray(function(*arrays, **params)).astype(result or dtype, copy=False)
 
@@ -73,7 +83,9 @@ def elementwise(
         nonzero = [share for share in shares if share is not None]
         return reduce(add, nonzero) if nonzero else None
 
-    return Elementwise(name, infer, run, **{"jvp": jvp if partials else None, **rules})
+    op = Elementwise(name, infer, run, **{"jvp": jvp if partials else None, **rules})
+    op.ufunc = function if isinstance(function, np.ufunc) else None
+    return op
 
 
 def unchanged(t: Expr, *_: Expr) -> Expr:

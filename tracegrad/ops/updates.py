@@ -59,18 +59,16 @@ def _infer_scatter(base: Value, updates: Value, *indices: Value, unique: bool = 
     return base.type
 
 
-def _evaluate_scatter(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray, unique: bool) -> np.ndarray:
-    result = np.array(base)
+def scatter_in_place(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     # Flat and contiguous, since NumPy takes other index arrays in the order that they lie in memory.
     flat = np.ascontiguousarray(updates).reshape(indices[0].size, *base.shape[len(indices) :])
-    result[tuple(index.flatten() for index in indices)] = flat
-    return result
+    base[tuple(index.flatten() for index in indices)] = flat
+    return base
 
 
-def _evaluate_scatter_onto(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    total = np.array(base)
-    np.add.at(total, indices, updates)
-    return total
+def scatter_onto_in_place(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    np.add.at(base, indices, updates)
+    return base
 
 
 def _is_last_write(indices: Sequence[Expr], whole: Shape) -> Expr:
@@ -101,7 +99,7 @@ def _batch_of(name: str) -> Callable[..., Expr]:
 scatter: Primitive = Primitive(
     "scatter",
     _infer_scatter,
-    _evaluate_scatter,
+    lambda base, *operands, unique: scatter_in_place(np.array(base), *operands),
     jvp=_jvp_of("scatter"),
     transpose=_transpose_scatter,
     batch=_batch_of("scatter"),
@@ -110,7 +108,7 @@ scatter: Primitive = Primitive(
 scatter_onto = Primitive(
     "scatter_onto",
     _infer_scatter,
-    _evaluate_scatter_onto,
+    lambda base, *operands: scatter_onto_in_place(np.array(base), *operands),
     jvp=_jvp_of("scatter_onto"),
     transpose=lambda ct, base, updates, *indices: [ct, gather(ct, *indices), *[None] * len(indices)],
     batch=_batch_of("scatter_onto"),

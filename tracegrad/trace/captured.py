@@ -12,6 +12,8 @@ from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import canonical
 from tracegrad.ops.index_maps import inverse_order
 
+_SMALL = 1 << 15  # bytes, which are compared sooner than NumPy can start
+
 
 class CapturedArray:
     """An input until the trace ends. Then it becomes a constant, unless somebody can still write to it."""
@@ -19,10 +21,11 @@ class CapturedArray:
     def __init__(self, array: np.ndarray, stand_in: Callable[[Any, Type], Value]) -> None:
         self._array = array
         # Axes go in memory order, so that a captured `w.T` is read in place.
-        self._memory_order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-        if array.flags.c_contiguous or not self.live().flags.c_contiguous:
-            self._memory_order.sort()
-        self.order = inverse_order(self._memory_order)
+        self._memory_order = self.order = list(range(array.ndim))
+        if not array.flags.c_contiguous:
+            by_stride = sorted(self.order, key=lambda axis: -array.strides[axis])
+            if np.asarray(array).transpose(by_stride).flags.c_contiguous:
+                self._memory_order, self.order = by_stride, inverse_order(by_stride)
         self.snapshot = np.array(self.live(), canonical(array.dtype), order="C")
         self.value = stand_in(self.snapshot, Type(self.snapshot.dtype, self.snapshot.shape))
 
@@ -31,15 +34,14 @@ class CapturedArray:
         return np.asarray(self._array).transpose(self._memory_order)
 
     def unchanged(self) -> bool:
-        bits = f"u{self.snapshot.itemsize}"
         now = self.live().astype(self.snapshot.dtype, copy=False)
+        if now.nbytes <= _SMALL:
+            return now.shape == self.snapshot.shape and now.tobytes() == self.snapshot.tobytes()
+        bits = f"u{self.snapshot.itemsize}"
         return np.array_equal(now.view(bits), self.snapshot.view(bits))
 
-    def is_constant(self) -> bool:
-        """True of a temporary, and of a buffer that the function itself rewrote after this use."""
-        return self._is_private() or not self.unchanged()
-
-    def _is_private(self) -> bool:
+    def is_private(self) -> bool:
+        """Whether nothing else refers to its memory."""
         # What a local variable and a call add to a count differs between Python versions, so measure it.
         holder = [object()]
         owner: Any = holder[0]

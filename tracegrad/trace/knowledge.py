@@ -61,6 +61,10 @@ class Knowledge:
             self._answers[x.value] = path.guard(x, known, question) if path and dependence else known
         return self._answers[x.value]
 
+    def release(self) -> None:
+        self._answers.clear()
+        self._known.release()
+
     def _outer(self, value: Value) -> tuple[Knowledge, Value] | None:
         """Where an input comes from, if that is an enclosing trace."""
         source, parent = self._trace.sources.get(value), self._trace.parent

@@ -1,4 +1,4 @@
-"""The real values of tracers, for Python's `if`, `while` and `range`. The graph so far is interpreted on demand."""
+"""The real values of tracers, for Python's `if`, `while` and `range`. The graph so far is run on demand."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Node, Value, interpret
+from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_integer
 from tracegrad.ir.interpreter import Arrays
-from tracegrad.passes.stabilize import stabilize
+from tracegrad.passes.stabilize import is_subject
+from tracegrad.trace.outline import stabilized
 
 # How far back into values that are known already a query looks, so that an unstable formula is seen whole.
 _LOOKBACK = 4
@@ -21,17 +22,28 @@ class KnownValues:
     def __init__(self, known_input: Callable[[Value], np.ndarray]) -> None:
         self._known_input = known_input
         self._arrays, self._bytes = Arrays(), 0
+        self._has_subjects = (
+            False  # until an operation of an unstable formula is met, there is nothing to look back for
+        )
 
     def evaluate(self, wanted: Value) -> np.ndarray:
-        if wanted.node and wanted not in self._arrays:
-            graph = self._unknown_part(wanted)
-            results = interpret(stabilize(graph), [self._array(value) for value in graph.inputs])
-            self._arrays.update(zip(graph.outputs, results, strict=True))
-            self._bytes += sum(result.nbytes for result in results)
-            answer = self._arrays[wanted]
-            self._forget_oldest(keep=len(results))
-            return answer
-        return self._array(wanted)
+        if not wanted.node or wanted in self._arrays:
+            return self._array(wanted)
+        if not self._has_subjects:
+            graph = self._unknown_part(wanted, 0)
+            self._has_subjects = any(is_subject(node.op) for node in graph.nodes)
+        if self._has_subjects:
+            graph = self._unknown_part(wanted, _LOOKBACK)
+        outline = stabilized(graph)
+        results = outline.plan()([*map(self._array, graph.inputs), *(x.data for x in outline.constants)])
+        self._arrays.update(zip(graph.outputs, results, strict=True))
+        self._bytes += sum(result.nbytes for result in results)
+        answer = self._arrays[wanted]
+        self._forget_oldest(keep=len(results))
+        return answer
+
+    def release(self) -> None:
+        self._arrays.clear()
 
     def _forget_oldest(self, keep: int) -> None:
         """A long `while` would otherwise hold every step. What is needed after all is computed again."""
@@ -42,11 +54,11 @@ class KnownValues:
     def _array(self, value: Value) -> np.ndarray:
         return self._arrays[value] if value.node or isinstance(value, Constant) else self._known_input(value)
 
-    def _unknown_part(self, wanted: Value) -> Graph:
+    def _unknown_part(self, wanted: Value, lookback: int) -> Graph:
         """The ancestors of `wanted`, back to a little beyond the values that are known."""
         nodes: dict[Node, None] = {}
         inputs: dict[Value, None] = {}
-        pending = [(wanted, _LOOKBACK, False)]
+        pending = [(wanted, lookback, False)]
         while pending:
             value, lookback, operands_done = pending.pop()
             node = value.node

@@ -12,10 +12,11 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Value, interpret
-from tracegrad.ops import Builder, Copy
-from tracegrad.passes.stabilize import stabilize
+from tracegrad.ops import Builder, Control, Copy, Expr
+from tracegrad.runtime.plan import Plan
 from tracegrad.trace.frozen_draws import warning_of_draws
 from tracegrad.trace.guards import Path
+from tracegrad.trace.outline import stabilized
 from tracegrad.trace.source import user_errors
 from tracegrad.trace.stack import State, Trace, active_trace, assign, opened, wrap
 from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe, is_dynamic, is_value
@@ -73,26 +74,33 @@ class Recording(NamedTuple):
         return self.results.fill(outputs)
 
 
-def record(function: Callable[..., Any], arguments: Sequence[Any], path: Path | None = None) -> Recording:
+def record(
+    function: Callable[..., Any], arguments: Sequence[Any], path: Path | None = None, *, at_once: bool = False
+) -> Recording:
     """Traces `function(*arguments)`: tracers, arrays, numbers, cells, `Varying` or `Resizable`.
 
-    With a `path`, the graph is for later calls too.
+    With a `path`, the graph is for later calls too. With `at_once`, it is only for right now.
     """
     is_reused = (path and path.is_guarded) or any(isinstance(argument, Varying) for argument in arguments)
     with opened(Trace(path)) as trace, warning_of_draws(function) if is_reused else nullcontext():
         parameters, outputs, results, forms = _run(trace, function, arguments)
     captures = {value: source for value, source in trace.sources.items() if value not in parameters}
     constants = {}
+    # A graph that runs now can read the snapshots, and then it does not matter what has been written since.
+    runs_now, shared = at_once and trace.parent is None, {}
     for captured in trace.captured_arrays:
-        if captured.is_constant():
+        if captured.is_private() or not (runs_now or captured.unchanged()):
             constants[captured.value] = Constant.of(captures.pop(captured.value))
         else:
-            captures[captured.value] = captured.live()
-    writes: dict[Any, Value] = {**written_arguments(trace, parameters, captures.values()), **trace.writes}
+            shared[captured.value] = captured.live()
+    writes: dict[Any, Value] = {**written_arguments(trace, parameters, (captures | shared).values()), **trace.writes}
+    captures |= {} if runs_now else shared
     graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *writes.values()]).pruned()
     forms += [Form.ARRAY] * len(writes)
     ordered = tuple((parameters[value], dense) for value, dense in trace.in_c_order.items() if value in parameters)
     consulted = frozenset(trace.knowledge.consulted)
+    if runs_now and not any(isinstance(node.op, Control) for node in graph.nodes):  # a custom rule may open it again
+        trace.release()
     return Recording(_bind(graph, constants), [*captures.values()], results, forms, [*writes], consulted, ordered)
 
 
@@ -129,15 +137,18 @@ def _bind(graph: Graph, constants: dict[Value, Constant]) -> Graph:
     return builder.finish(map(copy.expr, graph.outputs))
 
 
-def call(graph: Graph, operands: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
-    """Inlines a graph into the innermost trace; or, outside all traces, interprets it."""
+def call(graph: Graph | Plan, operands: Sequence[Any], forms: Iterable[Form | None]) -> list[Any]:
+    """Inlines a graph into the innermost trace; or, outside all traces, runs it. Forms to spare are ignored."""
     trace = active_trace()
     if trace is not None:
-        results = trace.inline(graph, [trace.lift(operand) for operand in operands])
-        return [wrap(result, form) for result, form in zip(results, forms, strict=True)]
-    arrays = interpret(graph, [as_array(operand) for operand in operands])
+        assert isinstance(graph, Graph)
+        results = trace.inline(graph, [Expr(trace, x) if isinstance(x, Constant) else trace.lift(x) for x in operands])
+        return [wrap(result, form) for result, form in zip(results, forms, strict=False)]
+    arrays = [x.data if isinstance(x, Constant) else as_array(x) for x in operands]
+    outputs = interpret(graph, arrays) if isinstance(graph, Graph) else graph(arrays)
     return [
-        np.array(x, order="C") if x.ndim or form is Form.ARRAY else x[()] for x, form in zip(arrays, forms, strict=True)
+        np.array(x, order="C") if x.ndim or form is Form.ARRAY else x[()]
+        for x, form in zip(outputs, forms, strict=False)
     ]
 
 
@@ -155,7 +166,9 @@ def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
                 traced_args, traced_kwargs = skeleton.fill(tracers)
                 return function(*traced_args, **traced_kwargs)
 
-            recording = record(on_tracers, arrays)
-            return recording.deliver(call(stabilize(recording.graph), [*arrays, *recording.captures], recording.forms))
+            recording = record(on_tracers, arrays, at_once=True)
+            outline = stabilized(recording.graph)
+            operands = [*arrays, *recording.captures, *outline.constants]
+            return recording.deliver(call(outline.plan(), operands, recording.forms))
 
     return anywhere

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import TracerError, UnsupportedError
-from tracegrad.ir import Constant, Dim, Op, Origin, Type, Value
+from tracegrad.ir import Constant, Dim, Origin, Type, Value
 from tracegrad.ir.dtypes import HANDLE, INT64, is_differentiable
-from tracegrad.ir.graph import Params, replace_sizes
+from tracegrad.ir.graph import replace_sizes
 from tracegrad.ops import Builder, Expr
 from tracegrad.trace.captured import CapturedArray
 from tracegrad.trace.cells import Cell
@@ -33,12 +34,18 @@ _stabilize = ContextVar("stabilize", default=True)
 active_trace = innermost.get
 
 
+@cache
+def _import_rules() -> None:
+    """They fill the tracer's tables; no sooner than needed, for a quick start."""
+    importlib.import_module("tracegrad.numpy.rules")
+
+
 class Trace(Builder):
     """A graph that tracers write to. Only the outermost may have a `path`: then it is for other arguments too."""
 
     def __init__(self, path: Path | None = None) -> None:
         super().__init__()
-        importlib.import_module("tracegrad.numpy.rules")  # it fills the tracer's tables; no sooner, for a quick start
+        _import_rules()
         self.parent, self.is_open = innermost.get(), True
         self.path: Path | None = self.parent.path if self.parent else path
         self.is_lazy: bool = bool(self.parent and self.parent.is_lazy)  # it is, or lies in, a body that may not run
@@ -57,14 +64,9 @@ class Trace(Builder):
         self._replays: dict[tuple[View, Value], Value] = {}
         self._wrapped: set[Value] = set()
 
-    def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
-        if self.origin.line:  # an inlined node keeps its own line
-            return super().emit(op, inputs, params)
-        blank, self.origin = self.origin, Origin(*user_line(), _stabilize.get())
-        try:
-            return super().emit(op, inputs, params)
-        finally:
-            self.origin = blank
+    def current_origin(self) -> Origin:
+        """An inlined node keeps its own line."""
+        return self.origin if self.origin.line else Origin(*user_line(), _stabilize.get())
 
     def dim(self, formula: Callable[..., Any], *dims: Dim) -> Dim:
         return derived_size(self, formula, dims) if Value in map(type, dims) else super().dim(formula, *dims)
@@ -100,7 +102,7 @@ class Trace(Builder):
         return tracer
 
     def wrap(self, value: Value, form: Form) -> Tracer:
-        if is_differentiable(value.dtype) and (value in self._wrapped or isinstance(value, Constant)):
+        if (value in self._wrapped or isinstance(value, Constant)) and is_differentiable(value.dtype):
             (value,) = self.emit(ops.copy, [value], {})
         elif isinstance(value, Constant) and form is Form.ARRAY:  # its views must be nodes, which can be followed back
             (value,) = self.emit(ops.reshape, [value], {"shape": value.shape})
@@ -190,9 +192,17 @@ class Trace(Builder):
             self._replays[view, contents] = self.wrap(result.value, Form.SCALAR).value
         return self, self._replays[view, contents]
 
+    def value_of(self, tracer: Tracer) -> Value:
+        storage = tracer.storage
+        if tracer.owner is self and (
+            storage is None or (storage.owner is self and storage.value is tracer.basis and not storage.twin)
+        ):
+            return tracer.value
+        return self.capture(*self._resolve(tracer))
+
     def lift(self, leaf: Any) -> Expr:
         if isinstance(leaf, Tracer):
-            return Expr(self, self.capture(*self._resolve(leaf)))
+            return Expr(self, self.value_of(leaf))
         if isinstance(leaf, Cell | Storage):
             return self.read(leaf)
         array = as_array(leaf)
@@ -231,6 +241,12 @@ class Trace(Builder):
     def _own_type(self, owner: Trace | None, type: Type) -> Type:
         sizes = {size: self.capture(owner, size) for size in type.sizes} if owner else {}
         return Type(type.dtype, replace_sizes(type.shape, sizes)) if sizes else type
+
+    def release(self) -> None:
+        """Lets go of the arrays of a closed trace, which lies in cycles and may wait long for the collector."""
+        for holder in (self.sources, self.captured_arrays, self.arguments, self._latest_capture):
+            holder.clear()
+        self.knowledge.release()
 
     def lineage(self) -> list[Trace]:
         """The outermost trace first, and this one last."""

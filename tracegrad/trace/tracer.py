@@ -38,6 +38,8 @@ class Form(Enum):
     SCALAR = "NumPy scalar"
     WEAK = "Python number"  # takes the other operand's dtype in promotion
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 class Varying(NamedTuple):
     """Stands for an argument that has no one value, such as a loop's carry. Its sizes belong to the enclosing trace."""
@@ -75,7 +77,9 @@ def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         fill_tables()
         if function not in FUNCTIONS:
             raise UnsupportedError(f"{_name(function)} cannot be traced")
-    return _apply(FUNCTIONS[function], *args, **kwargs)
+    if kwargs or not _PLAIN.issuperset(map(type, args)):
+        return _apply(FUNCTIONS[function], *args, **kwargs)
+    return FUNCTIONS[function](*args)
 
 
 def _compute(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -252,8 +256,13 @@ class Size(Tracer):
         return (isinstance(other, Size) and other.value is self.value) or super().__eq__(other)
 
 
+_PLAIN = frozenset({Tracer, np.ndarray, float, int})  # what `operands` leaves as it is
+
+
 def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is a run-time value. Everything else, Python's bool included, is static."""
+    if type(leaf) in _PLAIN:
+        return True
     if isinstance(leaf, np.ndarray | np.generic):
         return not isinstance(leaf, np.str_)
     return isinstance(leaf, Tracer | ArrayMap) or type(leaf) in (int, float, complex) or is_array_like(leaf)
@@ -274,6 +283,8 @@ def is_value(leaf: Any) -> bool:
 
 def as_array(leaf: Any) -> np.ndarray:
     """A number or an array as a plain ndarray of one of the IR's dtypes. Copies only to fix the byte order."""
+    if type(leaf) is np.ndarray and leaf.dtype is FLOAT64:
+        return leaf
     if isinstance(leaf, Cell):
         return leaf.array
     if type(leaf) is int:
@@ -298,12 +309,15 @@ def _require_plain(leaf: np.ndarray) -> None:
         raise UnsupportedError(f"{kind.__name__} does not behave as an ndarray does; pass np.asarray(x)")
 
 
+_DOUBLE = Type(FLOAT64)
+
+
 def describe(leaf: Any) -> tuple[Type, Form]:
     if isinstance(leaf, Tracer):
         leaf.owner.require_open()
         return leaf.value.type, leaf.form
-    if type(leaf) is float:
-        return Type(FLOAT64), Form.WEAK
+    if type(leaf) in (float, np.float64):
+        return _DOUBLE, Form.WEAK if type(leaf) is float else Form.SCALAR
     plain = as_array(leaf)
     form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or plain.ndim else Form.SCALAR
     return Type(HANDLE if plain.dtype == HANDLE else canonical(plain.dtype), plain.shape), form

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,14 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
-from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.ops import Builder, Copy, Expr, Linearized
+from tracegrad.ops.nested import with_outputs
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.stabilize import stabilize
 from tracegrad.passes.transpose import transpose
-from tracegrad.trace import Cell, Form, Tracer, call, current_trace, describe, lift, traceable, wrap
+from tracegrad.runtime.plan import Plan
+from tracegrad.trace import Cell, Form, Tracer, active_trace, call, current_trace, describe, lift, traceable, wrap
+from tracegrad.trace.outline import stabilized
 
 
 def require_differentiable(leaves: Sequence[Any]) -> None:
@@ -52,7 +56,7 @@ def conform(direction: Any, like: Type, role: str) -> Any:
 
 
 def _is_list(leaf: Any) -> bool:
-    return leaf is not None and describe(leaf)[0].dtype == HANDLE
+    return leaf is not None and not isinstance(leaf, float) and describe(leaf)[0].dtype == HANDLE
 
 
 @traceable
@@ -75,84 +79,125 @@ def _require_list_shapes(directions: Sequence[Any], values: Sequence[Any]) -> No
             traceable(require)(direction, value)
 
 
-def _fitting(linear: Graph, directions: list[Any]) -> tuple[Graph, list[Any]]:
-    """`linear`, made to check its last inputs against `directions` where either has a run-time size; and operands."""
+def _sizes_of(directions: Sequence[Any]) -> dict[Value, Tracer]:
+    """The run-time sizes of tangents or cotangents, which a linear graph takes after them."""
+    traced = [x for x in directions if isinstance(x, Tracer)]
+    return {size: Tracer(x.owner, size, Form.ARRAY) for x in traced for size in x.value.type.sizes}
+
+
+def _fitting(linear: Graph, directions: list[Any]) -> Graph:
+    """`linear`, made to check its last inputs against `directions` where either has a run-time size."""
     first = len(linear.inputs) - len(directions)
     given = [Value(describe(direction)[0]) for direction in directions]
     if not any(value.type.sizes for value in (*given, *linear.inputs[first:])):
-        return linear, directions
-    pairs = zip(directions, given, strict=True)
-    sizes = {size: Tracer(direction.owner, size, Form.ARRAY) for direction, x in pairs for size in x.type.sizes}
+        return linear
     copy = Copy(Builder())
-    residuals, seeds = copy.inputs(linear.inputs[:first]), copy.builder.inputs_like([*given, *sizes])
+    residuals, seeds = copy.inputs(linear.inputs[:first]), copy.builder.inputs_like([*given, *_sizes_of(directions)])
     fitted = [seed.fitted(copy.type(wanted).shape) for seed, wanted in zip(seeds, linear.inputs[first:], strict=False)]
-    return copy.builder.finish(copy.builder.inline(linear, [*residuals, *fitted])), [*directions, *sizes.values()]
+    return copy.builder.finish(copy.builder.inline(linear, [*residuals, *fitted]))
+
+
+def _joined(part: Linearized, linear: Graph, complete: Callable[[list[Expr], list[Expr]], list[Expr]]) -> Graph:
+    """The primal and a linear graph as one, so that unused residuals are never computed."""
+    builder, count = Builder(), len(part.results)
+    builder.inputs += part.primal.inputs
+    builder.nodes += part.primal.nodes
+    values = [Expr(builder, value) for value in part.primal.outputs]
+    seeds = Copy(builder, zip(linear.inputs, part.saved, strict=False)).inputs(linear.inputs[part.residuals :])
+    derived = complete(values[:count], builder.inline(linear, [*values[count:], *seeds]))
+    return builder.finish([*values[:count], *derived])
+
+
+def _with_zeros(results: list[Expr], derived: list[Expr]) -> list[Expr]:
+    remaining = iter(derived)
+    return [next(remaining) if is_differentiable(x.dtype) else x.full_like(0) for x in results]
 
 
 class Derivative:
-    """The derivative of `graph` at `operands`, by its first `count` inputs. Only the first `wanted` results matter."""
+    """The derivative of `graph` at `operands`, by its first `count` inputs. Only the first `wanted` results matter.
+
+    Outside `jit`, the graphs that it makes are remembered, for the next graph with the same outline.
+    """
 
     def __init__(
         self, graph: Graph, operands: Sequence[Any], count: int, forms: Sequence[Form | None], wanted: int
     ) -> None:
-        self.operands, self.forms = operands, list(forms)
+        trace = active_trace()
+        self._outline = stabilized(graph, remember=trace is None or trace.path is None)
+        self.operands, self.forms, self._wanted = [*operands, *self._outline.constants], list(forms), wanted
         self.variables = [value.type for value in graph.inputs[:count]]
         self.results = [value.type for value in graph.outputs]
-        active = [position < count for position in range(len(graph.inputs))]
-        differentiated = [position < wanted for position in range(len(graph.outputs))]
-        self._primal, self._linear, self._residuals = linearize(mask_branches(stabilize(graph), differentiated), active)
-        tangents = iter(self._linear.outputs)
-        self._tangents = [next(tangents) if is_differentiable(result.dtype) else None for result in self.results]
+        self._linearized: Linearized | None = None
 
     def push_forward(self, tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and their tangents. Those of integer results are zeros."""
 
-        def with_zeros(results: list[Expr], derived: list[Expr]) -> list[Expr]:
-            remaining = iter(derived)
-            return [next(remaining) if t else x.full_like(0) for t, x in zip(self._tangents, results, strict=True)]
+        def graph() -> Graph:
+            part = self._linearize()
+            return _joined(part, _fitting(part.linear, directions), _with_zeros)
 
         directions = [conform(t, like, "tangent") for t, like in zip(tangents, self.variables, strict=True)]
         _require_list_shapes(directions, self.operands)
-        values, derived = self._evaluate(*_fitting(self._linear, directions), with_zeros)
-        return values, _completed(derived, values)
+        outputs, count = self._call("forward", graph, self.operands, directions, self.forms), len(self.results)
+        return outputs[:count], _completed(outputs[count:], outputs[:count])
 
     def pull_back(self, cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and the variables' cotangents. A cotangent of None takes no part."""
-        values, derived = self._evaluate(*self._transposed(cotangents), lambda results, derived: derived)
-        _require_list_shapes(cotangents, values)
-        return values, _completed(derived, self.operands)
+
+        def graph() -> Graph:
+            part = self._linearize()
+            return _joined(part, self._transposed(part, seeded, directions), lambda results, derived: derived)
+
+        seeded, directions = self._seeds(cotangents)
+        outputs, count = self._call(("back", seeded), graph, self.operands, directions, self.forms), len(self.results)
+        _require_list_shapes(cotangents, outputs[:count])
+        return outputs[:count], _completed(outputs[count:], self.operands)
 
     def pullback(self) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
         """The results now, and a function that pulls cotangents back later, from saved residuals."""
-        values = call(self._primal, self.operands, [*self.forms, *[None] * self._residuals])
+        part = self._outline.derived((len(self.variables), self._wanted), self._linearize)
+        values = self._call(part.primal, lambda: part.primal, self.operands, [], self.forms)
         residuals = values[len(self.results) :]
 
         def pull(cotangents: Sequence[Any]) -> list[Any]:
-            graph, directions = self._transposed(cotangents)
+            seeded, directions = self._seeds(cotangents)
             _require_list_shapes(cotangents, values)
-            return _completed(call(graph, [*residuals, *directions], [None] * len(self.variables)), self.operands)
+            graph = partial(self._transposed, part, seeded, directions)
+            return _completed(self._call((part.linear, seeded), graph, residuals, directions, []), self.operands)
 
         return values[: len(self.results)], pull
 
-    def _transposed(self, cotangents: Sequence[Any]) -> tuple[Graph, list[Any]]:
-        outputs: list[Value] = []
-        directions = []
-        for cotangent, tangent, like in zip(cotangents, self._tangents, self.results, strict=True):
-            if cotangent is not None and tangent is not None:
-                outputs.append(tangent)
-                directions.append(conform(cotangent, like, "cotangent"))
-        linear = Graph(self._linear.inputs, self._linear.nodes, outputs).pruned()
-        return _fitting(transpose(linear, [False] * self._residuals + [True] * len(self.variables)), directions)
+    def _linearize(self) -> Linearized:
+        if self._linearized is None:
+            graph = self._outline.graph()
+            active = [position < len(self.variables) for position in range(len(graph.inputs))]
+            differentiated = [position < self._wanted for position in range(len(graph.outputs))]
+            self._linearized = linearize(mask_branches(graph, differentiated), active)
+        return self._linearized
 
-    def _evaluate(
-        self, linear: Graph, directions: list[Any], complete: Callable[[list[Expr], list[Expr]], list[Expr]]
-    ) -> tuple[list[Any], list[Any]]:
-        """Runs the primal and a linear graph as one, so that unused residuals are never computed."""
-        builder, count = Builder(), len(self.results)
-        values = builder.inline(self._primal, builder.inputs_like(self._primal.inputs))
-        sizes = Copy(builder, zip(linear.inputs, [residual.value for residual in values[count:]], strict=False))
-        seeds = sizes.inputs(linear.inputs[self._residuals :])
-        derived = complete(values[:count], builder.inline(linear, [*values[count:], *seeds]))
-        graph = builder.finish([*values[:count], *derived])
-        outputs = call(graph, [*self.operands, *directions], [*self.forms, *[None] * len(derived)])
-        return outputs[:count], outputs[count:]
+    def _seeds(self, cotangents: Sequence[Any]) -> tuple[tuple[bool, ...], list[Any]]:
+        """Which of the results that can have a cotangent do; and those cotangents."""
+        pairs = [(ct, like) for ct, like in zip(cotangents, self.results, strict=True) if is_differentiable(like.dtype)]
+        directions = [conform(ct, like, "cotangent") for ct, like in pairs if ct is not None]
+        return tuple([ct is not None for ct, _ in pairs]), directions
+
+    def _transposed(self, part: Linearized, seeded: Sequence[bool], directions: list[Any]) -> Graph:
+        is_linear = [False] * part.residuals + [True] * len(self.variables)
+        return _fitting(transpose(with_outputs(part.linear, seeded), is_linear), directions)
+
+    def _call(
+        self,
+        role: Hashable,
+        graph: Callable[[], Graph],
+        operands: Sequence[Any],
+        directions: list[Any],
+        forms: Sequence[Form | None],
+    ) -> list[Any]:
+        """Runs or inlines `graph()`, which is made only if none is remembered in this role."""
+        all_forms = chain(forms, repeat(None))
+        if sizes := _sizes_of(directions):
+            return call(graph(), [*operands, *directions, *sizes.values()], all_forms)
+        is_inlined = active_trace() is not None
+        details = (role, len(self.variables), self._wanted, is_inlined, *[x.shape for x in directions])
+        program = self._outline.derived(details, lambda: graph() if is_inlined else Plan(graph()))
+        return call(program, [*operands, *directions], all_forms)

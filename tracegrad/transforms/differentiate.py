@@ -30,7 +30,7 @@ def _linearize(
 ) -> tuple[Derivative, Skeleton, Recording]:
     """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
     leaves, arguments = split_variables(tuple(primals))
-    recording = record(lambda *tracers: function(*arguments.fill(as_variables(leaves, tracers))), leaves)
+    recording = record(lambda *tracers: function(*arguments.fill(as_variables(leaves, tracers))), leaves, at_once=True)
     operands, wanted = [*leaves, *recording.captures], 1 if aux else recording.result_count
     return Derivative(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording
 

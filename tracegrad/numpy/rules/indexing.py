@@ -14,6 +14,7 @@ from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import BOOL, INT64, is_integer, kind
 from tracegrad.numpy.rules.aliasing import view
 from tracegrad.numpy.rules.operands import array, frozen, holds, one_axis, positions
+from tracegrad.numpy.rules.recipes import indexed
 from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.selection import true_positions
 from tracegrad.numpy.rules.shapes import flat, moved
@@ -178,7 +179,8 @@ def selected(x: Expr, index: Any) -> tuple[Expr, bool]:
 
 @implements(operator.getitem)
 def getitem(a: Tracer, index: Any) -> Any:
-    result, given = selected(array(a), index)[0], index if isinstance(index, tuple) else (index,)
+    x, given = array(a), index if isinstance(index, tuple) else (index,)
+    result = indexed(x, index, lambda: selected(x, index)[0])
     if not (result.ndim or any(item is Ellipsis for item in given)):
         return result
     if not all(map(_is_basic, given)):

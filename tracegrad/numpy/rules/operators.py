@@ -13,6 +13,7 @@ from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from tracegrad.numpy.rules.aliasing import overwrite
 from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable
 from tracegrad.numpy.rules.products import matmul
+from tracegrad.numpy.rules.recipes import by_types
 from tracegrad.numpy.rules.registry import traced
 from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
@@ -120,7 +121,7 @@ def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
             raise ValueError(f"a product of shape {result.shape} cannot replace an array of shape {target.shape}")
         return overwrite(target, result)
 
-    FUNCTIONS[function] = plain
+    FUNCTIONS[function] = by_types(plain, ufunc.nin)
     if augmented := getattr(operator, f"i{function.__name__.rstrip('_')}", None):
         FUNCTIONS[augmented] = in_place
 

@@ -41,7 +41,7 @@ def _stacked_product(ufunc: np.ufunc, a: Expr, b: Expr, a_core: str, b_core: str
     return contract(left.without_broadcast_axes(sizes), right.without_broadcast_axes(sizes), result).ordered(result)
 
 
-@implements(np.matmul, np.linalg.matmul)
+@implements(np.matmul, np.linalg.matmul, typed=2)
 def matmul(x1: Any, x2: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
     a, b = array(x1), array(x2)
     return _stacked_product(np.matmul, a, b, "mk" if a.ndim > 1 else "k", "kn" if b.ndim > 1 else "k", dtype, casting)
@@ -81,7 +81,7 @@ def _paired_product(name: str, a: Expr, b: Expr, a_axes: Sequence[int], b_axes: 
     return contract(left, right, result).ordered(result)
 
 
-@implements(np.dot, method="dot")
+@implements(np.dot, method="dot", typed=2)
 def dot(a: Any, b: Any, out: None = None) -> Expr:
     a, b = array(a), array(b)
     axes = ([a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else ([], [])

@@ -149,7 +149,7 @@ def position_of(extremum: np.ufunc, whole: Expr, axis: int | None, keepdims: boo
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
-    @implements(getattr(np, name), method=name)
+    @implements(getattr(np, name), method=name, typed=1)
     def total(
         a: Any,
         axis: Any = None,
@@ -178,7 +178,7 @@ def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
 
 
 def _register_extremum(ufunc: np.ufunc, name: str) -> None:
-    @implements(getattr(np, name), getattr(np, f"a{name}"), method=name)
+    @implements(getattr(np, name), getattr(np, f"a{name}"), method=name, typed=1)
     def extremum(
         a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Expr:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.numpy.rules.aliasing import overwrite, writable
+from tracegrad.numpy.rules.recipes import by_types
 from tracegrad.ops import Expr
 from tracegrad.trace import FUNCTIONS, METHODS, Form, Tracer, lift, wrap
 
@@ -49,15 +50,24 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> 
     return entry
 
 
-def implements(*functions: Any, method: str = "", form: Form | None = None) -> Callable[[Function], Function]:
-    """Registers NumPy's `functions` and an ndarray's `method`. A result of no axes has `form`, or is a NumPy scalar."""
+def implements(
+    *functions: Any, method: str = "", form: Form | None = None, typed: int = 0
+) -> Callable[[Function], Function]:
+    """Registers NumPy's `functions` and an ndarray's `method`. A result of no axes has `form`, or is a NumPy scalar.
+
+    A rule that suits `recipes.by_types` may give its number of array arguments as `typed`, to be traced sooner.
+    """
 
     def register(implementation: Function) -> Function:
+        def entry(name: str) -> Callable[..., Any]:
+            plain = _entry(name, implementation, form)
+            return by_types(plain, typed) if typed else plain
+
         for function in functions:
             name = f"{function[0].__name__}.{function[1]}" if isinstance(function, tuple) else function.__name__
-            FUNCTIONS[function] = _entry(name, implementation, form)
+            FUNCTIONS[function] = entry(name)
         if method:
-            METHODS[method] = _entry(method, implementation, form)
+            METHODS[method] = entry(method)
         return implementation
 
     return register

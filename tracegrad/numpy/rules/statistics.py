@@ -46,7 +46,7 @@ def _float_dtype(x: Expr, dtype: Any) -> DType:
     return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
 
 
-@implements(np.mean, method="mean")
+@implements(np.mean, method="mean", typed=1)
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
 ) -> Expr:

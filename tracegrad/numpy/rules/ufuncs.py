@@ -28,6 +28,7 @@ from tracegrad.numpy.rules.operands import (
     scalar,
     truth,
 )
+from tracegrad.numpy.rules.recipes import by_types
 from tracegrad.numpy.rules.registry import implements, traced
 from tracegrad.ops import Expr
 from tracegrad.trace import FUNCTIONS, Tracer, lift, wrap
@@ -150,7 +151,7 @@ def _register(ufunc: np.ufunc) -> None:
         a, b = array(a), array(b)
         return apply(ufunc, a.reshape(a.shape + (1,) * b.ndim), b, dtype=dtype, casting=casting)
 
-    FUNCTIONS[ufunc] = call
+    FUNCTIONS[ufunc] = by_types(call, ufunc.nin)
     if ufunc.nin == 2:
         implements((ufunc, "outer"))(outer)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad import ops
-from tracegrad.ir import Graph, Op, Value
+from tracegrad.ir import Constant, Graph, Op, Value
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
 from tracegrad.passes.stabilize import captures, differences, logarithms, quotients
+from tracegrad.passes.stabilize.alignment import counts
 from tracegrad.passes.stabilize.exponentials import as_written
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
 from tracegrad.passes.stabilize.reading import see
@@ -34,9 +35,22 @@ def stabilize(graph: Graph) -> Graph:
     return Stabilizer(RULES).rebuild(merged)
 
 
+def is_subject(op: Op) -> bool:
+    """In a graph with no such operation, `stabilize` only merges equal nodes."""
+    return op in _SUBJECTS or isinstance(op, ops.Control)
+
+
+def can_steer(constant: Constant) -> bool:
+    """Whether a rule may treat it otherwise than an input: it is a number, positive weights, or a count."""
+    data = constant.data
+    if is_float(data.dtype):
+        return not data.ndim or bool(data.min() > 0)
+    return not data.ndim or any(data.flat[-1] == n - 1 and counts(data, axis) for axis, n in enumerate(data.shape))
+
+
 class Stabilizer(Rewriter):
     def rebuild(self, graph: Graph) -> Graph:
-        if not any(node.op in _SUBJECTS or isinstance(node.op, ops.Control) for node in graph.nodes):
+        if not any(is_subject(node.op) for node in graph.nodes):
             return graph
         return self._rewritten(graph, ())
 

@@ -56,7 +56,7 @@ def _counting_axis(index: Value, length: Dim) -> int | None:
     seen = _unchecked(see(Expr(Builder(), index)))
     core = seen.core.value
     for axis, dim in enumerate(core.shape):
-        if dim == length and (seen.op is ops.iota or (isinstance(core, Constant) and _counts(core.array, axis))):
+        if dim == length and (seen.op is ops.iota or (isinstance(core, Constant) and counts(core.array, axis))):
             return follow([axis], seen.moves)[0]
     return None
 
@@ -71,7 +71,7 @@ def _unchecked(index: Seen) -> Seen:
     return index.operands[0] if index.op is ops.check else index
 
 
-def _counts(array: np.ndarray, axis: int) -> bool:
+def counts(array: np.ndarray, axis: int) -> bool:
     return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
 
 
