@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tracegrad.ir.dtypes import INT64
@@ -18,6 +19,8 @@ from tracegrad.ops.reduction import reduce_max
 
 # Instances that wait for the slowest among them. Enough to fill a few vectors; few, so that a slow one wastes little.
 _GROUP = 32
+# Set while a function is traced for a GPU, where each instance gets a thread and so need not wait at all.
+for_threads = ContextVar("for_threads", default=False)
 
 
 def _batch(batch: Batch, instances: Instances, *operands: Expr, **params: Any) -> tuple[list[Expr], list[bool]] | None:
@@ -28,7 +31,7 @@ def _batch(batch: Batch, instances: Instances, *operands: Expr, **params: Any) -
         return made
     only_carries = loop.carries and not loop.xs and not loop.outputs(loop.body.outputs)[1]
     too_few = isinstance(instances.size, int) and instances.size < _GROUP
-    if too_few or not only_carries or loop.truncate is not None or not can_mask(loop.graphs):
+    if too_few or for_threads.get() or not only_carries or loop.truncate is not None or not can_mask(loop.graphs):
         return None
     results = _in_groups(batch, instances, operands, loop)
     return results, [True] * len(results)

@@ -65,3 +65,10 @@ def dot_as_loops(a: Expr, b: Expr) -> Expr | None:
     shape = (*batch, m, k, n)
     terms = a.expand(shape, [axis + 2]) * b.expand(shape, [axis])
     return ops.reduce_max(terms, axes=(axis + 1,)) if a.dtype == BOOL else terms.sum([axis + 1])
+
+
+def dot_as_loops_or_blas(a: Expr, b: Expr) -> Expr | None:
+    """For a target whose library multiplies half floats itself, and accumulates them in float32."""
+    wide = accumulator(a.dtype)
+    loops = dot_as_loops(a.astype(wide), b.astype(wide))
+    return None if loops is None else loops.astype(a.dtype)

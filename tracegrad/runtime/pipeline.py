@@ -21,9 +21,19 @@ _FAST = _EXACT + algebra.FAST
 def optimize(graph: Graph, fastmath: bool) -> Graph:
     if any(value.type.sizes for value in graph.inputs):
         graph = split_on_short_axis(unify_sizes(graph), range(2, SHORT_AXIS + 1))
-    if has_handles(graph):
-        graph = addresses(graph)
-    rules = _FAST if fastmath else _EXACT
+    return _optimize(addresses(graph) if has_handles(graph) else graph, _FAST if fastmath else _EXACT, fastmath)
+
+
+def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph:
+    from tracegrad.passes.for_gpu import for_gpu
+
+    if any(value.type.sizes for value in graph.inputs):
+        graph = unify_sizes(graph)
+    rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
+    return for_gpu(_optimize(graph, rules, fastmath), deterministic)
+
+
+def _optimize(graph: Graph, rules: Rules, fastmath: bool) -> Graph:
     if control.has_control(graph):
         # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
         graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
