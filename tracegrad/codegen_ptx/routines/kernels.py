@@ -61,7 +61,7 @@ def routine(
     """`launches` takes the values of `sizes`, and is not asked if one of them is 0."""
 
     def unless_empty(evaluate: Callable[[Integer], int]) -> Iterable[Launch]:
-        values = [evaluate(size) for size in sizes]
+        values = [0] if 0 in sizes else [evaluate(size) for size in sizes]
         return launches(*values) if all(values) else ()
 
     return [Routine(list(dict.fromkeys([*size_buffers(sizes), *buffers])), unless_empty)]

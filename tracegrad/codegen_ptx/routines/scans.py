@@ -41,10 +41,10 @@ class Scan(NamedTuple):
 
 def scan_along(module: Module, scan: Scan, shape: Sequence[Integer], axis: int) -> list[Launch | Routine]:
     outer, length, inner = ix.product(shape[:axis]), shape[axis], ix.product(shape[axis + 1 :])
-    team, lanes = WARP if ix.estimate(inner) < _ADJACENT_LANES else 1, outer * inner
+    lanes = outer * inner
     # One endless lane needs the most levels, and the most room in each.
     fixed = isinstance(lanes, int) and isinstance(length, int)
-    level = _Level(module, scan, team, *(map(ix.estimate, (lanes, length)) if fixed else (1, 1 << 62)))
+    level = _Level(module, scan, inner, *(map(ix.estimate, (lanes, length)) if fixed else (1, 1 << 62)))
     return routine(level.buffers, [outer, length, inner], level.launches)
 
 
@@ -60,16 +60,16 @@ def _cut(lanes: int, length: int, team: int) -> tuple[int, int]:
 class _Level:
     """The kernels and the scratch memory for a scan, and in `above` for that of its chunks' totals."""
 
-    def __init__(self, module: Module, scan: Scan, team: int, lanes: int, length: int) -> None:
-        self.scan, self.team = scan, team
-        carried = _cut(lanes, length, team)[1] - 1
+    def __init__(self, module: Module, scan: Scan, inner: Integer, lanes: int, length: int) -> None:
+        self.scan, self.team = scan, WARP if ix.estimate(inner) < _ADJACENT_LANES else 1
+        carried = _cut(lanes, length, self.team)[1] - 1
         self.totals, self.carries = ([Buffer(dtype, (lanes * carried,)) for dtype in scan.state] for _ in range(2))
         self.buffers = [*scan.buffers, *self.carries]
-        loads = min(_LOADS_IN_FLIGHT, 1 << (max(length - 1, 0) // team).bit_length())
-        self.finish = _Walk(module, scan, self.carries, team, loads).scan_chunks()
+        loads = min(_LOADS_IN_FLIGHT, 1 << (max(length - 1, 0) // self.team).bit_length())
+        self.finish = _Walk(module, scan, self.carries, inner, self.team, loads).scan_chunks()
         if carried:
-            self.total = _Walk(module, scan, self.totals, team, loads).total_chunks()
-            self.above = _Level(module, _of_states(scan, self.totals, self.carries), team, lanes, carried)
+            self.total = _Walk(module, scan, self.totals, inner, self.team, loads).total_chunks()
+            self.above = _Level(module, _of_states(scan, self.totals, self.carries), inner, lanes, carried)
             self.buffers += self.above.buffers
 
     def launches(self, outer: int, length: int, inner: int) -> Iterator[Launch]:
@@ -99,11 +99,12 @@ def _of_states(scan: Scan, sources: list[Buffer], targets: list[Buffer]) -> Scan
 class _Walk(Kernel):
     """A team for each of the first `chunks` chunks of each lane. `states` has a place for all but a lane's last."""
 
-    def __init__(self, module: Module, scan: Scan, states: list[Buffer], team: int, loads: int) -> None:
+    def __init__(self, module: Module, scan: Scan, states: list[Buffer], inner: Integer, team: int, loads: int) -> None:
         super().__init__(module, [*scan.buffers, *states], 5)
         self.scan, self.team, self.loads = scan, team, loads
         self.operands, self.states = self.arrays[: len(scan.buffers)], self.arrays[len(scan.buffers) :]
-        teams, self.length, self.inner, chunk_length, self.chunks = self.integers
+        teams, self.length, stride, chunk_length, self.chunks = self.integers
+        self.inner = self.const(I64, 1) if inner == 1 else stride
         self.own = self.item(teams, team)
         self.outer, self.chunk = self.own // self.inner // self.chunks, self.own // self.inner % self.chunks
         self.origin = self.outer * self.length * self.inner + self.own % self.inner

@@ -23,7 +23,7 @@ from tracegrad.loops.steps import HostCall
 
 
 def sort(module: Module, call: HostCall) -> list[Launch | Routine]:
-    (x, start, _), (result,), shape = call.operands, call.results, call.shapes[0]
+    (x, start, count), (result,), shape = call.operands, call.results, call.shapes[0]
     dtypes = [np.dtype(f"i{x.dtype.itemsize}")]
     if call.node.op is ops.argsort:
         dtypes.append(np.dtype(np.int32) if isinstance(shape[-1], int) and shape[-1] <= 2**31 else INT64)
@@ -48,7 +48,9 @@ def sort(module: Module, call: HostCall) -> list[Launch | Routine]:
             source, target = target, source
 
     buffers = [x, start, result, *front, *([*back, splits] if merges else [])]
-    return routine(buffers, [ix.product(shape[:-1]), shape[-1], result.shape[-1]], launches)
+    ranks = call.node.outputs[0].shape[-1]  # the result's buffer may have the shape of a later reshape
+    sizes = [ix.product(shape[:-1]), shape[-1], ranks if isinstance(ranks, int) else ix.of(ix.Size(count))]
+    return routine(buffers, sizes, launches)
 
 
 class _Pass(Kernel):
@@ -57,30 +59,37 @@ class _Pass(Kernel):
     def __init__(self, module: Module, buffers: Sequence[Buffer], columns: int) -> None:
         super().__init__(module, buffers, 5)
         self.rows, self.length, self.count, self.pieces, self.level = self.integers
-        self.run, self.start, self.result = 1 << self.level, self.arrays[0][0], self.arrays[1]
+        self.run, self.start, self.window = 1 << self.level, self.arrays[0][0], self.arrays[1]
         self.runs, self.others = self.arrays[2 : 2 + columns], self.arrays[2 + columns :]
 
     def ranks_needed(self, run_length: Reg) -> tuple[Reg, Reg]:
         """The range within a run. The rest of the row can raise an entry's rank by its own length at most."""
         return self.start - (self.length - run_length), self.minimum(self.start + self.count, run_length)
 
-    def put(self, writes: Sequence[_Write]) -> None:
+    def put(self, row: Reg, column: Reg, writes: Sequence[_Write]) -> None:
         """Into the result, if a run is a whole row."""
+
+        def index(write: _Write, row_length: Reg, first_column: Reg) -> Reg:
+            return row * row_length + first_column + (write.down * row_length.to(I32) + write.along).to(I64)
+
         with self.when(self.run >= self.length):
-            for row, column, (key, *position), needed in writes:
-                with self.when(needed):
-                    value = position[0] if position else from_key(key, self.result.ty)
-                    self.result[row * self.count + column - self.start] = value
+            for write in writes:
+                with self.when(write.needed):
+                    key, *position = write.entry
+                    value = position[0] if position else from_key(key, self.window.ty)
+                    self.window[index(write, self.count, column - self.start)] = value
             self.ret()
-        for row, column, entry, needed in writes:
-            with self.when(needed):
-                for array, value in zip(self.runs, entry, strict=True):
-                    array[row * self.length + column] = value
+        for write in writes:
+            with self.when(write.needed):
+                for array, value in zip(self.runs, write.entry, strict=True):
+                    array[index(write, self.length, column)] = value
 
 
 class _Write(NamedTuple):
-    row: Reg
-    column: Reg
+    """Its place is counted from the tile's, in 32 bits: a tile has several rows only if they are short."""
+
+    down: Reg
+    along: Reg
     entry: Entry
     needed: Reg
 
@@ -88,16 +97,16 @@ class _Write(NamedTuple):
 def _sort_tiles(fn: _Pass) -> str:
     """Rows are padded to a run with the greatest key, which stays last since the sort is stable."""
     (x,), key_type, with_positions = fn.others, fn.runs[0].ty, len(fn.runs) > 1
-    tile, block = Tile(fn, [key_type, *[I32] * with_positions]), fn.block.to(I64)
-    level, width = fn.level.to(I32), fn.run.to(I32)
-    first_row, first_column = block // fn.pieces * (TILE >> fn.level), block % fn.pieces * TILE
-    places = [(first_row + (slot >> level).to(I64), (slot & (width - 1)).to(I64)) for slot in tile.striped]
-    run_length = fn.minimum(fn.length - first_column, TILE)
+    tile, block, level = Tile(fn, [key_type, *[I32] * with_positions]), fn.block.to(I64), fn.level.to(I32)
+    row, column = block // fn.pieces * (TILE >> fn.level), block % fn.pieces * TILE
+    rows, run_length = fn.minimum(fn.rows - row, TILE).to(I32), fn.minimum(fn.length - column, TILE).to(I32)
+    places = [(slot >> level, slot & ((1 << level) - 1)) for slot in tile.striped]
 
-    def entry(row: Reg, offset: Reg) -> Entry:
-        value = x[fn.minimum(row, fn.rows - 1) * fn.length + first_column + fn.minimum(offset, run_length - 1)]
+    def entry(down: Reg, along: Reg) -> Entry:
+        nearest = fn.minimum(down, rows - 1) * fn.length.to(I32) + fn.minimum(along, run_length - 1)
+        value = x[row * fn.length + column + nearest.to(I64)]
         key = comparison_key(value) if with_positions else lossless_key(value)
-        return [fn.select(offset < run_length, key, greatest(key_type)), *[offset.to(I32)] * with_positions]
+        return [fn.select(along < run_length, key, greatest(key_type)), *[along] * with_positions]
 
     tile.fill(tile.striped, [entry(*place) for place in places])
     tile.sort_own()
@@ -105,13 +114,13 @@ def _sort_tiles(fn: _Pass) -> str:
         half = 1 << done
         start = tile.own[0] & (-2 * half)
         tile.merge(start, start + half, start + 2 * half)
-    low, high = fn.ranks_needed(run_length)
+    low, high = (fn.maximum(rank, 0).to(I32) for rank in fn.ranks_needed(run_length.to(I64)))
     writes = []
-    for slot, (row, rank) in zip(tile.striped, places, strict=True):
-        key, *offset = tile[slot]
-        needed = (row < fn.rows) & (rank >= low) & (rank < high)
-        writes.append(_Write(row, first_column + rank, [key, *(first_column + i.to(I64) for i in offset)], needed))
-    fn.put(writes)
+    for slot, (down, along) in zip(tile.striped, places, strict=True):
+        key, *came_from = tile[slot]
+        needed = (down < rows) & (along >= low) & (along < high)
+        writes.append(_Write(down, along, [key, *(column + i.to(I64) for i in came_from)], needed))
+    fn.put(row, column, writes)
     return fn.finish("sort_tiles")
 
 
@@ -161,5 +170,5 @@ def _merge(fn: _Pass) -> str:
 
     tile.fill(tile.striped, [entry(fn.minimum(slot, size - 1)) for slot in tile.striped])
     tile.merge(fn.const(I32, 0), from_first, size)
-    fn.put([_Write(row, start + low + slot.to(I64), tile[slot], slot < size) for slot in tile.striped])
+    fn.put(row, start + low, [_Write(fn.const(I32, 0), slot, tile[slot], slot < size) for slot in tile.striped])
     return fn.finish("sort_merge")
