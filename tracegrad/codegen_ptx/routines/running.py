@@ -38,7 +38,7 @@ def _operation(name: str, dtype: DType) -> _Operation:
     return _Operation(
         [*product, dtype],
         lambda factor, term: [*unbounded.split(factor), term],
-        lambda a, b: [*unbounded.multiply(a[:2], b[:2]), unbounded.scale(a[2] * b[0], b[1]) + b[2]],
+        lambda a, b: [*unbounded.multiply(a[:2], b[:2]), unbounded.times(a[2], *b[:2]) + b[2]],
     )
 
 

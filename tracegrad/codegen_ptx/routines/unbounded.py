@@ -18,6 +18,10 @@ def _clamped(n: Reg, limit: int) -> Reg:
     return n.fn.minimum(n.fn.maximum(n, -limit), limit)
 
 
+def _is_ordinary(x: Reg) -> Reg:
+    return (x != 0) & (absolute(x) < math.inf)
+
+
 def split(x: Reg) -> list[Reg]:
     """A fraction from 1/2 to 1 in magnitude, and an exponent. Zero, infinity and NaN are their own fraction."""
     form = format_of(x)
@@ -26,7 +30,7 @@ def split(x: Reg) -> list[Reg]:
     bits = bits_of(select(subnormal, x * 2.0**width, x))
     fraction = from_bits((bits & ~field) | ((form.bias - 1) << width))
     exponent = ((bits & field) >> width).to(I32) - (form.bias - 1) - subnormal.to(I32) * width
-    ordinary = (x != 0) & (absolute(x) < math.inf)
+    ordinary = _is_ordinary(x)
     return [select(ordinary, fraction, x), select(ordinary, exponent, 0)]
 
 
@@ -43,3 +47,10 @@ def scale(x: Reg, exponent: Reg) -> Reg:
         step = _clamped(exponent, form.bias - 1)
         x, exponent = x * from_bits((step + form.bias).to(form.word) << form.fraction_bits), exponent - step
     return x
+
+
+def times(x: Reg, fraction: Reg, exponent: Reg) -> Reg:
+    """As a plain float. Both parts move `x` the same way, so it leaves the range only if the result does."""
+    exponent = select(_is_ordinary(fraction), exponent, 0)
+    grows = exponent > 0
+    return scale(x, exponent - grows.to(I32)) * select(grows, fraction + fraction, fraction)
