@@ -26,10 +26,12 @@ def optimize(graph: Graph, fastmath: bool) -> Graph:
 
 def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph:
     from tracegrad.passes.for_gpu import for_gpu
+    from tracegrad.passes.parallel_swaps import swaps_in_parallel
 
     if any(value.type.sizes for value in graph.inputs):
         graph = unify_sizes(graph)
     rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
+    rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
     return for_gpu(_optimize(graph, rules, fastmath), deterministic)
 
 

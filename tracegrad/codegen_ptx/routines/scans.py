@@ -65,7 +65,9 @@ class _Level:
         carried = _cut(lanes, length, self.team)[1] - 1
         self.totals, self.carries = ([Buffer(dtype, (lanes * carried,)) for dtype in scan.state] for _ in range(2))
         self.buffers = [*scan.buffers, *self.carries]
-        loads = min(_LOADS_IN_FLIGHT, 1 << (max(length - 1, 0) // self.team).bit_length())
+        # A warp's scan of a state with many parts is long, and copies of it would use up the registers.
+        most = _LOADS_IN_FLIGHT if self.team == 1 else _LOADS_IN_FLIGHT >> (len(scan.state) - 1)
+        loads = min(most, 1 << (max(length - 1, 0) // self.team).bit_length())
         self.finish = _Walk(module, scan, self.carries, inner, self.team, loads).scan_chunks()
         if carried:
             self.total = _Walk(module, scan, self.totals, inner, self.team, loads).total_chunks()
