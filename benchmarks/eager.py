@@ -155,14 +155,35 @@ def single_elements(xp, library, rng, count):
     return library.grad(chain), [(rng.normal(size=count),)]
 
 
-@program("a new constant on every call")
-def annealed(xp, library, rng):
+@program("predators and prey, 100 steps")
+def lotka_volterra(xp, library, rng):
+    def survivors(p):
+        y = xp.array([1.0, 0.5])
+        for _ in range(100):
+            y = y + 0.01 * xp.array([p[0] * y[0] - p[1] * y[0] * y[1], p[2] * y[0] * y[1] - p[3] * y[1]])
+        return xp.sum(y)
+
+    return library.grad(survivors), [(rng.random(4),)]
+
+
+@program("picking by labels")
+def picking(xp, library, rng):
+    def loss(x, labels):
+        return xp.mean(xp.log(xp.sum(xp.exp(x), axis=1)) - x[np.arange(50), labels])
+
+    return library.grad(loss), [(rng.normal(size=(50, 5)), rng.integers(5, size=50)) for _ in range(3)]
+
+
+@program("boolean mask")
+def masked(xp, library, rng):
+    return library.grad(lambda x: xp.sum(x[x > 0] ** 2)), [(rng.normal(size=50),) for _ in range(3)]
+
+
+@program("a new number on every call", rosenbrock)
+@program("a new number on every call, with exp", lambda xp, x: xp.sum(xp.exp(-x * x)))
+def annealed(xp, library, rng, energy):
     steps = itertools.count(1)
-
-    def loss(x):
-        return rosenbrock(xp, x) + xp.sum(x * x) / next(steps) ** 0.5
-
-    return library.grad(loss), [(rng.normal(size=100),)]
+    return library.grad(lambda x: energy(xp, x) + xp.sum(x * x) / next(steps) ** 0.5), [(rng.normal(size=100),)]
 
 
 def seconds(function, calls, repeats):

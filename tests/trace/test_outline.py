@@ -39,6 +39,7 @@ DERIVATIVES = {
     "jvp": lambda f, x: tg.jvp(f, (x,), (np.ones_like(x),))[1],
     "vjp": lambda f, x: tg.vjp(f, x)[1](np.ones_like(x))[0],
     "jacobian": lambda f, x: tg.jacobian(f)(x).sum(0),
+    "jacfwd": lambda f, x: tg.jacfwd(f)(x).sum(0),
     "nested": lambda f, x: tg.grad(lambda v: tg.jvp(f, (x,), (v,))[1].sum())(x),
     "vmap": lambda f, x: tg.vmap(lambda x: tg.grad(lambda x: f(x).sum())(x))(x[None])[0],
 }
@@ -118,6 +119,15 @@ def test_changed_indices_and_axes():
     for axis in (0, 1, np.array(0), np.array(1)):
         got = tg.grad(lambda x, axis=axis: x.sum(axis) @ X)(x)
         assert_close(got, np.expand_dims(X, int(axis)) * np.ones((3, 3)))
+
+
+def test_changed_index_arrays_masks_and_lists_of_parts():
+    for index in ([0, 1, 1], [2, 2, 0], [True, False, True], [False, True, True], [0, 1, 2]):
+        want = np.bincount(np.arange(3)[index], minlength=3).astype(float)
+        assert_close(tg.grad(lambda x, index=index: x[np.array(index)].sum())(X), want)
+    for order in ([0, 1, 0], [0, 1, 1], [0, 0, 1], [1, 0, 1]):
+        got = tg.grad(lambda *xs, order=order: np.stack([xs[i] for i in order]) @ X, (0, 1))(1.0, 1.0)
+        assert_close(got, np.bincount(order, X))
 
 
 def test_which_inputs_and_results_take_part():

@@ -131,7 +131,11 @@ class _Planner:
         if slot is not None:
             self._slots[node.outputs[0]] = slot
             return
-        results = self._step(_interpreting(node), [self.whole(value) for value in node.uses], None, False)
+        operands = [self.whole(value) for value in node.uses]
+        if not (node.sizes or isinstance(node.op, ops.ManyResults) or node.effect):
+            self._slots[node.outputs[0]] = self._step(_evaluating(node), operands, node.outputs[0].shape, False)
+            return
+        results = self._step(_interpreting(node), operands, None, False)
         for position, value in enumerate(node.outputs):
             self._slots[value] = self._step(itemgetter(position), [results], value.shape, False)
 
@@ -164,7 +168,7 @@ class _Planner:
         if op is ops.select:
             return self._step(np.where, operands, shape, True)
         if ufunc is None:
-            return self._step(partial(_on_array, partial(op.evaluate, **node.params)), operands, shape, False)
+            return self._step(_evaluating(node), operands, shape, False)
         if _count(shape) < _LARGE or dtype != node.inputs[0].dtype:
             return self._step(ufunc, operands, shape, True)
         targets = [slot for slot in operands if self._shapes[slot] == shape]
@@ -211,8 +215,10 @@ def _interpreting(node: Node) -> Function:
     return run
 
 
-def _on_array(evaluate: Function, x: Any) -> np.ndarray:
-    return evaluate(np.asarray(x))
+def _evaluating(node: Node) -> Function:
+    assert isinstance(node.op, ops.Primitive)
+    evaluate = partial(node.op.evaluate, **node.params)
+    return lambda *operands: np.asarray(evaluate(*map(np.asarray, operands)))
 
 
 def _filled(shape: Any, x: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir import Constant, Graph, Value, interpret
+from tracegrad.ir import Constant, Graph, Type, Value, interpret
+from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Builder, Control, Copy, Expr
 from tracegrad.runtime.plan import Plan
 from tracegrad.trace.frozen_draws import warning_of_draws
@@ -129,6 +130,10 @@ def _contents(leaf: Any) -> list[Any]:
 def _bind(graph: Graph, constants: dict[Value, Constant]) -> Graph:
     if not constants:
         return graph
+    if all(value.type != Type(INT64) for value in constants):  # none is a size, so no type changes
+        for node in graph.nodes:
+            node.inputs = tuple(map(constants.get, node.inputs, node.inputs))
+        return Graph(graph.inputs, graph.nodes, map(constants.get, graph.outputs, graph.outputs))
     builder = Builder()
     copy = Copy(builder, constants.items())
     copy.inputs(graph.inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy as shallow_copy
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -18,7 +19,20 @@ from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.transpose import transpose
 from tracegrad.runtime.plan import Plan
-from tracegrad.trace import Cell, Form, Tracer, active_trace, call, current_trace, describe, lift, traceable, wrap
+from tracegrad.trace import (
+    Cell,
+    Form,
+    Tracer,
+    Varying,
+    active_trace,
+    call,
+    current_trace,
+    describe,
+    lift,
+    record,
+    traceable,
+    wrap,
+)
 from tracegrad.trace.outline import stabilized
 
 
@@ -126,6 +140,7 @@ class Derivative:
         self._outline = stabilized(graph, remember=trace is None or trace.path is None)
         self.operands, self.forms, self._wanted = [*operands, *self._outline.constants], list(forms), wanted
         self.variables = [value.type for value in graph.inputs[:count]]
+        self._operand_types = [value.type for value in (*graph.inputs, *self._outline.constants)]
         self.results = [value.type for value in graph.outputs]
         self._linearized: Linearized | None = None
 
@@ -166,6 +181,19 @@ class Derivative:
             return _completed(self._call((part.linear, seeded), graph, residuals, directions, []), self.operands)
 
         return values[: len(self.results)], pull
+
+    def composed(self, role: Hashable, use: Callable[[Derivative], list[Tracer]]) -> list[Tracer]:
+        """`use(self)`, inside a trace, and remembered as one graph. It must depend on nothing but its `role`."""
+
+        def at(*operands: Tracer) -> list[Tracer]:
+            moved = shallow_copy(self)
+            moved.operands = list(operands)
+            return use(moved)
+
+        if self._outline.key is None or any(type.sizes for type in (*self._operand_types, *self.results)):
+            return use(self)
+        stand_ins = [Varying(type, Form.ARRAY) for type in self._operand_types]
+        return self._call(role, lambda: record(at, stand_ins).graph, self.operands, [], self.forms)
 
     def _linearize(self) -> Linearized:
         if self._linearized is None:

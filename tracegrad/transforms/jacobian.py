@@ -91,8 +91,14 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
 
     recording = record(traced, leaves)
     derivative = Derivative(recording.graph, [*leaves, *recording.captures], len(leaves), recording.forms, count)
-    values, blocks = mode(derivative, [lift(leaf) for leaf in leaves], count)
-    return recording.deliver([*(variables.fill(map(wrap, row)) for row in blocks), *values[count:]])
+
+    def values_and_blocks(derivative: Derivative) -> list[Any]:
+        values, blocks = mode(derivative, [lift(x) for x in derivative.operands[: len(leaves)]], count)
+        return [*values, *(wrap(block) for row in blocks for block in row)]
+
+    outputs, results = derivative.composed(mode, values_and_blocks), len(recording.forms)
+    blocks = iter(outputs[results:])
+    return recording.deliver([*(variables.fill(blocks) for _ in range(count)), *outputs[count:results]])
 
 
 def _by_columns(derivative: Derivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:

@@ -30,7 +30,7 @@ from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, wrap
 
 
-@implements(np.where, form=Form.ARRAY)
+@implements(np.where, form=Form.ARRAY, typed=3)
 def where(condition: Any, *branches: Any) -> Any:
     if not branches:
         return nonzero(condition)
@@ -52,7 +52,7 @@ def _within_dtype(bound: Any, x: Expr, is_upper: bool) -> Any:
     )
 
 
-@implements(np.clip, method="clip")
+@implements(np.clip, method="clip", typed=3)
 def clip(
     a: Any,
     a_min: Any = None,

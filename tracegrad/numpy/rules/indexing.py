@@ -179,8 +179,8 @@ def selected(x: Expr, index: Any) -> tuple[Expr, bool]:
 
 @implements(operator.getitem)
 def getitem(a: Tracer, index: Any) -> Any:
-    x, given = array(a), index if isinstance(index, tuple) else (index,)
-    result = indexed(x, index, lambda: selected(x, index)[0])
+    given = index if isinstance(index, tuple) else (index,)
+    result = indexed(a, given, lambda a, items: selected(array(a), items)[0])
     if not (result.ndim or any(item is Ellipsis for item in given)):
         return result
     if not all(map(_is_basic, given)):

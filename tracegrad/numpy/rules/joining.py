@@ -43,7 +43,7 @@ def joined(parts: Sequence[Expr], axis: int) -> Expr:
     return ops.join(parts, axis) if len(parts) > 1 else parts[0]
 
 
-@implements(np.concatenate)
+@implements(np.concatenate, typed=1)
 def concatenate(
     arrays: Any, axis: int | None = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Expr:
@@ -63,7 +63,7 @@ def concatenate(
     return joined([part.fitted(replaced(shape, axis, part.shape[axis])) for part in parts], axis)
 
 
-@implements(np.stack)
+@implements(np.stack, typed=1)
 def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
     parts = [array(x) for x in arrays]
     if parts and ops.common_shape(*(part.shape for part in parts)) is None:
@@ -73,7 +73,7 @@ def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, ca
 
 
 def _register_stack(function: Callable[..., Any], raised: Callable[[Expr], Expr], axis: int) -> None:
-    @implements(function)
+    @implements(function, typed=1)
     def stacked(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
         parts = [raised(array(x)) for x in tup]
         return concatenate(parts, min(axis, parts[0].ndim - 1), dtype=dtype, casting=casting)

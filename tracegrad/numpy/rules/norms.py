@@ -56,7 +56,7 @@ def _norm(formula: Callable[[Expr, Any, Ints], Expr], x: Expr, order: Any, axes:
     return kept(formula(x.astype(accumulator(dtype)), order, axes).astype(dtype), axes, keepdims)
 
 
-@implements(np.linalg.norm)
+@implements(np.linalg.norm, typed=1)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Expr:
     x = array(x)
     axes = some_axes(axis, x.ndim)

@@ -107,7 +107,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
     return _paired_product("tensordot", a, b, some_axes(a_axes, a.ndim), some_axes(b_axes, b.ndim))
 
 
-@implements(np.outer)
+@implements(np.outer, typed=2)
 def outer(a: Any, b: Any, out: None = None) -> Expr:
     column = flat(array(a))
     return apply(np.multiply, column.reshape((*column.shape, 1)), flat(array(b)))
