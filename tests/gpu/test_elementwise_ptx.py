@@ -18,10 +18,11 @@ from tests.loops.kernels import (
 )
 from tests.loops.test_conversions import in_range, samples
 from tests.loops.test_elementwise import COMPARISONS, exact_ufuncs
+from tests.random.test_keys import textbook_philox
 from tracegrad.codegen_ptx.target import new_module, to_ptx
 from tracegrad.codegen_ptx.threads import Threads
 from tracegrad.loops import elementwise
-from tracegrad.loops.llvm import BOOL, U8
+from tracegrad.loops.llvm import BOOL, U8, U64
 
 THREADS = 128
 # The oldest GPU has no packed conversions, nor a minimum that keeps NaN, so LLVM writes other code for it.
@@ -95,3 +96,19 @@ def test_math_functions_are_within_four_ulp(dtype, lanes, arch):
         pairs = zip(special_operands(dtype, ORACLES[name].arity), arguments(name, dtype, 400, rng), strict=True)
         operands = [np.append(special, usual) for special, usual in pairs]
         assert worst_error(name, operands, kernel(*operands)) <= 4, name
+
+
+@on_each_target
+@pytest.mark.parametrize("bits", [32, 64])
+def test_random_words_in_runs_and_scattered(bits, lanes, arch):
+    uint64, key, stream, per_block = np.dtype(np.uint64), 0xFEDCBA9876543210, 0xF123456789ABCDEF, 128 // bits
+
+    def emit(fn, position):
+        return elementwise.apply(fn, f"philox{bits}", uint64, [fn.const(U64, key), fn.const(U64, stream), position])
+
+    positions = np.append(
+        np.arange(64, dtype=uint64) + 2**34 - 32, np.random.default_rng(0).integers(2**64, size=64, dtype=uint64)
+    )
+    blocks = np.array([textbook_philox(key, stream, p // per_block) for p in positions.tolist()], "<u4")
+    expected = blocks.view(f"<u{bits // 8}")[np.arange(128), positions % per_block]
+    np.testing.assert_array_equal(Kernels(lanes, arch).add(emit, [uint64], uint64)(positions), expected)

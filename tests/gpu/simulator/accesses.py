@@ -27,7 +27,7 @@ ATOMICS = {
 
 def _locate(group, space, addresses, width, overhang=0):
     """Yields each region that is touched, which threads touch it, and at what offsets."""
-    addresses = addresses + WINDOWS[space]
+    addresses = addresses + WINDOWS[space] if WINDOWS[space] else addresses
     low, high = int(addresses.min()), int(addresses.max())
     bits = SLOT_BITS if low >= _ALLOCATIONS else VARIABLE_BITS
     if low >> bits == high >> bits:
@@ -77,7 +77,7 @@ def _rows(array, width):
 def _require_written(group, region, chosen, offsets, width, partly):
     """With `partly`, one written byte is enough, and the others are poison."""
     written = region.written.reshape(-1, width).take(offsets // width, axis=0)
-    if written.all():
+    if np.count_nonzero(written) == written.size:
         return
     missing = ~(written.any(axis=1) if partly else written.all(axis=1))
     if missing.any() and not group.launch.failed:

@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 
 def fma(a, b, c):
@@ -10,14 +11,15 @@ def fma(a, b, c):
         return _fma64(a, b, c)
     product, addend = a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64)  # both exact
     total = product + addend
-    if not (total.view(np.int64) & (2**28 - 1)).all():  # only then can a second rounding meet a false tie
-        total = _round_to_odd(*_two_sum(product, addend))
-    return narrow(total, a.dtype)
+    result = narrow(total, a.dtype)
+    if np.count_nonzero(np.logical_and(result != total, total.view(np.int64) << 36 == 0)):  # perhaps a false tie
+        return narrow(_round_to_odd(*_two_sum(product, addend)), a.dtype)
+    return result
 
 
 def narrow(x, dtype):
     """Rounds once. Left to itself, ml_dtypes goes from float64 to bfloat16 by way of float32."""
-    if x.dtype == np.float64 and dtype.name == "bfloat16":
+    if dtype.type is bfloat16 and x.itemsize == 8:
         single = x.astype(np.float32)
         x = _round_to_odd(single, x - single)
     return x.astype(dtype)

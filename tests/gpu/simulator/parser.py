@@ -108,7 +108,7 @@ def _closing_brace(text, start):
 
 
 class Listing:
-    """A kernel's `instructions`, and the `variables` that they name. Only branches have guards: their second operand."""
+    """A kernel's `instructions`, and the `variables` that they name. Only a branch has a guard: its second operand."""
 
     def __init__(self, module, name, tables):
         self.functions, self.instructions, self.variables = module.functions, [], set()

@@ -58,7 +58,7 @@ class History:
 
     def _unordered(self, cells, access):
         time = self.time[cells]
-        if not time.any():
+        if not np.count_nonzero(time):
             return np.zeros(cells.shape, bool)
         threads = access.threads[:, None]
         distance = (self.low[cells] ^ threads) | (self.high[cells] ^ threads)
@@ -70,7 +70,7 @@ class History:
             self._refine(access.width)
             cells = self._cells(access)
             low = high = access.threads[:, None]
-            if (stays := self._unordered(cells, access)).any():
+            if np.count_nonzero(stays := self._unordered(cells, access)):
                 low = np.where(stays, np.minimum(self.low[cells], low), low)
                 high = np.where(stays, np.maximum(self.high[cells], high), high)
             self.time[cells], self.high[cells] = access.time, high
@@ -93,7 +93,7 @@ def describe(thread):
 def check(histories, region, kind, access, stored=None):
     """Raises, or adds the access to the region's `histories`. `stored` has the bytes that each thread is writing."""
     for earlier in _CONFLICTS[kind]:
-        if earlier not in histories or not (clash := histories[earlier].unordered(access)).any():
+        if earlier not in histories or not np.count_nonzero(clash := histories[earlier].unordered(access)):
             continue
         if kind == earlier:  # two writes of the same bits are harmless
             changed = region.data.reshape(-1, access.width)[access.offsets // access.width] != stored

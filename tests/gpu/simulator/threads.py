@@ -30,7 +30,7 @@ class Launch:
     def begin(self, first_block, blocks, variables):
         self.first_block, self.size = first_block, blocks * self.stride
         self.alive = np.tile(np.arange(self.stride) < self.threads, blocks)
-        self.running = np.full(blocks, self.threads)
+        self.running, self.total_running = np.full(blocks, self.threads), blocks * self.threads
         self.warp_synced, self.block_synced = np.zeros(self.size // 32, np.int64), np.zeros(blocks, np.int64)
         self.registers = {}
         for region in self.variables.values():
@@ -101,13 +101,10 @@ class Group(dict):
         return self.ids + self.blocks * (1024 - self.launch.stride) + self.launch.first_block * 1024
 
     def is_everyone(self):
-        return len(self.ids) == self.launch.running.sum()
+        return len(self.ids) == self.launch.total_running
 
     def has_whole_blocks(self):
-        return np.True_ if self.is_everyone() else np.bincount(self.blocks)[self.blocks] == self._running_in_block()
-
-    def _running_in_block(self):
-        return self.launch.running[self.blocks]
+        return np.bincount(self.blocks)[self.blocks] == self.launch.running[self.blocks]
 
     def synced(self):
         """When each thread's warp, and its block, last passed a barrier."""
@@ -126,4 +123,5 @@ class Group(dict):
 
     def exit(self):
         self.launch.alive[self.ids] = False
+        self.launch.total_running -= len(self.ids)
         self.launch.running -= np.bincount(self.blocks, minlength=len(self.launch.running))
