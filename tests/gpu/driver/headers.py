@@ -1,0 +1,70 @@
+"""Prototypes and constants, read from NVIDIA's own headers."""
+
+import ctypes
+import re
+from functools import cache
+from pathlib import Path
+
+_FILES = {"cuda.h": "cudart", "library_types.h": "cudart", "cublas_api.h": "cublas"}
+_SCALARS = {
+    "int": ctypes.c_int,
+    "unsigned int": ctypes.c_uint,
+    "unsigned char": ctypes.c_ubyte,
+    "size_t": ctypes.c_size_t,
+    "int64_t": ctypes.c_int64,
+    "long long int": ctypes.c_longlong,
+    "unsigned long long": ctypes.c_ulonglong,
+    "CUdevice": ctypes.c_int,
+    "CUdeviceptr": ctypes.c_uint64,
+    "cudaDataType": ctypes.c_int,
+}
+
+
+@cache
+def _text():
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    texts = []
+    for file, library in _FILES.items():
+        folder = find_nvidia_header_directory(library)
+        assert folder, f"{file} was not found: install tracegrad[test]"
+        texts.append(Path(folder, file).read_text())
+    return re.sub(r"/\*.*?\*/|//[^\n]*", "", "\n".join(texts), flags=re.DOTALL)
+
+
+@cache
+def _enums():
+    return {name: body for body, name in re.findall(r"typedef enum\s*\w*\s*\{([^}]*)\}\s*(\w+)", _text())}
+
+
+@cache
+def constants():
+    """Every enumerator and macro that is written as a number."""
+    number = r"(-?(?:0x[\da-fA-F]+|\d+))\s*"
+    found = re.findall(rf"(\w+)\s*=\s*{number}(?:,|$)", ",".join(_enums().values()))
+    found += re.findall(rf"#define (\w+)[ \t]+{number}\n", _text())
+    return {name: int(value, 16 if "x" in value else 10) for name, value in found}
+
+
+@cache
+def _declarations():
+    found = re.findall(r"(?:CUresult CUDAAPI|cublasStatus_t CUBLASWINAPI)\s+(\w+)\s*\(([^)]*)\)\s*;", _text())
+    return dict(reversed(found))  # later ones are for the driver's own use
+
+
+@cache
+def _handles():
+    return set(re.findall(r"typedef struct \w+\s*\*\s*(\w+);", _text()))
+
+
+def parameters(function):
+    """The ctypes type of each parameter of a function that returns a status. Every pointer is a `c_void_p`."""
+    declared = _declarations()[function]
+    return [] if declared.strip() == "void" else [_type(parameter) for parameter in declared.split(",")]
+
+
+def _type(parameter):
+    name = " ".join(parameter.replace("const ", "").split()[:-1])
+    if "*" in parameter or name in _handles():
+        return ctypes.c_void_p
+    return ctypes.c_int if name in _enums() else _SCALARS[name]
