@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-_FILES = {"cuda.h": "cudart", "library_types.h": "cudart", "cublas_api.h": "cublas"}
+_FILES = {"cuda.h": "cudart", "driver_types.h": "cudart", "library_types.h": "cudart", "cublas_api.h": "cublas"}
 _SCALARS = {
     "int": ctypes.c_int,
     "unsigned int": ctypes.c_uint,
@@ -49,12 +49,14 @@ def constants():
 @cache
 def _declarations():
     found = re.findall(r"(?:CUresult CUDAAPI|cublasStatus_t CUBLASWINAPI)\s+(\w+)\s*\(([^)]*)\)\s*;", _text())
-    return dict(reversed(found))  # later ones are for the driver's own use
+    declared = dict(reversed(found))  # later ones are for the driver's own use
+    renamed = re.findall(r"#define (cu\w+)[ \t]+(cu\w+)\n", _text())
+    return {new: declared[old] for old, new in renamed if old in declared} | declared
 
 
 @cache
 def _handles():
-    return set(re.findall(r"typedef struct \w+\s*\*\s*(\w+);", _text()))
+    return set(re.findall(r"typedef (?:__device_builtin__ )?struct \w+\s*\*\s*(\w+);", _text()))
 
 
 def parameters(function):

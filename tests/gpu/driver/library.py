@@ -29,7 +29,9 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flag
 }
 """
 # An indirect function is resolved when it is looked up, so it needs no signature here.
-_EXPORT = 'static void *find_{0}(void) {{ return lookup("{0}"); }}\nvoid {0}(void) __attribute__((ifunc("find_{0}")));\n'
+_EXPORT = (
+    'static void *find_{0}(void) {{ return lookup("{0}"); }}\nvoid {0}(void) __attribute__((ifunc("find_{0}")));\n'
+)
 
 
 class Library:
