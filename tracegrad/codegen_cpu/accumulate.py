@@ -47,9 +47,15 @@ class Accumulator:
                 variable.set(self._identity)
 
     def add(self, scope: Lanes) -> None:
-        before = self._recent.get()
+        """A scope that is narrower than this adds to the first lanes."""
+        whole, width, lanes = self._recent.get(), scope.width, self._identity.ty.lanes
+        before = whole if width == lanes else whole.shuffle(range(width))
         after = _take_in(scope, self.store, before)
-        self._recent.set(after if scope.mask is None else self.fn.select(scope.mask, after, before))
+        after = after if scope.mask is None else self.fn.select(scope.mask, after, before)
+        if width < lanes:
+            widened = after.shuffle([lane % width for lane in range(lanes)])
+            after = whole.shuffle([lanes + lane if lane < width else lane for lane in range(lanes)], widened)
+        self._recent.set(after)
 
     def fold(self) -> None:
         """Kahan's step: the run goes into the total, and what that rounded away starts the next run."""

@@ -57,6 +57,9 @@ class Lanes:
         # Not by shifting bits into a mask register: when LLVM widens such a mask, it leaves the new lanes set.
         return fn.constants(I32, range(self.width)) < count.to(I32)
 
+    def assume(self, condition: Scalar) -> None:
+        self._values[condition] = self.fn.const(BOOL, True)
+
     def has(self, scalar: Scalar) -> bool:
         return scalar in self._values
 

@@ -17,9 +17,9 @@ from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.llvm import I64, Reg, ty
+from tracegrad.loops.llvm import BOOL, I64, Reg, ty
 from tracegrad.loops.nest import Check, Loop, Nest, Store
-from tracegrad.loops.scalars import Load, edge
+from tracegrad.loops.scalars import Load, Scalar, edge
 
 # With fewer elements than these, a nest's code is kept short rather than fast.
 _WORTH_INLINING = 256
@@ -47,19 +47,30 @@ def whole_levels(loops: Sequence[Loop]) -> list[Level]:
     return [Level([loop], ix.estimate(loop.extent)) for loop in loops]
 
 
-def _vector_width(nest: Nest, inner: Level, machine: Machine, elements: int) -> int:
+def _vector_widths(nest: Nest, inner: Level, machine: Machine, elements: int) -> tuple[int, int]:
+    """The lanes of a step, and of one register."""
     variables = inner.variables
     if any(load.guard and not load.guard.variables.isdisjoint(variables) for load in nest.carried()):
-        return 1
+        return 1, 1
     dtypes = {s.dtype for s in nest.scalars if not s.variables.isdisjoint(variables)}
     dtypes |= {store.buffer.dtype for store in nest.stores}
     sizes = [max(4, dtype.itemsize) for dtype in dtypes if is_float(dtype)] or [dtype.itemsize for dtype in dtypes]
-    width = machine.vector_bytes // max(sizes)
+    width = register = machine.vector_bytes // max(sizes)
     # Several vectors a step hide the latency of short bodies and of accumulators.
     regular = all(ix.stride(index, variables[-1]) in (0, 1) for index in nest.indices())
     if regular and elements >= _WORTH_UNROLLING and inner.longest >= 8 * width:
         width *= 4 if nest.weight <= 8 else 2 if nest.weight <= 80 else 1
-    return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length())
+    return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length()), register
+
+
+def _run_time_edges(nest: Nest) -> dict[Scalar, Integer]:
+    """The conditions `0 <= index` of a nest of run-time size, if they can all hold at once, as those of pads can."""
+    if isinstance(nest.elements, int):
+        return {}
+    edges = {scalar: index for scalar in nest.scalars if (index := edge(scalar)) and ix.is_affine(index)}
+    strides = {ix.coefficient(index, nest.variables[-1]) for index in edges.values()}
+    exclude_each_other = any(-1 - index in edges.values() for index in edges.values())
+    return edges if {0} != strides <= {-1, 0, 1} and not exclude_each_other else {}
 
 
 class NestWriter:
@@ -70,7 +81,9 @@ class NestWriter:
         self.overwriting = plan.overwriting if plan else set()
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
         self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
-        self.width = _vector_width(nest, levels[-1], frame.machine, self.elements) if levels else 1
+        self.width, self._register = (
+            _vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
+        )
         # By the depth of the outermost level that they last through.
         self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
         self._accumulator_of: dict[Store, Accumulator] = {}
@@ -83,6 +96,7 @@ class NestWriter:
                 self.accumulators[depth].append(self._accumulator_of[store])
         self._compensated = [total for total in self._accumulator_of.values() if total.compensated]
         self._span: range | None = None
+        self._edges = _run_time_edges(nest) if self.width > 1 else {}
         self._loads_at: dict[Integer, list[Load]] = {}
         written = {store.buffer for store in nest.stores}
         for load in nest.loads:
@@ -164,8 +178,15 @@ class NestWriter:
         else:
             end = stop - left_over
             self._runs(scope, start, end, masked=False)
+            width = self.width
+            if width > self._register and not isinstance(left_over, int) and not isinstance(self.nest.elements, int):
+                # Rows of run-time length may be all tail, so it goes one register at a time.
+                width, left_over = self._register, left_over & (self._register - 1)
+                begin, end = end, stop - left_over
+                with self.fn.loop(begin, end, width) as first:
+                    self._step(scope, first, None, width)
             with nullcontext() if isinstance(left_over, int) else self.fn.when(left_over != 0):
-                self._step(scope, end, left_over)
+                self._step(scope, end, left_over, width)
 
     def _runs(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
         length = RUN * self.width
@@ -179,13 +200,26 @@ class NestWriter:
     def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
         if not (isinstance(start, int) and isinstance(stop, int) and stop - start <= self.width):
             with self.fn.loop(start, stop, self.width) as first:
-                self._step(scope, first, self.fn.minimum(stop - first, self.width) if masked else None)
+                if self._edges and not masked:
+                    self._step_by_place(scope, first)
+                else:
+                    self._step(scope, first, self.fn.minimum(stop - first, self.width) if masked else None)
         elif start < stop:
             self._step(scope, start, None if stop - start == self.width else stop - start)
 
-    def _step(self, scope: Lanes, first: Reg | int, active: Reg | int | None) -> None:
+    def _step_by_place(self, scope: Lanes, first: Reg) -> None:
+        """A loop of run-time length has no fixed pieces, so each step asks whether it is inside every pad."""
         self._bind(self.levels[-1], first)
-        self._body(scope.vector(self.levels[-1].loops[0], self.width, active, self._span))
+        var, inside, is_inside = self.levels[-1].variables[-1], scope.inner(), self.fn.const(BOOL, True)
+        for condition, index in self._edges.items():
+            least = index - (self.width - 1) if ix.coefficient(index, var) == -1 else index
+            is_inside = is_inside & (self.fn.coerce(self.frame.integer(least), I64) >= 0)
+            inside.assume(condition)
+        self.fn.choose(is_inside, lambda: self._step(inside, first, None), lambda: self._step(scope, first, None))
+
+    def _step(self, scope: Lanes, first: Reg | int, active: Reg | int | None, width: int | None = None) -> None:
+        self._bind(self.levels[-1], first)
+        self._body(scope.vector(self.levels[-1].loops[0], width or self.width, active, self._span))
 
     def _fold(self) -> None:
         for accumulator in self._compensated:
