@@ -28,6 +28,7 @@ def kernels_with_loops(steps):
         lambda x, y: (np.exp(y).sum(1), (x * y).sum(1)),
         lambda x, y: tg.nn.softmax(np.exp(x[1:] - y[:-1]) * y[1:]),
         lambda x, y: tg.nn.softmax(np.exp(x.ravel()).reshape(x.shape) + y),
+        lambda x, y: tg.nn.softmax(np.exp(x.reshape(x.shape[0] * x.shape[1])).reshape(x.shape) + y),
         tg.grad(lambda x, y: (tg.nn.softmax(x) * y).sum()),
     ],
 )

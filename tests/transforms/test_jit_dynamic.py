@@ -44,6 +44,14 @@ def scaled(x, y):
 scaled.defvjp(lambda x, y: (scaled(x, y), (x, y)), lambda saved, g: (3 * g * saved[1], g * saved[0]))
 
 
+@tg.custom_vjp
+def wave(x):
+    return np.sin(x)
+
+
+wave.defvjp(lambda x: (wave(x), x[1:]), lambda saved, g: (np.concatenate([g[:1], wave(saved) * g[1:]]),))
+
+
 def smoothed(u, y):
     u = u.copy()
     u[1:-1] = (u[2:] + u[:-2]) / 2 + y[1:-1]
@@ -86,6 +94,8 @@ FUNCTIONS = {
     ),
     "custom_jvp": tg.grad(lambda x, y: tg.grad(lambda x: (steps(x) ** 2 * y[1:]).sum())(x).sum(0) @ y.sum(0)),
     "custom_vjp": tg.grad(lambda x, y: np.sin(scaled(x, y)).sum(), (0, 1)),
+    "custom_twice": tg.grad(lambda x, y: (tg.grad(lambda x: (wave(x) ** 2).sum())(x) * y).sum()),
+    "sizes_in_a_body": lambda x, y: tg.map(lambda row: tnp.ones(2 * y.shape[0] + 1) * row.sum(), x),
     "random": lambda x, y: (
         tg.random.normal(tg.random.key(0), x.shape) + y,
         tg.random.uniform(tg.random.key(1), x.shape, minval=x, maxval=np.exp(y) + x),
@@ -210,6 +220,31 @@ def test_sizes_that_differ_raise_with_the_real_shapes(function, message, warm):
         jitted(normal(4, 4), normal(4, 4))
     with pytest.raises(ValueError, match=message + ".*test_jit_dynamic.py"):
         jitted(normal(2, 2), normal(3, 3))
+
+
+def test_sizes_need_not_agree_in_a_branch_that_does_not_run():
+    jitted = tg.jit(lambda x, y, add: tg.cond(add, lambda: (x + y).sum(), x.sum), dynamic=True)
+    assert jitted(np.ones(2), np.ones(3), np.False_) == 2
+    assert jitted(np.ones(1), np.ones(3), np.True_) == 6
+    assert jitted(np.ones(4), np.ones(4), np.True_) == 8
+    with pytest.raises(ValueError, match="differ on axis 0"):
+        jitted(np.ones(2), np.ones(3), np.True_)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (np.cov, [[(3, 4)], [(1, 4)]]),
+        (lambda p, k: np.polyint(p, 2, k), [[(3,), (2,)], [(3,), (1,)]]),
+        (lambda x, at, new: np.insert(x, (at > 0).astype(int), new), [[(3,), (2,), (2,)], [(3,), (1,), (2,)]]),
+        (lambda x, new: (np.putmask(y := x.copy(), x > 0, new), y)[1], [[(9,), (2,)], [(9,), (0,)]]),
+        (lambda x: tg.cond(x > 0, x.sum, x.min), [[(1,)]]),
+    ],
+)
+def test_numpys_special_cases(function, shapes):
+    jitted = tg.jit(function, dynamic=True)
+    for args in ([normal(*shape) for shape in call] for call in shapes):
+        assert_close(jitted(*args), function(*args))
 
 
 def test_an_error_does_not_overtake_the_branch_that_avoids_it():

@@ -97,6 +97,7 @@ def _may_fail(step: Step) -> bool:
     if isinstance(step, Branch | HostCall | Product | Repeat):
         return True
     allocates = any(not isinstance(buffer.size, int) for buffer in (*buffers(step), *step.private))
+    allocates |= any(nest.sizes() for nest in step.nests)  # for partial results
     return allocates or any(isinstance(s, Check) for nest in step.nests for s in nest.statements)
 
 

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from tracegrad import ops
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Constant, Graph, Node, Type, Value
-from tracegrad.ir.dtypes import BOOL, INT64
+from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Copy
 from tracegrad.passes.rewrite import Rewriter, Rules
-
-_SCALARS = (Type(INT64), Type(BOOL))
 
 
 def unify_sizes(graph: Graph) -> Graph:
@@ -52,9 +50,9 @@ def _is_guard(node: Node) -> bool:
 
 def early_nodes(graph: Graph) -> Iterator[Node]:
     """Arithmetic on the integer inputs. A guard may run early, but an error only where the call is sure to reach it."""
-    known, is_reached = {x for x in graph.inputs if x.type in _SCALARS}, True
+    known, is_reached = {x for x in graph.inputs if x.type == Type(INT64)}, True
     for node in graph.nodes:
-        is_arithmetic = isinstance(node.op, ops.Elementwise) and node.outputs[0].type in _SCALARS
+        is_arithmetic = isinstance(node.op, ops.Elementwise) and not node.outputs[0].shape
         can_move = is_arithmetic and (is_reached or not node.effect or _is_guard(node))
         if can_move and all(x in known or isinstance(x, Constant) for x in node.inputs):
             known.update(node.outputs)

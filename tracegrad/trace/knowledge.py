@@ -43,6 +43,7 @@ class Knowledge:
         self._answers: dict[Value, np.ndarray] = {}
         self._comparisons: dict[frozenset[Dim], bool] = {}
         self.formulas: dict[tuple[Any, ...], Sequence[Value]] = {}  # the arithmetic that sizes have been through
+        self.keeps_formulas = False  # rather than leave them to outer traces, and capture their results
         self.consulted: set[Cell | Storage] = set()
 
     def dependence(self, value: Value) -> int:

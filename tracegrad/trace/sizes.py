@@ -6,15 +6,19 @@ So `x[1:]` and `x[:-1]` are plainly as long as each other, and either can leave 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tracegrad.ir import Dim, Op, Value
+from tracegrad.ir import Dim, Op, Type, Value
+from tracegrad.ir.dtypes import INT64
 from tracegrad.ir.graph import Params, as_dim
-from tracegrad.ops import Builder
+from tracegrad.ops import Builder, Elementwise, check
 from tracegrad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from tracegrad.trace.stack import Trace
+
+_DEEPEST = 8
 
 
 class _Arithmetic(Builder):
@@ -33,18 +37,24 @@ class _Arithmetic(Builder):
 
 def derived_size(trace: Trace, formula: Callable[..., Any], dims: Sequence[Dim]) -> Dim:
     owner = trace
-    while owner.parent and (outer := _captured_from(owner, owner.parent, dims)):
-        owner, dims = owner.parent, outer
+    while (parent := owner.parent) and not owner.knowledge.keeps_formulas and all(_is_outer(owner, x) for x in dims):
+        sources = [owner.sources[dim] if isinstance(dim, Value) else dim for dim in dims]
+        owner, dims = parent, [parent.capture(x.owner, x.value) if isinstance(x, Tracer) else x for x in sources]
     return as_dim(trace.capture(owner, formula(*map(_Arithmetic(owner).size, dims)).value))
 
 
-def _captured_from(trace: Trace, parent: Trace, dims: Sequence[Dim]) -> list[Dim] | None:
-    sources = [trace.sources.get(dim) if isinstance(dim, Value) else dim for dim in dims]
-    for dim, source in zip(dims, sources, strict=True):
-        if isinstance(dim, Value) and not (
-            isinstance(source, Tracer) and trace.captured_values.get(source.value) is dim
-        ):
-            return None
-    return [
-        parent.capture(x.owner, x.value) if isinstance(x, Tracer) else dim for x, dim in zip(sources, dims, strict=True)
-    ]
+def _is_outer(trace: Trace, dim: Dim) -> bool:
+    source = trace.sources.get(dim) if isinstance(dim, Value) else None
+    return isinstance(dim, int) or (isinstance(source, Tracer) and trace.captured_values.get(source.value) is dim)
+
+
+def rederived(trace: Trace, value: Value, depth: int = _DEEPEST) -> Dim:
+    """The same integer, with the arithmetic that the user did on sizes done as `derived_size` does it."""
+    node = value.node
+    if not (node and depth and isinstance(node.op, Elementwise)):
+        return as_dim(value)
+    if node.op is check:  # it stays where it is
+        return rederived(trace, node.inputs[0], depth)
+    if any(x.type != Type(INT64) for x in node.inputs):
+        return value
+    return derived_size(trace, partial(node.op, **node.params), [rederived(trace, x, depth - 1) for x in node.inputs])

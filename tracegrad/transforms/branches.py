@@ -31,9 +31,9 @@ from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body
 def truth(predicate: Any, role: str) -> Expr:
     """A scalar as a bool, as Python's `if` would take it."""
     value = lift(predicate)
-    if any(dim != 1 for dim in value.shape):
+    if ops.common_shape(value.shape, units := (1,) * value.ndim) is None:
         raise TypeError(f"{role} must be a scalar, not {type_name(value.value.type)}; use .any(), .all() or np.where")
-    return ops.not_equal(value.reshape(()), 0)
+    return ops.not_equal(value.fitted(units).reshape(()), 0)
 
 
 def _is_known(value: Any) -> bool:

@@ -175,6 +175,7 @@ class _Call:
 
     def _record_rule(self, code: Any, open_rule: _OpenRule) -> Recording:
         def run(*tracers: Tracer) -> list[Tracer]:
+            current_trace().knowledge.keeps_formulas = True  # a postponed rule can capture nothing new
             return self.function.derivative(self, list(tracers[:count]), list(tracers[count:]))
 
         count, tangents = len(self.leaves), [Varying(x.value.type, x.form) for x in self.leaves]

@@ -81,9 +81,9 @@ def _rolled(x: Expr, shift: Any, axis: int) -> Expr:
         moving = integer(shift) % size
         return joined([ops.slice_axis(x, axis, size - moving, moving), ops.slice_axis(x, axis, 0, size - moving)], axis)
     if not holds(shift, Tracer | np.ndarray):
-        moving = x.builder.dim(lambda n: ops.remainder(integer(shift), n), size)
-        staying = x.builder.dim(lambda n, moving: n - moving, size, moving)
-        parts = ops.slice_axis(x, axis, staying, moving), ops.slice_axis(x, axis, 0, staying)
+        last = x.builder.dim(lambda n: ops.remainder(integer(shift), n), size)
+        staying = x.builder.dim(lambda n, last: n - last, size, last)
+        parts = ops.slice_axis(x, axis, staying, last), ops.slice_axis(x, axis, 0, staying)
         return ops.concatenate(*parts, axis=axis, shape=x.shape)
     shift = array(shift)
     if not is_integer(shift.dtype) or shift.ndim:

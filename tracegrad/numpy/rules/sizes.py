@@ -15,6 +15,7 @@ from tracegrad.ir.graph import as_dim
 from tracegrad.numpy.rules.operands import frozen, integer
 from tracegrad.trace import Tracer, current_trace, lift
 from tracegrad.trace import dependence as on
+from tracegrad.trace.sizes import rederived
 from tracegrad.trace.tracer import Size
 
 _FAR = 2**62  # beyond every axis, and safe to add a size to
@@ -59,8 +60,12 @@ def given_shape(shape: Any) -> Shape:
         dim = fixed_or_traced(number, is_shape=True)
         if isinstance(dim, int) or isinstance(number, Size):
             return dim
-        size = current_trace().size(dim)
-        return ops.check(size, size >= 0, error=ValueError, message=message).value
+        trace = current_trace()
+        size = trace.size(dim)
+        checked = ops.check(size, size >= 0, error=ValueError, message=message).value
+        if trace.is_lazy and trace.knowledge.dependence(dim) == on.SIZE:
+            return ops.span(trace, 0, rederived(trace, dim))  # which can leave the body, as the check cannot
+        return checked
 
     return tuple(map(read, frozen(shape) if np.iterable(shape) else [shape]))
 
