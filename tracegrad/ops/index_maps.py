@@ -38,11 +38,12 @@ def span(builder: Builder, start: Dim, stop: Dim) -> Dim:
 
 
 def require_axes(axes: Ints, rank: int) -> None:
-    require(list(axes) == sorted(set(axes) & set(range(rank))), f"axes {axes} are not ascending axes of rank {rank}")
+    if list(axes) != [axis for axis in range(rank) if axis in axes]:
+        require(False, f"axes {axes} are not ascending axes of rank {rank}")
 
 
 def _fixed(*dims: Any) -> bool:
-    return not any(isinstance(dim, Value) for dim in dims)
+    return {int}.issuperset(map(type, dims))
 
 
 iota = Primitive("iota", lambda shape: Type(INT64, shape), lambda shape: np.arange(shape[0], dtype=INT64))

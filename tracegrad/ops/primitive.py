@@ -67,7 +67,8 @@ class Primitive(Op):
         PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: Any, **params: Any) -> Expr:
-        return operands[0].builder.apply(self, operands, params)[0]
+        builder = operands[0].builder
+        return builder.apply(self, operands, params)[0]
 
     def result_types(self, inputs: Sequence[Value], params: Params) -> Sequence[Type]:
         return (self.infer(*inputs, **params),)

@@ -22,9 +22,8 @@ class KnownValues:
     def __init__(self, known_input: Callable[[Value], np.ndarray]) -> None:
         self._known_input = known_input
         self._arrays, self._bytes = Arrays(), 0
-        self._has_subjects = (
-            False  # until an operation of an unstable formula is met, there is nothing to look back for
-        )
+        # Until an operation of an unstable formula is met, there is nothing to look back for.
+        self._has_subjects = False
 
     def evaluate(self, wanted: Value) -> np.ndarray:
         if not wanted.node or wanted in self._arrays:

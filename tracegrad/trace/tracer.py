@@ -99,6 +99,8 @@ def _apply(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def operands(x: Any) -> Any:
     """`x`, with the values of the shared variables in it. Lists, tuples and slices are searched."""
+    if type(x) in _PLAIN:
+        return x
     if type(x) in (list, tuple):
         return type(x)(map(operands, x))
     if type(x) is slice:

@@ -72,7 +72,7 @@ def _unchecked(index: Seen) -> Seen:
 
 
 def counts(array: np.ndarray, axis: int) -> bool:
-    return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
+    return bool((array.swapaxes(axis, -1) == np.arange(array.shape[axis])).all())
 
 
 def normalised(op: ops.Primitive, x: Seen, logits: Seen, reduced: Seen) -> Expr | None:
