@@ -166,4 +166,4 @@ def test_a_replay_is_one_call_and_dropped_graphs_are_destroyed(gpu, stream):
     assert gpu.counts == {"graph_launches": 1}
     del graph
     get_device().synchronize()
-    assert (gpu.live("Graph"), gpu.live("Executable"), gpu.live("Stream")) == (0, 0, 2)
+    assert (gpu.live("Graph"), gpu.live("Executable")) == (0, 0)

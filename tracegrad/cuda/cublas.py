@@ -114,7 +114,7 @@ def matmul(
     float16 and bfloat16 are summed in float32. With `allow_tf32`, float32 factors may be rounded to 11 bits.
     """
     stored, summed, (one, zero) = _types(dtype, allow_tf32)
-    if min(m, n, k, batch, a.batch_stride, b.batch_stride, out.batch_stride) < 0:
+    if min(m, n, k, batch) < 0 or (batch > 1 and min(a.batch_stride, b.batch_stride, out.batch_stride) < 0):
         raise ValueError("cuBLAS takes no negative size or batch stride")
     if 0 in (m, n, batch):
         return

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import threading
 from collections import deque
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from tracegrad.cuda.driver import CaptureError, Unavailable, cu, outside_capture
 from tracegrad.cuda.memory import DevicePool, PinnedPool
-from tracegrad.cuda.streams import Stream, chosen_streams
+from tracegrad.cuda.streams import Stream, chosen_streams, create_handle
 
 _OLDEST_CAPABILITY = (7, 5)
 _SPELLING = re.compile(r"cuda(?::(\d+))?", re.ASCII)
@@ -22,7 +24,7 @@ class Device:
     """One GPU. `get_device` gives the only instance for each; `str` gives "cuda:0".
 
     No destructor in this package calls the driver, since one can run at any moment: in a capture, in a forked child,
-    at shutdown. It leaves its handle in `discarded` or `unloading`, and a later call on the device destroys it.
+    at shutdown. It leaves its handle with the device, for a later call to destroy or to use again.
     """
 
     def __init__(self, index: int) -> None:
@@ -38,7 +40,7 @@ class Device:
             )
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.total_memory: int = cu.cuDeviceTotalMem(self.handle)
-        self.context = cu.cuDevicePrimaryCtxRetain(self.handle)
+        self.spare_streams: list[Any] = []
         self.discarded: deque[tuple[str, Any]] = deque()  # handles, after the name of the call that destroys each
         self.unloading: deque[Any] = deque()  # modules, whose kernels may still be running
         # Waiting for the whole device would spoil any thread's capture, so the two take turns.
@@ -48,7 +50,6 @@ class Device:
         self.libraries: dict[str, Any] = {}  # such as cuBLAS's handle
         self.pool = DevicePool(self)
         self.pinned = PinnedPool(self)
-        self.default_stream = Stream(self)
 
     def __str__(self) -> str:
         return f"cuda:{self.index}"
@@ -62,6 +63,21 @@ class Device:
     def attribute(self, name: str) -> int:
         """The driver's `CU_DEVICE_ATTRIBUTE_<name>`."""
         return cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.handle)
+
+    @cached_property
+    def context(self) -> Any:
+        """Made on first use, since it takes hundreds of megabytes of the device."""
+        return cu.cuDevicePrimaryCtxRetain(self.handle)
+
+    @cached_property
+    def recorder(self) -> Any:
+        """The handle that the driver captures in place of a stream's own, which other threads can thus go on using."""
+        self.activate()
+        return create_handle()
+
+    @cached_property
+    def default_stream(self) -> Stream:
+        return vars(self).setdefault("default_stream", Stream(self))  # threads that race must agree on one
 
     @property
     def stream(self) -> Stream:
@@ -87,19 +103,18 @@ class Device:
                 raise CaptureError("A CUDA graph cannot record a wait for the device: do that after the capture.")
             idle = [self.unloading.popleft() for _ in range(len(self.unloading))]
             cu.cuCtxSynchronize()
+            self.collect()
             for module in idle:
                 cu.cuModuleUnload(module)
-        self.collect()
 
     def collect(self) -> None:
-        """Destroys the streams, events and graphs that were dropped. The driver lets their work finish."""
+        """Destroys the events and graphs that were dropped. The driver lets their work finish."""
         self.activate()
-        while self.discarded and self.capture is None:
-            try:
-                destroy, handle = self.discarded.popleft()
-            except IndexError:  # another thread took the last
-                return
-            getattr(cu, destroy)(handle)
+        if self.discarded and self.capture is None:
+            with outside_capture(), suppress(IndexError):  # which ends the loop, whichever thread takes the last
+                while True:
+                    destroy, handle = self.discarded.popleft()
+                    getattr(cu, destroy)(handle)
 
     def empty_cache(self) -> None:
         """Hands back to the driver all memory that is not in use, and the code of dropped modules."""

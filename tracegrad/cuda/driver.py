@@ -43,7 +43,7 @@ class OutOfMemory(MemoryError):
 
 _REMEDIES: dict[str, tuple[type[CudaError], str]] = {
     "NO_DEVICE": (Unavailable, "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU."),
-    "NOT_INITIALIZED": (Unavailable, f"Check the driver with nvidia-smi. Note that {_FORKED}"),
+    "NOT_INITIALIZED": (Unavailable, _FORKED),
     "STUB_LIBRARY": (Unavailable, "This libcuda is the toolkit's stub: take its folder off LD_LIBRARY_PATH."),
     "SYSTEM_DRIVER_MISMATCH": (Unavailable, "The driver's library and kernel module differ: reboot, or reinstall it."),
     "DEVICE_UNAVAILABLE": (Unavailable, "Another process has this GPU to itself: wait for it, or use another GPU."),
@@ -143,7 +143,7 @@ def _start() -> Any:
     try:
         _checked("cuInit", bindings.cuInit)(0)
     except CudaError as error:
-        raise Unavailable(f"CUDA could not start: {error}", error.status) from None
+        raise Unavailable(f"CUDA could not start, and nvidia-smi may say why. {error}", error.status) from None
     return bindings
 
 

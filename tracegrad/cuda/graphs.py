@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tracegrad.cuda.devices import Device
 from tracegrad.cuda.driver import CaptureError, CudaError, OutOfMemory, cu
 from tracegrad.cuda.streams import Stream
 
@@ -23,13 +24,14 @@ class Graph:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.thread = threading.get_ident()
-        # The driver captures this one instead, so that other threads can go on using `stream`.
-        self.recorder = Stream(stream.device)
         self._kept: dict[int, object] = {}
 
     def __del__(self) -> None:
         if self.handle is not None:
             self.stream.device.discarded.append(("cuGraphExecDestroy", self.handle))
+
+    def __reduce__(self) -> tuple:
+        raise TypeError("a CUDA graph cannot be copied or pickled")
 
     def keep(self, needed: object) -> None:
         self._kept[id(needed)] = needed
@@ -59,19 +61,19 @@ def capture(stream: Stream) -> Iterator[Graph]:
     """
     device = stream.device
     graph = Graph(stream)
+    device.collect()
     with device.capture_lock:
         if device.capture is not None:
             raise CaptureError(f"A CUDA graph is already being captured on {device}: end that capture first.")
-        device.activate()
-        cu.cuStreamBeginCapture(graph.recorder.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
+            cu.cuStreamBeginCapture(device.recorder, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             device.capture = graph
             yield graph
         except BaseException:
             with suppress(CudaError):
-                cu.cuGraphDestroy(_end(graph))
+                cu.cuGraphDestroy(_end(device))
             raise
-        recording = _end(graph)
+        recording = _end(device)
     try:
         graph.handle = cu.cuGraphInstantiate(recording, 0)
     except OutOfMemory:
@@ -81,10 +83,9 @@ def capture(stream: Stream) -> Iterator[Graph]:
         cu.cuGraphDestroy(recording)
 
 
-def _end(graph: Graph) -> Any:
+def _end(device: Device) -> Any:
     try:
-        graph.stream.device.activate()
-        return cu.cuStreamEndCapture(graph.recorder.handle)
+        device.activate()
+        return cu.cuStreamEndCapture(device.recorder)
     finally:
-        graph.stream.device.capture = None
-        del graph.recorder
+        device.capture = None

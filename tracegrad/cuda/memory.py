@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 from collections import defaultdict, deque
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from tracegrad.cuda.driver import OutOfMemory, cu, outside_capture
@@ -138,15 +140,14 @@ class Pool:
         return None
 
     def _grow(self, capacity: int) -> int:
-        for is_retry in (False, True) if capacity < 2**63 else ():
-            if is_retry:
+        for effort in range(3 if capacity < 2**63 else 0):
+            if effort > 1:
+                gc.collect()  # the collector cannot see how much hangs on a small cycle of objects
+            if effort > 0:
                 self.empty_cache()
             self.device.activate()
-            try:
-                with outside_capture():
-                    return self._request(capacity)
-            except OutOfMemory:
-                continue
+            with suppress(OutOfMemory), outside_capture():
+                return self._request(capacity)
         raise OutOfMemory(
             f"CUDA is out of memory: {_mebibytes(capacity)} more would not fit {self._describe()}. "
             "Drop arrays that you no longer need, or use smaller ones, such as a smaller batch."

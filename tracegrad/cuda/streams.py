@@ -19,26 +19,35 @@ _UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
 chosen_streams: ContextVar[tuple[dict[Device, Stream], Any]] = ContextVar("streams", default=({}, None))
 
 
+def create_handle() -> Any:
+    """A new stream of the driver's, on the active device."""
+    return cu.cuStreamCreate(_NON_BLOCKING)
+
+
 class Stream:
     """A queue of work on a device. Within `with stream:` it is `device.stream`.
 
-    `foreign` is the number of another library's stream, which that library keeps alive: 1 is the legacy default stream
-    and 2 the per-thread one, as in DLPack. `int(stream)` is the number to give to such a library.
+    `int(stream)` is its number for other libraries, and `foreign` the number of one of theirs: 1 is the legacy default
+    stream and 2 the per-thread one, as in DLPack. Use that only to wait and be waited for, since it may be destroyed
+    while a pool still remembers it. Ours are recycled instead.
     """
 
     _owned = False
 
     def __init__(self, device: Device, foreign: int | None = None) -> None:
         self.device = device
-        device.collect()
-        self.handle = cu.cuStreamCreate(_NON_BLOCKING) if foreign is None else cu.CUstream(foreign)
+        device.activate()
+        try:
+            self.handle = device.spare_streams.pop() if foreign is None else cu.CUstream(foreign)
+        except IndexError:
+            self.handle = create_handle()
         self._owned = foreign is None
         self.workspace: Any = None  # a library's scratch memory
         self.workspace_lock = threading.RLock()  # keeps other threads' work from between the kernels that share it
 
     def __del__(self) -> None:
         if self._owned:
-            self.device.discarded.append(("cuStreamDestroy", self.handle))
+            self.device.spare_streams.append(self.handle)
 
     def __int__(self) -> int:
         return int(self.handle)
@@ -69,7 +78,7 @@ class Stream:
         if self.device.capture is None or (graph := self.capture) is None:
             return self.handle
         graph.keep(needed)
-        return graph.recorder.handle
+        return self.device.recorder
 
     def record(self, timing: bool = False) -> Event:
         """An event that happens when the work so far is done. With `timing`, it is a mark for `seconds_since`."""

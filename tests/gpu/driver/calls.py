@@ -141,11 +141,6 @@ def cuStreamCreate(machine, out, flags):
     put(out, machine.register(stream))
 
 
-def cuStreamDestroy(machine, handle):
-    machine.uncaptured(machine.stream(handle))
-    machine.destroy(handle, Stream)
-
-
 def cuStreamSynchronize(machine, handle):
     _synchronize(machine, machine.uncaptured(machine.stream(handle)).end())
 

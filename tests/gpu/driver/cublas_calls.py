@@ -1,6 +1,5 @@
 """cuBLAS's functions: validated as it does, computed by NumPy, and as imprecise as the caller has allowed."""
 
-import ctypes
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
