@@ -30,7 +30,7 @@ def test_a_block_restores_settings_even_when_one_is_refused():
     config = Config()
     config.threads = 4
     with config(threads=1, mode="interpret"):
-        assert repr(config) == "config(threads=1, mode='interpret', default_float='float64')"
+        assert repr(config).startswith("config(threads=1, mode='interpret', default_float='float64', device='cpu', ")
     with pytest.raises(ValueError, match=r"config\.mode must be one of"), config(threads=2, mode="fast"):
         pass
     assert config.threads == 4

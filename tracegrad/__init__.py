@@ -9,7 +9,8 @@ from tracegrad.configuration import config
 from tracegrad.errors import DisconnectedInputError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tracegrad import nn, numpy, optim, random
+    from tracegrad import cuda, nn, numpy, optim, random
+    from tracegrad.cuda.array import DeviceArray
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
     from tracegrad.transforms.custom import custom_jvp, custom_vjp
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tracegrad.transforms.lists import List
     from tracegrad.transforms.loops import fori_loop, scan, while_loop
     from tracegrad.transforms.markers import grad_clip, stop_gradient
+    from tracegrad.transforms.placement import device_put, devices, prefetch
     from tracegrad.transforms.shared import givens, shared, shared_variables, update
     from tracegrad.transforms.symbolic import Lop, Rop, gradients, subgraph_grad
     from tracegrad.transforms.verify import verify_grad
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # These load on first use.
-_SUBMODULES = ("nn", "numpy", "optim", "random")
+_SUBMODULES = ("cuda", "nn", "numpy", "optim", "random")
 _TRANSFORMS = {
     "branches": ("cond", "switch"),
     "checkpoint": ("checkpoint",),
@@ -42,6 +44,7 @@ _TRANSFORMS = {
     "lists": ("List",),
     "loops": ("fori_loop", "scan", "while_loop"),
     "markers": ("grad_clip", "stop_gradient"),
+    "placement": ("DeviceArray", "device_put", "devices", "prefetch"),
     "shared": ("givens", "shared", "shared_variables", "update"),
     "symbolic": ("Lop", "Rop", "gradients", "subgraph_grad"),
     "verify": ("verify_grad",),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,10 +38,28 @@ def _parse_float(value: Any) -> str:
     return FLOATS[FLOATS.index(name)]
 
 
+def parse_device(value: Any) -> str:
+    """Whether there is such a GPU, or a context of that name, shows only when it is used."""
+    name = str(value) if hasattr(value, "default_stream") else value
+    if not isinstance(name, str) or not name:
+        raise ValueError(f'must be "cpu", "cuda", "cuda:<number>" or the name of a context, not {value!r}')
+    return sys.intern(str(name))
+
+
+def _parse_flag(value: Any) -> bool:
+    if str(value).lower() not in ("0", "1", "false", "true"):
+        raise ValueError(f"must be True or False, not {value!r}")
+    return str(value).lower() in ("1", "true")
+
+
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "threads": (_parse_threads, _available_cores),
     "mode": (parse_mode, lambda: "compile"),
     "default_float": (_parse_float, lambda: "float64"),
+    "device": (parse_device, lambda: "cpu"),
+    "deterministic": (_parse_flag, lambda: False),
+    "allow_tf32": (_parse_flag, lambda: False),
+    "warn_float64": (_parse_flag, lambda: True),
 }
 # Called after every change, by the parts that keep a setting where native code can read it.
 listeners: list[Callable[[], None]] = []
@@ -52,6 +71,10 @@ class Config:
     threads: int
     mode: str
     default_float: str
+    device: str  # for jitted functions that have no array on a GPU, and for new shared variables
+    deterministic: bool
+    allow_tf32: bool
+    warn_float64: bool
 
     def __init__(self) -> None:
         for name, (_, default) in _SETTINGS.items():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
@@ -54,9 +55,9 @@ class Optimizer:
         """The state: `"step"`, and a tree like `params` for each moment. That of shared variables is shared too."""
         with user_errors():
             leaves, skeleton = _trained(params)
-            has_shared = any(isinstance(leaf, Shared) for leaf in leaves)
+            device = next((leaf.device for leaf in leaves if isinstance(leaf, Shared)), None)
             moments = {name: skeleton.fill(map(_new_moment, leaves)) for name in self.moments}
-            return {"step": shared(0) if has_shared else np.int64(0), **moments}
+            return {"step": shared(0, device=device) if device else np.int64(0), **moments}
 
     def update(self, grads: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
         """The new `(params, state)`. Shared leaves are updated in place, all at once, and come back as themselves."""
@@ -122,12 +123,13 @@ def _array(x: Any) -> Any:
     """Inside a trace always a tracer, so that no arithmetic on a captured array is frozen."""
     if active_trace() is not None:
         return wrap(lift(x))
-    return x if isinstance(x, Tracer) else np.asarray(x)
+    x = x.as_operand() if isinstance(x, Shared) else x
+    return x if isinstance(x, Tracer) else as_device_array(x) if is_on_gpu(x) else np.asarray(x)
 
 
 def _new_moment(leaf: Any) -> Any:
     if isinstance(leaf, Shared):
-        return shared(np.zeros(leaf.shape, _working_dtype(leaf)), borrow=True)
+        return shared(np.zeros(leaf.shape, _working_dtype(leaf)), borrow=True, device=leaf.device)
     return np.zeros_like(leaf, _working_dtype(leaf))
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tracegrad.configuration import config
+from tracegrad.cuda.array import DeviceArray
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical
 from tracegrad.numpy.rules.aliasing import reinterpretation, view
@@ -112,7 +113,7 @@ def fresh(plain: np.ndarray) -> Tracer:
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if active_trace() is None:
         return function(*args, **kwargs)
-    if any(isinstance(leaf, Cell) for leaf in leaves((args, kwargs))):
+    if any(isinstance(leaf, Cell | DeviceArray) for leaf in leaves((args, kwargs))):
         args, kwargs = _mapped(operands, (args, kwargs))
     try:
         if function in REPLACEMENTS:

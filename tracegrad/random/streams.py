@@ -43,7 +43,7 @@ class RandomStreams(Cell):
 
     def get_state(self) -> Any:
         """A snapshot, as a uint64 array of three elements."""
-        return wrap(lift(self)) if active_trace() else self.array.copy()
+        return wrap(lift(self)) if active_trace() else np.array(self.array)
 
     def set_state(self, state: Any) -> None:
         state = state if isinstance(state, Tracer) else np.array(state)

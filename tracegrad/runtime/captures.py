@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracegrad.cuda.foreign import as_device_array
 from tracegrad.ir.dtypes import canonical
+from tracegrad.runtime.watches import Reference
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import TableWriter
 
 # Gives a view of the user's memory.
-Capture = Callable[[], np.ndarray]
+Capture = Callable[[], Any]
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -25,10 +27,18 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def capture(views: Iterable[np.ndarray], watched: Iterable[Any]) -> list[Capture]:
+def capture(views: Iterable[Any], watched: Collection[Any]) -> list[Capture]:
     """Memory that a `watched` array keeps alive is held weakly: use the captures only while the watches hold."""
     watched_owners = {id(_owner(value)) for value in watched if issubclass(type(value), np.ndarray)}
-    return [_capture(view, is_watched=id(_owner(view)) in watched_owners) for view in views]
+    return [
+        _capture(x, id(_owner(x)) in watched_owners) if isinstance(x, np.ndarray) else _on_gpu(x, watched)
+        for x in views
+    ]
+
+
+def _on_gpu(array: Any, watched: Iterable[Any]) -> Capture:
+    get = Reference(array).get if any(value is array for value in watched) else partial(_held, array, None)
+    return lambda: as_device_array(get())
 
 
 def _capture(view: np.ndarray, is_watched: bool) -> Capture:

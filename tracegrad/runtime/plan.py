@@ -43,7 +43,7 @@ class Plan:
     """Holds no array between calls, so threads may share it."""
 
     def __init__(self, graph: Graph) -> None:
-        planner = _Planner(graph.inputs)
+        self.graph, planner = graph, _Planner(graph.inputs)
         for node in graph.nodes:
             planner.add(node)
         self._outputs = [planner.whole(value) for value in graph.outputs]

@@ -16,6 +16,7 @@ from tracegrad.trace.tracer import (
     Tracer,
     Varying,
     as_array,
+    as_resident,
     describe,
     fill_tables,
     is_dynamic,

@@ -58,6 +58,10 @@ class Cell:
         """What a NumPy function is given in the cell's place."""
         return self
 
+    def kept(self, array: Any) -> Any:
+        """New contents, on the device where the cell keeps them. By default that is wherever they were computed."""
+        return array
+
     def fork(self, count: Dim) -> Any:
         """For `vmap`: separate contents for `count` instances, as one tracer; or None if they all share the cell.
 

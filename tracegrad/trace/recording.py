@@ -10,17 +10,21 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.cuda.array import DeviceArray
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Type, Value, interpret
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Builder, Control, Copy, Expr
 from tracegrad.runtime.plan import Plan
+from tracegrad.runtime.residence import gpu_for, on_host
+from tracegrad.trace.cells import Cell
 from tracegrad.trace.frozen_draws import warning_of_draws
 from tracegrad.trace.guards import Path
 from tracegrad.trace.outline import stabilized
 from tracegrad.trace.source import user_errors
 from tracegrad.trace.stack import State, Trace, active_trace, assign, opened, wrap
-from tracegrad.trace.tracer import Form, Tracer, Varying, as_array, describe, is_dynamic, is_value
+from tracegrad.trace.tracer import Form, Tracer, Varying, as_resident, describe, is_dynamic, is_value
 from tracegrad.trace.write_back import written_arguments
 
 P = ParamSpec("P")
@@ -149,12 +153,32 @@ def call(graph: Graph | Plan, operands: Sequence[Any], forms: Iterable[Form | No
         assert isinstance(graph, Graph)
         results = trace.inline(graph, [Expr(trace, x) if isinstance(x, Constant) else trace.lift(x) for x in operands])
         return [wrap(result, form) for result, form in zip(results, forms, strict=False)]
-    arrays = [x.data if isinstance(x, Constant) else as_array(x) for x in operands]
+    arrays = [x.data if isinstance(x, Constant) else as_resident(x) for x in operands]
+    if DeviceArray in map(type, arrays):
+        if device := gpu_for(x for x, given in zip(arrays, operands, strict=True) if is_placed(given)):
+            from tracegrad.runtime.gpu.executable import remembered
+
+            return in_forms(remembered(graph if isinstance(graph, Graph) else graph.graph, device)(arrays), forms)
+        arrays = [*map(on_host, arrays)]
     outputs = interpret(graph, arrays) if isinstance(graph, Graph) else graph(arrays)
     return [
         np.array(x, order="C") if x.ndim or form is Form.ARRAY else x[()]
         for x, form in zip(outputs, forms, strict=False)
     ]
+
+
+def is_placed(source: Any) -> bool:
+    """Whether its device decides where a function runs. A random stream's state just follows its users about."""
+    return not isinstance(source, Cell) or source.is_array
+
+
+def in_forms(outputs: Iterable[Any], forms: Iterable[Form | None]) -> list[Any]:
+    """A compiled program's new arrays, with scalars where NumPy would give them."""
+
+    def scalar(x: Any) -> Any:
+        return DeviceArray(x.contents, x.dtype, (), is_scalar=True) if type(x) is DeviceArray else x[()]
+
+    return [x if x.shape or form is Form.ARRAY else scalar(x) for x, form in zip(outputs, forms, strict=False)]
 
 
 def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -165,7 +189,7 @@ def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
         if active_trace() is not None:
             return function(*args, **kwargs)
         with user_errors():
-            arrays, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, np.ndarray))
+            arrays, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, np.ndarray) or is_on_gpu(leaf))
 
             def on_tracers(*tracers: Tracer) -> Any:
                 traced_args, traced_kwargs = skeleton.fill(tracers)

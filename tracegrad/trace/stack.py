@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir import Constant, Dim, Origin, Type, Value
 from tracegrad.ir.dtypes import HANDLE, INT64, is_differentiable
 from tracegrad.ir.graph import replace_sizes
 from tracegrad.ops import Builder, Expr
+from tracegrad.ops.loop_batching import for_threads
 from tracegrad.trace.captured import CapturedArray
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.guards import Path
@@ -25,7 +27,7 @@ from tracegrad.trace.layout import require_apart, require_c_order
 from tracegrad.trace.sizes import derived_size
 from tracegrad.trace.source import user_line
 from tracegrad.trace.storage import Storage, View, replayed, written
-from tracegrad.trace.tracer import Form, Resizable, Tracer, Varying, as_array, describe
+from tracegrad.trace.tracer import Form, Resizable, Tracer, Varying, as_array, as_resident, describe
 from tracegrad.trace.write_back import Argument
 
 State = Cell | Storage
@@ -61,6 +63,7 @@ class Trace(Builder):
         self.in_c_order: dict[Value, bool] = {}  # the inputs that must be, and whether without gaps too
         self.knowledge = Knowledge(self)
         self._latest_capture: dict[int, CapturedArray] = {}
+        self._on_gpu: dict[int, Value] = {}  # the inputs for captured device arrays, by their identity
         self._replays: dict[tuple[View, Value], Value] = {}
         self._wrapped: set[Value] = set()
 
@@ -80,6 +83,8 @@ class Trace(Builder):
     def stand_in(self, source: Any, type: Type) -> Value:
         value = self.input(type).value
         self.sources[value] = source
+        if not isinstance(source, np.ndarray | Tracer) and _draws_to_gpu(source):
+            for_threads.set(True)  # until the outermost trace ends
         return value
 
     def argument(self, leaf: Any) -> Tracer:
@@ -205,6 +210,10 @@ class Trace(Builder):
             return Expr(self, self.value_of(leaf))
         if isinstance(leaf, Cell | Storage):
             return self.read(leaf)
+        if is_on_gpu(leaf):
+            if id(leaf) not in self._on_gpu:
+                self._on_gpu[id(leaf)] = self.stand_in(leaf, describe(leaf)[0])
+            return Expr(self, self._on_gpu[id(leaf)])
         array = as_array(leaf)
         if array.dtype == HANDLE:
             return self._lift_maps(array)
@@ -263,23 +272,29 @@ class Trace(Builder):
             )
 
 
+def _draws_to_gpu(source: Any) -> bool:
+    return source.is_array and is_on_gpu(source.contents) if isinstance(source, Cell) else is_on_gpu(source)
+
+
 def _why_read_only(leaf: Any) -> str:
     if isinstance(leaf, Varying):
         return "" if leaf.is_copy else "a row that a loop or vmap hands out"
     if isinstance(leaf, Tracer):
         own = leaf.storage.read_only if leaf.storage else "a value that a rule was given"
         return (leaf.route and leaf.route.read_only) or own
-    return "" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}, and not an ndarray"
+    return "" if isinstance(leaf, np.ndarray) or is_on_gpu(leaf) else f"a {type(leaf).__name__}, and not an ndarray"
 
 
 @contextmanager
 def opened(trace: Trace) -> Iterator[Trace]:
-    token = innermost.set(trace)
+    token, was_for_threads = innermost.set(trace), for_threads.get()
     try:
         yield trace
     finally:
         trace.is_open = False
         innermost.reset(token)
+        if for_threads.get() != was_for_threads and innermost.get() is None:
+            for_threads.set(was_for_threads)
 
 
 @contextmanager
@@ -315,6 +330,6 @@ def assign(target: Any, value: Any) -> None:
     if isinstance(target, Argument):
         target.overwrite(trace, value)
     elif trace is None:
-        target.array = as_array(value)
+        target.array = target.kept(as_resident(value))
     else:
         trace.write(target, trace.lift(value))

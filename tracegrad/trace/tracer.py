@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tracegrad.cuda.array import DeviceArray
+from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import FLOAT64, HANDLE, INT64, DType, canonical, kind, short_name
 from tracegrad.ir.maps import ArrayMap, holds_maps
+from tracegrad.runtime.residence import on_host
 from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
@@ -98,14 +101,14 @@ def _apply(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def operands(x: Any) -> Any:
-    """`x`, with the values of the shared variables in it. Lists, tuples and slices are searched."""
+    """`x`, with the values of its shared variables and device arrays. Lists, tuples and slices are searched."""
     if type(x) in _PLAIN:
         return x
     if type(x) in (list, tuple):
         return type(x)(map(operands, x))
     if type(x) is slice:
         return slice(*operands((x.start, x.stop, x.step)))
-    return x.as_operand() if isinstance(x, Cell) else x
+    return x.as_operand() if isinstance(x, Cell | DeviceArray) else x
 
 
 def _operator(function: Any) -> Callable[..., Any]:
@@ -275,7 +278,9 @@ def is_array_like(leaf: Any) -> bool:
     kind = type(leaf)
     protocols = ("__array__", "__array_interface__", "__array_struct__")
     is_buffer = kind is memoryview or issubclass(kind, array.array)
-    return is_buffer or (any(hasattr(kind, name) for name in protocols) and not issubclass(kind, Cell | Tracer))
+    if issubclass(kind, Cell | Tracer):
+        return False
+    return is_buffer or any(hasattr(kind, name) for name in protocols) or is_on_gpu(leaf)
 
 
 def is_value(leaf: Any) -> bool:
@@ -287,8 +292,8 @@ def as_array(leaf: Any) -> np.ndarray:
     """A number or an array as a plain ndarray of one of the IR's dtypes. Copies only to fix the byte order."""
     if type(leaf) is np.ndarray and leaf.dtype is FLOAT64:
         return leaf
-    if isinstance(leaf, Cell):
-        return leaf.array
+    if isinstance(leaf, Cell) or is_on_gpu(leaf):
+        return on_host(as_resident(leaf))
     if type(leaf) is int:
         if not -(2**63) <= leaf < 2**63:
             raise OverflowError(f"Python integer {leaf} does not fit in int64")
@@ -297,6 +302,13 @@ def as_array(leaf: Any) -> np.ndarray:
         _require_plain(leaf)
     plain = leaf.as_array() if isinstance(leaf, ArrayMap) else np.asarray(leaf)
     return plain if holds_maps(plain) else plain.astype(canonical(plain.dtype), copy=False)
+
+
+def as_resident(leaf: Any) -> Any:
+    """As `as_array`; but what is on a GPU stays there, as a `DeviceArray`."""
+    if type(leaf) is np.ndarray and leaf.dtype is FLOAT64:
+        return leaf
+    return leaf.array if isinstance(leaf, Cell) else as_device_array(leaf) if is_on_gpu(leaf) else as_array(leaf)
 
 
 def _require_plain(leaf: np.ndarray) -> None:
@@ -320,6 +332,8 @@ def describe(leaf: Any) -> tuple[Type, Form]:
         return leaf.value.type, leaf.form
     if type(leaf) in (float, np.float64):
         return _DOUBLE, Form.WEAK if type(leaf) is float else Form.SCALAR
-    plain = as_array(leaf)
+    plain = as_resident(leaf)
+    if type(plain) is DeviceArray:
+        return Type(plain.dtype, plain.shape), Form.SCALAR if plain.is_scalar else Form.ARRAY
     form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or plain.ndim else Form.SCALAR
     return Type(HANDLE if plain.dtype == HANDLE else canonical(plain.dtype), plain.shape), form

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracegrad.cuda import writes
+from tracegrad.cuda.array import overlap
+from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.errors import TracerError
 from tracegrad.ir import Value
 from tracegrad.trace.tracer import Tracer, Varying, is_array_like
@@ -37,7 +40,7 @@ class Argument:
                 "with `import tracegrad.numpy as np`, or pass it to the outer function as an argument"
             )
         else:
-            self.leaf[...] = value
+            (as_device_array(self.leaf) if is_on_gpu(self.leaf) else self.leaf)[...] = value
 
 
 def written_arguments(trace: Trace, positions: Mapping[Value, int], captures: Iterable[Any]) -> dict[Argument, Value]:
@@ -58,11 +61,16 @@ def written_arguments(trace: Trace, positions: Mapping[Value, int], captures: It
 
 def require_writable(target: Any, others: Iterable[Any]) -> None:
     """An argument can take its new contents all at once only if nothing else that the function read can see them."""
+    if is_on_gpu(target):
+        writes.require_writable(target := as_device_array(target))
+        if any(overlap(target, as_device_array(x)) for x in others if is_on_gpu(x)):
+            raise ValueError(_OVERLAP)
+        return
     if not isinstance(target, np.ndarray):
         raise ValueError(f"the function writes to an argument that is a {type(target).__name__}; pass an ndarray")
     if not target.flags.writeable:
         raise ValueError("assignment destination is read-only: the function writes to an argument that is; pass a copy")
-    if _overlaps_itself(target) or any(_overlap(target, x) for x in others if is_array_like(x)):
+    if _overlaps_itself(target) or any(_overlap(target, x) for x in others if is_array_like(x) and not is_on_gpu(x)):
         raise ValueError(_OVERLAP)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
@@ -104,7 +105,7 @@ def conformed(values: Any, skeleton: Skeleton, slots: Sequence[Slot], names: tup
 def _identity(capture: Any) -> Hashable:
     if isinstance(capture, np.ndarray):
         return capture.__array_interface__["data"][0], capture.shape, capture.strides, capture.dtype
-    return capture.value if isinstance(capture, Tracer) else capture
+    return capture.value if isinstance(capture, Tracer) else id(capture) if is_on_gpu(capture) else capture
 
 
 class Closure:

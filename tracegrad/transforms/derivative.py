@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
@@ -61,7 +62,7 @@ def conform(direction: Any, like: Type, role: str) -> Any:
     """A tangent or cotangent, in the dtype of the value that it belongs to."""
     direction = direction.as_operand() if isinstance(direction, Cell) else direction
     if not isinstance(direction, Tracer | np.ndarray):
-        direction = np.asarray(direction)
+        direction = as_device_array(direction) if is_on_gpu(direction) else np.asarray(direction)
     dtype, shape = describe(direction)[0]
     fixed = [(m, n) for m, n in zip(shape, like.shape, strict=False) if isinstance(m, int) and isinstance(n, int)]
     if len(shape) != len(like.shape) or any(m != n for m, n in fixed):

@@ -13,13 +13,19 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops, tree
+from tracegrad.configuration import config
+from tracegrad.cuda.array import DeviceArray, moved, part_of
+from tracegrad.cuda.devices import Device
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical, is_differentiable, is_float, is_integer
-from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_array, lift, user_errors, wrap
+from tracegrad.runtime.residence import home_of, named
+from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
 from tracegrad.trace.cells import locked, store, substitutes
 from tracegrad.trace.tracer import operands
 
 Pairs = Mapping["Shared", Any] | Iterable[tuple["Shared", Any]]
+_READ_ONLY = "a part of a shared variable, which changes by `w[i] = x`, `w += x` or set_value"
 
 
 def _reading(function: Any) -> Callable[..., Any]:
@@ -52,12 +58,22 @@ class Shared(Cell):
 
     def as_operand(self) -> Any:
         if active_trace() is None:
-            view = self.array.view()
+            array: Any = self.array
+            if type(array) is DeviceArray:
+                return DeviceArray(array.contents, array.dtype, array.shape, read_only=_READ_ONLY)
+            view = array.view()
             view.flags.writeable = False
             return view
         tracer = self.get_value()
-        tracer.storage.read_only = "a part of a shared variable, which changes by `w[i] = x`, `w += x` or set_value"
+        tracer.storage.read_only = _READ_ONLY
         return tracer
+
+    def kept(self, array: Any) -> Any:
+        return moved(array, home_of(self.contents))
+
+    @property
+    def device(self) -> str:
+        return str(home_of(self.contents) or "cpu") if active_trace() is None else Tracer.device
 
     def get_value(self, borrow: bool = False) -> Any:
         """A snapshot, which later updates leave alone. With `borrow` it is not copied, so writes to it show."""
@@ -80,8 +96,9 @@ class Shared(Cell):
         new, dtype = operands(new), self.dtype
         if isinstance(new, list | tuple) and any(isinstance(leaf, Tracer) for leaf in tree.leaves(new)):
             new = np.stack(new)
-        is_weak = new.form is Form.WEAK if isinstance(new, Tracer) else not isinstance(new, np.ndarray | np.generic)
-        given: Any = new if isinstance(new, Tracer) else as_array(new)
+        is_array = isinstance(new, np.ndarray | np.generic) or is_on_gpu(new)
+        is_weak = new.form is Form.WEAK if isinstance(new, Tracer) else not is_array
+        given: Any = new if isinstance(new, Tracer) else as_resident(new)
         if self.strict and (is_weak or given.dtype != dtype):
             kind = "Python numbers" if is_weak else f"dtype {given.dtype}"
             raise TypeError(f"{self!r} is strict, so it takes only arrays of its own dtype, not {kind}")
@@ -94,7 +111,7 @@ class Shared(Cell):
             return np.full_like(self, new, shape=()) if is_weak else new.astype(dtype)
         if active_trace() is not None:
             return wrap(lift(new if isinstance(new, np.ndarray) else given).astype(dtype))
-        return _own(given, dtype, borrow)
+        return _own(given, dtype, borrow, home_of(self.contents))
 
     @property
     def dtype(self) -> DType:
@@ -177,8 +194,17 @@ def _numbers_fit(numbers: Tracer | np.ndarray, dtype: DType) -> bool:
         return np.array_equal(numbers.astype(dtype), numbers)
 
 
-def _own(array: np.ndarray, dtype: DType, borrow: bool) -> np.ndarray:
-    return np.require(array, dtype, ["C", "A", "W"]) if borrow else np.array(array, dtype, order="C")
+def _own(array: Any, dtype: DType, borrow: bool, device: Device | None) -> Any:
+    if device is None:
+        return np.require(array, dtype, ["C", "A", "W"]) if borrow else np.array(array, dtype, order="C")
+    if type(array) is not DeviceArray:
+        return moved(np.asarray(array, dtype), device)
+    own = moved(array, device)
+    if own.dtype != dtype:
+        own = own.astype(dtype)
+    elif own is array and (not borrow or own.read_only or own.is_scalar or own.contents.origin):
+        own = part_of(own, 0, own.shape)
+    return DeviceArray(own.contents, dtype, own.shape)
 
 
 def _write(values: Mapping[Cell, Any]) -> None:
@@ -193,20 +219,24 @@ def _write(values: Mapping[Cell, Any]) -> None:
         trace.write(variable, trace.lift(value))
 
 
-def shared(value: Any, name: str | None = None, *, strict: bool = False, borrow: bool = False) -> Shared:
+def shared(
+    value: Any, name: str | None = None, *, strict: bool = False, borrow: bool = False, device: str | None = None
+) -> Shared:
     """A variable that keeps its value between calls. Traced functions read it as an array, and can update it.
 
     strict: only arrays of exactly its dtype can be stored in it
     borrow: `value` is not copied, if it is a writable C-contiguous array
+    device: where it lives, for good; None is the GPU that has `value`, or else `tg.config.device`
     """
     with user_errors():
         trace = active_trace()
-        if isinstance(operands(value), Tracer):
+        if not is_on_gpu(value) and isinstance(value := operands(value), Tracer):
             raise TracerError("a shared variable cannot start from a traced value; make it outside, and use set_value")
         if trace and any(type(source) is Varying for outer in trace.lineage() for source in outer.sources.values()):
             raise TracerError("a shared variable cannot be made in a loop's body or under vmap; make it outside")
-        array = as_array(operands(value))
-        return Shared(_own(array, canonical(array.dtype), borrow), name, bool(strict))
+        array = as_resident(value)
+        home = home_of(array) or named(config.device) if device is None else named(device)
+        return Shared(_own(array, canonical(array.dtype), borrow, home), name, bool(strict))
 
 
 def _by_variable(pairs: Pairs, caller: str) -> dict[Shared, Any]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-from tracegrad.configuration import parse_mode
+from tracegrad.configuration import config, parse_device, parse_mode
 from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
@@ -32,6 +32,7 @@ def jit(  # type: ignore[misc]
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
     dynamic: bool | Mapping[str, int | Iterable[int]] = False,
+    device: str | None = None,
     fastmath: bool = False,
     stabilize: bool = True,
     mode: str | None = None,
@@ -43,14 +44,12 @@ def jit(  # type: ignore[misc]
     static_argnums, static_argnames: arguments that `f` sees as they are, and that are part of the key
     donate_argnums: arguments whose arrays the caller has no more use for, so that results may take their memory
     dynamic: axes for which one compilation serves every size: True for all, or by parameter, as in {"x": (0,)}
+    device: where it runs, such as "cuda:0"; None is the GPU that has its arrays, or else `tg.config.device`
     fastmath: lets the compiler make changes that alter rounding
     stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
     mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
     """
-    try:
-        mode = mode if mode is None else parse_mode(mode)
-    except ValueError as error:
-        raise ValueError(f"mode {error}") from None
+    mode, device = _parsed("mode", parse_mode, mode), _parsed("device", parse_device, device)
 
     def decorate(function: Callable[..., Any]) -> Jitted:
         if not callable(function):
@@ -59,11 +58,17 @@ def jit(  # type: ignore[misc]
         donated = Selection.of(function, donate_argnums, (), "donate")
         if both := static.positions & donated.positions:
             raise ValueError(f"argument {min(both)} cannot be both static and donated")
-        return Jitted(
-            function, Options(static, donated, DynamicAxes.of(function, dynamic), bool(fastmath), bool(stabilize), mode)
-        )
+        axes = DynamicAxes.of(function, dynamic)
+        return Jitted(function, Options(static, donated, axes, bool(fastmath), bool(stabilize), mode, device))
 
     return decorate if f is None else decorate(f)
+
+
+def _parsed(name: str, parse: Callable[[Any], str], value: Any) -> str | None:
+    try:
+        return value if value is None else parse(value)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
 
 
 class Jitted:
@@ -95,8 +100,12 @@ class Jitted:
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Traces a call with these arguments, to show what would run. The cache is left alone."""
         cache = self._jit_cache
-        with user_errors():
-            return Lowered(cache.trace(cache.arguments(args, kwargs), cache.new_path()).graph, cache.options.fastmath)
+
+        def traced(for_gpu: bool) -> Graph:
+            with user_errors():
+                return cache.trace(cache.arguments(args, kwargs), cache.new_path(), for_gpu).graph
+
+        return Lowered(traced, cache.options.fastmath)
 
     def cache_info(self) -> CacheInfo:
         return self._jit_cache.info
@@ -116,8 +125,9 @@ def _install_entry(weak: weakref.ref[Jitted], tables: list[Any], otherwise: Call
 class Lowered:
     """The stages between one call and its machine code. `graph` is the function as it was traced."""
 
-    def __init__(self, graph: Graph, fastmath: bool) -> None:
-        self.graph, self._fastmath = graph, fastmath
+    def __init__(self, traced: Callable[[bool], Graph], fastmath: bool) -> None:
+        self._traced, self._fastmath = functools.cache(traced), fastmath
+        self.graph = traced(False)
 
     @functools.cached_property
     def optimized(self) -> Graph:
@@ -132,6 +142,13 @@ class Lowered:
     def assembly(self, machine: Machine | None = None) -> str:
         machine, module = self._generate(machine)
         return machine.assembly(module)
+
+    def ptx(self, arch: str = "sm_90") -> str:
+        """The kernels for a GPU of this architecture. None needs to be present."""
+        from tracegrad.codegen_ptx.target import to_ptx
+        from tracegrad.runtime.gpu.executable import plan_for
+
+        return to_ptx(plan_for(stabilized(self._traced(True)), self._fastmath, config.deterministic).module, arch)
 
     def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
         from tracegrad.codegen_cpu.generate import generate

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.cuda.devices import Device
+from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import canonical
 from tracegrad.runtime.values import Key, contents_key, value_key
 from tracegrad.runtime.watches import Equal, Reference
@@ -71,6 +73,13 @@ def _has_static_key(key: Key, value: Any) -> bool:
     return static_key(value, []) == key
 
 
+class OnGpu(NamedTuple):
+    """The kind of a device array."""
+
+    device: Device
+    is_scalar: bool
+
+
 class Arguments:
     """One call's arguments: their `key`, the static `objects` that must be watched, and their run-time `values`.
 
@@ -89,8 +98,12 @@ class Arguments:
 
     def _leaf_key(self, leaf: Any, is_free: tuple[bool, ...]) -> Any:
         """Its kind, and for a run-time value its dtype and its shape, with None for a dynamic axis."""
+        kind: Any = np.ndarray if isinstance(leaf, np.ndarray) else type(leaf)
         if type(leaf) is np.ndarray:
             dtype, shape = canonical(leaf.dtype), leaf.shape
+        elif is_on_gpu(leaf):
+            leaf = as_device_array(leaf)
+            kind, dtype, shape = OnGpu(leaf.contents.device, leaf.is_scalar), leaf.dtype, leaf.shape
         elif is_dynamic(leaf):
             dtype, shape = describe(leaf)[0]
         else:
@@ -100,7 +113,7 @@ class Arguments:
             shape = tuple(None if free else size for size, free in zip(shape, is_free, strict=True))
         self.values.append(leaf)
         self.stand_ins.append(Resizable(leaf, is_free) if any(is_free) else leaf)
-        return np.ndarray if isinstance(leaf, np.ndarray) else type(leaf), dtype, shape
+        return kind, dtype, shape
 
     def call(self, function: Callable[..., Any], *values: Any) -> Any:
         """Calls `function` with `values` in place of the run-time values."""

@@ -16,11 +16,14 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.configuration import config
+from tracegrad.cuda.devices import Device
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Type
+from tracegrad.ops.loop_batching import for_threads
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
 from tracegrad.runtime.fingerprint import fingerprint
+from tracegrad.runtime.residence import gpu_for
 from tracegrad.runtime.values import Key
 from tracegrad.trace import (
     Cell,
@@ -28,6 +31,7 @@ from tracegrad.trace import (
     Recording,
     Resizable,
     active_trace,
+    as_resident,
     record,
     stabilizing,
     user_errors,
@@ -35,6 +39,7 @@ from tracegrad.trace import (
 from tracegrad.trace.cells import next_serial
 from tracegrad.trace.guards import Refutation
 from tracegrad.trace.knowledge import SizesDiffer
+from tracegrad.trace.recording import is_placed
 from tracegrad.trace.source import user_line
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.paths import Search
@@ -46,6 +51,7 @@ from tracegrad.transforms.jit.state import State, StateChanged
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Table
     from tracegrad.runtime.executable import Executable
+    from tracegrad.runtime.gpu.executable import GpuExecutable
 
 MOST_SPECIALISATIONS = 128
 MOST_TABLES = 16  # the specialisations that the native entry tries
@@ -66,6 +72,7 @@ class Options(NamedTuple):
     fastmath: bool
     stabilize: bool
     mode: str | None
+    device: str | None = None
 
 
 class CacheInfo(NamedTuple):
@@ -89,7 +96,7 @@ class Cache:
         self._on_first_table: Callable[..., None] | None = on_first_table
         self._specialisations: dict[Key, dict[object, Specialisation]] = {}  # by key, then by ticket
         self._tables: list[Table] = []  # the most recent first
-        self._executables: dict[Key, Executable] = {}  # by fingerprint, the most recent last
+        self._executables: dict[Key, Executable | GpuExecutable] = {}  # by fingerprint, the most recent last
         self._latest: Call | None = None  # that was traced
         self._warnings: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
@@ -105,7 +112,7 @@ class Cache:
                 with stabilizing(self.options.stabilize):
                     return self.function(*args, **kwargs)
             arguments = self.arguments(args, kwargs)
-            key = (self.options.mode or config.mode, (config.default_float, arguments.key))
+            key = (self.options.mode or config.mode, ((config.default_float, config.device), arguments.key))
             while True:
                 with suppress(StateChanged):
                     return self._run(key, arguments)
@@ -131,7 +138,14 @@ class Cache:
             except GuardFailed as failure:
                 search.refute(specialisation.answers, failure)
 
-    def trace(self, arguments: Arguments, path: Path) -> Recording:
+    def trace(self, arguments: Arguments, path: Path, for_gpu: bool = False) -> Recording:
+        token = for_threads.set(for_gpu or (self.options.device or config.device) != "cpu")
+        try:
+            return self._trace(arguments, path)
+        finally:
+            for_threads.reset(token)
+
+    def _trace(self, arguments: Arguments, path: Path) -> Recording:
         with stabilizing(self.options.stabilize):
             function = partial(arguments.call, self.function)
             try:
@@ -166,22 +180,24 @@ class Cache:
         before, first_new_cell = Walk(roots) if path.is_guarded else None, next_serial()
         recording = self.trace(arguments, path)
         graph, views, cells = _with_cells_last(recording)
+        placed = (as_resident(x) for x in (*arguments.values, *views, *cells) if is_placed(x))
+        device = gpu_for(placed, self.options.device, config.device)
         self.info = self.info._replace(traces=self.info.traces + 1, last_retrace=reason)
         self._latest = call
         if (advice := search.advice(path)) and advice.kind not in self._warnings:
             self._warnings.add(advice.kind)
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)
         if before is None or not path.is_guarded:
-            state = State(cells, recording.writes, None)
-            return Specialisation(stabilize(graph), recording, path, [], captures.capture(views, ()), state), [*cells]
+            state, captured = State(cells, recording.writes, None), captures.capture(views, ())
+            return Specialisation(stabilize(graph), device, recording, path, [], captured, state), [*cells]
 
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death)
         if not after.is_complete:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
-        program = self._compile(graph) if key[0] == "compile" else stabilize(graph)
+        program = self._compile(graph, device) if key[0] == "compile" else stabilize(graph)
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
-        specialisation = Specialisation(program, recording, path, after.watches, captured, state)
+        specialisation = Specialisation(program, device, recording, path, after.watches, captured, state)
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.
         if not disturbed and all(cell.serial < first_new_cell for cell in cells):
@@ -190,13 +206,11 @@ class Cache:
             specialisation.last_used = next(_clock)
         return specialisation, [*after.found, *cells]
 
-    def _compile(self, graph: Graph) -> Executable:
-        from tracegrad.runtime.executable import compile_graph
-
-        identity = fingerprint(graph)
+    def _compile(self, graph: Graph, device: Device | None) -> Executable | GpuExecutable:
+        identity = (fingerprint(graph), device)
         executable = self._executables.pop(identity, None)
         if executable is None:
-            executable = compile_graph(stabilize(graph), self.options.fastmath)
+            executable = _compiled(stabilize(graph), device, self.options.fastmath)
             self.info = self.info._replace(compiles=self.info.compiles + 1)
         self._executables[identity] = executable
         if len(self._executables) > MOST_EXECUTABLES:
@@ -206,6 +220,8 @@ class Cache:
     def _offer_natively(self, key: Key, specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
         if isinstance(program, Graph) or not program.joins_tables or table in self._tables:
+            return
+        if self.options.device == "cpu" and specialisation.reads_gpu(arguments):
             return
         # The native entry tries paths blindly, which costs little only if they are few or short.
         if program.nanoseconds_to_miss > _QUICK and len(self._held(key)) > 1:
@@ -237,6 +253,16 @@ class Cache:
         if specialisation and specialisation.table:
             with suppress(ValueError):
                 self._tables.remove(specialisation.table)
+
+
+def _compiled(graph: Graph, device: Device | None, fastmath: bool) -> Executable | GpuExecutable:
+    if device:
+        from tracegrad.runtime.gpu.executable import GpuExecutable
+
+        return GpuExecutable(graph, device, fastmath)
+    from tracegrad.runtime.executable import compile_graph
+
+    return compile_graph(graph, fastmath)
 
 
 def _with_cells_last(recording: Recording) -> tuple[Graph, list[np.ndarray], dict[Cell, Type]]:

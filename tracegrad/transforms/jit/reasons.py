@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tracegrad.ir.dtypes import short_name
 from tracegrad.runtime import watches
 from tracegrad.trace.guards import Refutation
+from tracegrad.transforms.jit.arguments import OnGpu
 from tracegrad.transforms.jit.selection import Static
 from tracegrad.transforms.jit.specialisation import Specialisation
 
@@ -67,9 +68,10 @@ def _names(function: Callable[..., Any], call: Call) -> list[str]:
     return [*(known[i] if i < len(known) else f"args[{i}]" for i in positions), *call.keywords]
 
 
-def _kind(kind: type, *details: Any) -> str:
+def _kind(kind: Any, *details: Any) -> str:
     if kind is Static:
         return "static"
     dtype, shape = details
     dims = ", ".join("?" if size is None else str(size) for size in shape)
-    return kind.__name__ if kind in (int, float) else f"{kind.__name__} {short_name(dtype)}[{dims}]"
+    name = f"on {kind.device}, {'a scalar' if kind.is_scalar else 'an array'}" if type(kind) is OnGpu else kind.__name__
+    return name if kind in (int, float) else f"{name} {short_name(dtype)}[{dims}]"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracegrad import tree
-from tracegrad.trace import as_array, is_dynamic
+from tracegrad.trace import describe, is_dynamic
 
 
 class Selection(NamedTuple):
@@ -79,7 +79,7 @@ class DynamicAxes(NamedTuple):
 
     def of_leaves(self, leaves: list[Any], trees: Sequence[tree.Structure], keywords: Sequence[str]) -> list[Any]:
         """For each leaf, whether each of its axes is dynamic. In a tree, a leaf need not have all that are named."""
-        ranks = [np.ndim(as_array(leaf)) if is_dynamic(leaf) else 0 for leaf in leaves]
+        ranks = [len(describe(leaf)[0].shape) if is_dynamic(leaf) else 0 for leaf in leaves]
         flags = [[self.everywhere] * rank for rank in ranks]
         owners = [position for position, structure in enumerate(trees) for _ in range(count_leaves(structure))]
         for name, selection, axes in self.named:

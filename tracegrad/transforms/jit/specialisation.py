@@ -11,10 +11,13 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.configuration import config
+from tracegrad.cuda.array import DeviceArray
+from tracegrad.cuda.devices import Device
 from tracegrad.ir import Graph
 from tracegrad.runtime import captures, watches
+from tracegrad.runtime.residence import by_way_of_host, on_host
 from tracegrad.trace import Form, Path, Recording, as_array, call
-from tracegrad.trace.recording import HOLE
+from tracegrad.trace.recording import HOLE, in_forms
 from tracegrad.trace.stack import innermost
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.changes import Changes
@@ -24,6 +27,9 @@ from tracegrad.transforms.jit.state import State
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, Spare, Table, TableWriter
     from tracegrad.runtime.executable import Executable
+    from tracegrad.runtime.gpu.executable import GpuExecutable
+
+SETTINGS = ("default_float", "device")  # of `tg.config`, that a specialisation depends on
 
 
 class Specialisation:
@@ -31,7 +37,8 @@ class Specialisation:
 
     def __init__(
         self,
-        program: Executable | Graph,
+        program: Executable | GpuExecutable | Graph,
+        device: Device | None,
         recording: Recording,
         path: Path,
         watches: list[watches.Watch],
@@ -41,7 +48,7 @@ class Specialisation:
         self.program, self.watches, self.captures, self.state = program, watches, captures, state
         self.results, self.forms, self.answers = recording.results, recording.forms, path.answers
         self.changes = Changes.of(recording)
-        self.default_float = config.default_float
+        self.device, self.settings = device, {name: getattr(config, name) for name in SETTINGS}
         self.table: Table | None = None
         self.last_used = 0
 
@@ -50,8 +57,11 @@ class Specialisation:
         watched, cells = watches.check(self.watches), self.state.cells()
         return None if watched is None or cells is None else [*watched, *cells]
 
+    def reads_gpu(self, arguments: Arguments) -> bool:
+        return DeviceArray in map(type, [*arguments.values, *(capture() for capture in self.captures)])
+
     def run(self, values: Sequence[Any]) -> Any:
-        arrays = [value if type(value) is np.ndarray else as_array(value) for value in values]
+        arrays = [value if type(value) in (np.ndarray, DeviceArray) else as_array(value) for value in values]
         captured = [capture() for capture in self.captures]
 
         def outputs_from(state: list[np.ndarray]) -> list[Any]:
@@ -64,10 +74,10 @@ class Specialisation:
         return self.results.fill(outputs)
 
     def _outputs(self, arrays: list[np.ndarray]) -> list[Any]:
-        if isinstance(self.program, Graph):
-            return call(self.program, arrays, self.forms)
-        outputs = zip(self.program(arrays), self.forms, strict=True)
-        return [x if form is Form.ARRAY or x.ndim else x[()] for x, form in outputs]
+        if not isinstance(self.program, Graph):
+            return in_forms(self.program(arrays), self.forms)
+        interpreted = partial(call, self.program, forms=self.forms)
+        return by_way_of_host(interpreted, self.device)(arrays) if self.device else interpreted([*map(on_host, arrays)])
 
     def write_table(self, executable: Executable, arguments: Arguments, donated: Selection, any_mode: bool) -> Table:
         from tracegrad.codegen_cpu.entry import TableWriter
@@ -76,7 +86,8 @@ class Specialisation:
         bindings, arrays, gifts = arguments.write(table, donated)
         table.require_unset(innermost)
         settings = table.constant(vars(config))
-        watches.Equal(self.default_float).write(table, table.entry(settings, "default_float"), ())
+        for name, value in self.settings.items():
+            watches.Equal(value).write(table, table.entry(settings, name), ())
         if not any_mode:
             watches.Equal("compile").write(table, table.entry(settings, "mode"), ())
         watches.write(self.watches, table)

@@ -54,7 +54,8 @@ class State:
             if self.written:
                 outputs = run(arrays)
                 count = len(outputs) - len(self.written)
-                store({cells[position]: new for position, new in zip(self.written, outputs[count:], strict=True)})
+                news = zip((cells[position] for position in self.written), outputs[count:], strict=True)
+                store({cell: cell.kept(new) for cell, new in news})
                 return outputs[:count]
         return run(arrays)
 

@@ -1,0 +1,1 @@
+"""Runs the plans of the PTX back end."""

@@ -1,0 +1,157 @@
+"""A plan that is loaded on a device: a function from arrays to new device arrays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
+from tracegrad.codegen_ptx.target import to_ptx
+from tracegrad.configuration import config
+from tracegrad.cuda import memory as pools
+from tracegrad.cuda import transfers
+from tracegrad.cuda.array import DeviceArray, moved
+from tracegrad.cuda.contents import Contents
+from tracegrad.cuda.devices import Device
+from tracegrad.cuda.memory import Block
+from tracegrad.cuda.modules import Kernel, Module
+from tracegrad.cuda.streams import Stream
+from tracegrad.ir.dtypes import INT64
+from tracegrad.loops.scalars import Buffer
+from tracegrad.runtime.gpu.layout import Layout, aligned, fixed_launches
+from tracegrad.runtime.gpu.memory import RECORD_BYTES, Memory
+from tracegrad.runtime.gpu.replay import MOST_LAUNCHES, Lodgings, Replays
+from tracegrad.runtime.gpu.steps import Run
+
+_SMALL = 1 << 16  # bytes; host arrays up to this size travel together
+_NO_LODGINGS = Lodgings({}, 0)
+
+
+class _Kernels(dict[str, Kernel]):
+    def __init__(self, module: Module | None) -> None:
+        self._module = module
+
+    def __missing__(self, name: str) -> Kernel:
+        assert self._module
+        return self.setdefault(name, self._module.kernel(name))
+
+
+def _packed(arrays: Iterable[np.ndarray]) -> tuple[np.ndarray, list[int]]:
+    """Their bytes, and where each starts."""
+    data, offsets = bytearray(), []
+    for array in arrays:
+        offsets.append(len(data))
+        data += array.tobytes() + bytes(-array.nbytes % ALIGNMENT)
+    return np.frombuffer(data, np.uint8), offsets
+
+
+class Program:
+    """The caller vouches for the types of the arrays. Threads may share it, since each call has its own memory."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.device = device
+        self._layout = Layout(plan)
+        self._kernels = _Kernels(Module(device, to_ptx(plan.module, device.architecture)) if plan.steps else None)
+        self._inputs, self._checks = plan.inputs, plan.checks
+        self._outputs = list(zip(plan.outputs, plan.output_shapes, strict=True))
+        self._numbers = [slot for slot, buffer in enumerate(plan.inputs) if (buffer.dtype, buffer.shape) == (INT64, ())]
+        self._constants, self._constant_addresses = self._load_constants(plan.constants)
+
+        by_class: defaultdict[int, list[Buffer]] = defaultdict(list)
+        for buffer in plan.outputs:
+            if isinstance(buffer.bytes, int):
+                by_class[pools.size_class(buffer.bytes)].append(buffer)
+        self._classes = [(capacity, len(buffers)) for capacity, buffers in by_class.items()]
+        self._fixed_outputs = [buffer for buffers in by_class.values() for buffer in buffers]
+        self._slots = [*plan.inputs, *self._fixed_outputs]
+
+        launches, sizes = fixed_launches(plan.steps), [buffer.bytes for buffer in self._slots]
+        dims = [dim for shape in plan.output_shapes for dim in shape]
+        is_static = launches is not None and all(isinstance(number, int) for number in (*sizes, *dims))
+        self._replays = None
+        if is_static and launches and 1 < launches <= MOST_LAUNCHES:
+            self._replays = Replays(sizes, len(plan.inputs), launches)  # type: ignore[arg-type]
+
+    def _load_constants(self, buffers: list[Buffer]) -> tuple[Contents, dict[Buffer, int]]:
+        """Before them is the error record of a program that has no checks."""
+        arrays = [np.asarray(buffer.data, buffer.dtype) for buffer in buffers]
+        data, (_, *offsets) = _packed([np.zeros(RECORD_BYTES, np.uint8), *arrays])
+        contents = Contents.allocate(self.device.stream, data.nbytes)
+        transfers.upload(contents.stream, contents.address, data)
+        return contents, {buffer: contents.address + offset for buffer, offset in zip(buffers, offsets, strict=True)}
+
+    def __call__(self, arrays: Sequence[Any]) -> list[DeviceArray]:
+        """Returns once the work is queued, unless it has checks, whose verdict it waits for."""
+        device, replays, allow_tf32 = self.device, self._replays, config.allow_tf32
+        stream = device.stream
+        addresses, residents, small = self._gather(arrays, stream)
+        blocks = self._allocate_outputs(stream)
+        addresses += [block.address for block in blocks]
+
+        # The workspace holds the arena, the error record, the lodgings, and the small host arrays.
+        lodgings = replays.lodgings if replays else _NO_LODGINGS
+        to_lodgings = self._layout.arena_bytes + (aligned(RECORD_BYTES) if self._checks else 0)
+        to_small = to_lodgings + lodgings.nbytes
+        data, offsets = _packed(small.values()) if small else (None, [])
+        nbytes = to_small + (0 if data is None else data.nbytes)
+        workspace = device.pool.allocate(nbytes, stream) if nbytes else None
+        arena = workspace.address if workspace else 0
+        for slot, offset in zip(small, offsets, strict=True):
+            addresses[slot] = arena + to_small + offset
+        if data is not None:
+            transfers.upload(stream, arena + to_small, data)
+
+        zeros = self._constants.read_on(stream)
+        record = arena + self._layout.arena_bytes if self._checks else zeros
+        memory = Memory(stream, self._layout.offsets, arena, record, self._checks)
+        memory.known.update((self._inputs[slot], int(small[slot])) for slot in self._numbers if slot in small)
+
+        def issue(addresses: Sequence[int]) -> None:
+            memory.addresses.update(self._constant_addresses)
+            memory.addresses.update(zip(self._slots, addresses, strict=True))
+            if self._checks:
+                transfers.memset(stream, record, 0, RECORD_BYTES)
+            Run(memory, self._kernels, allow_tf32).block(self._layout.stages)
+
+        try:
+            if replays:
+                replays.run(stream, addresses, lodgings, arena + to_lodgings, (arena, allow_tf32), issue)
+            else:
+                issue(addresses)
+        finally:
+            for contents in residents:
+                if contents.partner is not None:
+                    contents.hand_back(stream)
+        if self._checks:
+            memory.wait()
+        memory.blocks.update(zip(self._fixed_outputs, blocks, strict=True))
+        return [self._result(memory, buffer, shape) for buffer, shape in self._outputs]
+
+    def _gather(self, arrays: Sequence[Any], stream: Stream) -> tuple[list[int], list[Contents], dict[int, np.ndarray]]:
+        """The address of each, the memory of those on the device, and by slot those that are still to be sent."""
+        addresses, residents, small = [], [], {}
+        for slot, array in enumerate(arrays):
+            if type(array) is not DeviceArray and array.nbytes <= _SMALL:
+                small[slot] = array.astype(self._inputs[slot].dtype, copy=False)
+                addresses.append(0)
+            else:
+                residents.append(moved(array, self.device).contents)
+                addresses.append(residents[-1].read_on(stream))
+        return addresses, residents, small
+
+    def _allocate_outputs(self, stream: Stream) -> list[Block]:
+        """Sorted within each size, so that the same blocks take the same roles in whatever order they were freed."""
+        allocate, blocks = self.device.pool.allocate, []
+        for capacity, count in self._classes:
+            blocks += sorted([allocate(capacity, stream) for _ in range(count)], key=attrgetter("address"))
+        return blocks
+
+    def _result(self, memory: Memory, buffer: Buffer, shape: tuple[Any, ...]) -> DeviceArray:
+        if buffer not in memory.blocks:  # an empty output has no step
+            memory.place([buffer])
+        block = memory.blocks[buffer]
+        return DeviceArray(Contents(block, block.address, memory.stream), buffer.dtype, memory.shape(shape))

@@ -1,0 +1,93 @@
+"""Puts a plan's steps on a stream. The host drives the loops and branches, and the data stays on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tracegrad.codegen_ptx.plan import Launch, Routine
+from tracegrad.cuda import transfers
+from tracegrad.cuda.modules import Kernel
+from tracegrad.loops.steps import Branch, HostCall, Product, Repeat, Rows
+from tracegrad.runtime.gpu.layout import Stage
+from tracegrad.runtime.gpu.memory import Memory
+from tracegrad.runtime.gpu.products import multiply
+
+
+class Run:
+    def __init__(self, memory: Memory, kernels: Mapping[str, Kernel], allow_tf32: bool) -> None:
+        self._memory, self._stream, self._kernels, self._allow_tf32 = memory, memory.stream, kernels, allow_tf32
+
+    def block(self, stages: Sequence[Stage]) -> None:
+        memory = self._memory
+        for step, born, dead, blocks in stages:
+            memory.place(born)
+            if isinstance(step, Launch):
+                self._launch(step)
+            elif isinstance(step, Product):
+                multiply(memory, step, self._allow_tf32)
+            elif isinstance(step, Routine):
+                for launch in step.launches(memory.integer):
+                    self._launch(launch)
+            elif isinstance(step, Branch):
+                self.block(blocks[min(max(memory.read(step.index), 0), len(blocks) - 1)])
+            elif isinstance(step, Repeat):
+                self._repeat(step, *blocks)
+            else:
+                self._call_host(step)
+            memory.release(dead)
+
+    def _launch(self, launch: Launch) -> None:
+        memory = self._memory
+        addresses = map(memory.addresses.__getitem__, launch.buffers)
+        arguments = [memory.record, *addresses, *map(memory.integer, launch.integers)]
+        blocks = launch.blocks(memory.integer(launch.items))
+        self._kernels[launch.name].launch(self._stream, blocks, launch.threads, arguments)
+
+    def _repeat(self, loop: Repeat, body: Sequence[Stage]) -> None:
+        memory, at = self._memory, self._memory.addresses
+        length, done, capacity = memory.integer(loop.length), 0, 0
+        turns = [(at[carry.result], at[carry.result if carry.in_place else carry.next]) for carry in loop.carries]
+        rows = [(whole, row, memory.integer(row.bytes)) for whole, row in (*loop.reads, *loop.writes)]
+        tape = loop.writes if loop.stop else []
+        self._grow(tape, 0, 0)
+        while done < length:
+            if tape and done == capacity:
+                capacity = min(max(2 * done, 1), length)
+                self._grow(tape, done, capacity)
+            position = length - 1 - done if loop.reverse else done
+            for whole, row, nbytes in rows:
+                memory.bind(row, at[whole] + position * nbytes)
+            for carry, turn in zip(loop.carries, turns, strict=True):
+                memory.bind(carry.current, turn[done % 2])
+                memory.bind(carry.next, turn[1 - done % 2])
+            if loop.stop:
+                memory.known.pop(loop.stop, None)
+            self.block(body)
+            done += 1
+            if loop.stop and memory.read(loop.stop):
+                break
+        for carry, (result, spare) in zip(loop.carries, turns, strict=True):
+            memory.known.pop(carry.result, None)
+            if done % 2 and not carry.in_place:
+                transfers.copy(self._stream, result, spare, memory.integer(carry.current.bytes))
+        if loop.count:
+            memory.write(loop.count, done)
+
+    def _grow(self, tape: Sequence[Rows], filled: int, capacity: int) -> None:
+        memory = self._memory
+        for whole, row in tape:
+            old = memory.blocks.get(whole)
+            memory.allocate(whole, (capacity, *memory.shape(row.shape)))
+            if old:
+                transfers.copy(self._stream, memory.addresses[whole], old.address, filled * memory.integer(row.bytes))
+
+    def _call_host(self, call: HostCall) -> None:
+        memory, node = self._memory, call.node
+        memory.wait()
+        operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(call.operands, call.shapes, strict=True)]
+        for buffer, operand in zip(call.operands, operands, strict=True):
+            transfers.download(self._stream, operand, memory.addresses[buffer])
+        for buffer, result in zip(call.results, node.op.run(operands, node.params), strict=True):
+            transfers.upload(self._stream, memory.addresses[buffer], result)
