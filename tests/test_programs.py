@@ -59,6 +59,15 @@ def test_first_and_second_derivatives(program, target):
     check_derivatives(program, target)
 
 
+@seeded(30)
+@given(programs(smooth=False) | programs(smooth=True))
+def test_programs_with_dynamic_axes(program):
+    with np.errstate(all="ignore"):
+        expected = [np.asarray(x) for x in program(*program.arguments)]
+    results = tg.jit(program, dynamic=True)(*program.arguments)
+    assert_agree([np.asarray(x) for x in results], expected, 1e-9 if program.smooth else 0)
+
+
 @seeded(20)
 @given(programs(smooth=False) | programs(smooth=True), st.sampled_from([machine.NEON, machine.AVX512]))
 def test_code_is_emitted_for_other_machines(program, target):

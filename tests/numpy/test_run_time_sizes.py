@@ -40,6 +40,12 @@ def test_the_table_works(name):
     assert_same(with_run_time_rows(function, "interpret")(*args), reference(*args))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_table_works_with_every_axis_dynamic(name):
+    function, args, reference = TABLE[name]
+    assert_same(tg.jit(function, dynamic=True, mode="interpret")(*args), reference(*args))
+
+
 FUNCTIONS = {
     "elementwise": lambda y: (y[1:] - y[:-1], np.where(y > 0, y, y[::-1]) * X[0], np.ones_like(y) / y.shape[0]),
     "reductions": lambda y: (y.mean(), y.var(0), y.max(0), y.argmax(0), y.cumsum(0), y.prod(), y.size),
