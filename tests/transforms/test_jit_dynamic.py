@@ -52,6 +52,10 @@ def wave(x):
 wave.defvjp(lambda x: (wave(x), x[1:]), lambda saved, g: (np.concatenate([g[:1], wave(saved) * g[1:]]),))
 
 
+def square_roots(a):
+    return tg.custom_root(lambda root: root * root - a, a, lambda f, start: np.sqrt(start))
+
+
 def smoothed(u, y):
     u = u.copy()
     u[1:-1] = (u[2:] + u[:-2]) / 2 + y[1:-1]
@@ -96,6 +100,7 @@ FUNCTIONS = {
     "custom_vjp": tg.grad(lambda x, y: np.sin(scaled(x, y)).sum(), (0, 1)),
     "custom_twice": tg.grad(lambda x, y: (tg.grad(lambda x: (wave(x) ** 2).sum())(x) * y).sum()),
     "sizes_in_a_body": lambda x, y: tg.map(lambda row: tnp.ones(2 * y.shape[0] + 1) * row.sum(), x),
+    "custom_root": tg.grad(lambda x, y: square_roots((x * x + y * y).sum(0) + 1).sum()),
     "random": lambda x, y: (
         tg.random.normal(tg.random.key(0), x.shape) + y,
         tg.random.uniform(tg.random.key(1), x.shape, minval=x, maxval=np.exp(y) + x),

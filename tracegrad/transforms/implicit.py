@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops, tree
-from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import FLOAT64, is_float
 from tracegrad.passes.custom_rules import System, linear_solve, root
@@ -176,16 +175,15 @@ def _refining(solve: Solver) -> Solver:
 
 
 def _solve_densely(operator: Operator, b: Any) -> Any:
-    if not all(isinstance(dim, int) for leaf in tree.leaves(b) for dim in lift(leaf).shape):
-        raise UnsupportedError("the dense Jacobian of a root needs fixed sizes; give custom_root a tangent_solve")
     vector, unravel = tree.ravel(b)
 
     def column(direction: Any) -> Any:
         return tree.ravel(operator(unravel(direction)))[0]
 
-    if len(vector) <= 1:
+    (size,) = lift(vector).shape
+    if size in (0, 1):
         return unravel(vector / column(np.ones_like(vector)))
-    rows = wrap(current_trace().iota(len(vector)))
+    rows = wrap(current_trace().iota(size))
     matrix = vmap(column, out_axes=1)((rows[:, None] == rows).astype(vector.dtype))
     return unravel(_eliminate(np.concatenate([matrix, vector[:, None]], axis=1), rows))
 
@@ -199,4 +197,4 @@ def _eliminate(augmented: Any, rows: Any) -> Any:
         swapped = np.where((rows == pivot)[:, None], system[k], system)
         return np.where((rows == k)[:, None], leading, swapped - swapped[:, k, None] * leading)
 
-    return fori_loop(0, len(rows), clear_column, augmented)[:, -1]
+    return fori_loop(0, rows.shape[0], clear_column, augmented)[:, -1]
