@@ -50,11 +50,12 @@ def test_a_child_process_does_not_get_the_stand_in(gpu):
     assert "No CUDA driver was found" in said or "No GPU is visible" in said
 
 
-def test_a_driver_from_before_cuda_12(tmp_path):
+def test_a_driver_from_before_cuda_12_and_the_stand_in_ahead_of_it(tmp_path):
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(command, input="int cuGetProcAddress(void) { return 1; }", text=True, check=True)
     said = run_script(ASK, LD_LIBRARY_PATH=str(tmp_path))
     assert "older than CUDA 12" in said and "Update" in said
+    assert run_script(SIMULATED + "        print(len(devices()))", LD_LIBRARY_PATH=str(tmp_path)) == "2\n"
 
 
 def test_an_old_driver_and_then_a_new_one(gpu):

@@ -104,12 +104,14 @@ def test_another_thread_goes_on_using_the_stream(stream):
     assert_array_equal([get(stream, x), get(stream, y)], [NUMBERS + 1, NUMBERS + 7])
 
 
-def test_a_launch_on_another_stream_is_in_that_stream_s_order(stream):
+@pytest.mark.parametrize("first_asked", [0, 1])
+def test_a_launch_on_another_stream_is_in_that_stream_s_order(stream, first_asked):
     add, other = adder(stream.device), Stream(stream.device)
     x = put(other)
     with capture(stream) as graph:
         add(stream, x, x, 1)
     graph.launch(other)
+    (stream, other)[first_asked].synchronize()
     assert_array_equal(get(other, x), NUMBERS + 1)
 
 

@@ -61,6 +61,15 @@ def test_pinned_arrays_are_copied_directly_and_outlive_the_copy(gpu, stream):
     assert_array_equal(taken, [NUMBERS, [-1] * 8])
 
 
+def test_an_abandoned_download_does_not_land_in_a_later_array(stream):
+    x = put(stream)
+    download(stream, pinned_empty(stream.device, (8,), np.int64), x.address, wait=False)
+    later = pinned_empty(stream.device, (8,), np.int64)
+    later[:] = -1
+    stream.synchronize()
+    assert (later == -1).all()
+
+
 def test_filling_and_copying_parts(stream):
     x, y = put(stream), put(stream, NUMBERS * 10)
     memset(stream, x.address + 8, 0xFF, 16)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 from collections.abc import Callable, Iterator
@@ -128,10 +129,12 @@ def _start() -> Any:
         version = _checked("cuDriverGetVersion", bindings.cuDriverGetVersion)()
     except CudaError:
         raise
-    except RuntimeError as error:
-        if "cuGetProcAddress" in str(error) or "Function" in str(error):
-            raise Unavailable(f"The NVIDIA driver is older than CUDA 12. {_UPDATE}") from error
-        raise Unavailable("No CUDA driver was found: install NVIDIA's driver, or use the CPU.") from error
+    except RuntimeError as error:  # the bindings found no library, or none that they can use
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise Unavailable("No CUDA driver was found: install NVIDIA's driver, or use the CPU.") from error
+        raise Unavailable(f"The NVIDIA driver is older than CUDA 12. {_UPDATE}") from error
     supported = f"The NVIDIA driver supports only CUDA {version // 1000}.{version % 1000 // 10}"
     if version < _OLDEST_DRIVER:
         raise Unavailable(f"{supported}. {_UPDATE}")

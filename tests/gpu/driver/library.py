@@ -21,9 +21,10 @@ FUNCTIONS = {
 _CUBLAS = [name for name in FUNCTIONS if name.startswith("cublas")]
 _SOURCE = """
 #include <stdint.h>
+#include <string.h>
 void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flags, int *status) {
-    *out = lookup(name);
+    *out = strcmp(name, "cuGetProcAddress") ? lookup(name) : (void *)cuGetProcAddress_v2;
     if (status) *status = !*out;
     return 0;
 }
