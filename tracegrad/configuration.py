@@ -40,7 +40,7 @@ def _parse_float(value: Any) -> str:
 
 def parse_device(value: Any) -> str:
     """Whether there is such a GPU, or a context of that name, shows only when it is used."""
-    name = str(value) if hasattr(value, "default_stream") else value
+    name = str(value) if hasattr(type(value), "default_stream") else value
     if not isinstance(name, str) or not name:
         raise ValueError(f'must be "cpu", "cuda", "cuda:<number>" or the name of a context, not {value!r}')
     return sys.intern(str(name))

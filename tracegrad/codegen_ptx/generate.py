@@ -31,7 +31,7 @@ def generate(graph: Graph) -> Plan:
     program, context = lower(graph), Context(new_module(), [], {})
     steps = _block(context, program.steps)
     buffers = (program.inputs, program.constants, program.outputs)
-    return Plan(context.module, *buffers, program.output_shapes, steps, context.checks)
+    return Plan(context.module, *buffers, program.output_shapes, steps, context.checks, program.foreseen)
 
 
 def _block(context: Context, steps: Sequence[Step]) -> list[Any]:

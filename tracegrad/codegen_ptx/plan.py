@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracegrad.ir import Node
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import Module
-from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.scalars import Buffer, Scalar
 
 ALIGNMENT = 16  # of every buffer but the rows of a `Repeat`, which lie where they fall
 MOST_BLOCKS = 2**31 - 1
@@ -59,3 +59,4 @@ class Plan(NamedTuple):
     output_shapes: list[tuple[Integer, ...]]
     steps: list[Any]
     checks: list[Node]
+    foreseen: Mapping[Buffer, Scalar] = {}  # the sizes that are formulas of the inputs

@@ -1,1 +1,53 @@
-"""The CUDA driver and cuBLAS: devices, streams, memory and launches."""
+"""The CUDA driver and cuBLAS: devices, streams, memory and launches. Only the names in `__all__` are public.
+
+A `device` is "cuda:<number>" or the name of a context. By default it is `tg.config.device`, or else the first GPU.
+"""
+
+from __future__ import annotations
+
+from tracegrad.cuda.contents import return_borrowed
+from tracegrad.cuda.devices import get_context, gpu_or_default, list_contexts, reg_context
+from tracegrad.cuda.driver import CudaError
+from tracegrad.cuda.memory import Statistics
+from tracegrad.cuda.streams import Event, Stream
+
+__all__ = [
+    "CudaError",
+    "Event",
+    "Stream",
+    "current_stream",
+    "empty_cache",
+    "get_context",
+    "list_contexts",
+    "memory_stats",
+    "new_stream",
+    "reg_context",
+    "synchronize",
+]
+
+
+def new_stream(device: str | None = None) -> Stream:
+    """Within `with stream:`, work on its device is queued on it. Arrays may pass freely between streams."""
+    return Stream(gpu_or_default(device))
+
+
+def current_stream(device: str | None = None) -> Stream:
+    return gpu_or_default(device).stream
+
+
+def synchronize(device: str | None = None) -> None:
+    """Waits for all the work on a device."""
+    gpu = gpu_or_default(device)
+    gpu.synchronize()
+    return_borrowed(gpu)
+
+
+def memory_stats(device: str | None = None) -> Statistics:
+    """The pool's bytes `in_use`, `cached` and `peak_in_use`, and its `allocations` and `driver_allocations`."""
+    return gpu_or_default(device).pool.statistics()
+
+
+def empty_cache(device: str | None = None) -> None:
+    """Waits for the device, and gives the memory that no array uses back to the driver, for other libraries."""
+    synchronize(device)
+    gpu_or_default(device).empty_cache()

@@ -6,36 +6,38 @@ import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tracegrad.cuda import dlpack, transfers
-from tracegrad.cuda.contents import LEGACY_STREAM, Contents, return_borrowed
+from tracegrad.cuda.contents import Contents, return_borrowed
 from tracegrad.cuda.devices import Device, get_device
-from tracegrad.cuda.streams import Stream
+from tracegrad.cuda.streams import LEGACY_STREAM, Stream
 from tracegrad.ir.dtypes import DType, canonical, short_name
 
 
 @cache
-def _operations() -> Any:
+def operations() -> Any:
     """Operations are traced and compiled, so they are found in a layer above this one."""
     return importlib.import_module("tracegrad.transforms.device_operations")
 
 
 def operate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _operations().operate(function, args, kwargs)
+    return operations().operate(function, args, kwargs)
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True)
+class Member:
     """As a function, one of an ndarray's methods or properties."""
 
     name: str
 
-    def __call__(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
-        found = getattr(array, self.name)
-        return found(*args, **kwargs) if callable(getattr(np.ndarray, self.name)) else found
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(args[0], self.name)
+        return found(*args[1:], **kwargs) if callable(getattr(np.ndarray, self.name)) else found
 
 
 def _operator(function: Any) -> Callable[..., Any]:
@@ -94,7 +96,7 @@ class DeviceArray:
 
     def as_operand(self) -> Any:
         """What a NumPy function is given in its place: inside a trace, a tracer that follows it from call to call."""
-        return _operations().as_operand(self)
+        return operations().as_operand(self)
 
     def to_device(self, device: Any, /) -> Any:
         return moved(self, None if device == "cpu" else get_device(device))
@@ -129,7 +131,7 @@ class DeviceArray:
         return operate(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _operations().operate(function, args, kwargs, self)
+        return operations().operate(function, args, kwargs, self)
 
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("sub")
@@ -233,7 +235,7 @@ def upload(stream: Stream, host: np.ndarray | np.generic) -> DeviceArray:
 def download(array: DeviceArray) -> np.ndarray:
     host, stream = np.empty(array.shape, array.dtype), array.contents.device.stream
     transfers.download(stream, host, array.contents.read_on(stream))
-    return_borrowed()
+    return_borrowed(stream.device)
     return host
 
 

@@ -2,24 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
-from functools import cache
+from contextlib import suppress
 from typing import Any
 
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.memory import Block
 from tracegrad.cuda.streams import Event, Stream
-
-LEGACY_STREAM = 1  # the number of the stream that other libraries use unless they are told otherwise
-
-# Other libraries' arrays that we no longer need. Each is kept until our work on it has ended.
-_dropped: deque[tuple[Any, set[Stream]]] = deque()
-_ending: deque[tuple[Any, list[Event]]] = deque()
-
-
-@cache
-def legacy_stream(device: Device) -> Stream:
-    return Stream(device, LEGACY_STREAM)
 
 
 class Contents:
@@ -76,7 +64,7 @@ class Contents:
     def lend(self) -> None:
         """From now on, our work on this memory takes turns with that on the legacy stream."""
         if self.partner is None:
-            self.partner = legacy_stream(self.device)
+            self.partner = self.device.legacy_stream
             self._keep_for(self.partner)
 
     def _keep_for(self, stream: Stream) -> None:
@@ -89,19 +77,17 @@ class Borrowed(Contents):
 
     __slots__ = ()
 
-    def __del__(self, keep: Any = _dropped.append) -> None:
-        keep((self.owner, self.users))
+    def __del__(self) -> None:
+        self.device.borrowed.append((self.owner, self.users))
 
 
-def return_borrowed() -> None:
+def return_borrowed(device: Device) -> None:
     """Lets go of the dropped arrays of other libraries that no work of ours still uses."""
-    try:
-        while _dropped:
-            owner, users = _dropped.popleft()
-            _ending.append((owner, [stream.record() for stream in users if not stream.is_done()]))
-        for _ in range(len(_ending)):
-            owner, events = _ending.popleft()
+    with suppress(IndexError):  # another thread took the last
+        while device.borrowed:
+            owner, users = device.borrowed.popleft()
+            device.returning.append((owner, [stream.record() for stream in users if not stream.is_done()]))
+        for _ in range(len(device.returning)):
+            owner, events = device.returning.popleft()
             if not all(event.is_done() for event in events):
-                _ending.append((owner, events))
-    except IndexError:  # another thread took the last
-        pass
+                device.returning.append((owner, events))

@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from tracegrad.configuration import config
 from tracegrad.cuda.driver import CaptureError, Unavailable, cu, outside_capture
 from tracegrad.cuda.memory import DevicePool, PinnedPool
-from tracegrad.cuda.streams import Stream, chosen_streams, create_handle
+from tracegrad.cuda.streams import LEGACY_STREAM, Event, Stream, chosen_streams, create_handle
 
 _OLDEST_CAPABILITY = (7, 5)
 _SPELLING = re.compile(r"cuda(?::(\d+))?", re.ASCII)
@@ -48,6 +49,9 @@ class Device:
         self.capture: Any = None  # the graph that the holder of that lock is recording
         self.peers: set[Device] = set()  # those for which direct copies have been asked for
         self.libraries: dict[str, Any] = {}  # such as cuBLAS's handle
+        # Other libraries' arrays that were dropped, with the streams that used them; then with the ends of that use.
+        self.borrowed: deque[tuple[Any, set[Stream]]] = deque()
+        self.returning: deque[tuple[Any, list[Event]]] = deque()
         self.pool = DevicePool(self)
         self.pinned = PinnedPool(self)
 
@@ -83,6 +87,10 @@ class Device:
     def stream(self) -> Stream:
         """The stream of the innermost `with stream:` in this thread or task, or else the default one."""
         return chosen_streams.get()[0].get(self, self.default_stream)
+
+    @cached_property
+    def legacy_stream(self) -> Stream:
+        return Stream(self, LEGACY_STREAM)
 
     @property
     def free_memory(self) -> int:
@@ -144,6 +152,10 @@ def get_device(name: str | Device = "cuda") -> Device:
         if index not in _opened:
             _opened[index] = Device(index)
         return _opened[index]
+
+
+def gpu_or_default(name: str | Device | None) -> Device:
+    return get_device(name if name is not None else "cuda" if config.device == "cpu" else config.device)
 
 
 def devices() -> list[Device]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tracegrad.cuda import dlpack
-from tracegrad.cuda.array import DeviceArray, empty, operate, part_of
-from tracegrad.cuda.contents import Borrowed, legacy_stream, return_borrowed
+from tracegrad.cuda.array import DeviceArray, empty, operations, part_of
+from tracegrad.cuda.contents import Borrowed, return_borrowed
 from tracegrad.cuda.devices import device_of, get_device
 from tracegrad.cuda.dlpack import Foreign
 from tracegrad.cuda.streams import Stream
@@ -42,10 +42,10 @@ def as_device_array(leaf: Any) -> DeviceArray:
     """For what `is_on_gpu`. It is the same memory, if kernels can read that as it lies."""
     if type(leaf) is DeviceArray:
         return leaf
-    return_borrowed()
     foreign, partner = _by_dlpack(leaf) if _has_dlpack(leaf) else _by_interface(leaf)
     owner, address, dtype, shape, strides, read_only = foreign
     stream = partner.device.stream
+    return_borrowed(stream.device)
     if canonical(dtype) != dtype or any(step % dtype.itemsize for step in strides or ()):
         raise UnsupportedError("a CUDA array must be in native byte order, with strides of whole elements")
     if 0 in shape:
@@ -61,14 +61,14 @@ def as_device_array(leaf: Any) -> DeviceArray:
         return DeviceArray(contents, dtype, shape, read_only="so in the library that it came from" * read_only)
     span = shape if steps == dense else (sum(map(abs, reaches)) + 1,)
     copied = part_of(DeviceArray(contents, dtype, span), 0, span)
-    array = copied if steps == dense else operate(_strided, copied, first, shape, steps)
+    array = copied if steps == dense else operations().at_once(_strided, copied, first, shape, steps)
     return DeviceArray(array.contents, dtype, shape, read_only=_COPY)
 
 
 def _by_dlpack(leaf: Any) -> tuple[Foreign, Stream]:
     device = get_device(f"cuda:{leaf.__dlpack_device__()[1]}")
     device.activate()
-    return dlpack.consume(leaf, int(device.stream)), legacy_stream(device)
+    return dlpack.consume(leaf, int(device.stream)), device.legacy_stream
 
 
 def _by_interface(leaf: Any) -> tuple[Foreign, Stream]:
@@ -80,7 +80,7 @@ def _by_interface(leaf: Any) -> tuple[Foreign, Stream]:
         raise ValueError(f"{_INTERFACE} does not allow stream 0")
     shape, device = tuple(map(int, interface["shape"])), device_of(address) if address else get_device()
     foreign = Foreign(leaf, address, np.dtype(interface["typestr"]), shape, interface.get("strides"), bool(read_only))
-    return foreign, legacy_stream(device) if stream is None else Stream(device, stream)
+    return foreign, device.legacy_stream if stream is None else Stream(device, stream)
 
 
 def _strided(span: Any, first: int, shape: tuple[int, ...], steps: tuple[int, ...]) -> Any:

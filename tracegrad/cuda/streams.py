@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tracegrad.cuda.devices import Device
     from tracegrad.cuda.graphs import Graph
 
+LEGACY_STREAM = 1  # the number of the one that other libraries use unless they are told otherwise
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit waits for the legacy stream, nor of it for us
 _UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
 

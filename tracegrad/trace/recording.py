@@ -104,7 +104,8 @@ def record(
     forms += [Form.ARRAY] * len(writes)
     ordered = tuple((parameters[value], dense) for value, dense in trace.in_c_order.items() if value in parameters)
     consulted = frozenset(trace.knowledge.consulted)
-    if runs_now and not any(isinstance(node.op, Control) for node in graph.nodes):  # a custom rule may open it again
+    is_over = runs_now or path is not None  # and its arrays may be a GPU's, where memory is short
+    if is_over and not any(isinstance(node.op, Control) for node in graph.nodes):  # a custom rule may open it again
         trace.release()
     return Recording(_bind(graph, constants), [*captures.values()], results, forms, [*writes], consulted, ordered)
 

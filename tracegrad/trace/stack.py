@@ -90,11 +90,9 @@ class Trace(Builder):
     def argument(self, leaf: Any) -> Tracer:
         """A stand-in with a storage of its own. What is written to that reaches the caller when the trace ends."""
         if isinstance(leaf, Resizable):
-            shape = [
-                self.stand_in(Axis(n), Type(INT64)) if free else n
-                for n, free in zip(np.shape(leaf.array), leaf.is_free, strict=True)
-            ]
-            (dtype, _), form = describe(leaf.array)
+            (dtype, sizes), form = describe(leaf.array)
+            axes = zip(sizes, leaf.is_free, strict=True)
+            shape = [self.stand_in(Axis(n), Type(INT64)) if free else n for n, free in axes]  # type: ignore[arg-type]
             source, type, leaf = leaf.array, Type(dtype, tuple(shape)), leaf.array
         else:
             source = self.parent.snapshot(leaf) if self.parent and isinstance(leaf, Tracer) else leaf

@@ -17,6 +17,7 @@ from tracegrad.cuda.devices import Device
 from tracegrad.ir import Origin
 from tracegrad.runtime.residence import home_of
 from tracegrad.trace import Form, Tracer, active_trace, current_trace, describe, lift, user_errors, wrap
+from tracegrad.trace.stack import innermost
 from tracegrad.trace.tracer import operands
 from tracegrad.transforms.jit import Jitted, jit
 from tracegrad.transforms.jit.selection import Static
@@ -42,6 +43,8 @@ def as_operand(array: DeviceArray) -> Any:
 
 def operate(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], like: Any = None) -> Any:
     """`function(*args, **kwargs)`. It runs on the device of the array `like`, if there is none in the arguments."""
+    if function in _ABOUT_TYPE:
+        return function(*map(_blank, args), **{name: _blank(x) for name, x in kwargs.items()})
     if active_trace() is not None or type(args[0] if args else None) is not DeviceArray:
         # Any sequence may hold device arrays, and one that is left in would bring NumPy back here.
         args = tuple(list(x) if isinstance(x, Sequence) and type(x) not in (str, bytes, tuple) else x for x in args)
@@ -51,8 +54,6 @@ def operate(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], l
     with user_errors():
         if function in _ON_HOST:
             return function(download(args[0]), *args[1:], **kwargs)
-        if function in _ABOUT_TYPE:
-            return function(*map(_blank, args), **{name: _blank(x) for name, x in kwargs.items()})
         if function in (np.shares_memory, np.may_share_memory):
             return overlap(*args[:2])
         if function in _RESHAPES and (reshaped := _reshaped(function, *args, **kwargs)) is not None:
@@ -62,6 +63,15 @@ def operate(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], l
         if function is operator.setitem:
             return _set(*args)
         return _run(function, args, kwargs, like)
+
+
+def at_once(function: Function, *args: Any) -> Any:
+    """Runs an operation even while a trace is open."""
+    token = innermost.set(None)
+    try:
+        return operate(function, args, {})
+    finally:
+        innermost.reset(token)
 
 
 def _blank(x: Any) -> Any:
@@ -125,7 +135,7 @@ def _set(x: DeviceArray, index: Any, value: Any) -> None:
     writes.overwrite(x, value, start)
 
 
-def _filled(like: Tracer, value: Any) -> Tracer:
+def _filled(like: Any, value: Any) -> Any:
     result = np.empty_like(like)
     result[...] = value
     return result
@@ -169,7 +179,8 @@ def _numbers_that_vary(function: Function, args: tuple[Any, ...]) -> set[int]:
     if function is operator.getitem or function is operator.setitem:
         values = [*(args[1] if type(args[1]) is tuple else args[1:2]), *args[2:]]
     elif function in _POWERS:
-        values = [args[0]] if type(args[1]) is int else [*args]  # a whole power is a few multiplications
+        is_quick = type(args[1]) is int or (type(args[1]) is float and args[1] == 0.5)  # multiplications, or a root
+        values = [args[0]] if is_quick else [*args]
     else:
         is_elementwise = isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "_operator"
         values = [*args] if is_elementwise or function in _TAKE_NUMBERS or function is _filled else []

@@ -11,18 +11,16 @@ from typing import Any
 import numpy as np
 
 from tracegrad import tree
-from tracegrad.configuration import config
 from tracegrad.cuda import devices as gpus
 from tracegrad.cuda.array import DeviceArray, moved
 from tracegrad.cuda.streams import Stream
 from tracegrad.errors import TracerError
 from tracegrad.ir.dtypes import HANDLE
-from tracegrad.runtime.residence import named
 from tracegrad.trace import Tracer, as_resident, is_dynamic, user_errors
 
 
 def devices() -> list[str]:
-    """ "cpu", and then each GPU that can be used, as "cuda:0" and so on."""
+    """The CPU, and then each GPU that can be used: `["cpu", "cuda:0", ...]`."""
     return ["cpu", *map(str, gpus.devices())]
 
 
@@ -37,7 +35,7 @@ def device_put(values: Any, device: str | None = None) -> Any:
 
 
 def _chosen(device: str | None) -> gpus.Device | None:
-    return named(device) if device is not None else named(config.device) or gpus.get_device()
+    return None if device == "cpu" else gpus.gpu_or_default(device)
 
 
 def _put(values: Any, device: gpus.Device | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from tracegrad.numpy.rules.aliasing import overwrite
 from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable
@@ -102,7 +103,9 @@ def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
     if any(isinstance(x, list | tuple | range) for x in operands):
         form = next(x.form for x in operands if isinstance(x, Tracer))
         return form is Form.ARRAY or (form is Form.SCALAR and ufunc is not np.multiply)  # `[0] * n` repeats
-    return all(isinstance(x, Tracer | int | float | complex) or hasattr(x, "__array__") for x in operands)
+    return all(
+        isinstance(x, Tracer | int | float | complex) or hasattr(x, "__array__") or is_on_gpu(x) for x in operands
+    )
 
 
 def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:

@@ -32,7 +32,7 @@ _FLOAT64 = (
     ".astype(np.float32), or set tg.config.warn_float64 = False"
 )
 _shown: dict[str, dict[Any, Any]] = {}  # by file, for Python to show each warning once a line
-_recent: dict[Hashable, GpuExecutable] = {}  # the most recently used last
+_recent: dict[Hashable, Any] = {}  # the most recently used last
 
 
 def plan_for(graph: Graph, fastmath: bool, deterministic: bool) -> Plan:
@@ -43,8 +43,6 @@ def plan_for(graph: Graph, fastmath: bool, deterministic: bool) -> Plan:
 
 class GpuExecutable:
     """A function from NumPy and device arrays to new device arrays. The graph must have been stabilised."""
-
-    joins_tables = False
 
     def __init__(self, graph: Graph, device: Device, fastmath: bool = False) -> None:
         self._graph, self._device, self._fastmath = graph, device, fastmath

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracegrad.codegen_ptx.plan import Launch, Plan, Routine
+from tracegrad.loops import index as ix
 from tracegrad.loops import memory, steps
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import size_buffers
@@ -27,6 +28,7 @@ class Stage(NamedTuple):
     born: list[Buffer]
     dead: list[Buffer]
     blocks: list[list[Stage]]
+    is_fixed: bool
 
 
 class Layout:
@@ -34,6 +36,7 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self.offsets: dict[Buffer, int] = {}
+        self.checks, self.foreseen = plan.checks, plan.foreseen
         self._arena = memory.Arena()
         self._living = {*plan.inputs, *plan.constants, *(x for x in plan.outputs if isinstance(x.bytes, int))}
         measures = size_buffers(dim for shape in plan.output_shapes for dim in shape)
@@ -69,7 +72,7 @@ class Layout:
         for buffer in dead:
             if buffer in self.offsets:
                 self._arena.release(self.offsets[buffer] // _SCALE)
-        return Stage(step, born, dead, blocks)
+        return Stage(step, born, dead, blocks, is_fixed(step))
 
 
 def _blocks(step: Any) -> list[list[Any]]:
@@ -103,21 +106,29 @@ def fixed_launches(block: Sequence[Any]) -> int | None:
     """About how many launches the steps make, if the host can issue them all with no look at the device."""
     total = 0
     for step in block:
-        if not all(isinstance(number, int) for number in _numbers(step)):
+        if not is_fixed(step):
             return None
         if isinstance(step, Launch | Product):
             total += 1
         elif isinstance(step, Routine):
-            total += sum(1 for _ in step.launches(int))  # type: ignore[arg-type]
+            total += len([*step.launches(ix.estimate)])
+        elif isinstance(step, Branch) and len(step.blocks) == 1 and (each := fixed_launches(*step.blocks)) is not None:
+            total += each
         elif isinstance(step, Repeat) and not step.stop and (each := fixed_launches(step.body)) is not None:
-            total += step.length * each  # type: ignore[assignment]
+            total += ix.estimate(step.length) * each
         else:
             return None
     return total
 
 
-def _numbers(step: Any) -> Iterator[Integer]:
-    yield from (buffer.size for buffer in _needs(step))
+def is_fixed(step: Any) -> bool:
+    """Whether it has no run-time size of its own."""
+    return all(isinstance(number, int) for number in numbers(step))
+
+
+def numbers(step: Any) -> Iterator[Integer]:
+    growing = [x.whole for x in step.writes] if isinstance(step, Repeat) and step.stop else []
+    yield from (buffer.size for buffer in _needs(step) if buffer not in growing)
     if isinstance(step, Launch):
         yield from (step.items, *step.integers)
     elif isinstance(step, Product):

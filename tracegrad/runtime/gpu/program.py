@@ -107,7 +107,7 @@ class Program:
 
         zeros = self._constants.read_on(stream)
         record = arena + self._layout.arena_bytes if self._checks else zeros
-        memory = Memory(stream, self._layout.offsets, arena, record, self._checks)
+        memory = Memory(self._layout, stream, arena, record)
         memory.known.update((self._inputs[slot], int(small[slot])) for slot in self._numbers if slot in small)
 
         def issue(addresses: Sequence[int]) -> None:

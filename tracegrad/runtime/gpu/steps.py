@@ -10,7 +10,7 @@ from tracegrad.codegen_ptx.plan import Launch, Routine
 from tracegrad.cuda import transfers
 from tracegrad.cuda.modules import Kernel
 from tracegrad.loops.steps import Branch, HostCall, Product, Repeat, Rows
-from tracegrad.runtime.gpu.layout import Stage
+from tracegrad.runtime.gpu.layout import Stage, numbers
 from tracegrad.runtime.gpu.memory import Memory
 from tracegrad.runtime.gpu.products import multiply
 
@@ -21,8 +21,10 @@ class Run:
 
     def block(self, stages: Sequence[Stage]) -> None:
         memory = self._memory
-        for step, born, dead, blocks in stages:
+        for step, born, dead, blocks, is_fixed in stages:
             memory.place(born)
+            if not is_fixed and isinstance(step, Product | Repeat):
+                memory.vouch_for((step, memory.shape(numbers(step))))
             if isinstance(step, Launch):
                 self._launch(step)
             elif isinstance(step, Product):
@@ -31,7 +33,8 @@ class Run:
                 for launch in step.launches(memory.integer):
                     self._launch(launch)
             elif isinstance(step, Branch):
-                self.block(blocks[min(max(memory.read(step.index), 0), len(blocks) - 1)])
+                chosen = memory.read(step.index) if len(blocks) > 1 else 0  # a checkpoint is a branch with one block
+                self.block(blocks[min(max(chosen, 0), len(blocks) - 1)])
             elif isinstance(step, Repeat):
                 self._repeat(step, *blocks)
             else:

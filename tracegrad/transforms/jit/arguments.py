@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.cuda.array import DeviceArray
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import canonical
 from tracegrad.runtime.values import Key, contents_key, value_key
 from tracegrad.runtime.watches import Equal, Reference
-from tracegrad.trace import Resizable, as_array, describe, is_dynamic
+from tracegrad.trace import Resizable, as_resident, describe, is_dynamic
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection, Static, count_leaves
 
 if TYPE_CHECKING:
@@ -141,7 +142,9 @@ class Arguments:
                     partial(table.bind_integer if kind is int else table.bind_scalar, source=register)
                 )
                 continue
-            array = register if kind is np.ndarray else table.apply(as_array, register)
+            array = register if kind is np.ndarray else table.apply(as_resident, register)
+            if array != register:
+                table.require_type(array, np.ndarray)  # another array of its class may be on a GPU
             table.require_layout(array, *details)
             free_axes = [axis for axis, size in enumerate(details[1]) if size is None]
             written.bindings.extend(partial(table.bind_dimension, source=array, axis=axis) for axis in free_axes)
@@ -150,6 +153,35 @@ class Arguments:
                 written.donated[len(written.bindings)] = array
             written.bindings.append(partial(table.bind_array, source=array))
         return written
+
+    def write_for_gpu(self, table: TableWriter) -> tuple[Register, Callable[[list[Any]], list[Any] | None]]:
+        """Adds the steps that take the trees apart. Gives the list of run-time leaves, and what Python does with it."""
+        pairs = zip(self.structure.children, table.arguments, strict=True)
+        registers = [leaf for structure, argument in pairs for leaf in _take_apart(table, structure, argument)]
+        found, keys = [], []
+        for leaf, key, register in zip(self._leaves, self.leaf_keys, registers, strict=True):
+            if key[0] is Static:
+                _require_static(table, register, _unmarked(leaf), key[1])
+            else:
+                table.require_type(register, DeviceArray if type(key[0]) is OnGpu else key[0])
+                found.append(register)
+                keys.append(key)
+        return table.sequence(list, found), partial(_values_if_like, keys)
+
+
+def _values_if_like(keys: list[Any], leaves: list[Any]) -> list[Any] | None:
+    """The run-time values, for leaves that are known to be of the classes in their keys."""
+    values = []
+    for leaf, (kind, dtype, shape) in zip(leaves, keys, strict=True):
+        array = leaf if type(leaf) is DeviceArray else as_resident(leaf)
+        if array.dtype != dtype or (type(array) is DeviceArray and (array.contents.device, array.is_scalar) != kind):
+            return None
+        if array.shape != shape:
+            if array.ndim != len(shape) or any(m not in (n, None) for n, m in zip(array.shape, shape, strict=True)):
+                return None
+            values += [size for size, fixed in zip(array.shape, shape, strict=True) if fixed is None]
+        values.append(leaf)
+    return values
 
 
 class Written(NamedTuple):

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -219,17 +219,23 @@ class Cache:
 
     def _offer_natively(self, key: Key, specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
-        if isinstance(program, Graph) or not program.joins_tables or table in self._tables:
+        if isinstance(program, Graph) or table in self._tables:
             return
-        if self.options.device == "cpu" and specialisation.reads_gpu(arguments):
-            return
-        # The native entry tries paths blindly, which costs little only if they are few or short.
-        if program.nanoseconds_to_miss > _QUICK and len(self._held(key)) > 1:
-            return
+        any_mode = self.options.mode is not None
+        # The native entry tries paths blindly, which costs little only if they are few or short, and on the CPU.
+        if specialisation.device:
+            if specialisation.answers:
+                return
+            write = partial(specialisation.write_gpu_table, arguments, any_mode)
+        else:
+            executable = cast("Executable", program)
+            if not executable.joins_tables or (self.options.device == "cpu" and specialisation.reads_gpu(arguments)):
+                return
+            if executable.nanoseconds_to_miss > _QUICK and len(self._held(key)) > 1:
+                return
+            write = partial(specialisation.write_table, executable, arguments, self.options.donated, any_mode)
         with self._lock:
-            donated, any_mode = self.options.donated, self.options.mode is not None
-            table = specialisation.table or specialisation.write_table(program, arguments, donated, any_mode)
-            specialisation.table = table
+            table = specialisation.table = specialisation.table or write()
             if table not in self._tables and specialisation in self._held(key):
                 self._tables.insert(0, table)
                 del self._tables[MOST_TABLES:]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -16,13 +18,13 @@ from tracegrad.cuda.devices import Device
 from tracegrad.ir import Graph
 from tracegrad.runtime import captures, watches
 from tracegrad.runtime.residence import by_way_of_host, on_host
-from tracegrad.trace import Form, Path, Recording, as_array, call
+from tracegrad.trace import Form, Path, Recording, as_array, call, user_errors
 from tracegrad.trace.recording import HOLE, in_forms
 from tracegrad.trace.stack import innermost
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.changes import Changes
 from tracegrad.transforms.jit.selection import Selection
-from tracegrad.transforms.jit.state import State
+from tracegrad.transforms.jit.state import State, StateChanged
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, Spare, Table, TableWriter
@@ -79,18 +81,30 @@ class Specialisation:
         interpreted = partial(call, self.program, forms=self.forms)
         return by_way_of_host(interpreted, self.device)(arrays) if self.device else interpreted([*map(on_host, arrays)])
 
+    def _write_assumptions(self, table: TableWriter, any_mode: bool) -> None:
+        table.require_unset(innermost)
+        settings = table.constant(vars(config))
+        for name, value in (self.settings if any_mode else {**self.settings, "mode": "compile"}).items():
+            watches.Equal(value).write(table, table.entry(settings, name), ())
+        watches.write(self.watches, table)
+
+    def write_gpu_table(self, arguments: Arguments, any_mode: bool) -> Table:
+        """The native entry only recognises the call. Python queues the work."""
+        from tracegrad.codegen_cpu.entry import TableWriter
+
+        table = TableWriter(arguments.positional, arguments.keywords)
+        leaves, values_of = arguments.write_for_gpu(table)
+        self._write_assumptions(table, any_mode)
+        boxed = table.apply(partial(_run_if_suited, weakref.ref(self), values_of), leaves)
+        table.require_type(boxed, tuple)
+        return table.finish(table.element(boxed, 0))
+
     def write_table(self, executable: Executable, arguments: Arguments, donated: Selection, any_mode: bool) -> Table:
         from tracegrad.codegen_cpu.entry import TableWriter
 
         table = TableWriter(arguments.positional, arguments.keywords)
         bindings, arrays, gifts = arguments.write(table, donated)
-        table.require_unset(innermost)
-        settings = table.constant(vars(config))
-        for name, value in self.settings.items():
-            watches.Equal(value).write(table, table.entry(settings, name), ())
-        if not any_mode:
-            watches.Equal("compile").write(table, table.entry(settings, "mode"), ())
-        watches.write(self.watches, table)
+        self._write_assumptions(table, any_mode)
         bindings += [captures.binding(table, capture) for capture in self.captures]
         cells, state = self.state.write_reads(table)
         bindings += [partial(table.bind_array, source=array) for array in state]
@@ -129,6 +143,14 @@ class Specialisation:
         remaining = iter(outputs)
         leaves = (next(remaining) if leaf is HOLE else table.constant(leaf) for leaf in self.results.leaves)
         return _build(table, self.results.structure, leaves)
+
+
+def _run_if_suited(weak: weakref.ref[Specialisation], values_of: Callable[..., Any], leaves: list[Any]) -> Any:
+    """The result in a tuple, or None."""
+    with user_errors(), suppress(StateChanged):
+        if (specialisation := weak()) and (values := values_of(leaves)) is not None:
+            return (specialisation.run(values),)
+    return None
 
 
 def _is_built_natively(structure: tree.Structure) -> bool:
