@@ -3,22 +3,10 @@
 # ruff: noqa: F401
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.guards import Path
+from tracegrad.trace.leaves import Resizable, Varying, as_array, as_resident, describe, is_dynamic, is_value
 from tracegrad.trace.recording import Recording, Skeleton, call, record, split, traceable
 from tracegrad.trace.source import user_errors
-from tracegrad.trace.stack import Trace, active_trace, assign, current_trace, lift, stabilizing, wrap
+from tracegrad.trace.stack import active_trace, assign, current_trace, lift, stabilizing, wrap
 from tracegrad.trace.storage import Storage
-from tracegrad.trace.tracer import (
-    FUNCTIONS,
-    METHODS,
-    PROPERTIES,
-    Form,
-    Resizable,
-    Tracer,
-    Varying,
-    as_array,
-    as_resident,
-    describe,
-    fill_tables,
-    is_dynamic,
-    is_value,
-)
+from tracegrad.trace.trace import Trace
+from tracegrad.trace.tracer import FUNCTIONS, METHODS, PROPERTIES, Form, Tracer, fill_tables

@@ -15,11 +15,12 @@ from tracegrad.ops import Expr
 from tracegrad.trace import dependence as on
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.known import KnownValues
+from tracegrad.trace.leaves import Varying, as_array
 from tracegrad.trace.storage import Storage
-from tracegrad.trace.tracer import Tracer, Varying, as_array
+from tracegrad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
-    from tracegrad.trace.stack import Trace
+    from tracegrad.trace.trace import Trace
 
 MANY_VALUES = (
     "Python needs the value of a traced array here, and in a loop's body or under vmap it has many; "

@@ -16,7 +16,7 @@ from tracegrad.trace.storage import Storage, Twin
 from tracegrad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
-    from tracegrad.trace.stack import Trace
+    from tracegrad.trace.trace import Trace
 
 UNCERTAIN = (
     "an array is written to after a reshape or ravel, and whether that gave a view depends on how the array lies in "

@@ -21,10 +21,12 @@ from tracegrad.runtime.residence import gpu_for, on_host
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.frozen_draws import warning_of_draws
 from tracegrad.trace.guards import Path
+from tracegrad.trace.leaves import Varying, as_resident, describe, is_dynamic, is_value
 from tracegrad.trace.outline import stabilized
 from tracegrad.trace.source import user_errors
-from tracegrad.trace.stack import State, Trace, active_trace, assign, opened, wrap
-from tracegrad.trace.tracer import Form, Tracer, Varying, as_resident, describe, is_dynamic, is_value
+from tracegrad.trace.stack import active_trace, assign, opened, wrap
+from tracegrad.trace.trace import State, Trace
+from tracegrad.trace.tracer import Form, Tracer
 from tracegrad.trace.write_back import written_arguments
 
 P = ParamSpec("P")

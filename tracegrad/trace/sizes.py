@@ -16,7 +16,7 @@ from tracegrad.ops import Builder, Elementwise, check
 from tracegrad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
-    from tracegrad.trace.stack import Trace
+    from tracegrad.trace.trace import Trace
 
 _DEEPEST = 8
 

@@ -12,7 +12,7 @@ from tracegrad.ops import Copy, Expr
 from tracegrad.ops.index_maps import inverse_order
 
 if TYPE_CHECKING:
-    from tracegrad.trace.stack import Trace
+    from tracegrad.trace.trace import Trace
 
 _INDEX_MAPS = (ops.slice, ops.transpose, ops.reshape, ops.broadcast, ops.gather)
 

@@ -12,10 +12,11 @@ from tracegrad.cuda.array import overlap
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.errors import TracerError
 from tracegrad.ir import Value
-from tracegrad.trace.tracer import Tracer, Varying, is_array_like
+from tracegrad.trace.leaves import Varying, is_array_like
+from tracegrad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
-    from tracegrad.trace.stack import Trace
+    from tracegrad.trace.trace import Trace
 
 _OVERLAP = (
     "the function writes to an array that shares memory with one of its arguments, and tracing takes the two to be "
