@@ -1,0 +1,59 @@
+"""The table of operations and the random programs, as PTX. Each module also goes through ptxas."""
+
+import random
+import zlib
+
+import numpy as np
+import pytest
+
+import tracegrad as tg
+from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, assert_near, on_gpu
+from tests.loop_programs import LoopProgram
+from tests.ops.table import TABLE
+from tests.programs import Program
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def some_architecture(name):
+    return ARCHITECTURES[zlib.crc32(str(name).encode()) % len(ARCHITECTURES)]
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_the_table(name):
+    function, args, reference = TABLE[name]
+    assert_near(on_gpu(function)(*args), reference(*args))
+    assert_assembles(function, *args, arch=some_architecture(name))
+
+
+def with_gradient(program):
+    def both(*arguments):
+        return tg.value_and_grad(lambda xs: sum(np.sin(result).sum() for result in program(*xs)))(arguments)
+
+    return both
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_exact_programs(seed):
+    program = Program(random.Random(seed), smooth=False)
+    assert_like_cpu(program, *program.arguments, tolerance=0)
+    assert_assembles(program, *program.arguments, arch=some_architecture(seed))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_smooth_programs(seed):
+    program = Program(random.Random(seed), smooth=True)
+    function = with_gradient(program) if seed % 2 else program
+    assert_like_cpu(function, *program.arguments, tolerance=1e-8)
+    assert_assembles(function, *program.arguments, arch=some_architecture(seed))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_loops_and_branches(seed):
+    program = LoopProgram(seed)
+
+    def function(count, *floats):
+        return with_gradient(lambda *xs: program(count, *xs))(*floats) if seed % 4 == 0 else program(count, *floats)
+
+    assert_like_cpu(function, program.count, *program.floats, tolerance=1e-8)
+    assert_assembles(function, program.count, *program.floats, arch=some_architecture(seed))
