@@ -7,13 +7,11 @@ import pytest
 import tracegrad as tg
 from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, assert_near, on_gpu
 from tracegrad import nn
-from tracegrad.codegen_ptx.generate import generate
 from tracegrad.codegen_ptx.plan import Launch
-from tracegrad.ops.loop_batching import for_threads
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.runtime.pipeline import optimize_for_gpu
+from tracegrad.runtime.gpu.executable import plan_for
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore:this computes float64")]
 
 
 def normal(*shape, dtype=np.float32):
@@ -25,11 +23,7 @@ def places(high, *shape):
 
 
 def steps_of(function, *args):
-    token = for_threads.set(True)
-    try:
-        return generate(optimize_for_gpu(stabilize(tg.jit(function).lower(*args).graph), False, False)).steps
-    finally:
-        for_threads.reset(token)
+    return plan_for(stabilize(tg.jit(function, device="cuda").lower(*args).graph), False, False).steps
 
 
 def ptx_of(function, *args):
@@ -97,11 +91,11 @@ CASES = {
     "cross entropy gradient": (tg.value_and_grad(entropy), normal(200, 100), places(100, 200)),
     "transpose": (lambda x, y: (x.T + y, (x > 0).T), normal(70, 45), normal(45, 70)),
     "transpose of a stack": (lambda x: x.transpose(2, 1, 0) * 2, normal(33, 3, 40, dtype=float)),
-    "gather": (lambda x, i: (x[i], x[:, i % 8].sum(1)), normal(50, 8), places(50, 2000)),
+    "gather": (lambda x, i: (x[i], x[:, i % 8].sum(1)), normal(50, 8, dtype=float), places(50, 2000)),
     "scatter": (tg.grad(lambda x, i: (x[i] ** 2).sum()), normal(50, 8), places(50, 2000)),
     "writes": (written, normal(60, 44), places(40, 50)),
     "scans": (lambda x: (x.cumsum(0), x.cumsum(1), x[:, :5].cumprod(1)), normal(20, 300)),
-    "products": (lambda x, w: np.tanh(x @ w + 1)[::-1, ::2] @ w[:20], normal(3, 50, 40), normal(40, 40)),
+    "products": (lambda x, w: np.tanh(x @ w + 1)[::-1, :, ::2] @ w[:20], normal(3, 50, 40), normal(40, 40)),
     "random": (lambda key: tg.random.normal(key, (2001,), np.float32), tg.random.key(1)),
     "loop in one thread": (tg.grad(lambda u: pendulum(u)[1].sum()), normal(2)),
     "loop by rows": (tg.vmap(tg.grad(lambda u: pendulum(u)[1].sum())), normal(100, 2)),
@@ -158,7 +152,7 @@ def test_a_small_loop_under_vmap_has_a_thread_for_each_instance(name):
 
 def test_random_bits_are_the_cpus():
     def draws(key):
-        return tg.random.uniform(key, (1001,)), tg.random.integers(key, 0, 1000, (64, 5))
+        return tg.random.uniform(key, (1001,)), tg.random.integers(key, (64, 5), 0, 1000)
 
     assert_near(on_gpu(draws)(tg.random.key(3)), tg.jit(draws)(tg.random.key(3)), tolerance=0)
 

@@ -12,18 +12,24 @@ from tests.loop_programs import LoopProgram
 from tests.ops.table import TABLE
 from tests.programs import Program
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore:this computes float64")]
 
 
 def some_architecture(name):
     return ARCHITECTURES[zlib.crc32(str(name).encode()) % len(ARCHITECTURES)]
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", [name for name in TABLE if name != "lists"])
 def test_the_table(name):
     function, args, reference = TABLE[name]
     assert_near(on_gpu(function)(*args), reference(*args))
     assert_assembles(function, *args, arch=some_architecture(name))
+
+
+def test_lists_make_their_declared_trip_to_the_host():
+    function, args, reference = TABLE["lists"]
+    with pytest.warns(RuntimeWarning, match="runs on the CPU"):
+        assert_near(on_gpu(function)(*args), reference(*args))
 
 
 def with_gradient(program):

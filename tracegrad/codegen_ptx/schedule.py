@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from tracegrad.codegen_ptx.frame import Axis, count, cut_into
 from tracegrad.codegen_ptx.lanes import is_aligned, stride_along
@@ -16,7 +17,7 @@ from tracegrad.codegen_ptx.reductions import Fold, folds, through_partials
 from tracegrad.codegen_ptx.threads import WARP
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.nest import Check, Loop, Nest, Store
+from tracegrad.loops.nest import Check, Loop, Nest, Store, finest_cut
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel
 
@@ -167,7 +168,7 @@ def alone(nest: Nest, registers: set[Buffer], may_cut: bool = True) -> Iterator[
     elif owned and may_cut and (parts := _chunks(count(spread), sweep.width, count(serial))) > 1:
         vectors = _ceil(ix.estimate(count(spread)), sweep.width)
         plan.rows, plan.chunked, plan.group = parts, True, min(_power_of_two(vectors), BLOCK)
-        plan.parts = _ceil(vectors, plan.group)
+        plan.parts = min(_ceil(vectors, plan.group), max(_FULL_GPU // (parts * plan.group), 1))
     later = _collect(sweep, owned, sweep.by_group if by_rows else sweep.by_thread, parts)
     yield plan
     for rest in later:
@@ -214,9 +215,18 @@ def _collect(sweep: Sweep, owned: Sequence[Fold], listing: list[Store], parts: i
 # Several nests
 
 
+def _rows(kernel: Kernel) -> Integer:
+    """Work that is too small to cut up for a CPU's threads may still be too much for one block."""
+    if kernel.rows != 1 or max(ix.estimate(nest.elements) for nest in kernel.nests) <= 4 * BLOCK:
+        return kernel.rows
+    written = {store.buffer for nest in kernel.nests for store in nest.stores}
+    cuts = [nest.locality(b, index) for nest in kernel.nests for b, index in nest.accesses() if b in written]
+    return reduce(ix.gcd, [*cuts, *(finest_cut(nest.loops()) for nest in kernel.nests)])
+
+
 def _fused(kernel: Kernel) -> list[Schedule] | None:
     """None if the nests are better off apart."""
-    rows, largest = kernel.rows, max(ix.estimate(nest.elements) for nest in kernel.nests)
+    rows, largest = _rows(kernel), max(ix.estimate(nest.elements) for nest in kernel.nests)
     is_small = largest <= _ONE_BLOCK
     plan, before, crossing = Schedule([], kernel.registers, rows), [], []
     for nest in kernel.nests:

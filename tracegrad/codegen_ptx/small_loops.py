@@ -31,11 +31,11 @@ class SmallLoop(NamedTuple):
     by_steps: bool = False
 
 
-def _inside(steps: Sequence[Step]) -> Iterator[Step]:
+def inside(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         for block in step.blocks if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else ():
-            yield from _inside(block)
+            yield from inside(block)
 
 
 def _results(loop: Repeat) -> list[Buffer]:
@@ -47,7 +47,7 @@ def _at_most(x: Integer | None, most: int) -> bool:
 
 
 def small_loop(loop: Repeat) -> SmallLoop | None:
-    steps = list(_inside([loop]))
+    steps = list(inside([loop]))
     loops = [step for step in steps if isinstance(step, Repeat)]
     if not all(isinstance(step, Kernel | Branch | Repeat) for step in steps) or any(x.stop and x.writes for x in loops):
         return None

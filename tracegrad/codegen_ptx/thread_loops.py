@@ -10,7 +10,7 @@ from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count, cut_into
 from tracegrad.codegen_ptx.lanes import Lanes
 from tracegrad.codegen_ptx.plan import Launch
 from tracegrad.codegen_ptx.reductions import folds
-from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, SmallLoop
+from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, SmallLoop, inside
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate, memory_type, plus, times
 from tracegrad.loops.llvm import I64, U8, Reg
@@ -43,7 +43,7 @@ def write_loop(context: Context, plan: SmallLoop, starts: dict[Buffer, Buffer]) 
 
 
 def _constants(plan: SmallLoop) -> list[Buffer]:
-    return [buffer for nest in plan.nests for buffer, _ in nest.accesses() if buffer.data is not None]
+    return [buffer for step in inside([plan.loop]) for buffer in buffers(step) if buffer.data is not None]
 
 
 class _Writer:

@@ -1,0 +1,40 @@
+"""Every primitive has code for the GPU, or a declared trip to the host."""
+
+import tracegrad.passes.for_gpu  # noqa: F401  (it defines the primitives that only the GPU has)
+from tracegrad import ops
+from tracegrad.codegen_ptx.routines import ROUTINES
+from tracegrad.ir import Type
+from tracegrad.ir.dtypes import FLOAT32
+from tracegrad.loops import elements, elementwise
+from tracegrad.ops import lists
+from tracegrad.passes import decompose
+
+# Each warns once: see test_programs.py and the tests of host calls.
+ON_THE_HOST = {ops.host_call, *(op for op in vars(lists).values() if isinstance(op, ops.Primitive))}
+# `loops.lower` and `codegen_ptx.lanes` treat these by name.
+BY_NAME = {ops.cond, ops.scan, ops.dot, ops.check, ops.scatter_add, *ops.UPDATES}
+BY_NAME |= {ops.select, ops.convert, ops.reinterpret, ops.multiply_add, ops.philox32, ops.philox64}
+
+
+def has_lowering(op):
+    if isinstance(op, ops.External):
+        return op in ROUTINES
+    has_formula = op in elements._RULES or any(op.name in rules for rules in elementwise._RULES.values())
+    return has_formula or op in BY_NAME or op in decompose.RULES or isinstance(op, ops.Reduction | ops.Running)
+
+
+def without_lowering():
+    return [name for name, op in ops.PRIMITIVES.items() if not has_lowering(op) and op not in ON_THE_HOST]
+
+
+def test_none_is_left_out():
+    assert without_lowering() == []
+
+
+def test_a_new_primitive_is_noticed():
+    for kind in (ops.Primitive, ops.External):
+        kind("novel", lambda: Type(FLOAT32), lambda: 0)
+        try:
+            assert without_lowering() == ["novel"]
+        finally:
+            del ops.PRIMITIVES["novel"]
