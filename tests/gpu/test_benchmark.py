@@ -1,0 +1,39 @@
+"""The benchmark's programs spill no registers, and the hardware command's own code runs."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+import tracegrad as tg
+from tests.gpu.compare import assert_assembles
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+NAMES = (
+    "logistic hierarchical polynomial gelu cross_entropy layer_norm nbody mlp hessian_vector per_example transformer"
+)
+
+
+@pytest.fixture
+def command(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv("TRACEGRAD_CACHE", "off")
+    return importlib.import_module("gpu")
+
+
+@pytest.mark.parametrize("name", [*NAMES.split(), "ode", "heat", "lstm"])
+def test_no_spills(command, name):
+    function, args = command.WORKLOADS[name].build(command.LIBRARIES["tracegrad"](), command.Data(1.0))
+    kernels = assert_assembles(function, *args)
+    assert kernels and not any(kernel.spills for kernel in kernels.values())
+
+
+def test_the_report_compares_only_results_that_agree(command, gpu):
+    with tg.config(warn_float64=False):
+        ours = {
+            x["work"]: x for x in command.measure("tracegrad", 32, 0.02, burst=0, programs=("gelu",)) if "work" in x
+        }
+    slower = {work: {**result, "seconds": 2 * result["seconds"]} for work, result in ours.items()}
+    wrong = {**slower, "sum": {**slower["sum"], "norms": [0.0]}}
+    report = "\n".join(command.table({"tracegrad": ours, "jax": slower, "inductor": wrong}, 32))
+    assert "geometric mean over 7: 2.00x" in report and report.count("disagrees") == 1
