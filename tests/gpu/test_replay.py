@@ -5,6 +5,7 @@ import pytest
 
 import tracegrad as tg
 from tests.gpu.comparing import assert_on_gpu, normal, on_gpu, spent
+from tracegrad.cuda import memory
 from tracegrad.runtime.gpu import program
 
 pytestmark = on_gpu
@@ -39,6 +40,18 @@ def test_training_with_new_batches_and_kept_losses(gpu):
         assert last["device_copies"] == 2  # the batch and the loss
     assert_on_gpu(ws, expected)
     assert_on_gpu(*zip(*losses, strict=True))
+
+
+@pytest.mark.simulated
+def test_a_kept_scalar_does_not_unsettle_results_of_its_size_class(gpu, monkeypatch):
+    monkeypatch.setattr(memory, "size_class", lambda nbytes: -(-max(nbytes, 1) // 256) * 256)
+    f = tg.jit(lambda xs: (xs[0].sum(), [np.cumsum(x) / 9 for x in xs]))
+    xs, totals = tg.device_put([normal(40, seed=seed) for seed in range(4)]), []
+    for _ in range(14):
+        before = gpu.counts.copy()
+        total, xs = f(xs)
+        totals.append(total)
+    assert gpu.counts - before == {"graph_launches": 1, "allocations": 1, "copies": 1, "device_copies": 1}
 
 
 @pytest.mark.simulated

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,18 +10,17 @@ import numpy as np
 from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
 from tracegrad.codegen_ptx.target import to_ptx
 from tracegrad.configuration import config
-from tracegrad.cuda import memory as pools
 from tracegrad.cuda import transfers
 from tracegrad.cuda.array import DeviceArray, moved
 from tracegrad.cuda.contents import Contents
 from tracegrad.cuda.devices import Device
-from tracegrad.cuda.memory import Block
 from tracegrad.cuda.modules import Kernel, Module
 from tracegrad.cuda.streams import Stream
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops.scalars import Buffer
 from tracegrad.runtime.gpu.layout import Layout, aligned, fixed_launches
 from tracegrad.runtime.gpu.memory import RECORD_BYTES, Memory
+from tracegrad.runtime.gpu.outputs import FixedOutputs
 from tracegrad.runtime.gpu.replay import MOST_LAUNCHES, Lodgings, Replays
 from tracegrad.runtime.gpu.steps import Run
 
@@ -61,13 +58,8 @@ class Program:
         self._numbers = [slot for slot, buffer in enumerate(plan.inputs) if (buffer.dtype, buffer.shape) == (INT64, ())]
         self._constants, self._constant_addresses = self._load_constants(plan.constants)
 
-        by_class: defaultdict[int, list[Buffer]] = defaultdict(list)
-        for buffer in plan.outputs:
-            if isinstance(buffer.bytes, int):
-                by_class[pools.size_class(buffer.bytes)].append(buffer)
-        self._classes = [(capacity, len(buffers)) for capacity, buffers in by_class.items()]
-        self._fixed_outputs = [buffer for buffers in by_class.values() for buffer in buffers]
-        self._slots = [*plan.inputs, *self._fixed_outputs]
+        self._fixed = FixedOutputs(plan.outputs)
+        self._slots = [*plan.inputs, *self._fixed.buffers]
 
         launches, sizes = fixed_launches(plan.steps), [buffer.bytes for buffer in self._slots]
         dims = [dim for shape in plan.output_shapes for dim in shape]
@@ -89,7 +81,7 @@ class Program:
         device, replays, allow_tf32 = self.device, self._replays, config.allow_tf32
         stream = device.stream
         addresses, residents, small = self._gather(arrays, stream)
-        blocks = self._allocate_outputs(stream)
+        blocks = self._fixed.allocate(stream)
         addresses += [block.address for block in blocks]
 
         # The workspace holds the arena, the error record, the lodgings, and the small host arrays.
@@ -128,7 +120,7 @@ class Program:
                     contents.hand_back(stream)
         if self._checks:
             memory.wait()
-        memory.blocks.update(zip(self._fixed_outputs, blocks, strict=True))
+        memory.blocks.update(zip(self._fixed.buffers, blocks, strict=True))
         return [self._result(memory, buffer, shape) for buffer, shape in self._outputs]
 
     def _gather(self, arrays: Sequence[Any], stream: Stream) -> tuple[list[int], list[Contents], dict[int, np.ndarray]]:
@@ -142,13 +134,6 @@ class Program:
                 residents.append(moved(array, self.device).contents)
                 addresses.append(residents[-1].read_on(stream))
         return addresses, residents, small
-
-    def _allocate_outputs(self, stream: Stream) -> list[Block]:
-        """Sorted within each size, so that the same blocks take the same roles in whatever order they were freed."""
-        allocate, blocks = self.device.pool.allocate, []
-        for capacity, count in self._classes:
-            blocks += sorted([allocate(capacity, stream) for _ in range(count)], key=attrgetter("address"))
-        return blocks
 
     def _result(self, memory: Memory, buffer: Buffer, shape: tuple[Any, ...]) -> DeviceArray:
         if buffer not in memory.blocks:  # an empty output has no step
