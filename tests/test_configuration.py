@@ -20,6 +20,20 @@ def test_a_bad_variable_is_named(monkeypatch, text):
         Config()
 
 
+@pytest.mark.parametrize(("text", "flag"), [("1", True), ("True", True), ("false", False), ("0", False)])
+def test_flags_and_the_device_have_variables(monkeypatch, text, flag):
+    monkeypatch.setenv("TRACEGRAD_ALLOW_TF32", text)
+    monkeypatch.setenv("TRACEGRAD_DEVICE", "cuda:1")
+    assert (Config().allow_tf32, Config().device) == (flag, "cuda:1")
+
+
+def test_a_bad_flag_or_device_is_refused():
+    with pytest.raises(ValueError, match=r"config\.deterministic must be True or False, not 'maybe'"):
+        Config().deterministic = "maybe"
+    with pytest.raises(ValueError, match=r'device must be "cpu", "cuda".*not 0'):
+        tg.jit(abs, device=0)
+
+
 def test_threads_follow_affinity(monkeypatch):
     monkeypatch.delenv("TRACEGRAD_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 9}, raising=False)

@@ -39,8 +39,15 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize(
-    "page", list(filter(code_in, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])), ids=lambda page: page.name
-)
+GPU_PAGE = ROOT / "docs/gpu.md"
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_in(page) and page != GPU_PAGE]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_a_page_runs(page):
     run("-c", code_in(page))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_code_in_the_page_on_gpus_runs(gpu):
+    exec(code_in(GPU_PAGE), {})

@@ -63,7 +63,14 @@ def test_writes(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["x.T[0] = 1", "y = np.flip(x); y += 1", "np.split(x, 2)[0][0] = 1", "x.T[0][1:] += 1", "y = x[0]; x += 0; y += 1"],
+    [
+        "x.T[0] = 1",
+        "x.view(np.int32)[0] = 1",
+        "y = np.flip(x); y += 1",
+        "np.split(x, 2)[0][0] = 1",
+        "x.T[0][1:] += 1",
+        "y = x[0]; x += 0; y += 1",
+    ],
 )
 def test_a_write_that_could_not_reach_its_base_raises(source):
     x = tg.device_put(X)
@@ -95,6 +102,7 @@ def test_what_python_asks_of_it():
         "d",
         "003",
     )
+    assert type(round(three / 2)) is int
     assert x.tolist() == X.tolist() and X[1, 1] in x and 99 not in x
     assert repr(tg.device_put(np.float32([1, 2]))) == "DeviceArray([1., 2.], dtype=float32, device='cuda:0')"
     assert np.shares_memory(x, x.reshape(-1)) and not np.shares_memory(x, x + 0) and not np.shares_memory(X, x)
@@ -110,6 +118,8 @@ def test_what_python_asks_of_it():
 def test_nothing_falls_back_to_numpy():
     with pytest.raises(tg.UnsupportedError, match="fft"):
         np.fft.fft(tg.device_put(X))
+    with pytest.raises(tg.UnsupportedError, match="reshape"):
+        _ = tg.device_put(X).flat
 
 
 def test_a_host_array_can_take_a_result():

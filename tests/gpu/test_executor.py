@@ -200,6 +200,16 @@ def test_temporaries_share_memory():
     assert 2 * h.nbytes <= Layout(plan_for(graph, False, False)).arena_bytes < 3 * h.nbytes
 
 
+def test_a_size_that_is_refused_or_too_large_leaves_the_function_usable():
+    f = tg.jit(lambda n: tg.numpy.ones(n, np.float32), dynamic=True, device="cuda")
+    assert_on_gpu(f(2), np.ones(2, np.float32))
+    with pytest.raises(ValueError, match="negative dimensions"):
+        f(-1)
+    with pytest.raises(MemoryError, match="out of memory"):
+        f(2**50)
+    assert_on_gpu(f(3), np.ones(3, np.float32))
+
+
 def test_an_interrupted_loop_changes_nothing(monkeypatch):
     w = tg.shared(normal(20, 24), device="cuda")
     f = tg.jit(lambda n: w.set_value(tg.fori_loop(0, n, lambda _, h: np.tanh(h @ W), w.get_value())))

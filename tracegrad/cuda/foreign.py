@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ def is_on_gpu(leaf: Any) -> bool:
     if isinstance(leaf, _ON_HOST):
         return False
     if _has_dlpack(leaf):
-        return type(leaf) is DeviceArray or leaf.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+        with suppress(BufferError, TypeError, ValueError):  # not every instance can be shared
+            return type(leaf) is DeviceArray or leaf.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     if isinstance(leaf, type):
         return False
     return (hasattr(type(leaf), _INTERFACE) or _INTERFACE in getattr(leaf, "__dict__", ())) and hasattr(

@@ -53,7 +53,7 @@ def fill_tables() -> None:
 
 def require_device(device: Any) -> None:
     if device != "cpu":
-        raise ValueError(f'the only device is "cpu", not {device!r}')
+        raise ValueError(f'inside a traced function the only device is "cpu", wherever it runs, and not {device!r}')
 
 
 def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from tracegrad import tree
 from tracegrad.cuda import writes
 from tracegrad.cuda.array import DeviceArray, Member, download, empty, overlap, part_of
 from tracegrad.cuda.devices import Device
+from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Origin
 from tracegrad.runtime.residence import home_of
 from tracegrad.trace import Form, Tracer, active_trace, current_trace, describe, lift, user_errors, wrap
@@ -52,12 +53,16 @@ def operate(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], l
     if active_trace() is not None:
         return function(*args, **kwargs)
     with user_errors():
+        if function == Member("flat"):
+            raise UnsupportedError("a DeviceArray has no .flat outside jit; use .reshape(-1), which shares its memory")
         if function in _ON_HOST:
             return function(download(args[0]), *args[1:], **kwargs)
         if function in (np.shares_memory, np.may_share_memory):
             return overlap(*args[:2])
         if function in _RESHAPES and (reshaped := _reshaped(function, *args, **kwargs)) is not None:
             return reshaped
+        if function is round and len(args) == 1:
+            return round(download(args[0]).item())
         if function is operator.getitem:
             return _get(*args)
         if function is operator.setitem:
@@ -201,8 +206,15 @@ def _traced(function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, list
     results, structure = tree.flatten(function(*args, **kwargs))
     bases: list[Any] = []
     for place, result in enumerate(results):
-        base = next((i for i, x in arrays.items() if isinstance(result, Tracer) and result.storage is x.storage), None)
+        base = next((i for i, x in arrays.items() if _is_view(result, x)), None)
         if base is not None and result is arrays[base]:
             results[place], base = _operand(base), None
         bases.append(base is not None and _operand(base))
     return tree.unflatten(structure, results), bases
+
+
+def _is_view(result: Any, array: Tracer) -> bool:
+    if not isinstance(result, Tracer) or result.storage is None:
+        return False
+    twin = result.storage.twin  # as of a view with another dtype
+    return result.storage is array.storage or bool(twin and twin.problem and twin.storage is array.storage)
