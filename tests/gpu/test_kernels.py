@@ -138,6 +138,12 @@ def test_one_kernel_with_16_byte_accesses(name):
     assert "ld.global.v4" in (ptx := ptx_of(*CASES[name])) or "ld.global.v2.b64" in ptx
 
 
+def test_more_arrays_than_a_kernel_can_take():
+    arrays = [normal(3)] * 300
+    assert_assembles(lambda xs: [x.copy() for x in xs], arrays)
+    assert_assembles(lambda xs: tg.fori_loop(0, 9, lambda i, s: sum((x * s for x in xs), s), xs[0]), arrays * 2)
+
+
 def test_layer_norm_is_one_kernel():
     assert len(steps_of(nn.layer_norm, normal(4096, 768), normal(768), normal(768))) == 1
 

@@ -22,6 +22,7 @@ class Context(NamedTuple):
     """What the kernels of one program share."""
 
     module: Module
+    may_fail: bool  # if not, no kernel need wait to read the error record
     checks: list[Node]
     alignments: dict[Buffer, int]  # in bytes, of those that have less than the usual
 
@@ -74,7 +75,8 @@ class Frame:
         self.row: Reg | int = 0
         self.variables: dict[Var, Reg | int] = {}
         self.in_row_zero: dict[Var, Reg | int] = {}
-        self.fn.leave_if_failed()
+        if context.may_fail:
+            self.fn.leave_if_failed()
 
     def load_sizes(self, sizes: Iterable[Buffer]) -> None:
         """Once and for all, for those that the kernel does not write."""

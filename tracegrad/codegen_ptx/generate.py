@@ -28,7 +28,7 @@ from tracegrad.loops.steps import Branch, HostCall, Kernel, Product, Repeat, Ste
 
 def generate(graph: Graph) -> Plan:
     """The graph must have been through `runtime.pipeline.optimize_for_gpu`."""
-    program, context = lower(graph), Context(new_module(), [], {})
+    program, context = lower(graph), Context(new_module(), bool(graph.effect), [], {})
     steps = _block(context, program.steps)
     buffers = (program.inputs, program.constants, program.outputs)
     return Plan(context.module, *buffers, program.output_shapes, steps, context.checks, program.foreseen)

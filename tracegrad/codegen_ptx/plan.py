@@ -13,6 +13,7 @@ from tracegrad.loops.scalars import Buffer, Scalar
 
 ALIGNMENT = 16  # of every buffer but the rows of a `Repeat`, which lie where they fall
 MOST_BLOCKS = 2**31 - 1
+MOST_BUFFERS = 480  # a kernel's arguments may take 4 KiB
 
 
 @dataclass(eq=False)

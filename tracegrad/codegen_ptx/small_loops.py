@@ -11,11 +11,12 @@ from functools import reduce
 from typing import NamedTuple
 
 from tracegrad.codegen_ptx.frame import count, cut_into
+from tracegrad.codegen_ptx.plan import MOST_BUFFERS
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import Nest
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Kernel, Repeat, Step
+from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, buffers
 
 MOST_ELEMENTS = 256  # of one nest or buffer, for one thread
 _ONE_THREAD = 32  # elements of a nest, in a loop that has no other parallelism
@@ -50,6 +51,8 @@ def small_loop(loop: Repeat) -> SmallLoop | None:
     steps = list(inside([loop]))
     loops = [step for step in steps if isinstance(step, Repeat)]
     if not all(isinstance(step, Kernel | Branch | Repeat) for step in steps) or any(x.stop and x.writes for x in loops):
+        return None
+    if len({buffer for step in steps for buffer in buffers(step)}) > MOST_BUFFERS:
         return None
     kernels = [step for step in steps if isinstance(step, Kernel)]
     nests = [nest for kernel in kernels for nest in kernel.nests]

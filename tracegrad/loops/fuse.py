@@ -22,16 +22,21 @@ from tracegrad.loops.steps import Kernel, Product, Step, buffers
 # Below this, work is not worth cutting up: it stays in cache and on one thread.
 SMALL_WORK = 4000 * WORK_PER_NANOSECOND
 _ENOUGH_ROWS = 8
-_MOST_EXPRESSIONS = 500  # in one kernel, since LLVM's time grows faster than a function's length
+# In one kernel, stores included: LLVM's time grows faster than a function's length, and a GPU limits the arguments.
+_MOST_EXPRESSIONS = 480
 # A combining store may be cut across its reduced axes when each element of the result gets this many values.
 _VALUES_PER_PARTIAL = 16
+
+
+def _length(nest: Nest) -> int:
+    return len(nest.scalars) + len(nest.stores)
 
 
 class _Profile:
     """How some nests can be cut into rows, and how each buffer follows such a cut."""
 
     def __init__(self, nest: Nest) -> None:
-        self.work, self.expressions = ix.estimate(nest.work), len(nest.scalars)
+        self.work, self.expressions = ix.estimate(nest.work), _length(nest)
         self.written = {store.buffer for store in nest.stores}
         self.locality: dict[Buffer, Integer] = {}
         self._note((buffer, nest.locality(buffer, index)) for buffer, index in nest.accesses())
@@ -83,7 +88,7 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
     nests, variables = product.epilogue.nests, nest.variables
     if not variables or variables[-1].extent != product.shape[-1] or nest.elements != product.result.size:
         return False
-    if sum(len(other.scalars) for other in (*nests, nest)) > _MOST_EXPRESSIONS:
+    if sum(map(_length, (*nests, nest))) > _MOST_EXPRESSIONS:
         return False
     own = nest.own_offset()
     written = {product.result, *(store.buffer for other in (*nests, nest) for store in other.stores)}
