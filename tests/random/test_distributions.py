@@ -31,6 +31,10 @@ def test_formulas_of_one_word(dtype):
         (random.normal(KEY, DRAWS, dtype, 1, 3), stats.norm(1, 3)),
         (random.exponential(KEY, DRAWS, dtype, 4), stats.expon(0, 4)),
         (random.gumbel(KEY, DRAWS, dtype), stats.gumbel_r()),
+        (random.gumbel(KEY, DRAWS, dtype, 1, 3), stats.gumbel_r(1, 3)),
+        (random.lognormal(KEY, DRAWS, dtype, 1, 0.5), stats.lognorm(0.5, scale=np.e)),
+        (random.laplace(KEY, DRAWS, dtype, 1, 3), stats.laplace(1, 3)),
+        (random.logistic(KEY, DRAWS, dtype, 1, 3), stats.logistic(1, 3)),
     ]
     for draws, distribution in cases:
         assert draws.dtype == dtype
@@ -62,6 +66,28 @@ def test_beta():
         assert_continuous(draws, stats.beta(*pair))
     with tg.config(mode="interpret"):
         assert abs(random.beta(KEY, 1e-5, 3e-5, DRAWS).mean() - 0.25) < 0.01  # both gammas underflow
+
+
+@pytest.mark.parametrize(("sample", "distribution"), [(random.chisquare, stats.chi2), (random.standard_t, stats.t)])
+def test_degrees_of_freedom(sample, distribution):
+    degrees = np.array([0.1, 1, 4.5, 1e4])
+    for df, draws in zip(degrees, sample(KEY, degrees[:, None], (len(degrees), DRAWS)), strict=True):
+        assert_continuous(draws, distribution(df))
+    with tg.config(mode="interpret"), pytest.raises(ValueError, match="df"):
+        sample(KEY, 0)
+
+
+def test_dirichlet():
+    alpha = np.array([0.2, 1, 6, 0])
+    draws = random.dirichlet(KEY, alpha, DRAWS)
+    np.testing.assert_allclose(draws.sum(1), 1)
+    assert not draws[:, 3].any()
+    for a, shares in zip(alpha[:3], draws.T, strict=False):
+        assert_continuous(shares, stats.beta(a, alpha.sum() - a))
+    with tg.config(mode="interpret"):
+        np.testing.assert_allclose(random.dirichlet(KEY, [1e-5, 3e-5], DRAWS).mean(0), [0.25, 0.75], atol=0.01)
+    slope = tg.grad(lambda alpha: random.dirichlet(KEY, alpha, 5000)[:, 0].mean())(np.array([1.0, 3]))
+    np.testing.assert_allclose(slope, [3 / 16, -1 / 16], atol=0.005)
 
 
 def test_poisson():

@@ -73,6 +73,13 @@ CALLS = {
     "standard_gamma": {"shape": 2},
     "gamma": {"shape": 2, "scale": [1, 2]},
     "beta": {"a": 1, "b": 2, "size": 3},
+    "lognormal": {"mean": [0, 1], "sigma": 2},
+    "laplace": {"loc": 1, "scale": 2, "size": 3},
+    "logistic": {"loc": 1, "scale": [2, 3]},
+    "gumbel": {"loc": [1, 2], "scale": 2, "size": (3, 2)},
+    "chisquare": {"df": [1, 2.5]},
+    "standard_t": {"df": 3, "size": 2},
+    "dirichlet": {"alpha": [1, 2, 3], "size": (4, 2)},
     "integers": {"low": 5, "size": 3, "dtype": np.int16},
     "poisson": {"lam": 3, "size": 2},
     "binomial": {"n": [3, 4], "p": 0.5},
@@ -124,3 +131,26 @@ def test_threads_never_get_the_same_draw():
     with ThreadPoolExecutor(4) as pool:
         draws = list(pool.map(lambda f: f(), [draw, draw, jitted] * 100))
     assert len(set(draws)) == rng.get_state()[2] == 300
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, tg.jit])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_shuffle_is_permutation_in_place(transform, axis):
+    rng, x = RandomStreams(0), np.arange(30.0).reshape(5, 6)
+    expected, shared = RandomStreams(0).permutation(x, axis), tg.shared(x)
+    assert transform(lambda x: rng.shuffle(x, axis))(x) is None
+    rng.seed(0)
+    transform(lambda: rng.shuffle(shared, axis))()
+    np.testing.assert_array_equal(x, expected)
+    np.testing.assert_array_equal(shared.get_value(), expected)
+
+
+def test_shuffle_takes_any_items_outside_a_trace():
+    rng, letters = RandomStreams(0), list("abcdefgh")
+    expected = [letters[i] for i in RandomStreams(0).permutation(8)]
+    with pytest.raises(TypeError, match="tuple"):
+        rng.shuffle(tuple(letters))
+    with pytest.raises(tg.TracerError, match="permutation"):
+        tg.jit(lambda: rng.shuffle(letters))()
+    rng.shuffle(letters)
+    assert letters == expected

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tracegrad.ops import Expr
 from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
 from tracegrad.random.keys import random_bits
 from tracegrad.trace import Tracer, wrap
+
+Standard = Callable[[Any, Shape, DType], Expr]  # draws from a key, with location 0 and scale 1
 
 
 @sampler("shape")
@@ -35,10 +38,7 @@ def uniform(key: Any, shape: Any = None, dtype: Any = float, minval: Any = None,
 @sampler("shape")
 def normal(key: Any, shape: Any = None, dtype: Any = float, loc: Any = None, scale: Any = None) -> Tracer:
     """Normal with mean `loc`, by default 0, and standard deviation `scale`, by default 1."""
-    wide = accumulator(float_dtype(dtype))
-    mean, deviation = cast(-0.0 if loc is None else loc, wide), scale_factor(scale, wide)
-    x = unit_normal(key, result_shape(shape, mean.shape, deviation.shape), wide)
-    return wrap((mean + deviation * x).astype(float_dtype(dtype)))
+    return location_and_scale(unit_normal, key, shape, dtype, loc, scale)
 
 
 @sampler("shape")
@@ -50,10 +50,16 @@ def exponential(key: Any, shape: Any = None, dtype: Any = float, scale: Any = No
 
 
 @sampler("shape")
-def gumbel(key: Any, shape: Any = (), dtype: Any = float) -> Tracer:
-    """Standard Gumbel: minus the logarithm of an exponential."""
-    wait = unit_exponential(key, result_shape(shape), accumulator(float_dtype(dtype)))
-    return wrap(-ops.log(wait).astype(float_dtype(dtype)))
+def gumbel(key: Any, shape: Any = None, dtype: Any = float, loc: Any = None, scale: Any = None) -> Tracer:
+    """Gumbel with mode `loc`, by default 0, and `scale`, by default 1: minus the logarithm of an exponential."""
+    return location_and_scale(lambda *draw: -ops.log(unit_exponential(*draw)), key, shape, dtype, loc, scale)
+
+
+def location_and_scale(standard: Standard, key: Any, shape: Any, dtype: Any, loc: Any, scale: Any) -> Tracer:
+    wide = accumulator(float_dtype(dtype))
+    centre, width = cast(-0.0 if loc is None else loc, wide), scale_factor(scale, wide)
+    x = standard(key, result_shape(shape, centre.shape, width.shape), wide)
+    return wrap((centre + width * x).astype(float_dtype(dtype)))
 
 
 def scale_factor(scale: Any, dtype: DType) -> Expr:
@@ -71,9 +77,18 @@ def unit_uniform(key: Any, shape: Shape, dtype: DType = FLOAT64) -> Expr:
     return ops.right_shift(words, 8 * dtype.itemsize - digits).astype(_signed(dtype)).astype(dtype) * 2.0**-digits
 
 
+def symmetric(quantile: Callable[[Expr], Expr]) -> Standard:
+    """A distribution that is symmetric about 0, from its quantiles up to a half."""
+
+    def draw(key: Any, shape: Shape, dtype: DType) -> Expr:
+        tail = _signed_tail(key, shape, dtype)
+        return ops.copysign(quantile(abs(tail)), tail)
+
+    return draw
+
+
 def unit_normal(key: Any, shape: Shape, dtype: DType = FLOAT64) -> Expr:
-    tail = _signed_tail(key, shape, dtype)
-    return ops.copysign(ops.normal_quantile(abs(tail)), tail)
+    return symmetric(ops.normal_quantile)(key, shape, dtype)
 
 
 def unit_exponential(key: Any, shape: Shape, dtype: DType = FLOAT64) -> Expr:

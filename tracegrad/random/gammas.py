@@ -30,7 +30,7 @@ def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = float, scale: Any = 
     a, factor = cast(a, FLOAT64), scale_factor(scale, FLOAT64)
     require((a >= 0) & (a < math.inf), "the shape parameter of gamma must be finite and not negative")
     a = a.broadcast_to(result_shape(shape, a.shape, factor.shape))
-    x = ops.exp(lift(_log_gamma(key, wrap(ops.select(a > 0, a, 1)))))
+    x = ops.exp(lift(log_gamma(key, wrap(ops.select(a > 0, a, 1)))))
     return wrap((factor * ops.select(a > 0, x, 0)).astype(float_dtype(dtype)))
 
 
@@ -40,11 +40,11 @@ def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = float) -> Tra
     a, b = cast(a, FLOAT64), cast(b, FLOAT64)
     require((a > 0) & (a < math.inf) & (b > 0) & (b < math.inf), "a and b must be finite and positive")
     shape = result_shape(shape, a.shape, b.shape)
-    first, second = (lift(_log_gamma(subkey(key, i), wrap(x.broadcast_to(shape)))) for i, x in enumerate((a, b)))
+    first, second = (lift(log_gamma(subkey(key, i), wrap(x.broadcast_to(shape)))) for i, x in enumerate((a, b)))
     return wrap(ops.sigmoid(first - second).astype(float_dtype(dtype)))
 
 
-def _log_gamma(key: Any, a: Tracer) -> Tracer:
+def log_gamma(key: Any, a: Tracer) -> Tracer:
     """Logarithms, since draws for a small `a` underflow."""
     return _at_fixed_rank(a, _draw_log_gamma(key, stop_gradient(a)))
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.cuda.foreign import is_on_gpu
+from tracegrad.errors import TracerError
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.numpy.rules.operands import array, cast, one_axis, positions
@@ -16,7 +19,7 @@ from tracegrad.random.arguments import require, result_shape, sampler
 from tracegrad.random.continuous import unit_exponential, unit_uniform
 from tracegrad.random.discrete import below
 from tracegrad.random.keys import UINT64
-from tracegrad.trace import Tracer, current_trace, lift, wrap
+from tracegrad.trace import Tracer, active_trace, current_trace, lift, wrap
 
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Any:
@@ -25,6 +28,26 @@ def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> A
     With `independent`, each slice along the axis has an order of its own.
     """
     return _permutation(key, *_population(x), axis, bool(independent))
+
+
+def shuffle(key: Any, x: Any, axis: int) -> None:
+    """`permutation`, in place. Outside a trace only positions are drawn, so the items may be anything."""
+    if isinstance(x, Tracer) or is_on_gpu(x):
+        one_axis(axis, x.ndim)
+        x[...] = permutation(key, x, axis)
+    elif active_trace():
+        raise TracerError(
+            f"a {type(x).__name__} cannot hold a traced order; make an array of it with `import tracegrad.numpy as np` "
+            "and np.array, or use permutation"
+        )
+    elif isinstance(x, np.ndarray):
+        x[...] = x.take(permutation(key, x.shape[one_axis(axis, x.ndim)]), axis)
+    elif isinstance(x, MutableSequence):
+        order = permutation(key, len(x), axis)
+        for position, item in enumerate([x[i] for i in order]):
+            x[position] = item
+    else:
+        raise TypeError(f"only an array or a list can be shuffled in place, not a {type(x).__name__}")
 
 
 def shuffle_row_elements(key: Any, x: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.numpy.rules.operands import array
-from tracegrad.random import continuous, counts, discrete, gammas, keys, shuffles
+from tracegrad.random import continuous, counts, derived, discrete, gammas, keys, shuffles
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
 from tracegrad.trace.tracer import operands
@@ -97,6 +97,27 @@ class RandomStreams(Cell):
     def beta(self, a: Any, b: Any, size: Any = None, dtype: Any = float) -> Any:
         return self._draw(gammas.beta, a, b, size, dtype)
 
+    def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.lognormal, size, dtype, mean, sigma)
+
+    def laplace(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.laplace, size, dtype, loc, scale)
+
+    def logistic(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.logistic, size, dtype, loc, scale)
+
+    def gumbel(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(continuous.gumbel, size, dtype, loc, scale)
+
+    def chisquare(self, df: Any, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.chisquare, df, size, dtype)
+
+    def standard_t(self, df: Any, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.standard_t, df, size, dtype)
+
+    def dirichlet(self, alpha: Any, size: Any = None, dtype: Any = float) -> Any:
+        return self._draw(derived.dirichlet, alpha, size, dtype)
+
     def integers(self, low: Any, high: Any = None, size: Any = None, dtype: Any = int, endpoint: bool = False) -> Any:
         low, high = (0, low) if high is None else (low, high)
         return self._draw(discrete.integers, size, low, high, dtype, endpoint=endpoint)
@@ -121,6 +142,13 @@ class RandomStreams(Cell):
 
     def permutation(self, x: Any, axis: int = 0) -> Any:
         return self._draw(shuffles.permutation, x, axis)
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Reorders `x` in place, as `permutation` would. Outside a trace it may be a list too."""
+        if isinstance(x, Cell):  # read and written outside the stream's lock
+            x[...] = self.permutation(x, axis)
+        else:
+            self._draw(lambda key: shuffles.shuffle(key, x, axis))
 
     def permuted(self, x: Any, *, axis: int | None = None) -> Any:
         """Shuffles each slice along `axis` on its own; or, for None, all elements together."""
