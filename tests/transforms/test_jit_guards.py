@@ -163,3 +163,16 @@ def test_why_it_was_traced_again():
     assert "a condition at " + __file__ in reason({"w": np.zeros(2)})
     assert reason(x, name="a") == "the arguments have a new structure"
     assert reason(x, name="b") == "the static argument name has a new value"
+
+
+@pytest.mark.parametrize("has_any", [lambda x: x[x > 0].size > 0, lambda x: x[x > 0].shape[0], lambda x: (x > 0).any()])
+def test_whether_a_selection_is_empty_has_two_paths(has_any):
+    f = tg.jit(lambda x: x[x > 0].mean() if has_any(x) else x.sum())
+    assert [f(np.arange(4.0) - k) for k in range(5)] == [2, 1.5, 1, -6, -10]
+    assert f.cache_info().compiles == 2
+
+
+def test_the_length_of_a_selection_is_advised_against():
+    f = tg.jit(lambda x: len(x[x > 0]) > 0, mode="interpret")
+    with pytest.warns(RuntimeWarning, match=r"x\[mask\].size.*mask.any\(\)"):
+        assert all(f(np.arange(50.0) - k) for k in range(MOST_PATHS + 1))

@@ -273,3 +273,16 @@ def test_a_python_integer_must_fit_the_dtype_that_it_takes(f):
     assert jitted(255) == 255
     with pytest.raises(OverflowError, match="256 out of bounds for uint8"):
         jitted(256)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, tg.jit])
+@pytest.mark.parametrize("steps", [range(3), range(7, -2, -3), range(0)])
+def test_a_range_is_looped_over(transform, steps):
+    def f(x):
+        weighted = tg.foldl(lambda total, row: total + row[0] * row[1], 0, (steps, x))
+        differences = tg.taps(lambda past, near: near[0] - past[0], np.zeros(1, int), steps)
+        return tg.scan(lambda c, i: (c + i, i), 0, steps), weighted, differences[:1], tg.vmap(abs)(steps)
+
+    (total, ys), weighted, first, sizes = transform(f)(np.full(len(steps), 0.5))
+    assert (total, ys.tolist(), weighted) == (sum(steps), [*steps], sum(steps) / 2)
+    assert (first.tolist(), sizes.tolist()) == ([*steps[:1]], [*map(abs, steps)])

@@ -189,21 +189,25 @@ def check(watches: Sequence[Watch]) -> list[Any] | None:
     return found
 
 
-def name_of_failure(watches: Sequence[Watch]) -> str | None:
-    """What the first watch that fails looks at, much as the function would spell it."""
-    found: list[Any] = []
-    names: list[str] = []
-    for source, read, key, expected in watches:
-        holder = None if read is ROOT else found[source]
-        value = read(holder, key)
+def names(watches: Sequence[Watch], found: Sequence[Any]) -> list[str]:
+    """What the watches that have `found` these look at, much as the function would spell it."""
+    spelt: list[str] = []
+    for (source, read, key, _), value in zip(watches, found, strict=False):
         if read is ROOT:
-            names.append(getattr(value, "__name__", None) or f"<{type(value).__name__}>")
+            spelt.append(getattr(value, "__name__", None) or f"<{type(value).__name__}>")
         elif read is GLOBAL or read is CELL:
-            names.append(key if read is GLOBAL else holder.__code__.co_freevars[key])  # type: ignore[union-attr]
+            spelt.append(key if read is GLOBAL else found[source].__code__.co_freevars[key])
         else:
-            names.append(names[source] + {ATTRIBUTE: f".{key}", ITEM: f"[{key!r}]", ENTRY: f"[{key!r}]"}.get(read, ""))
+            spelt.append(spelt[source] + {ATTRIBUTE: f".{key}", ITEM: f"[{key!r}]", ENTRY: f"[{key!r}]"}.get(read, ""))
+    return spelt
+
+
+def name_of_failure(watches: Sequence[Watch]) -> str | None:
+    found: list[Any] = []
+    for source, read, key, expected in watches:
+        value = read(None if read is ROOT else found[source], key)
         if not expected.holds(value, found):
-            return names[-1]
+            return names(watches, [*found, value])[-1]
         found.append(value)
     return None
 

@@ -16,6 +16,7 @@ from tracegrad.trace.source import user_line
 
 MOST_GUARDS = 1000
 DYNAMIC_SIZE = "the size of a dynamic axis"
+DATA_SIZE = "a size that depends on the data"
 
 
 class Answer(NamedTuple):

@@ -118,6 +118,7 @@ class Tracer:
     """
 
     __slots__ = ("__weakref__", "basis", "form", "owner", "route", "storage", "subscript", "value")
+    __pandas_priority__ = 10_000  # or a Series on the left of an operator would try to convert this to an ndarray
 
     def __init__(self, owner: Trace, value: Value, form: Form, storage: Storage | None = None) -> None:
         self.owner, self.value, self.form = owner, value, form
@@ -133,6 +134,10 @@ class Tracer:
     def shape(self) -> tuple[Any, ...]:
         return tuple([Size(self.owner, dim, Form.WEAK) if isinstance(dim, Value) else dim for dim in self.value.shape])
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise UnsupportedError("the shape of a traced array cannot be set; write x = x.reshape(shape)")
+
     @property
     def ndim(self) -> int:
         return len(self.value.shape)
@@ -140,8 +145,11 @@ class Tracer:
     def __repr__(self) -> str:
         return f"Tracer({short_name(self.dtype)}{list(self.value.shape)})"
 
+    def __str__(self) -> str:
+        return _dispatch(format, (self, None), {})
+
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return _dispatch(format, (self, spec), {})
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS and name not in PROPERTIES and not name.startswith("_"):

@@ -35,6 +35,13 @@ def values_of(values: Any) -> tuple[list[Any], Skeleton]:
     return [np.bool_(leaf) if type(leaf) is bool else leaf for leaf in leaves], skeleton
 
 
+def as_rows(leaf: Any) -> Any:
+    """What is looped over. Elsewhere a range is a static leaf, which every step would be given whole."""
+    if not isinstance(leaf, range):
+        return leaf
+    return wrap(current_trace().constant(np.arange(leaf.start, leaf.stop, leaf.step)))
+
+
 def require_no_lists(values: Any, caller: str) -> None:
     if any(is_value(leaf) and describe(leaf)[0].dtype == HANDLE for leaf in tree.leaves(values)):
         raise TypeError(f"{caller} cannot take a tg.List; use its arrays, or xs.concatenate()")

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracegrad import ops, tree
 from tracegrad.trace import lift, traceable, user_errors, wrap
+from tracegrad.transforms.bodies import as_rows
 from tracegrad.transforms.loops import scan
 
 
@@ -55,6 +56,7 @@ def taps(
                     f"y_taps reach back {depth} steps, so each leaf of init_history must be an array of that many "
                     f"rows, but one has shape {lift(leaf).shape}"
                 )
+        xs = tree.map(as_rows, xs)
         if not all(lift(leaf).ndim for leaf in tree.leaves(xs)):
             raise ValueError("each leaf of xs must be an array with an axis to loop over")
 

@@ -31,7 +31,16 @@ from tracegrad.trace import (
     wrap,
 )
 from tracegrad.trace.knowledge import MANY_VALUES
-from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name, values_of
+from tracegrad.transforms.bodies import (
+    adopted,
+    adopts,
+    as_rows,
+    hole_paths,
+    record_body,
+    reordered,
+    type_name,
+    values_of,
+)
 from tracegrad.transforms.branches import truth
 from tracegrad.transforms.checkpoint import run_in_segments, segment_length
 
@@ -64,7 +73,7 @@ def scan(
     with user_errors():
         if truncate_gradient is not None and operator.index(truncate_gradient) < 0:
             raise ValueError(f"truncate_gradient must be None or a number of steps, not {truncate_gradient}")
-        leaves, rows = values_of(xs)
+        leaves, rows = values_of(tree.map(as_rows, xs))
         arrays = [lift(leaf) for leaf in leaves]
         steps = _length(arrays, hole_paths(rows), length)
         arrays = [x if x.shape[0] == steps else ops.slice_axis(x, 0, 0, steps) for x in arrays]
@@ -120,9 +129,9 @@ def _integer(number: Any, name: str) -> Dim:
 def _length(xs: Sequence[Expr], paths: Sequence[str], length: Any) -> Dim:
     for x, path in zip(xs, paths, strict=True):
         if not x.shape:
-            raise ValueError(f"xs{path} has no axis to loop over")
+            raise ValueError(f"xs{path} has no axis to loop over; a list is a tree, so give np.array of one")
     if length is None and not xs:
-        raise ValueError("scan needs xs or a length")
+        raise ValueError("scan needs xs or a length, and xs holds no array or range")
     steps = xs[0].shape[0] if length is None else _integer(length, "length")
     if length is not None:
         steps = _required(steps, 0, ENDLESS, "length must not be negative, but is {}")

@@ -30,7 +30,7 @@ from tracegrad.trace import (
     wrap,
 )
 from tracegrad.trace.recording import HOLE
-from tracegrad.transforms.bodies import hole_paths, record_body, type_name
+from tracegrad.transforms.bodies import as_rows, hole_paths, record_body, type_name
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -65,8 +65,8 @@ def _map(f: Callable[..., Any], in_axes: Any, out_axes: Any, args: tuple[Any, ..
     names = [*(f"args{path}" for path in positional), *(f"kwargs{path}" for path in keywords)]
     sliced = {}
     for position, (leaf, axis, name) in enumerate(zip(leaves, axes, names, strict=True)):
-        if axis is not None and is_value(leaf):
-            x = lift(leaf)
+        if axis is not None and is_value(rows := as_rows(leaf)):
+            x = lift(rows)
             problem = f"in_axes is {axis} for {name}, which is {type_name(x.value.type)}; None leaves it unmapped"
             sliced[position] = x.move_axis(_within(axis, x.ndim, problem), 0)
     size, arrays = _common_size(list(sliced.values()), [names[position] for position in sliced])

@@ -15,8 +15,9 @@ from tracegrad.ir.dtypes import FLOAT64, INT64, is_float, is_integer
 from tracegrad.numpy.rules.operands import truth
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr
-from tracegrad.trace import Tracer, current_trace, dependence, lift
-from tracegrad.trace.guards import DYNAMIC_SIZE
+from tracegrad.trace import Form, Tracer, active_trace, current_trace, dependence, lift
+from tracegrad.trace.guards import DATA_SIZE, DYNAMIC_SIZE
+from tracegrad.trace.tracer import Size
 
 _USE_NAMESPACE = "`import tracegrad.numpy as np`"
 
@@ -31,7 +32,7 @@ def _depends(x: Expr, bits: int) -> bool:
 
 def _only_element(a: Tracer) -> Expr:
     if a.ndim:
-        raise TypeError(f"only an array with no axes can become a Python number, not {a}")
+        raise TypeError(f"only an array with no axes can become a Python number, not {a!r}")
     return lift(a)
 
 
@@ -46,11 +47,11 @@ def _bool(a: Tracer) -> bool:
 @implements(operator.index)
 def _index(a: Tracer) -> int:
     if a.ndim or not is_integer(a.dtype):
-        raise TypeError(f"only an integer scalar can be an index or a size, not {a}")
+        raise TypeError(f"only an integer scalar can be an index or a size, not {a!r}")
     x = lift(a)
-    return int(
-        _ask(x, DYNAMIC_SIZE if _depends(x, dependence.SIZE) and not _depends(x, ~dependence.SIZE) else "an integer")
-    )
+    if _depends(x, dependence.SIZE) and not _depends(x, ~dependence.SIZE):
+        return int(_ask(x, DYNAMIC_SIZE))
+    return int(_ask(x, DATA_SIZE if isinstance(a, Size) else "an integer"))
 
 
 def _register_rounding(function: Callable[[Any], int], rounded: Callable[[Expr], Expr]) -> None:
@@ -75,7 +76,7 @@ _register_rounding(math.ceil, ops.ceil)
 def _without_derivative(a: Tracer, x: Expr) -> np.ndarray:
     if _depends(x, dependence.DERIVATIVE):
         raise TracerError(
-            f"{a} cannot become a Python float, which would lose its derivative; use NumPy's functions in place of "
+            f"{a!r} cannot become a Python float, which would lose its derivative; use NumPy's functions in place of "
             f"`math` and `float`, and {_USE_NAMESPACE} to put it in a new array"
         )
     return _ask(x, "a number")
@@ -102,6 +103,20 @@ def tolist(a: Tracer) -> Any:
     return _without_derivative(a, lift(a)).tolist()
 
 
+@implements(format)
+def _format(a: Tracer, spec: str | None) -> str:
+    """With None, for `str`. It shows the type alone where the value would cost a guard, or may never be computed."""
+    trace = active_trace()
+    if trace is None or a.owner not in trace.lineage():
+        return repr(a)
+    x = lift(a)
+    if _depends(x, ~0 if trace.path or trace.is_lazy else dependence.MANY):
+        return repr(a)
+    known = _ask(x, "a number")
+    shown = known if a.form is Form.ARRAY else known[()] if a.form is Form.SCALAR else known.item()
+    return str(shown) if spec is None else format(shown, spec)
+
+
 @implements(np.ndarray)
 def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
     """NumPy asks for this where it does not dispatch. Under `jit`, a guard on a whole argument would always fail."""
@@ -109,8 +124,8 @@ def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
     changes = x.ndim and current_trace().path and _depends(x, ~dependence.CAPTURED)
     if changes or _depends(x, dependence.DERIVATIVE | dependence.MANY):
         raise TracerError(
-            f"{a} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
-            "values, and np.asarray(table)[i] takes a traced index"
+            f"{a!r} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
+            "values, np.zeros and the like can be assigned them, and np.asarray(table)[i] takes a traced index"
         )
     result = np.array(_ask(x, "an array"), dtype)
     result.flags.writeable = bool(copy)  # a write would not reach the traced array

@@ -18,6 +18,7 @@ from tracegrad.ir.dtypes import canonical
 from tracegrad.runtime.values import Key, contents_key, value_key
 from tracegrad.runtime.watches import Equal, Reference
 from tracegrad.trace import Resizable, as_resident, describe, is_dynamic
+from tracegrad.transforms.jit.lost import call_and_warn
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection, Static, count_leaves
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ class Arguments:
         leaves = [next(remaining) if is_dynamic(leaf) else _unmarked(leaf) for leaf in self._leaves]
         arguments = tree.unflatten(self.structure, leaves)
         by_keyword = zip(self.keywords, arguments[self.positional :], strict=True)
-        return function(*arguments[: self.positional], **dict(by_keyword))
+        return call_and_warn(function, arguments[: self.positional], dict(by_keyword))
 
     def write(self, table: TableWriter, donated: Selection) -> Written:
         """Adds the steps that pass arguments with this key."""

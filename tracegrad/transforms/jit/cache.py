@@ -42,6 +42,7 @@ from tracegrad.trace.knowledge import SizesDiffer
 from tracegrad.trace.recording import is_placed
 from tracegrad.trace.source import user_line
 from tracegrad.transforms.jit.arguments import Arguments
+from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
@@ -191,6 +192,7 @@ class Cache:
             state, captured = State(cells, recording.writes, None), captures.capture(views, ())
             return Specialisation(stabilize(graph), device, recording, path, [], captured, state), [*cells]
 
+        warn_of_state(before.watches, before.found)
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death)
         if not after.is_complete:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tracegrad.errors import GuardFailed
 from tracegrad.trace import Path
-from tracegrad.trace.guards import DYNAMIC_SIZE, MOST_GUARDS, Answer, Refutation
+from tracegrad.trace.guards import DATA_SIZE, DYNAMIC_SIZE, MOST_GUARDS, Answer, Refutation
 from tracegrad.transforms.jit.specialisation import Specialisation
 
 MOST_PATHS = 32  # for one kind of arguments
@@ -16,6 +16,10 @@ MOST_PATHS = 32  # for one kind of arguments
 _UNCOMPILED = (
     "so such calls now run uncompiled, and slowly; to compile them, branch with tg.cond or np.where, and loop with "
     "tg.while_loop or tg.fori_loop"
+)
+_UNCOMPILED_SIZE = (
+    "one for each size, so such calls now run uncompiled, and slowly; in place of len(x[mask]), which must be a "
+    "number, write x[mask].size, x[mask].shape[0] or mask.any(), and loop with tg.scan"
 )
 _FIXED_SIZE = (
     "Python takes the size of a dynamic axis as a number here, so each size compiles on its own; write x.shape[0] for "
@@ -66,7 +70,9 @@ class Search:
         """For a function that has just been traced again."""
         if self.is_exhausted:
             message = f"what Python does with a traced value here has led along too many paths ({MOST_PATHS} are kept)"
-            return Advice("uncompiled", f"{message}, {_UNCOMPILED}", *self.refutations[-1].answers[-1].where)
+            answer = self.refutations[-1].answers[-1]
+            remedy = _UNCOMPILED_SIZE if answer.question == DATA_SIZE else _UNCOMPILED
+            return Advice("uncompiled", f"{message}, {remedy}", *answer.where)
         if not path.is_guarded:
             ((where, _),) = Counter(answer.where for answer in path.answers).most_common(1)
             message = f"Python asks for more than {MOST_GUARDS} traced values in one call, most of them here"
