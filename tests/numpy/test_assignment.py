@@ -92,6 +92,18 @@ def test_out_is_returned_and_broadcast_into():
     assert_like_numpy(lambda x: np.sum(x, 0, out=x.copy()), X)
 
 
+@pytest.mark.parametrize("dtype", [None, np.float32])
+@pytest.mark.parametrize(
+    "reduce", [np.sum, np.prod, np.nanprod, np.mean, np.cumprod, np.nancumsum, np.add.reduce, np.multiply.accumulate]
+)
+def test_a_reduction_accumulates_in_the_dtype_of_out(reduce, dtype):
+    large = np.full((3, 2), 2.0**127, np.float32)
+    with np.errstate(over="ignore"):
+        shape = reduce(large, axis=0).shape
+    assert_like_numpy(lambda x: reduce(x, axis=0, dtype=dtype, out=tnp.zeros(shape)), large)
+    assert_like_numpy(lambda x: reduce(x, 0, dtype, tnp.zeros(shape)), np.full((3, 2), 2**62))
+
+
 def test_what_is_overwritten_adds_nothing_to_a_gradient():
     def energy(x):
         distance = np.sqrt(((x[:, None] - x) ** 2).sum(-1))

@@ -41,7 +41,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     return view(a, diagonal_of(array(a), axis1, axis2, integer(offset)), read_only="a diagonal")
 
 
-@implements(np.trace, method="trace")
+@implements(np.trace, method="trace", accumulates=True)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None) -> Expr:
     return reduce(np.add, diagonal_of(array(a), axis1, axis2, integer(offset)), -1, dtype)
 

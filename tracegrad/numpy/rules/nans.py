@@ -22,7 +22,7 @@ def _filled(a: Any, filler: float) -> Expr:
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
-    @implements(getattr(np, f"nan{name}"))
+    @implements(getattr(np, f"nan{name}"), accumulates=True)
     def total(
         a: Any,
         axis: Any = None,
@@ -34,7 +34,7 @@ def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
     ) -> Expr:
         return reduce(ufunc, _filled(a, ufunc.identity), axis, dtype, keepdims, initial, where)
 
-    @implements(getattr(np, f"nancum{name}"))
+    @implements(getattr(np, f"nancum{name}"), accumulates=True)
     def running(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Expr:
         x = _filled(a, ufunc.identity)
         return accumulate(ufunc, flat(x) if axis is None else with_rank(x, 1), axis or 0, dtype)

@@ -149,7 +149,7 @@ def position_of(extremum: np.ufunc, whole: Expr, axis: int | None, keepdims: boo
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
-    @implements(getattr(np, name), method=name, typed=1)
+    @implements(getattr(np, name), method=name, typed=1, accumulates=True)
     def total(
         a: Any,
         axis: Any = None,
@@ -161,7 +161,7 @@ def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
     ) -> Expr:
         return reduce(ufunc, a, axis, dtype, keepdims, initial, where)
 
-    @implements(getattr(np, f"cum{name}"), method=f"cum{name}")
+    @implements(getattr(np, f"cum{name}"), method=f"cum{name}", accumulates=True)
     def running(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Expr:
         return accumulate(ufunc, flat(array(a)) if axis is None else with_rank(array(a), 1), axis or 0, dtype)
 
@@ -174,7 +174,7 @@ def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
         return ops.join([initial, result], axis) if include_initial else result
 
     if hasattr(np, f"cumulative_{name}"):  # since NumPy 2.1
-        implements(getattr(np, f"cumulative_{name}"))(cumulative)
+        implements(getattr(np, f"cumulative_{name}"), accumulates=True)(cumulative)
 
 
 def _register_extremum(ufunc: np.ufunc, name: str) -> None:

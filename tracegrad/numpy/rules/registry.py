@@ -6,9 +6,12 @@ from collections.abc import Callable
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.numpy.rules.aliasing import overwrite, writable
+from tracegrad.numpy.rules.operands import array
 from tracegrad.numpy.rules.recipes import by_types
 from tracegrad.ops import Expr
 from tracegrad.trace import FUNCTIONS, METHODS, Form, Tracer, lift, wrap
@@ -31,7 +34,14 @@ def _into(out: Any, result: Any) -> Tracer:
     return overwrite(target, new.fitted(shape))
 
 
-def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> Callable[..., Any]:
+def _widened(operand: Any, out: Any) -> Any:
+    """A reduction that is given no dtype accumulates in one that holds `out` too."""
+    target = writable(out[0] if isinstance(out, tuple) else out)
+    x = array(operand)
+    return wrap(x.astype(np.promote_types(x.dtype, target.dtype)))
+
+
+def _entry(name: str, implementation: Callable[..., Any], form: Form | None, accumulates: bool) -> Callable[..., Any]:
     code = implementation.__code__
     keywords = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     # An implementation lists `out` only to keep the parameters after it in NumPy's positions.
@@ -44,6 +54,11 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> 
         for keyword in kwargs:
             if keyword not in keywords and not code.co_flags & CO_VARKEYWORDS:
                 raise UnsupportedError(f"{name} cannot be traced with the keyword {keyword!r}")
+        if out is not None and accumulates:
+            given = dict(zip(keywords, args, strict=False)) | kwargs
+            if given.get("dtype") is None:
+                kwargs.pop(keywords[0], None)
+                args = (_widened(given[keywords[0]], out), *args[1:])
         result = implementation(*args, **kwargs)
         return traced(result, form) if out is None else _into(out, result)
 
@@ -51,16 +66,17 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None) -> 
 
 
 def implements(
-    *functions: Any, method: str = "", form: Form | None = None, typed: int = 0
+    *functions: Any, method: str = "", form: Form | None = None, typed: int = 0, accumulates: bool = False
 ) -> Callable[[Function], Function]:
     """Registers NumPy's `functions` and an ndarray's `method`. A result of no axes has `form`, or is a NumPy scalar.
 
     A rule that suits `recipes.by_types` may give its number of array arguments as `typed`, to be traced sooner.
+    One that `accumulates` has a `dtype`, whose default depends on `out`.
     """
 
     def register(implementation: Function) -> Function:
         def entry(name: str) -> Callable[..., Any]:
-            plain = _entry(name, implementation, form)
+            plain = _entry(name, implementation, form, accumulates)
             return by_types(plain, typed) if typed else plain
 
         for function in functions:

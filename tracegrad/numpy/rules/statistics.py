@@ -46,7 +46,7 @@ def _float_dtype(x: Expr, dtype: Any) -> DType:
     return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
 
 
-@implements(np.mean, method="mean", typed=1)
+@implements(np.mean, method="mean", typed=1, accumulates=True)
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
 ) -> Expr:
@@ -55,7 +55,7 @@ def mean(
     return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
 
 
-@implements(np.nanmean)
+@implements(np.nanmean, accumulates=True)
 def nanmean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
 ) -> Expr:
@@ -70,7 +70,7 @@ def _require_float_result(x: Expr, dtype: Any) -> None:
 
 
 def _register_spread(name: str, from_variance: Callable[[Expr], Expr], skips_nan: bool) -> None:
-    @implements(getattr(np, name), method="" if skips_nan else name)
+    @implements(getattr(np, name), method="" if skips_nan else name, accumulates=True)
     def spread(
         a: Any,
         axis: Any = None,

@@ -74,7 +74,7 @@ def _reduceat(ufunc: np.ufunc, a: Any, indices: Any, axis: int, dtype: Any) -> E
 
 
 def _register(ufunc: np.ufunc) -> None:
-    @implements((ufunc, "reduce"))
+    @implements((ufunc, "reduce"), accumulates=True)
     def reduce_method(
         array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Expr:
@@ -82,11 +82,11 @@ def _register(ufunc: np.ufunc) -> None:
             ufunc, array, axis, dtype, keepdims, initial, where
         )
 
-    @implements((ufunc, "accumulate"))
+    @implements((ufunc, "accumulate"), accumulates=True)
     def accumulate_method(array: Any, axis: int = 0, dtype: Any = None) -> Expr:
         return accumulate(ufunc, array, axis, dtype)
 
-    @implements((ufunc, "reduceat"))
+    @implements((ufunc, "reduceat"), accumulates=True)
     def reduceat_method(array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Expr:
         return _reduceat(ufunc, array, indices, axis, dtype)
 
