@@ -64,3 +64,10 @@ def test_a_series_on_the_left_of_an_operator():
 def test_a_shape_cannot_be_set():
     with pytest.raises(tg.UnsupportedError, match="reshape"):
         tg.jit(lambda x: setattr(x, "shape", (2, 1)))(np.ones(2))
+
+
+def test_a_constant_float_is_a_key_by_its_value():
+    def f(x):
+        return x * {0.0: 1, 0.5: 3}.get(tnp.linspace(0, 1, 3)[1], 0) * len(set(tnp.zeros(4)))
+
+    assert_like_numpy(f, np.ones(2))

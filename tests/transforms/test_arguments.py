@@ -64,6 +64,24 @@ def test_overlap_raises_on_any_call():
     assert_same(f(x[::2], x[1::2]), centre(X[::2].copy(), X[1::2]))
 
 
+def test_a_plain_write_that_reaches_an_argument_raises():
+    def f(x, scratch):
+        total = (x * x).sum()
+        scratch += 1
+        return total
+
+    x = X.copy()
+    for call in [
+        lambda: tg.grad(f)(x, x[0]),
+        lambda: tg.jacfwd(f)(x[0], scratch=x),
+        lambda: tg.jit(f, static_argnums=1)(x, x),
+        lambda: tg.jit(lambda row: f(row, x))(x[1]),
+    ]:
+        with pytest.raises(ValueError, match="shares memory"):
+            call()
+    assert_same(tg.grad(f)(x[0], x[1]), 2 * x[0])
+
+
 def test_what_cannot_be_written_raises():
     f, frozen = tg.jit(centre), X.copy()
     f(X.copy())

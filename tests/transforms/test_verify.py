@@ -56,3 +56,11 @@ def test_shared_variables_are_checked_and_keep_their_values():
     assert b == 0.5
     with pytest.raises(tg.GradientError, match="float argument 1"):
         tg.verify_grad(lambda x, _: x * w * tg.stop_gradient(w), [2.0, w])
+
+
+def test_a_function_may_write_to_its_argument():
+    def f(x):
+        x *= 2
+        return np.sin(x)
+
+    tg.verify_grad(f, [np.array([0.5, 1.0])], order=2)

@@ -14,6 +14,7 @@ from tracegrad.random import continuous, counts, derived, discrete, gammas, keys
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
 from tracegrad.trace.tracer import operands
+from tracegrad.transforms.shared import Shared
 
 
 class RandomStreams(Cell):
@@ -145,7 +146,7 @@ class RandomStreams(Cell):
 
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Reorders `x` in place, as `permutation` would. Outside a trace it may be a list too."""
-        if isinstance(x, Cell):  # read and written outside the stream's lock
+        if isinstance(x, Shared):  # read and written outside the stream's lock
             x[...] = self.permutation(x, axis)
         else:
             self._draw(lambda key: shuffles.shuffle(key, x, axis))

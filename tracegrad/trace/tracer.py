@@ -16,7 +16,7 @@ import numpy as np
 from tracegrad.cuda.array import DeviceArray
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
-from tracegrad.ir.dtypes import DType, kind, short_name
+from tracegrad.ir.dtypes import DType, short_name
 from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
@@ -230,9 +230,7 @@ class Tracer:
     __floor__, __ceil__, __trunc__ = map(_operator, (math.floor, math.ceil, math.trunc))
 
     def __hash__(self) -> int:
-        """An integer may be looked up in a dict or a set, where its identity would never be found."""
-        is_integral = self.form is not Form.ARRAY and kind(self.dtype) in ("bool", "int", "uint")
-        return hash(int(self)) if is_integral else object.__hash__(self)
+        return object.__hash__(self) if self.form is Form.ARRAY else _dispatch(hash, (self,), {})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return _dispatch(np.ndarray, (self, dtype, copy), {})

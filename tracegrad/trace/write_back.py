@@ -75,6 +75,27 @@ def require_writable(target: Any, others: Iterable[Any]) -> None:
         raise ValueError(_OVERLAP)
 
 
+class left_alone:
+    """A `with` block that traces a function of `arguments`, which must not write to them through the plain `others`."""
+
+    def __init__(self, arguments: Iterable[Any], others: Iterable[Any]) -> None:
+        reached = {_owner(x) for x in others if issubclass(type(x), np.ndarray)}
+        self._before = [(x, x.tobytes()) for x in arguments if isinstance(x, np.ndarray) and _owner(x) in reached]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is None and any(x.tobytes() != contents for x, contents in self._before):
+            raise ValueError(_OVERLAP)
+
+
+def _owner(array: Any) -> int:
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return id(array)
+
+
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     try:
         return np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type]

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad import tree
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.trace import Cell, Recording, Skeleton, describe, is_value, record, split, user_errors
 from tracegrad.trace.recording import HOLE
+from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
 
 
@@ -55,6 +57,16 @@ def require_cost(cost: Any) -> Any:
     return np.asarray(cost)[()] if type(cost) in (int, float) else cost
 
 
+def call_with(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], chosen: dict[int, Any]) -> Any:
+    """`f(*args, **kwargs)`, with the `chosen` stand-ins at their positions."""
+    given = [chosen.get(position, arg) for position, arg in enumerate(args)]
+    if len(chosen) == len(args) and not kwargs:
+        return f(*given)
+    others = [arg for position, arg in enumerate(args) if position not in chosen]
+    with left_alone(tree.leaves([args[position] for position in chosen]), tree.leaves([*others, *kwargs.values()])):
+        return f(*given, **kwargs)
+
+
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
 ) -> Callable[..., Any]:
@@ -71,8 +83,7 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         def cost_and_aux(*variables: Any) -> Any:
-            chosen = dict(zip(positions, variables, strict=True))
-            result = f(*(chosen.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+            result = call_with(f, args, kwargs, dict(zip(positions, variables, strict=True)))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True the function must return a pair, (cost, aux)")
             return (require_cost(result[0]), result[1]) if has_aux else require_cost(result)

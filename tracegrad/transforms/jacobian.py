@@ -14,7 +14,7 @@ from tracegrad.ops import Expr
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.derivative import Derivative, as_variables
-from tracegrad.transforms.differentiate import _positions, grad, jvp, split_variables
+from tracegrad.transforms.differentiate import _positions, call_with, grad, jvp, split_variables
 from tracegrad.transforms.vmap import record_instance, run_instances
 
 Function = Callable[..., Any]
@@ -59,7 +59,7 @@ def _jacobian(f: Function, argnums: Argnums, has_aux: bool, mode: Mode) -> Funct
     def jacobian_of(*args: Any, **kwargs: Any) -> Any:
         def result_and_aux(variables: Any) -> tuple[Any, Any]:
             chosen = dict(zip(positions, variables if isinstance(argnums, Sequence) else [variables], strict=True))
-            result = f(*(chosen.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+            result = call_with(f, args, kwargs, chosen)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("with has_aux=True the function must return a pair, (result, aux)")
             return (result[0], result[1]) if has_aux else (result, None)

@@ -48,7 +48,8 @@ def verify_grad(
     def flat(arrays: list[Any]) -> list[Any]:
         pairs = list(zip(leaves, arrays, strict=True))
         with givens({leaf: x for leaf, x in pairs if isinstance(leaf, Shared)}):
-            result = f(*skeleton.fill(leaf if isinstance(leaf, Shared) else x for leaf, x in pairs))
+            # Copies, since `f` may write to them.
+            result = f(*skeleton.fill(leaf if isinstance(leaf, Shared) else x.copy() for leaf, x in pairs))
             require_no_lists((args, result), "verify_grad")
             return [wrap(lift(x)) for x in split(result, _is_float)[0]]
 

@@ -109,7 +109,8 @@ def run_instances(
             continue
         if differs:
             raise UnsupportedError(
-                f"under vmap, the instances write different values to one shared variable, of type "
+                "under vmap, the instances write different values to one "
+                f"{'shared variable' if isinstance(cell, Cell) else 'array from outside'}, of type "
                 f"{type_name(lift(cell).value.type)}; return the values, and update it outside vmap"
             )
         assign(cell, wrap(value))

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import TracerError
-from tracegrad.ir.dtypes import FLOAT64, INT64, is_float, is_integer
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float, is_integer
 from tracegrad.numpy.rules.operands import truth
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr
@@ -103,13 +103,26 @@ def tolist(a: Tracer) -> Any:
     return _without_derivative(a, lift(a)).tolist()
 
 
+def _is_open(a: Tracer) -> bool:
+    trace = active_trace()
+    return trace is not None and a.owner in trace.lineage()
+
+
+@implements(hash)
+def _hash(a: Tracer) -> int:
+    """A number is looked up in a dict or a set by its value. But a float that varies is a key of `known_grads`."""
+    if is_integer(a.dtype) or a.dtype == BOOL:
+        return hash(int(a))
+    is_constant = is_float(a.dtype) and _is_open(a) and not _depends(lift(a), ~0)
+    return hash(number) if is_constant and not math.isnan(number := float(a)) else object.__hash__(a)
+
+
 @implements(format)
 def _format(a: Tracer, spec: str | None) -> str:
     """With None, for `str`. It shows the type alone where the value would cost a guard, or may never be computed."""
-    trace = active_trace()
-    if trace is None or a.owner not in trace.lineage():
+    if not _is_open(a):
         return repr(a)
-    x = lift(a)
+    trace, x = current_trace(), lift(a)
     if _depends(x, ~0 if trace.path or trace.is_lazy else dependence.MANY):
         return repr(a)
     known = _ask(x, "a number")

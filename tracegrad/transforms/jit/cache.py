@@ -41,6 +41,7 @@ from tracegrad.trace.guards import Refutation
 from tracegrad.trace.knowledge import SizesDiffer
 from tracegrad.trace.recording import is_placed
 from tracegrad.trace.source import user_line
+from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
@@ -179,7 +180,8 @@ class Cache:
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
         path = self.new_path(search.refutations, not search.is_exhausted)
         before, first_new_cell = Walk(roots) if path.is_guarded else None, next_serial()
-        recording = self.trace(arguments, path)
+        with left_alone(arguments.values, before.found if before else arguments.objects):
+            recording = self.trace(arguments, path)
         graph, views, cells = _with_cells_last(recording)
         placed = (as_resident(x) for x in (*arguments.values, *views, *cells) if is_placed(x))
         device = gpu_for(placed, self.options.device, config.device)
