@@ -47,10 +47,9 @@ def measure(build, steps):
     idle = peak_mb()
     f, x = build(steps)
     gradient, start = tg.jit(tg.grad(f)), time.perf_counter()
-    gradient(x)
-    first = time.perf_counter() - start
-    calls = timeit.repeat(lambda: gradient(x), number=1, repeat=5)
-    return first - calls[0], min(calls), peak_mb() - idle
+    gradient.lower(x).assembly()  # apart from a run, whose first touch of memory grows with the steps
+    compiling = time.perf_counter() - start
+    return compiling, min(timeit.repeat(lambda: gradient(x), number=1, repeat=9)), peak_mb() - idle
 
 
 if __name__ == "__main__":
