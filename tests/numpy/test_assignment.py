@@ -115,7 +115,15 @@ def test_what_is_overwritten_adds_nothing_to_a_gradient():
         logs[x == 0] = 0
         return (np.divide(1, x, out=np.zeros_like(x), where=x != 0) + logs).sum()
 
+    def by_index(x):
+        distance, i = np.sqrt(((x[:, None] - x) ** 2).sum(-1)), np.arange(len(x))
+        distance[i, i] = np.inf
+        return (1 / distance).sum()
+
     tg.verify_grad(energy, (X,))
+    tg.verify_grad(by_index, (X,), order=2)
+    slope = tg.jit(tg.grad(lambda x: assigned(np.log(x), 0, 1.0).sum()))
+    np.testing.assert_array_equal(slope(np.arange(20.0)), [0, *(1 / np.arange(1, 20))])
     np.testing.assert_array_equal(tg.grad(ratio)(np.array([0.0, 2])), [0, 0.25])
 
 

@@ -17,6 +17,7 @@ from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.lanes import ALL, LaneAlgebra, Lanes, Masks, can_trace_back
+from tracegrad.passes.mask_overwritten import mask_overwritten
 
 # For each node, the lanes to guard its operands by, by their position.
 Guards = dict[Node, dict[int, Lanes]]
@@ -29,6 +30,7 @@ _FINITE_SLOPES = frozenset(
 
 def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) -> Graph:
     """The same function, guarded. Outputs that are not `differentiated` need no lanes, and keep their derivatives."""
+    graph = mask_overwritten(graph)
     if not any(node.op is ops.select or isinstance(node.op, ops.Control) for node in graph.nodes):
         return graph
     wanted = [True] * len(graph.outputs) if differentiated is None else differentiated

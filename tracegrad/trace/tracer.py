@@ -119,6 +119,7 @@ class Tracer:
 
     __slots__ = ("__weakref__", "basis", "form", "owner", "route", "storage", "subscript", "value")
     __pandas_priority__ = 10_000  # or a Series on the left of an operator would try to convert this to an ndarray
+    __array_priority__ = 100  # and a masked array's, which we then refuse by name
 
     def __init__(self, owner: Trace, value: Value, form: Form, storage: Storage | None = None) -> None:
         self.owner, self.value, self.form = owner, value, form
