@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+import tracegrad.numpy as tnp
 from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, assert_near, on_gpu
 from tracegrad import nn
 from tracegrad.codegen_ptx.plan import Launch
@@ -166,6 +167,15 @@ def test_random_bits_are_the_cpus():
 def test_indices_are_64_bit_only_where_needed():
     small, huge = (ptx_of(lambda x: x[:, ::-1] + 1, np.broadcast_to(np.int8(0), (n, 1001))) for n in (1000, 5_000_000))
     assert "setp.lt.s64" not in small and "setp.lt.s64" in huge
+
+
+def test_small_kernels_reach_far_into_arrays_that_are_never_stored():
+    def far(i):
+        whole = tnp.arange(2**40)
+        return whole[i], whole[2**33 :: 2**39], tnp.arange(i)[np.array([-1, 0])]
+
+    for part, expected in enumerate([2**32 + 5, [2**33, 2**33 + 2**39], [2**32 + 4, 0]]):
+        assert on_gpu(lambda i, part=part: far(i)[part])(np.int64(2**32 + 5)).tolist() == expected
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -60,15 +61,35 @@ def cut_into(nest: Nest, rows: Integer) -> list[Axis] | None:
     return None
 
 
+def _fits_32_bits(buffers: Sequence[Buffer], nests: Sequence[Nest]) -> bool:
+    """Indices count too: one may reach far into an array that is never stored, such as an `arange`."""
+    counts = [*(buffer.size for buffer in buffers), *(nest.elements for nest in nests)]
+    are_few = all(isinstance(x, int) and x < _MOST_FOR_32_BITS for x in counts)
+    return are_few and all(_reach(index) < 2**31 for nest in nests for index in nest.indices())
+
+
+def _reach(x: Integer) -> float:
+    """A bound on an index's magnitude, or infinity if a part of it may need more than 32 bits."""
+
+    def of_atom(atom: Atom) -> float:
+        if isinstance(atom, ix.Quotient | ix.Remainder):
+            dividend, divisor = _reach(atom.dividend), _reach(atom.divisor)
+            if max(dividend, divisor) >= 2**31:
+                return math.inf
+            return divisor if isinstance(atom, ix.Remainder) else dividend / max(divisor, 1) + 1
+        return math.inf if isinstance(atom, ix.Size) else max(_reach(atom.extent), 1)
+
+    return sum(abs(factor) * math.prod(map(of_atom, monomial)) for monomial, factor in ix.terms(x).items())
+
+
 class Frame:
     """A buffer that is `local` holds one row, and is addressed as if that were row 0."""
 
-    def __init__(self, context: Context, buffers: Sequence[Buffer], nests: Iterable[Nest], threads: int) -> None:
+    def __init__(self, context: Context, buffers: Sequence[Buffer], nests: Sequence[Nest], threads: int) -> None:
         self.context, self.buffers = context, list(buffers)
         self.fn = Threads(context.module, len(buffers), 0, threads)
         self.addresses: dict[Buffer, Reg] = dict(zip(buffers, self.fn.addresses, strict=True))
-        counts = [*(buffer.size for buffer in buffers), *(nest.elements for nest in nests)]
-        self.word = I32 if all(isinstance(x, int) and x < _MOST_FOR_32_BITS for x in counts) else I64
+        self.word = I32 if _fits_32_bits(buffers, nests) else I64
         self.local: dict[Buffer, int] = {}  # with their alignments
         self.registers: set[Buffer] = set()
         self.sizes: dict[Buffer, Reg] = {}
