@@ -157,6 +157,25 @@ def test_a_small_loop_under_vmap_has_a_thread_for_each_instance(name):
     assert {step.items for step in steps if step.name.startswith("loop")} == {len(x)}
 
 
+def test_a_loop_with_many_temporaries_takes_little_local_memory():
+    def deep(x):
+        for _ in range(6):
+            x = np.sin(x) / (x * x).sum() + x[::-1]
+        return x.sum()
+
+    kernels = assert_assembles(lambda xs: tg.scan(lambda _, x: ((), tg.grad(deep)(x)), (), xs)[1], normal(100, 256))
+    assert max(kernel.stack_bytes for kernel in kernels.values()) < 5000
+
+
+def test_many_partial_results_are_folded_in_two_rounds():
+    def totals(x, y):
+        return (x[:, None] ^ y).sum(0, dtype=np.int32)
+
+    x, y = places(99, 1100).astype(np.int32), places(99, 2048).astype(np.int32)
+    assert len(steps_of(totals, x, y)) == 3
+    assert_like_cpu(totals, x, y)
+
+
 def test_random_bits_are_the_cpus():
     def draws(key):
         return tg.random.uniform(key, (1001,)), tg.random.integers(key, (64, 5), 0, 1000)

@@ -29,7 +29,7 @@ _ONE_BLOCK = 1 << 13  # elements
 _ONE_THREAD = 32
 _TRIPS = 4  # that a thread makes along a row, if there are threads enough
 _FEWEST_TERMS, _MOST_TERMS = 16, 256  # that a thread adds up, where a sum can be cut
-_MOST_PARTS = 1024
+_MOST_PARTS, _MOST_PARTS_ALONE = 1024, 64
 PART = -1  # the depth of the variable that counts partial results
 
 
@@ -172,7 +172,13 @@ def alone(nest: Nest, registers: set[Buffer], may_cut: bool = True) -> Iterator[
     later = _collect(sweep, owned, sweep.by_group if by_rows else sweep.by_thread, parts)
     yield plan
     for rest in later:
-        yield from alone(rest, set(), may_cut=False)
+        yield from _finishing(rest)
+
+
+def _finishing(nest: Nest) -> Iterator[Schedule]:
+    """A thread that folded many partial results by itself would wait for memory as often, so those are cut again."""
+    outer = (ix.estimate(var.extent) for var in nest.variables[:-1] if var.depth == PART)
+    return alone(nest, set(), may_cut=next(outer, 1) > _MOST_PARTS_ALONE)
 
 
 def _must_run_in_order(nest: Nest, found: Sequence[Fold]) -> bool:
@@ -251,11 +257,7 @@ def _fused(kernel: Kernel) -> list[Schedule] | None:
     if later is None:
         return None
     _share_memory(plan, kernel)
-    return [
-        *(x for nest in before for x in alone(nest, set())),
-        plan,
-        *(x for n in later for x in alone(n, set(), False)),
-    ]
+    return [*(x for nest in before for x in alone(nest, set())), plan, *(x for n in later for x in _finishing(n))]
 
 
 def _in_row(nest: Nest, plan: Schedule, local: list[Fold], across: list[Fold], is_small: bool) -> Sweep | None:

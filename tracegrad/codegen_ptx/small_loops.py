@@ -21,6 +21,8 @@ from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, buffers
 MOST_ELEMENTS = 256  # of one nest or buffer, for one thread
 _ONE_THREAD = 32  # elements of a nest, in a loop that has no other parallelism
 _SHARED_BY_ROWS = 16
+UNROLLED = 16  # elements; only with constant indices can an array be registers
+_MOST_LOCAL_BYTES = 4 << 10  # the driver sets a thread's local memory aside for every thread that the GPU can hold
 
 
 class SmallLoop(NamedTuple):
@@ -30,6 +32,10 @@ class SmallLoop(NamedTuple):
     rows: Integer = 1
     by_rows: frozenset[Buffer] = frozenset()  # of those, the ones that are cut into rows
     by_steps: bool = False
+
+    def share(self, buffer: Buffer) -> Integer:
+        """How many of its elements a thread has."""
+        return buffer.size // self.rows if buffer in self.by_rows else buffer.size
 
 
 def inside(steps: Sequence[Step]) -> Iterator[Step]:
@@ -62,8 +68,16 @@ def small_loop(loop: Repeat) -> SmallLoop | None:
     plan = SmallLoop(loop, nests, list(dict.fromkeys(written)))
     is_small = all(_at_most(buffer.size, MOST_ELEMENTS) for buffer in plan.own)
     if not loop.carries and not loop.stop and is_small and all(_at_most(x.elements, MOST_ELEMENTS) for x in nests):
-        return plan._replace(rows=loop.length, by_steps=True)
-    return _by_rows(plan, loops) or _in_one_thread(plan, loops)
+        chosen: SmallLoop | None = plan._replace(rows=loop.length, by_steps=True)
+    else:
+        chosen = _by_rows(plan, loops) or _in_one_thread(plan, loops)
+    return chosen if chosen and _local_bytes(chosen, kernels) <= _MOST_LOCAL_BYTES else None
+
+
+def _local_bytes(plan: SmallLoop, kernels: Sequence[Kernel]) -> int:
+    stored = set(plan.own).difference(*(kernel.registers for kernel in kernels))
+    shares = ((ix.estimate(plan.share(buffer)), buffer.dtype.itemsize) for buffer in stored)
+    return sum(elements * itemsize for elements, itemsize in shares if UNROLLED < elements <= MOST_ELEMENTS)
 
 
 def _in_one_thread(plan: SmallLoop, loops: Sequence[Repeat]) -> SmallLoop | None:

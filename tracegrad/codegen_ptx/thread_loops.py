@@ -10,7 +10,7 @@ from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count, cut_into
 from tracegrad.codegen_ptx.lanes import Lanes
 from tracegrad.codegen_ptx.plan import Launch
 from tracegrad.codegen_ptx.reductions import folds
-from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, SmallLoop, inside
+from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, UNROLLED, SmallLoop, inside
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate, memory_type, plus, times
 from tracegrad.loops.llvm import I64, U8, Reg
@@ -19,7 +19,6 @@ from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, buffers
 
 _THREADS = 64  # few, so that some thousand instances still reach every multiprocessor
-_UNROLLED = 16  # only with constant indices can an array be registers
 _MOST_BLOCKS = 1 << 20
 
 
@@ -50,21 +49,18 @@ class _Writer:
     def __init__(self, frame: Frame, plan: SmallLoop, starts: dict[Buffer, Buffer]) -> None:
         self.frame, self.fn, self.plan, self.starts = frame, frame.fn, plan, starts
         self.small = {
-            buffer for buffer in plan.own if isinstance(share := self._share(buffer), int) and share <= MOST_ELEMENTS
+            buffer for buffer in plan.own if isinstance(share := plan.share(buffer), int) and share <= MOST_ELEMENTS
         }
         for buffer in filter(self.small.__contains__, plan.own):
             frame.addresses[buffer] = self.fn.stack(
-                memory_type(buffer.dtype), max(1, ix.estimate(self._share(buffer))), 8
+                memory_type(buffer.dtype), max(1, ix.estimate(plan.share(buffer))), 8
             )
         frame.local = dict.fromkeys(plan.by_rows, 1)
-
-    def _share(self, buffer: Buffer) -> ix.Integer:
-        return buffer.size // self.plan.rows if buffer in self.plan.by_rows else buffer.size
 
     @contextmanager
     def _counting(self, total: int) -> Iterator[Sequence[Reg | int]]:
         """The values to write code for: all of them if they are few, and otherwise a loop's counter."""
-        if total <= _UNROLLED:
+        if total <= UNROLLED:
             yield range(total)
         else:
             with self.fn.loop(self.frame.as_word(0), total) as counter:
@@ -72,13 +68,13 @@ class _Writer:
 
     def _copy(self, target: Reg, source: Reg, like: Buffer) -> None:
         element = memory_type(like.dtype)
-        with self._counting(ix.estimate(self._share(like))) as positions:
+        with self._counting(ix.estimate(self.plan.share(like))) as positions:
             for i in positions:
                 self.fn.store(self.fn.load(element, source.offset(i, element)), target.offset(i, element))
 
     def _part(self, address: Reg, like: Buffer) -> Reg:
         """The thread's own row of an array in global memory."""
-        start = times(self.frame.row, ix.estimate(self._share(like))) if like in self.plan.by_rows else 0
+        start = times(self.frame.row, ix.estimate(self.plan.share(like))) if like in self.plan.by_rows else 0
         return address.offset(start, memory_type(like.dtype))
 
     def _publish(self, address: Reg, own: Buffer) -> None:
