@@ -212,3 +212,11 @@ def test_a_bad_index_raises_and_reads_nothing(function):
     with pytest.raises(IndexError, match="1000000 is out of bounds"):
         jitted(x, np.where(np.arange(90) == 77, 1_000_000, i))
     assert_near(jitted(x, i), tg.jit(function)(x, i))
+
+
+def test_a_block_whose_warps_left_on_another_s_failure_stops_at_its_first_meeting():
+    def picked(x, i):
+        return np.take_along_axis(nn.softmax(x), (x.sum(1).astype(int) + i)[:, None], 1) * x
+
+    first_kernel = ptx_of(picked, normal(50, 3000), places(9, 50)).split(".entry")[1]
+    assert first_kernel.count("ld.volatile") == 3  # at the start, there, and after its own check

@@ -88,15 +88,20 @@ class _Rows:
             frame.row, part = divmod_unsigned(item, plan.parts) if plan.parts > 1 else (item, 0)
             self.lane = plus(times(part, plan.group), self.member)
             self._set_part(plan.rows if plan.chunked else plan.parts, frame.row if plan.chunked else part)
-            for sweep in plan.sweeps:
+            for sweep, may_have_failed in zip(plan.sweeps, self._may_have_failed(), strict=True):
                 self._sweep(sweep)
                 if len(plan.sweeps) > 1:
-                    self._meet(any(isinstance(statement, Check) for statement in sweep.nest.statements))
+                    self._meet(may_have_failed)
         self.active = None
         self._finish_across_rows()
 
     def _set_part(self, parts: ix.Integer, value: Reg | int) -> None:
         self.frame.set(Var(PART, parts), value)
+
+    def _may_have_failed(self) -> list[bool]:
+        """After each sweep. A warp that saw another block's failure at the start has left its share undone."""
+        checks = [any(isinstance(x, Check) for x in sweep.nest.statements) for sweep in self.plan.sweeps]
+        return [any(checks) if self.plan.group > WARP else checks[0], *checks[1:]]
 
     def _meet(self, may_have_failed: bool) -> None:
         if self.plan.group > 1:
