@@ -62,6 +62,19 @@ def test_a_repeated_call_is_one_launch_and_copies_nothing(gpu):
     assert spent(gpu, f, *args) == {"graph_launches": 1}
 
 
+@pytest.mark.simulated
+def test_no_graph_outlives_memory_that_went_back_to_the_driver(gpu):
+    f, args = tg.jit(layers), tg.device_put((normal(20, 18), weights()))
+    for _ in range(4):
+        f(*args)
+    pool = args[0].contents.device.pool
+    taken = [pool.allocate(capacity) for capacity, shelf in [*pool._cache.items()] for _ in [*shelf]]
+    pool.allocate(12345)
+    pool.empty_cache()
+    del taken  # so the same addresses come back, as they may from a driver
+    assert [spent(gpu, f, *args)["graph_launches"] for _ in range(4)][::3] == [0, 1]
+
+
 def test_results_stay_fresh_and_arguments_are_read_anew():
     f, x, ws = tg.jit(layers), tg.device_put(normal(20, 18)), tg.device_put(weights())
     for _ in range(4):

@@ -77,6 +77,7 @@ class Pool:
         self.dropped: deque[tuple[int, int, Users]] = deque()  # all that a destructor touches, so it needs no lock
         self._cache: defaultdict[int, list[tuple[int, Users]]] = defaultdict(list)
         self._lock = threading.RLock()
+        self.frees = 0  # after one, an old address may belong to another of the driver's allocations
         self._held = self._in_use = self._peak = self._allocations = self._driver_allocations = 0
 
     def statistics(self) -> Statistics:
@@ -98,6 +99,7 @@ class Pool:
                     self.device.activate()
                     self._free(address)
                     shelf.pop()
+                    self.frees += 1
                     self._held -= capacity
 
     def _allocate(self, nbytes: int, stream: Stream | None) -> Block:

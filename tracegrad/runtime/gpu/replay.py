@@ -1,7 +1,8 @@
 """Runs a static program as one CUDA graph.
 
 A graph holds addresses, and each call has its own arrays. But a program in a loop gets the same few blocks from the
-pool again and again, so a graph is kept for each set of addresses that has come twice.
+pool again and again, so a graph is kept for each set of addresses that has come twice. Its copies
+are tied to the driver's allocations too, so none is replayed once the pool has given memory back.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class Replays:
             used[slot] = room + offset
             if slot < self._inputs:
                 transfers.copy(stream, used[slot], addresses[slot], self._sizes[slot])
-        key = (stream, details, *used)
+        key = (stream, stream.device.pool.frees, details, *used)
         with self._lock:
             graph = self._graphs.pop(key, None)
             if graph:
