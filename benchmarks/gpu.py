@@ -11,13 +11,16 @@ import argparse
 import importlib.util
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -25,8 +28,10 @@ from libraries import LIBRARIES, Library, leaves, tree_map
 from workloads import WORKLOADS, Data
 
 ROOT = Path(__file__).resolve().parent.parent
-# In seconds. They add up to less than 8 minutes.
-LIMITS = {"tests": 200, "tracegrad": 50, "jax": 70, "inductor": 140}
+# In seconds. With the time that each has to sum up when it is stopped, they add up to less than 8 minutes.
+LIMITS, GRACE = {"tests": 190, "tracegrad": 50, "jax": 70, "inductor": 140}, 5
+# These test the simulation, which needs no GPU.
+NOT_ON_HARDWARE = ("tests/gpu/driver", "tests/gpu/test_simulator*", "tests/gpu/test_sabotaged*")
 PEERS = ("jax", "inductor")
 COPY = "device-to-device copy"
 # Each takes a float32 matrix, and moves this many times its bytes at least.
@@ -44,6 +49,7 @@ PROGRAMS = ("gelu", "cross_entropy", "layer_norm", "nbody", "matmul", "mlp", "pe
 
 def on_device(name: str) -> Library:
     """With no TF32 anywhere, so that all compute the same thing."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     lib = LIBRARIES[name]()
     if name == "tracegrad":
         import tracegrad as tg
@@ -66,6 +72,8 @@ def on_device(name: str) -> Library:
 
         lib.put, lib.wait = lambda x: torch.from_numpy(np.array(x)).cuda(), lambda _: torch.cuda.synchronize()
         lib.fetch, lib.version = lambda x: x.cpu().numpy(), torch.__version__
+        # Workloads share their outermost code, and Dynamo would try each earlier one's guards on every call.
+        lib.jit = lambda f, jit=lib.jit: torch.compiler.reset() or jit(f)
     return lib
 
 
@@ -116,14 +124,31 @@ def run(part: str, *command: str) -> tuple[str, str]:
     """What it printed, and how it ended if not well."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRACEGRAD_TEST_GPU": "real", "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-    try:
-        done = subprocess.run(
-            [sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, timeout=LIMITS[part]
+    with TemporaryFile("w+", errors="replace") as output, TemporaryFile("w+", errors="replace") as errors:
+        process = subprocess.Popen(
+            [sys.executable, *command], cwd=ROOT, env=environment, stdout=output, stderr=errors, start_new_session=True
         )
-    except subprocess.TimeoutExpired as late:
-        return (late.stdout or b"").decode(), f"stopped after {LIMITS[part]} s"
-    last = (done.stderr.decode().strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-    return done.stdout.decode(), last if done.returncode else ""
+        is_late = _wait_or_stop(process, LIMITS[part])
+        output.seek(0)
+        errors.seek(0)
+        last = (errors.read().strip().splitlines() or [f"exit status {process.returncode}"])[-1]
+        return output.read(), f"stopped after {LIMITS[part]} s" if is_late else last if process.returncode else ""
+
+
+def _wait_or_stop(process: subprocess.Popen, limit: float) -> bool:
+    """Whether it was late. An interrupt lets pytest name its failures; no worker may go on into the next timings."""
+    try:
+        process.wait(limit)
+        return False
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE)
+        return True
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def table(results: dict[str, dict[str, dict]], side: int) -> list[str]:
@@ -176,9 +201,9 @@ def main() -> int:
     lines, problems, results = ["# GPU report", ""], {}, {}
     if not options.no_tests:
         workers = [f"--numprocesses={min(os.cpu_count() or 1, 8)}"] if importlib.util.find_spec("xdist") else []
-        output, problems["tests"] = run(
-            "tests", "-m", "pytest", "-q", "--tb=short", *workers, "tests/gpu", "tests/cuda"
-        )
+        skipped = [f"--ignore-glob={pattern}" for pattern in NOT_ON_HARDWARE]
+        flags = ("-q", "--tb=short", "--continue-on-collection-errors", *skipped, *workers)
+        output, problems["tests"] = run("tests", "-m", "pytest", *flags, "tests/cuda", "tests/gpu")
         lines += ["## Tests", "", "```", *output.splitlines()[-200:], "```", ""]
     lines += ["## Benchmark", ""]
     for name in ("tracegrad", *PEERS):
@@ -187,9 +212,9 @@ def main() -> int:
         found = [json.loads(line) for line in output.splitlines() if line.startswith("{") and line.endswith("}")]
         results[name] = {result["work"]: result for result in found if "work" in result}
         lines += [f"- {name} {result['version']}" for result in found if "version" in result]
-    lines += [*(f"- {part} did not finish: {problem}" for part, problem in problems.items() if problem), ""]
+    lines += [*(f"- {part} did not end well: {problem}" for part, problem in problems.items() if problem), ""]
     report = "\n".join([*lines, *table(results, options.side), ""])
-    options.report.write_text(report)
+    options.report.write_text(report, encoding="utf-8")
     print(report)
     has_errors = any("error" in result for result in results["tracegrad"].values())
     return int(bool(problems.get("tests") or problems["tracegrad"] or has_errors))

@@ -1,6 +1,9 @@
 """The benchmark's programs spill no registers, and the hardware command's own code runs."""
 
 import importlib
+import os
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -37,3 +40,19 @@ def test_the_report_compares_only_results_that_agree(command, gpu):
     wrong = {**slower, "sum": {**slower["sum"], "norms": [0.0]}}
     report = "\n".join(command.table({"tracegrad": ours, "jax": slower, "inductor": wrong}, 32))
     assert "geometric mean over 7: 2.00x" in report and report.count("disagrees") == 1
+
+
+def test_a_late_part_is_interrupted_so_that_it_can_sum_up(command, monkeypatch):
+    def wait(process, timeout=None, wait=subprocess.Popen.wait):
+        if timeout != command.LIMITS["tests"]:
+            return wait(process)
+        while not os.path.getsize(f"/proc/{process.pid}/fd/1"):
+            time.sleep(0.01)
+        raise subprocess.TimeoutExpired("", timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait)
+    script = "import time\ntry: print('started'); time.sleep(60)\nexcept KeyboardInterrupt: print('summary')"
+    output, problem = command.run(
+        "tests", "-c", "import signal; signal.signal(2, signal.default_int_handler)\n" + script
+    )
+    assert output.split() == ["started", "summary"] and problem.startswith("stopped")

@@ -1,10 +1,10 @@
-"""Every elementwise operation and conversion, as PTX: ptxas takes it, and simulated it agrees with NumPy."""
+"""Every elementwise operation and conversion, as PTX: ptxas takes it, and it agrees with NumPy."""
 
 import numpy as np
 import pytest
 
+from tests.cuda.helpers import get, put
 from tests.gpu.ptxas import assemble
-from tests.gpu.simulator import Memory, Program
 from tests.loops.accuracy import ORACLES, arguments, worst_error
 from tests.loops.kernels import (
     BOOLEAN,
@@ -19,11 +19,14 @@ from tests.loops.kernels import (
 from tests.loops.test_conversions import in_range, samples
 from tests.loops.test_elementwise import COMPARISONS, exact_ufuncs
 from tests.random.test_keys import textbook_philox
-from tracegrad.codegen_ptx.target import new_module, to_ptx
+from tracegrad.codegen_ptx.target import architecture, new_module, to_ptx
 from tracegrad.codegen_ptx.threads import Threads
+from tracegrad.cuda.devices import get_device
+from tracegrad.cuda.modules import Module
 from tracegrad.loops import elementwise
 from tracegrad.loops.llvm import BOOL, U8, U64
 
+pytestmark = pytest.mark.usefixtures("gpu")
 THREADS = 128
 # The oldest GPU has no packed conversions, nor a minimum that keeps NaN, so LLVM writes other code for it.
 on_each_target = pytest.mark.parametrize(("lanes", "arch"), [(1, "sm_75"), (4, "sm_90")])
@@ -54,17 +57,20 @@ class Kernels:
         return self.add(lambda fn, *operands: elementwise.apply(fn, name, dtype, operands), [dtype] * arity, result)
 
     def _run(self, name, arrays, result):
+        device = get_device()
         if self.program is None:
-            ptx = to_ptx(self.module, self.arch)
-            self.program = Program(ptx)
-            assert assemble(ptx, self.arch).keys() == self.program.kernels.keys()
-        memory, blocks = Memory(), -(-len(arrays[0]) // (THREADS * self.lanes))
+            arch = min(self.arch, architecture(device.architecture))
+            ptx = to_ptx(self.module, arch)
+            self.program = Module(device, ptx)
+            assert name in assemble(ptx, arch)
+        stream, blocks = device.stream, -(-len(arrays[0]) // (THREADS * self.lanes))
         length = blocks * THREADS * self.lanes
-        out, *inputs = (memory.allocate(length * x.itemsize) for x in (result, *arrays))
-        for address, array in zip(inputs, arrays, strict=True):
-            memory.write(address, np.resize(array, length))
-        self.program.launch(memory, name, blocks, THREADS, [0, out, *inputs])
-        return np.frombuffer(memory.read(out, arrays[0].size * result.itemsize), result)
+        out, inputs = (
+            device.pool.allocate(length * result.itemsize),
+            [put(stream, np.resize(x, length)) for x in arrays],
+        )
+        self.program.kernel(name).launch(stream, blocks, THREADS, [0, *(x.address for x in (out, *inputs))])
+        return get(stream, out, result)[: arrays[0].size]
 
 
 @on_each_target
