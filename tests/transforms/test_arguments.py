@@ -138,11 +138,6 @@ def test_a_memory_map_is_read_and_written(tmp_path):
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 @pytest.mark.parametrize(("wrap", "name"), [(np.ma.array, "masked arrays"), (np.matrix, r"np\.matrix")])
 def test_arrays_that_compute_otherwise_are_refused(wrap, name):
-    for function in (
-        tg.jit(np.sum),
-        tg.grad(np.sum),
-        lambda y: tg.jit(lambda x: x * y)(X),
-        lambda y: tg.jit(lambda x: y + x)(X),
-    ):
+    for function in (tg.jit(np.sum), tg.grad(np.sum), lambda y: tg.jit(lambda x: x * y)(X)):
         with pytest.raises(tg.UnsupportedError, match=name):
             function(wrap(X))

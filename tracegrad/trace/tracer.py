@@ -119,7 +119,6 @@ class Tracer:
 
     __slots__ = ("__weakref__", "basis", "form", "owner", "route", "storage", "subscript", "value")
     __pandas_priority__ = 10_000  # or a Series on the left of an operator would try to convert this to an ndarray
-    __array_priority__ = 100  # and a masked array's, which we then refuse by name
 
     def __init__(self, owner: Trace, value: Value, form: Form, storage: Storage | None = None) -> None:
         self.owner, self.value, self.form = owner, value, form
@@ -162,6 +161,14 @@ class Tracer:
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise AttributeError(f"ndarray.{name} cannot be traced")
         raise AttributeError(f"a traced array has no attribute {name!r}")
+
+    @property
+    def flat(self) -> Any:
+        return self.__getattr__("flat")
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[:] = values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return _compute(ufunc if method == "__call__" else (ufunc, method), args, kwargs)

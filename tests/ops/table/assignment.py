@@ -31,6 +31,7 @@ assigning("columns", lambda i: np.s_[:, i], real(2, 4), real(2), np.array([3, 1]
 assigning("mask", lambda chosen: chosen, real(2, 3), real(), mask(2, 3))
 writing("scale by mask", lambda y, chosen: y.__setitem__(chosen, y[chosen] * 3), real(2, 3), mask(2, 3))
 writing("flat", lambda y, v: y.flat.__setitem__(np.s_[::2], v), real(2, 3), real(2))
+writing("all of flat", lambda y, v: setattr(y, "flat", v), real(2, 3), real(4))
 writing("sum into out", lambda y, v: np.sum(v, axis=0, out=y[0]), real(2, 3), real(2, 3))
 writing("ufunc where", lambda y, v, chosen: np.multiply(y, v, out=y, where=chosen), real(2, 3), real(3), mask(2, 3))
 writing("put", lambda y, v, i: (np.put(y, i, v), y.put(7, v[0], mode="wrap")), real(2, 3), real(2), np.array([4, 0, 4]))
