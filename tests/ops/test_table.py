@@ -15,9 +15,9 @@ from tracegrad.numpy.rules.unavailable import Refusal
 from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES, fill_tables
 
 STEP = 1e-6
-# These give Python objects, tests/numpy/test_python_values.py has them.
+# These give Python objects, so the tests of guards and of Python values have them.
 NEED_REAL_VALUES = (operator.contains, "item", "tolist", bool, int, float, operator.index, np.ndarray)
-NEED_REAL_VALUES += (math.floor, math.ceil, math.trunc)
+NEED_REAL_VALUES += (math.floor, math.ceil, math.trunc, hash, format)
 
 
 def is_double(x):
