@@ -58,8 +58,9 @@ def _apply_half(fn: Function, name: str, dtype: np.dtype, patterns: Sequence[Reg
     values = [convert(fn, pattern, dtype, FLOAT32) for pattern in patterns]
     if name == "nextafter":
         stepped = _next_pattern(*values, *patterns)
-        # Given two zeros, NumPy's float16 loop alone returns the first.
-        return select(values[0] == values[1], patterns[0], stepped) if dtype.kind == "f" else stepped
+        # Given two zeros, the float16 loop of NumPy before 2.5 returns the first.
+        keeps_first = not np.signbit(np.nextafter(dtype.type(0.0), dtype.type(-0.0)))
+        return select(values[0] == values[1], patterns[0], stepped) if keeps_first else stepped
     result = apply(fn, name, FLOAT32, values)
     if name == "sign" and dtype.name == "bfloat16":
         result = floats.copysign(result, values[0])  # ml_dtypes keeps the sign of a zero
