@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, Function, Reg
 from tracegrad.loops.lower import lower
 from tracegrad.loops.nest import Check, size_buffers
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, buffers
+from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, all_steps, buffers
 
 # In a loop, a kernel with no more elements than this is written into the loop itself, and shares its registers.
 _MOST_INLINE_ELEMENTS = 1024
@@ -42,7 +42,7 @@ def generate(graph: Graph, machine: Machine) -> Program:
     """The graph must have been through `runtime.pipeline.optimize`."""
     loops, module = lower(graph), machine.module()
     with module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
-        if not any(isinstance(step, Repeat) for step in _all_steps(loops.steps)):
+        if not any(isinstance(step, Repeat) for step in all_steps(loops.steps)):
             fn.attributes = UNOPTIMIZED  # it only makes calls
         writer = _ProgramWriter(fn, machine, loops)
         writer.write()
@@ -65,13 +65,6 @@ def generate(graph: Graph, machine: Machine) -> Program:
 
 def _nanoseconds(work: Integer) -> int:
     return min(ix.estimate(work) // WORK_PER_NANOSECOND, LARGEST)
-
-
-def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        for block in step.blocks if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else ():
-            yield from _all_steps(block)
 
 
 def _needs(part: Schedule | Step) -> list[Buffer]:
@@ -208,7 +201,7 @@ class _ProgramWriter:
         self.fn.choose(chosen, lambda: self._block(branch.blocks[first]), lambda: self._branch(branch, first + 1))
 
     def _repeat(self, loop: Repeat) -> None:
-        packed = [buffer for step in _all_steps(loop.body) if (buffer := self._room_for_packing(step, loop))]
+        packed = [buffer for step in all_steps(loop.body) if (buffer := self._room_for_packing(step, loop))]
         self.memory.place(packed)
         for buffer in packed:
             self._put_words(self.memory.address(buffer), [0])

@@ -70,10 +70,7 @@ class Lanes:
 
     def stride(self, index: Integer) -> Integer | None:
         """The distance between neighbouring lanes, or None if they are irregular."""
-        if not self.varies(ix.variables(index)):
-            return 0
-        strides = [ix.stride(index, var) for var in self.loop.variables]
-        return None if None in strides else strides[-1]
+        return self.loop.stride(index) if self.varies(ix.variables(index)) else 0
 
     def _atom(self, atom: Atom) -> Reg | int:
         return self.value(atom.scalar) if isinstance(atom, ix.Data) else self.frame.atom(atom)
@@ -114,17 +111,11 @@ class Lanes:
         if shortcut is not None:
             return shortcut
         operands, source = [self.value(operand) for operand in scalar.operands], scalar.operands[-1].dtype
-        if scalar.name == "select":
-            return self.fn.select(*operands)
-        if scalar.name == "convert":
-            return elementwise.convert(self.fn, operands[0], source, scalar.dtype)
-        if scalar.name == "reinterpret":
-            return operands[0].view(elementwise.register_type(scalar.dtype))
         if scalar.name == "multiply_add":
             return self.fn.intrinsic("fmuladd", *operands)
         if self.compact and scalar.weight >= LIBRARY_WEIGHT:
             return self._call_routine(scalar.name, source, self.fn.unify(*operands))
-        return elementwise.apply(self.fn, scalar.name, source, operands)
+        return elementwise.compute(self.fn, scalar, operands)
 
     def _truth(self, condition: Scalar) -> bool | None:
         """The condition's value, if it is the same for every lane and step of this code."""

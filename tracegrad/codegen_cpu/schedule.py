@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +59,7 @@ def schedule(kernel: Kernel) -> list[Schedule]:
     combining: list[Nest] = []
     for nest in kernel.nests:
         partials: dict[Store, Store] = {}
-        for stores in _combining_stores(nest):
+        for stores in nest.combining_stores():
             if _cross_rows(kernel, nest, stores):
                 regular = all(ix.is_affine(store.offset) for store in stores)
                 pairs = [_through_partials(plan, nest, store, regular) for store in stores]
@@ -74,15 +74,6 @@ def schedule(kernel: Kernel) -> list[Schedule]:
         plan.kernel.nests.append(nest.redirected(partials))
     _spread_prefetches(plan)
     return [plan, *(schedule(Kernel(combining)) if combining else ())]
-
-
-def _combining_stores(nest: Nest) -> Iterable[list[Store]]:
-    """By buffer. One has several when a short axis was written out."""
-    groups: dict[Buffer, list[Store]] = {}
-    for store in nest.stores:
-        if store.combine:
-            groups.setdefault(store.buffer, []).append(store)
-    return groups.values()
 
 
 def _cross_rows(kernel: Kernel, nest: Nest, stores: list[Store]) -> bool:
@@ -156,7 +147,7 @@ def _cut(kernel: Kernel) -> Schedule:
         for buffer, index in nest.accesses():
             if buffer not in kernel.registers and ix.divides(kernel.rows, nest.locality(buffer, index)):
                 row_bytes[buffer] = buffer.bytes // kernel.rows
-        crossing = (stores for stores in _combining_stores(nest) if _cross_rows(kernel, nest, stores))
+        crossing = (stores for stores in nest.combining_stores() if _cross_rows(kernel, nest, stores))
         folds += [(nest.elements * len(stores), stores[0].buffer.size) for stores in crossing]
     demand = Demand(kernel.rows, sum(row_bytes.values()), sum(nest.work for nest in kernel.nests), folds)
     cuts = [] if demand.is_fixed else [Buffer(INT64, ()) for _ in range(3)]

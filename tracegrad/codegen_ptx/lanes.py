@@ -15,15 +15,9 @@ from tracegrad.loops.nest import Loop
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
 
 
-def stride_along(index: Integer, loop: Loop) -> Integer | None:
-    """The distance between a loop's iterations, or None if they are irregular."""
-    strides = [ix.stride(index, var) for var in loop.variables]
-    return None if None in strides else strides[-1]
-
-
 def is_aligned(index: Integer, loop: Loop, width: int) -> bool:
     """Whether `width` iterations, from a multiple of that, touch one aligned stretch."""
-    if stride_along(index, loop) != 1:
+    if loop.stride(index) != 1:
         return False
     others = (c for monomial, c in ix.terms(index).items() if not {*loop.variables}.intersection(monomial))
     return all(coefficient % width == 0 for coefficient in others)
@@ -90,16 +84,10 @@ class Lanes:
                 return self._stored[scalar.buffer, scalar.index]
             return self.load(scalar.buffer, scalar.index, self.value(scalar.guard) if scalar.guard else None)
         assert isinstance(scalar, Apply)
-        operands, source = [self.value(operand) for operand in scalar.operands], scalar.operands[-1].dtype
-        if scalar.name == "select":
-            return self.fn.select(*operands)
-        if scalar.name == "convert":
-            return elementwise.convert(self.fn, operands[0], source, scalar.dtype)
-        if scalar.name == "reinterpret":
-            return operands[0].view(elementwise.register_type(scalar.dtype))
+        operands = [self.value(operand) for operand in scalar.operands]
         if scalar.name == "multiply_add":
             return self.fn.intrinsic("fma", *operands)
-        return elementwise.apply(self.fn, scalar.name, source, operands)
+        return elementwise.compute(self.fn, scalar, operands)
 
     # Memory
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tracegrad.codegen_ptx.lanes import stride_along
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.nest import Loop, Nest, Store
@@ -36,11 +35,7 @@ class Fold(NamedTuple):
 
 
 def folds(nest: Nest) -> list[Fold]:
-    groups: dict[Buffer, list[Store]] = {}
-    for store in nest.stores:
-        if store.combine:
-            groups.setdefault(store.buffer, []).append(store)
-    return [_fold(nest, stores) for stores in groups.values()]
+    return [_fold(nest, stores) for stores in nest.combining_stores()]
 
 
 def _fold(nest: Nest, stores: list[Store]) -> Fold:
@@ -57,7 +52,7 @@ def _fold(nest: Nest, stores: list[Store]) -> Fold:
 def _is_injective(index: Integer, loops: tuple[Loop, ...]) -> bool:
     steps = []
     for loop in loops:
-        stride = stride_along(index, loop)
+        stride = loop.stride(index)
         if stride is None:
             return False
         steps.append((stride if ix.estimate(stride) > 0 else -stride, loop.extent))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tracegrad.codegen_ptx.frame import Axis, count, cut_into
-from tracegrad.codegen_ptx.lanes import is_aligned, stride_along
+from tracegrad.codegen_ptx.lanes import is_aligned
 from tracegrad.codegen_ptx.reductions import Fold, folds, through_partials
 from tracegrad.codegen_ptx.threads import WARP
 from tracegrad.loops import index as ix
@@ -102,7 +102,7 @@ def _width(nest: Nest, spread: Sequence[Axis], registers: set[Buffer], may_have_
     if not spread or not spread[-1].loops or nest.carried():
         return 1
     axis, loop = spread[-1], spread[-1].loops[-1]
-    moving = [(b, index) for b, index in nest.accesses() if b not in registers and stride_along(index, loop) != 0]
+    moving = [(b, index) for b, index in nest.accesses() if b not in registers and loop.stride(index) != 0]
     width = min(16 // max((buffer.dtype.itemsize for buffer, _ in moving), default=4), 8)
     has_one_start = len(spread) == 1 and len(axis.loops) == 1 and not axis.cut
     while width > 1 and not (may_have_tail and has_one_start):

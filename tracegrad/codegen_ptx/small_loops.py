@@ -6,7 +6,7 @@ takes a row through all the steps. What all rows share, such as a counter, each 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import Nest
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, buffers
+from tracegrad.loops.steps import Branch, Kernel, Repeat, all_steps, buffers
 
 MOST_ELEMENTS = 256  # of one nest or buffer, for one thread
 _ONE_THREAD = 32  # elements of a nest, in a loop that has no other parallelism
@@ -38,13 +38,6 @@ class SmallLoop(NamedTuple):
         return buffer.size // self.rows if buffer in self.by_rows else buffer.size
 
 
-def inside(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        for block in step.blocks if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else ():
-            yield from inside(block)
-
-
 def _results(loop: Repeat) -> list[Buffer]:
     return [*(carry.result for carry in loop.carries), *(y.whole for y in loop.writes), *filter(None, [loop.count])]
 
@@ -54,7 +47,7 @@ def _at_most(x: Integer | None, most: int) -> bool:
 
 
 def small_loop(loop: Repeat) -> SmallLoop | None:
-    steps = list(inside([loop]))
+    steps = list(all_steps([loop]))
     loops = [step for step in steps if isinstance(step, Repeat)]
     if not all(isinstance(step, Kernel | Branch | Repeat) for step in steps) or any(x.stop and x.writes for x in loops):
         return None

@@ -10,13 +10,13 @@ from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count, cut_into
 from tracegrad.codegen_ptx.lanes import Lanes
 from tracegrad.codegen_ptx.plan import Launch
 from tracegrad.codegen_ptx.reductions import folds
-from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, UNROLLED, SmallLoop, inside
+from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, UNROLLED, SmallLoop
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate, memory_type, plus, times
 from tracegrad.loops.llvm import I64, U8, Reg
 from tracegrad.loops.nest import Nest, size_buffers
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, buffers
+from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, all_steps, buffers
 
 _THREADS = 64  # few, so that some thousand instances still reach every multiprocessor
 _MOST_BLOCKS = 1 << 20
@@ -42,7 +42,7 @@ def write_loop(context: Context, plan: SmallLoop, starts: dict[Buffer, Buffer]) 
 
 
 def _constants(plan: SmallLoop) -> list[Buffer]:
-    return [buffer for step in inside([plan.loop]) for buffer in buffers(step) if buffer.data is not None]
+    return [buffer for step in all_steps([plan.loop]) for buffer in buffers(step) if buffer.data is not None]
 
 
 class _Writer:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracegrad.codegen_ptx.body import write_body
 from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count
-from tracegrad.codegen_ptx.lanes import Lanes, stride_along
+from tracegrad.codegen_ptx.lanes import Lanes
 from tracegrad.codegen_ptx.plan import Launch
 from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops import index as ix
@@ -35,8 +35,8 @@ def tiling(nest: Nest) -> Tiling | None:
     if len(loops) < 2 or loops[-1] != nest.loops()[-1] or not is_plain or nest.carried():
         return None
     candidates = [x for x in nest.loads if x.guard is None and ix.is_affine(x.index)]
-    strided = [x for x in candidates if abs(ix.estimate(stride_along(x.index, loops[-1]) or 0)) > 4]
-    options = (Tiling(nest, down, [x for x in strided if stride_along(x.index, down) == 1]) for down in loops[:-1])
+    strided = [x for x in candidates if abs(ix.estimate(loops[-1].stride(x.index) or 0)) > 4]
+    options = (Tiling(nest, down, [x for x in strided if down.stride(x.index) == 1]) for down in loops[:-1])
     best = max(options, key=lambda option: len(option.turned))
     return best._replace(turned=best.turned[:_MOST_TURNED]) if best.turned else None
 

@@ -17,6 +17,7 @@ from tracegrad.cuda.contents import Contents, return_borrowed
 from tracegrad.cuda.devices import Device, get_device
 from tracegrad.cuda.streams import LEGACY_STREAM, Stream
 from tracegrad.ir.dtypes import DType, canonical, short_name
+from tracegrad.operators import Arithmetic
 
 
 @cache
@@ -44,17 +45,7 @@ def _operator(function: Any) -> Callable[..., Any]:
     return lambda *args: operate(function, *args)
 
 
-def _binary(name: str) -> tuple[Callable[..., Any], ...]:
-    """An operator's plain, reflected and in-place methods."""
-    function, augmented = getattr(operator, name), getattr(operator, f"i{name.rstrip('_')}")
-
-    def in_place(self: DeviceArray, other: Any) -> Any:
-        return NotImplemented if self.is_scalar else operate(augmented, self, other)
-
-    return _operator(function), lambda self, other: operate(function, other, self), in_place
-
-
-class DeviceArray:
+class DeviceArray(Arithmetic):
     """A C-contiguous array on a GPU. `tg.device_put` makes one, and `np.asarray` copies it back.
 
     NumPy's operators, functions and methods run on the device. One that `is_scalar` stands where NumPy would give a
@@ -133,19 +124,12 @@ class DeviceArray:
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operations().operate(function, args, kwargs, self)
 
-    __add__, __radd__, __iadd__ = _binary("add")
-    __sub__, __rsub__, __isub__ = _binary("sub")
-    __mul__, __rmul__, __imul__ = _binary("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
-    __mod__, __rmod__, __imod__ = _binary("mod")
-    __pow__, __rpow__, __ipow__ = _binary("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
-    __and__, __rand__, __iand__ = _binary("and_")
-    __or__, __ror__, __ior__ = _binary("or_")
-    __xor__, __rxor__, __ixor__ = _binary("xor")
-    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
-    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
+        return operate(function, first, second)
+
+    def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
+        return NotImplemented if self.is_scalar else operate(augmented, self, other)
+
     __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))

@@ -25,8 +25,9 @@ from tracegrad.loops.math import (
     trigonometric,
 )
 from tracegrad.loops.math.floats import select
+from tracegrad.loops.scalars import Apply
 
-__all__ = ["apply", "constant", "convert", "register_type"]
+__all__ = ["apply", "compute", "constant", "convert", "register_type"]
 
 Rules: TypeAlias = dict[str, Callable[..., Reg]]
 _HALF_SIGN = 0x8000
@@ -37,6 +38,18 @@ def constant(fn: Function, dtype: np.dtype, value: Any) -> Reg:
     with np.errstate(over="ignore"):
         element = np.asarray(value).astype(dtype)
     return fn.const(register_type(dtype), (element.view(np.uint16) if is_half(dtype) else element).item())
+
+
+def compute(fn: Function, scalar: Apply, operands: Sequence[Reg]) -> Reg:
+    """An expression of the loop IR. `multiply_add` is left to each target, which knows whether it can fuse."""
+    source = scalar.operands[-1].dtype
+    if scalar.name == "select":
+        return fn.select(*operands)
+    if scalar.name == "convert":
+        return convert(fn, operands[0], source, scalar.dtype)
+    if scalar.name == "reinterpret":
+        return operands[0].view(register_type(scalar.dtype))
+    return apply(fn, scalar.name, source, operands)
 
 
 def apply(fn: Function, name: str, dtype: np.dtype, operands: Sequence[Reg]) -> Reg:

@@ -45,6 +45,11 @@ class Loop(NamedTuple):
     variables: tuple[Var, ...]
     extent: Integer
 
+    def stride(self, index: Integer) -> Integer | None:
+        """The distance between its iterations, or None if they are irregular."""
+        strides = [ix.stride(index, var) for var in self.variables]
+        return None if None in strides else strides[-1]
+
 
 def _roots(statement: Statement) -> list[Scalar]:
     if isinstance(statement, Check):
@@ -95,6 +100,14 @@ class Nest:
 
     def changed_in_place(self) -> list[Buffer]:
         return [store.buffer for store in self.stores if not store.fresh]
+
+    def combining_stores(self) -> list[list[Store]]:
+        """By buffer. One has several when a short axis was written out."""
+        groups: dict[Buffer, list[Store]] = {}
+        for store in self.stores:
+            if store.combine:
+                groups.setdefault(store.buffer, []).append(store)
+        return list(groups.values())
 
     def own_offset(self) -> Integer:
         """The number of the iteration."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tracegrad.ir import Node
 from tracegrad.loops.index import Integer
@@ -110,6 +110,18 @@ class LoopProgram:
     output_shapes: list[tuple[Integer, ...]]  # a reshaped output has its operand's buffer
     steps: list[Step]
     foreseen: dict[Buffer, Scalar] = field(default_factory=dict)  # the sizes that are formulas of the inputs
+
+
+def blocks_of(step: Any) -> list[list[Any]]:
+    """The steps inside a branch or a loop. A target's plan may have steps of its own among them."""
+    return step.blocks if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else []
+
+
+def all_steps(block: Sequence[Any]) -> Iterator[Any]:
+    for step in block:
+        yield step
+        for inner in blocks_of(step):
+            yield from all_steps(inner)
 
 
 def _all_buffers(step: Step) -> Iterator[Buffer]:

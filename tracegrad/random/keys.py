@@ -20,7 +20,7 @@ from tracegrad.trace import Tracer, current_trace, wrap
 from tracegrad.trace.tracer import operands
 from tracegrad.transforms.bodies import type_name
 
-UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
+UINT64 = np.dtype(np.uint64)
 SPLITS, _FOLDS, _SUBKEYS = (quarter << 62 for quarter in (1, 2, 3))
 
 

@@ -157,7 +157,7 @@ class Trace(Builder):
         """Assigns to an array; or to a part of it, given the view that goes on to there."""
         storage, view = target.storage, through or target.route
         target.owner.require_open()
-        if reason := (view and view.read_only) or (storage.read_only if storage else "a value that a rule was given"):
+        if reason := (view and view.read_only) or _why_read_only(target):
             raise ValueError(f"assignment destination is read-only: it is {reason}; write to a .copy() of it")
         assert storage
         if storage.twin:

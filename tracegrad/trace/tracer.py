@@ -17,6 +17,7 @@ from tracegrad.cuda.array import DeviceArray
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
 from tracegrad.ir.dtypes import DType, short_name
+from tracegrad.operators import Arithmetic
 from tracegrad.trace.cells import Cell
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         if function not in FUNCTIONS:
             raise UnsupportedError(f"{_name(function)} cannot be traced")
     if kwargs or not PLAIN.issuperset(map(type, args)):
-        return _apply(FUNCTIONS[function], *args, **kwargs)
+        return apply_to_operands(FUNCTIONS[function], *args, **kwargs)
     return FUNCTIONS[function](*args)
 
 
@@ -77,7 +78,7 @@ def _compute(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return calls.by_numpy(getattr(*function) if isinstance(function, tuple) else function, args, kwargs)
 
 
-def _apply(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def apply_to_operands(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return implementation(*operands(args), **{name: operands(value) for name, value in kwargs.items()})
 
 
@@ -96,22 +97,7 @@ def _operator(function: Any) -> Callable[..., Any]:
     return lambda *args: _dispatch(function, args, {})
 
 
-def _binary(name: str) -> tuple[Callable[..., Any], ...]:
-    """An operator's plain, reflected and in-place methods."""
-    function = getattr(operator, name)
-
-    def in_place(self: Tracer, other: Any) -> Any:
-        if self.form is not Form.ARRAY:
-            return NotImplemented  # numbers are immutable, so Python rebinds the name
-        return _dispatch(getattr(operator, f"i{name.rstrip('_')}"), (self, other), {})
-
-    def plain(first: Any, second: Any) -> Any:
-        return _compute(function, (first, second), {})
-
-    return plain, lambda self, other: plain(other, self), in_place
-
-
-class Tracer:
+class Tracer(Arithmetic):
     """An array whose operations are recorded. One with a `storage` can be written to, and a view has a `route` from it.
 
     `value` has its type, and is right while the storage holds `basis`; `lift` gives what it holds now.
@@ -155,7 +141,7 @@ class Tracer:
         if name not in METHODS and name not in PROPERTIES and not name.startswith("_"):
             fill_tables()
         if name in METHODS:
-            return partial(_apply, METHODS[name], self)
+            return partial(apply_to_operands, METHODS[name], self)
         if name in PROPERTIES:
             return PROPERTIES[name](self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
@@ -189,19 +175,14 @@ class Tracer:
             raise ValueError("the CPU has no streams")
         return self
 
-    __add__, __radd__, __iadd__ = _binary("add")
-    __sub__, __rsub__, __isub__ = _binary("sub")
-    __mul__, __rmul__, __imul__ = _binary("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
-    __mod__, __rmod__, __imod__ = _binary("mod")
-    __pow__, __rpow__, __ipow__ = _binary("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
-    __and__, __rand__, __iand__ = _binary("and_")
-    __or__, __ror__, __ior__ = _binary("or_")
-    __xor__, __rxor__, __ixor__ = _binary("xor")
-    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
-    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
+        return _compute(function, (first, second), {})
+
+    def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
+        if self.form is not Form.ARRAY:
+            return NotImplemented  # numbers are immutable, so Python rebinds the name
+        return _dispatch(augmented, (self, other), {})
+
     __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))

@@ -19,10 +19,11 @@ from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical, is_differentiable, is_float, is_integer
+from tracegrad.operators import Arithmetic
 from tracegrad.runtime.residence import home_of, named
 from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
 from tracegrad.trace.cells import locked, store, substitutes
-from tracegrad.trace.tracer import operands
+from tracegrad.trace.tracer import apply_to_operands, operands
 
 Pairs = Mapping["Shared", Any] | Iterable[tuple["Shared", Any]]
 _READ_ONLY = "a part of a shared variable, which changes by `w[i] = x`, `w += x` or set_value"
@@ -33,23 +34,7 @@ def _reading(function: Any) -> Callable[..., Any]:
     return lambda *args: function(*operands(args))
 
 
-def _binary(name: str) -> tuple[Callable[..., Any], ...]:
-    """An operator's plain, reflected and in-place methods."""
-    function = getattr(operator, name)
-
-    def in_place(self: Shared, other: Any) -> Shared:
-        other = operands(other)  # before the lock, since reading it takes another
-        with user_errors(), self.lock:
-            result = function(self.as_operand(), other)
-            if result.shape != self.shape:
-                raise ValueError(f"a result of shape {result.shape} cannot be stored in {self!r}")
-            self.set_value(result, borrow=True)
-        return self
-
-    return _reading(function), _reading(lambda self, other: function(other, self)), in_place
-
-
-class Shared(Cell):
+class Shared(Cell, Arithmetic):
     """What `shared` makes. It reads as an array: as a tracer inside a trace, and as its current value outside."""
 
     def __init__(self, array: np.ndarray, name: str | None, strict: bool) -> None:
@@ -132,17 +117,17 @@ class Shared(Cell):
         return getattr(self.as_operand(), name)
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(getattr(self.as_operand(), name), args, kwargs)
+        return apply_to_operands(getattr(self.as_operand(), name), *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "at" and isinstance(args[0], Shared):  # NumPy lets `at` write to a read-only array
             raise TypeError(f"{ufunc.__name__}.at cannot write into a shared variable; use set_value")
-        return _call(getattr(ufunc, method), args, kwargs)
+        return apply_to_operands(getattr(ufunc, method), *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Any sequence of arrays may hold shared variables, and one that is left in would bring NumPy back here.
         plain = (list(x) if isinstance(x, Sequence) and type(x) not in (str, bytes, tuple) else x for x in args)
-        return _call(function, tuple(plain), kwargs)
+        return apply_to_operands(function, *plain, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.as_operand(), dtype) if copy else np.asarray(self.as_operand(), dtype)
@@ -157,19 +142,18 @@ class Shared(Cell):
             value[index] = self._accepted(new, borrow=True)
             _write({self: value})
 
-    __add__, __radd__, __iadd__ = _binary("add")
-    __sub__, __rsub__, __isub__ = _binary("sub")
-    __mul__, __rmul__, __imul__ = _binary("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
-    __mod__, __rmod__, __imod__ = _binary("mod")
-    __pow__, __rpow__, __ipow__ = _binary("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
-    __and__, __rand__, __iand__ = _binary("and_")
-    __or__, __ror__, __ior__ = _binary("or_")
-    __xor__, __rxor__, __ixor__ = _binary("xor")
-    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
-    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
+        return function(operands(first), operands(second))
+
+    def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
+        other = operands(other)  # before the lock, since reading it takes another
+        with user_errors(), self.lock:
+            result = function(self.as_operand(), other)
+            if result.shape != self.shape:
+                raise ValueError(f"a result of shape {result.shape} cannot be stored in {self!r}")
+            self.set_value(result, borrow=True)
+        return self
+
     __lt__, __le__, __gt__, __ge__ = map(_reading, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__, __contains__ = _reading(operator.eq), _reading(operator.ne), _reading(operator.contains)
     __neg__, __pos__, __abs__, __invert__ = map(_reading, (operator.neg, operator.pos, operator.abs, operator.invert))
@@ -178,10 +162,6 @@ class Shared(Cell):
     __rdivmod__ = _reading(lambda self, other: divmod(other, self))
     __round__ = _reading(lambda self, *digits: round(self[()], *digits))
     __hash__ = object.__hash__
-
-
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*operands(args), **{name: operands(value) for name, value in kwargs.items()})
 
 
 def _numbers_fit(numbers: Tracer | np.ndarray, dtype: DType) -> bool:

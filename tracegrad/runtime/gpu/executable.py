@@ -14,11 +14,10 @@ from tracegrad.cuda.devices import Device
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Node, Origin
 from tracegrad.ir.dtypes import FLOAT64, HANDLE
-from tracegrad.loops.steps import HostCall
+from tracegrad.loops.steps import HostCall, all_steps
 from tracegrad.passes.addresses import has_handles
 from tracegrad.runtime.executable import compile_graph
 from tracegrad.runtime.fingerprint import fingerprint
-from tracegrad.runtime.gpu.layout import all_steps
 from tracegrad.runtime.gpu.program import Program
 from tracegrad.runtime.pipeline import optimize_for_gpu
 from tracegrad.runtime.residence import by_way_of_host

@@ -11,7 +11,7 @@ from tracegrad.loops import memory, steps
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import size_buffers
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Product, Repeat
+from tracegrad.loops.steps import Branch, Product, Repeat, blocks_of
 
 ALIGNMENT = 256  # what cuBLAS is quickest with
 _SCALE = ALIGNMENT // memory.ALIGNMENT
@@ -66,17 +66,13 @@ class Layout:
         for buffer in born:
             if isinstance(buffer.bytes, int):
                 self.offsets[buffer] = self._arena.allocate(-(-buffer.bytes // _SCALE)) * _SCALE
-        blocks = [self._block(block) for block in _blocks(step)]
+        blocks = [self._block(block) for block in blocks_of(step)]
         dead = [buffer for buffer in dying if buffer in self._living]
         self._living.difference_update(dead)
         for buffer in dead:
             if buffer in self.offsets:
                 self._arena.release(self.offsets[buffer] // _SCALE)
         return Stage(step, born, dead, blocks, is_fixed(step))
-
-
-def _blocks(step: Any) -> list[list[Any]]:
-    return step.blocks if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else []
 
 
 def _needs(step: Any) -> list[Buffer]:
@@ -92,14 +88,7 @@ def _uses(step: Any) -> Iterator[Buffer]:
     if isinstance(step, Repeat):
         yield from (carry.next for carry in step.carries)
         yield from [step.stop] if step.stop else []
-    yield from (buffer for block in _blocks(step) for inner in block for buffer in _uses(inner))
-
-
-def all_steps(block: Sequence[Any]) -> Iterator[Any]:
-    for step in block:
-        yield step
-        for inner in _blocks(step):
-            yield from all_steps(inner)
+    yield from (buffer for block in blocks_of(step) for inner in block for buffer in _uses(inner))
 
 
 def fixed_launches(block: Sequence[Any]) -> int | None:
