@@ -137,6 +137,10 @@ def _slice(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim],
     return e.element(node.inputs[0], tuple(moved), guard)
 
 
+def _windows(e: Elements, node: Node, at: At, guard: Guard, axis: int, stride: int, dilation: int, **_: Any) -> Scalar:
+    return e.element(node.inputs[0], (*at[:axis], at[axis] * stride + at[axis + 1] * dilation, *at[axis + 2 :]), guard)
+
+
 def _in_range(e: Elements, index: Integer, extent: Integer) -> list[Scalar]:
     return [e.scalars.at_least_zero(index), e.scalars.at_least_zero(extent - 1 - index)]
 
@@ -210,6 +214,7 @@ _RULES: dict[Any, Callable[..., Scalar]] = {
     ops.transpose: _transpose,
     ops.reshape: _reshape,
     ops.slice: _slice,
+    ops.windows: _windows,
     ops.pad: _pad,
     ops.update: _update,
     ops.concatenate: _concatenate,

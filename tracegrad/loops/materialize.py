@@ -15,7 +15,7 @@ from tracegrad.ir import Constant, Graph, Node, Shape, Value
 from tracegrad.loops.costs import weight
 from tracegrad.loops.successors import Successor, behind_reshapes, is_written_in_place
 
-VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice)
+VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
 _CHEAP_TO_REPEAT = 4  # in each of several readers
 _CHEAP_TO_HOIST = 18  # once a row, in each reader
 _LARGEST_EXPRESSION = 48
@@ -73,6 +73,9 @@ def _reuse(node: Node, position: int) -> Reuse:
         return Reuse.IN_MEMORY
     if op is ops.broadcast:
         return Reuse.PER_ROW if min(node.params["axes"]) >= len(operand.shape) else Reuse.OFTEN
+    if op is ops.windows:
+        size, stride = node.outputs[0].shape[node.params["axis"] + 1], node.params["stride"]
+        return Reuse.OFTEN if isinstance(size, int) and (size - 1) * node.params["dilation"] >= stride else Reuse.ONCE
     if op is ops.gather and position > 0:
         return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
     # A guarded operand is computed for every element of the result.

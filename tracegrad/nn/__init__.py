@@ -11,6 +11,7 @@ from tracegrad.nn.activations import (
     silu,
     softplus,
 )
+from tracegrad.nn.convolution import conv, conv_transpose
 from tracegrad.nn.losses import binary_crossentropy, categorical_crossentropy, one_hot
 from tracegrad.nn.normalization import layer_norm, log_softmax, logsumexp, softmax
 from tracegrad.nn.ranking import top_k
@@ -18,6 +19,8 @@ from tracegrad.nn.ranking import top_k
 __all__ = [
     "binary_crossentropy",
     "categorical_crossentropy",
+    "conv",
+    "conv_transpose",
     "elu",
     "gelu",
     "hard_sigmoid",

@@ -5,6 +5,7 @@ from tracegrad.ops import lists, loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint
+from tracegrad.ops.convolution import CONVOLUTIONS, conv, conv_filters, conv_image
 from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined
 from tracegrad.ops.effects import External, ManyResults, check, host_call
@@ -60,6 +61,7 @@ from tracegrad.ops.index_maps import (
     transpose,
 )
 from tracegrad.ops.indexing import gather, scatter_add
+from tracegrad.ops.library import library
 from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
@@ -110,3 +112,4 @@ from tracegrad.ops.transcendental import (
     tanh,
 )
 from tracegrad.ops.updates import UPDATES, scatter, scatter_onto, update
+from tracegrad.ops.windows import add_patches, fold, patches, stretch, windows

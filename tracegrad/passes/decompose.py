@@ -8,7 +8,7 @@ from typing import Any
 from tracegrad import ops
 from tracegrad.ir import Graph, Shape
 from tracegrad.ir.dtypes import BOOL, accumulator, is_float
-from tracegrad.ops import Builder, CustomRule, Expr, Primitive
+from tracegrad.ops import Builder, Expr, Primitive
 from tracegrad.passes.rewrite import Rule, Rules
 
 RULES = Rules()
@@ -36,8 +36,8 @@ for _op in ops.PRIMITIVES.values():
         RULES.on(_op)(_op.decompose)
 
 
-@RULES.on(ops.custom)
-def inline_custom(builder: Builder, *operands: Expr, graphs: tuple[Graph], rule: CustomRule) -> list[Expr]:
+@RULES.on(ops.custom, ops.library)
+def inline_call(builder: Builder, *operands: Expr, graphs: tuple[Graph], **_: Any) -> list[Expr]:
     return builder.inline(graphs[0], operands)
 
 

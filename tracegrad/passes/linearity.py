@@ -7,7 +7,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Node, Value
+from tracegrad.ir import Constant, Graph, Node, Op, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import Layout
@@ -28,9 +28,11 @@ class Degree(Enum):
 Dependence: TypeAlias = Degree | Node
 
 # Operations that are linear in any one of these operands while the rest are fixed. Others are so in all at once.
-_FACTORS = {
+_FACTORS: dict[Op, tuple[int, ...]] = {
     ops.multiply: (0, 1),
     ops.dot: (0, 1),
+    ops.correlate: (0, 1),
+    **dict.fromkeys(ops.CONVOLUTIONS, (0, 1)),
     ops.divide: (0,),
     ops.recurrence: (1,),
     ops.copy: (0,),

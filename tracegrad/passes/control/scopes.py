@@ -11,7 +11,7 @@ from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.ops.loop import Layout
 from tracegrad.passes.control.sweep import Patch
 
-VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice)
+VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
 
 
 def made_by(value: Value, *options: Any) -> Node | None:
