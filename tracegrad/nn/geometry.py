@@ -33,6 +33,17 @@ def _is_sequence(option: Any) -> bool:
     return isinstance(option, tuple | list) or getattr(option, "ndim", 0) > 0
 
 
+def window_shape(window: Any, x: Expr) -> Ints:
+    """For the last axes of `x`. A single number stands for all of them after the batch and the channels."""
+    rank = len(window) if _is_sequence(window) else x.ndim - 2
+    if not 0 < rank <= x.ndim:
+        raise ValueError(
+            f"a window of {window} does not suit an array of shape {x.shape}; give a size for each of its last axes "
+            "that the window slides over"
+        )
+    return per_axis(window, rank, "window")
+
+
 def spans(window: Ints, dilations: Ints) -> Ints:
     """From a dilated window's first element to its last."""
     return tuple((size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True))
@@ -65,18 +76,23 @@ def window_counts(x: Expr, window: Ints, strides: Ints, padding: Margins) -> lis
     for size, span, stride, (before, after) in zip(sizes, window, strides, padding, strict=True):
         least = span - before - after
         problem = f"a window that spans {window} does not fit into axes of sizes {sizes} with padding {padding}"
-        if isinstance(size, int) and size < least:
-            raise ValueError(problem)
-        counts.append(_count(x, size, least, stride, problem))
+        require_size(x, size, least, problem)
+        counts.append(_count(x, size, least, stride))
     return counts
 
 
-def _count(x: Expr, size: Dim, least: int, stride: int, problem: str) -> Dim:
+def require_size(x: Expr, size: Dim, least: int, problem: str) -> None:
     if isinstance(size, int):
-        return (size - least) // stride + 1
-    if least > 0:
+        if size < least:
+            raise ValueError(problem)
+    elif least > 0:
         message = f"{problem}, where a run-time size is {{}}"
         ops.check(x.builder.size(size), x.builder.size(size) >= least, error=ValueError, message=message)
+
+
+def _count(x: Expr, size: Dim, least: int, stride: int) -> Dim:
+    if isinstance(size, int):
+        return (size - least) // stride + 1
     if (least, stride) == (1, 1):
         return size
     return x.builder.dim(lambda n: ops.maximum(ops.floor_divide(n - least, stride) + 1, 1), size)

@@ -1,0 +1,31 @@
+"""Theano's names and signatures for cuDNN's operations. They work on every device, with or without cuDNN."""
+
+from tracegrad.dnn.convolution import (
+    dnn_conv,
+    dnn_conv3d,
+    dnn_gradinput,
+    dnn_gradinput3d,
+    dnn_gradweight,
+    dnn_gradweight3d,
+)
+from tracegrad.dnn.layers import (
+    dnn_batch_normalization_test,
+    dnn_batch_normalization_train,
+    dnn_pool,
+    dnn_softmax,
+    dnn_spatialtf,
+)
+
+__all__ = [
+    "dnn_batch_normalization_test",
+    "dnn_batch_normalization_train",
+    "dnn_conv",
+    "dnn_conv3d",
+    "dnn_gradinput",
+    "dnn_gradinput3d",
+    "dnn_gradweight",
+    "dnn_gradweight3d",
+    "dnn_pool",
+    "dnn_softmax",
+    "dnn_spatialtf",
+]

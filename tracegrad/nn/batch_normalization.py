@@ -1,0 +1,132 @@
+"""Batch normalization, and its running statistics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir import Shape
+from tracegrad.ir.dtypes import accumulator
+from tracegrad.nn.arguments import coefficient, shaped
+from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, floating, operand, promotable, some_axes
+from tracegrad.numpy.rules.statistics import mean
+from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import without
+from tracegrad.ops.labels import BatchNorm
+from tracegrad.trace import Tracer, lift, traceable, wrap
+from tracegrad.transforms.library import labelled
+from tracegrad.transforms.shared import Shared, update
+
+
+def batch_norm(
+    x: Any,
+    scale: Any,
+    bias: Any,
+    running: Any = None,
+    *,
+    training: bool = True,
+    axes: Any = None,
+    eps: Any = 1e-5,
+    momentum: Any = 0.1,
+    unbiased: bool = True,
+) -> tuple[Any, tuple[Any, Any]]:
+    """Gives `(x - mean) / sqrt(variance + eps) * scale + bias`, and the new `running`, a pair (mean, variance).
+
+    In training the statistics are the batch's own, over `axes`: by default all but axis 1. `running` then moves
+    `momentum` of the way to them, in place if it holds shared variables; with None, they are its first value. Its
+    variance is the unbiased estimate, if `unbiased`. Outside training `running` is used, and stays as it is.
+    """
+    if running is not None and not (isinstance(running, tuple | list) and len(running) == 2):
+        raise TypeError(f"running must be None or a pair (mean, variance), not {type(running).__name__}")
+    if not training:
+        if running is None:
+            raise ValueError("outside training, batch_norm needs running=(mean, variance)")
+        return _infer(x, scale, bias, running, axes, eps), (running[0], running[1])
+    y, new = _train(x, scale, bias, running, axes, eps, momentum, unbiased)
+    pairs = list(zip(running or new, new, strict=True))
+    if shared := {old: value for old, value in pairs if isinstance(old, Shared)}:
+        update(shared)
+    new_mean, new_variance = (old if isinstance(old, Shared) else value for old, value in pairs)
+    return y, (new_mean, new_variance)
+
+
+@traceable
+def _infer(x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any) -> Tracer:
+    x = floating(x)
+    return wrap(normalize(x, scale, bias, _averaged_axes(x, axes), eps, running)[0])
+
+
+@traceable
+def _train(x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any, momentum: Any, unbiased: bool) -> Any:
+    x = floating(x)
+    axes = _averaged_axes(x, axes)
+    y, *batch = normalize(x, scale, bias, axes, eps)
+    if unbiased:
+        batch[1] = unbiased_variance(batch[1], x, axes)
+    if running is None:
+        return wrap(y), tuple(map(wrap, batch))
+    named = zip(running, batch, ("the running mean", "the running variance"), strict=True)
+    return wrap(y), tuple(wrap(blended(old, new, momentum, name)) for old, new, name in named)
+
+
+def _averaged_axes(x: Expr, axes: Any) -> Ints:
+    if axes is not None:
+        return tuple(sorted(some_axes(axes, x.ndim)))
+    if x.ndim < 2:
+        raise ValueError(f"batch_norm takes an array (N, C, ...), not one of shape {x.shape}; or give `axes`")
+    return (0, *range(2, x.ndim))
+
+
+def unbiased_variance(variance: Expr, x: Expr, axes: Ints) -> Expr:
+    """A single value has no such estimate, and keeps its variance of 0."""
+    count = x.builder.size(ops.element_count(x.builder, [x.shape[axis] for axis in axes])).astype(variance.dtype)
+    return variance * (count / ops.maximum(count - 1, 1))
+
+
+def blended(running: Any, batch: Expr, share: Any, name: str) -> Expr:
+    """`running`, moved towards the batch's statistic. It keeps its dtype."""
+    old = _per_channel(floating(running), batch.shape, name)
+    wide = common_dtype(accumulator(old.dtype), batch.dtype)
+    share = cast(coefficient(share, "momentum"), wide)
+    return ((1 - share) * old.astype(wide) + share * batch.astype(wide)).astype(old.dtype)
+
+
+def _per_channel(value: Expr, shape: Shape, name: str) -> Expr:
+    return shaped(value, shape, name) if value.ndim else value.broadcast_to(shape)
+
+
+def normalize(x: Expr, scale: Any, bias: Any, axes: Ints, eps: Any, known: Any = ()) -> list[Expr]:
+    """With a `known` mean and variance, the result alone. Otherwise the batch's own follow it, in float32 at least."""
+    given = [operand(1 if scale is None else scale), operand(0 if bias is None else bias), *map(operand, known)]
+    dtype = common_dtype(x.dtype, *map(promotable, given[:2]))
+    wide, eps = accumulator(dtype), coefficient(eps, "eps")
+    if isinstance(eps, float) and not eps >= 0:
+        raise ValueError(f"eps must not be negative, not {eps}")
+    named = zip(given, ("scale", "bias", "the running mean", "the running variance"), strict=False)
+    problem = f"for an array of shape {x.shape} normalized over axes {axes}"
+    operands = [_per_channel(cast(value, wide), without(x.shape, axes), f"{name} {problem}") for value, name in named]
+
+    def formula(*tracers: Tracer) -> list[Tracer]:
+        results = (_with_known if known else _with_own)(axes, cast(eps, wide), *map(lift, tracers))
+        return list(map(wrap, results))
+
+    results = labelled(BatchNorm(axes, eps, not known), formula, list(map(wrap, [x.astype(wide), *operands])))
+    y, *statistics = map(array, results)
+    return [y.astype(dtype), *statistics]
+
+
+def _with_known(axes: Ints, eps: Expr, x: Expr, scale: Expr, bias: Expr, centre: Expr, variance: Expr) -> list[Expr]:
+    gain = scale / ops.sqrt(variance + eps)
+    return [(x - centre.expand(x.shape, axes)) * gain.expand(x.shape, axes) + bias.expand(x.shape, axes)]
+
+
+def _with_own(axes: Ints, eps: Expr, x: Expr, scale: Expr, bias: Expr) -> list[Expr]:
+    # The second pass also finds what the first one's mean is off by. The formula holds for any `rough`, so derivatives
+    # need not follow it, and the backward pass has only two sums.
+    rough = ops.stop_gradient(mean(x, axes))
+    centred = x - rough.expand(x.shape, axes)
+    error = mean(centred, axes)
+    variance = mean(ops.integer_power(centred, exponent=2), axes) - error * error
+    variance = variance - ops.stop_gradient(ops.minimum(variance, 0))
+    gain = scale / ops.sqrt(variance + eps)
+    return [centred * gain.expand(x.shape, axes) + (bias - error * gain).expand(x.shape, axes), rough + error, variance]
