@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.codegen_cpu import gemm
+from tracegrad.codegen_cpu import contraction, gemm
 from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS, Context, Status
 from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen, write_forecast
 from tracegrad.codegen_cpu.frame import Frame, Target
@@ -29,7 +29,18 @@ from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, Function, Reg
 from tracegrad.loops.lower import lower
 from tracegrad.loops.nest import Check, size_buffers
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, all_steps, buffers
+from tracegrad.loops.steps import (
+    Branch,
+    Contraction,
+    HostCall,
+    Kernel,
+    LoopProgram,
+    Product,
+    Repeat,
+    Step,
+    all_steps,
+    buffers,
+)
 
 # In a loop, a kernel with no more elements than this is written into the loop itself, and shares its registers.
 _MOST_INLINE_ELEMENTS = 1024
@@ -171,7 +182,6 @@ class _ProgramWriter:
     def _product(self, product: Product) -> None:
         fn, address, integer = self.fn, self.memory.address, self.memory.integer
         a, b, result = product.a, product.b, product.lodged_in or product.result
-        *batches, m, n = product.shape
         epilogue: list[Reg | int] = [0, 0]
         if product.epilogue.nests:
             arguments = buffers(product.epilogue)
@@ -180,18 +190,16 @@ class _ProgramWriter:
                 fn.symbol(name),
                 self._record([address(result if x is product.result else x) for x in arguments]),
             ]
-        # In the order of `gemm.problem.Problem`.
-        words = [integer(size) for size in (m, n, product.depth)]
-        for view in (a, b):
-            words += [address(view.buffer, view.offset), *map(integer, view.strides[-2:])]
-        words += [address(result), *epilogue, address(self._packed[product]) if product in self._packed else 0]
-        words += [
-            len(batches),
-            *(integer(x) for axis in zip(batches, a.strides, b.strides, strict=False) for x in axis),
-        ]
+        places = [address(a.buffer, a.offset), address(b.buffer, b.offset), address(result), *epilogue]
+        if isinstance(product, Contraction):
+            routine, words = "contract", contraction.problem.words(product, integer, *places)
+        else:
+            packed = address(self._packed[product]) if product in self._packed else 0
+            routine, words = "gemm", gemm.problem.words(product, integer, *places, packed)
         self.work += product.result.bytes * product.depth
-        routine = f"tg_gemm_f{8 * result.dtype.itemsize}"
-        self._return_on_failure(fn.call(routine, I32, self.context, self._record(words)))
+        self._return_on_failure(
+            fn.call(f"tg_{routine}_f{8 * result.dtype.itemsize}", I32, self.context, self._record(words))
+        )
 
     def _branch(self, branch: Branch, first: int) -> None:
         if first == len(branch.blocks) - 1:
@@ -214,7 +222,7 @@ class _ProgramWriter:
 
     def _room_for_packing(self, step: Step, loop: Repeat) -> Buffer | None:
         """A right operand that stays the same through a loop is packed by the first step, and kept."""
-        if not isinstance(step, Product) or step in self._packed or step.b.buffer not in loop.consts:
+        if type(step) is not Product or step in self._packed or step.b.buffer not in loop.consts:
             return None
         sizes = [size for size in (*step.shape, step.depth, step.b.offset, *step.b.strides) if isinstance(size, int)]
         if len(step.shape) != 2 or len(sizes) != 6:

@@ -8,11 +8,12 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import BOOL, INT64
 from tracegrad.loops import index as ix
+from tracegrad.loops.contractions import contraction
 from tracegrad.loops.elements import At, Elements, size_products
 from tracegrad.loops.fuse import fuse
 from tracegrad.loops.in_place import can_overwrite, drop_copies
 from tracegrad.loops.index import Integer
-from tracegrad.loops.materialize import is_piecewise, is_unrolled, materialized
+from tracegrad.loops.materialize import VIEWS, is_piecewise, is_unrolled, materialized
 from tracegrad.loops.nest import Check, Nest, Statement, Store, size_buffers
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
 from tracegrad.loops.scalars import Buffer, Load, Scalar, Scalars
@@ -123,6 +124,8 @@ class _Block:
             self.unfused.append(HostCall(node, [self._in_memory(value) for value in node.inputs], shapes, results))
         elif op is ops.dot:
             self._product(node, *results)
+        elif op is ops.contract:
+            self._contraction(node, *results)
         elif op is ops.check:
             self._check(node, *results)
         elif op in (ops.scatter_add, ops.scatter_onto, ops.scatter):
@@ -244,6 +247,8 @@ class _Block:
 
     def _view(self, value: Value) -> View:
         """The value as strides into a buffer; that of a copy, if it has none of its own."""
+        if source := self._under_windows(value):  # a copy is made before the windows multiply its size
+            self._view(source)
         shape = self.elements.extents(value.shape)
         variables, at = loops_over(shape, range(len(shape)))
         element = self.elements.element(value, at)
@@ -251,11 +256,24 @@ class _Block:
             buffer, offset = element.buffer, element.index
         else:
             buffer, offset = self._copy(value), ix.ravel(at, shape)
+            self.elements.buffers[value] = buffer
         steps = iter([ix.coefficient(offset, var) for var in variables])
         strides = tuple(0 if extent == 1 else next(steps) for extent in shape)
         for index, step in zip(at, strides, strict=True):
             offset = offset - index * step
         return View(buffer, offset, strides)
+
+    def _under_windows(self, value: Value) -> Value | None:
+        while value.node and value.node.op in VIEWS and value not in self.elements.buffers:
+            if value.node.op is ops.windows:
+                return value.node.inputs[0]
+            value = value.node.inputs[0]
+        return None
+
+    def _contraction(self, node: Node, buffer: Buffer) -> None:
+        (a, b), extents = node.inputs, self.elements.extents
+        shape, (groups, *depths, _) = extents(node.outputs[0].shape), extents(b.shape)
+        self.unfused.append(contraction(self._view(a), self._view(b), ix.estimate(groups), depths, shape, buffer))
 
     def _product(self, node: Node, buffer: Buffer) -> None:
         a, b = node.inputs

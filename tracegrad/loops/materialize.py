@@ -69,7 +69,7 @@ def _can_inline(node: Node) -> bool:
 
 def _reuse(node: Node, position: int) -> Reuse:
     operand, op = node.inputs[position], node.op
-    if op is ops.dot:
+    if op in (ops.dot, ops.contract):
         return Reuse.IN_MEMORY
     if op is ops.broadcast:
         return Reuse.PER_ROW if min(node.params["axes"]) >= len(operand.shape) else Reuse.OFTEN

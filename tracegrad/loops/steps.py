@@ -51,6 +51,17 @@ class Product:
 
 
 @dataclass(eq=False)
+class Contraction(Product):
+    """A product whose rows and depth each run over several axes, with any strides: see `ops.contract`.
+
+    The strides of `a` are for the groups, the rows and `depths`; those of `b` for the groups, `depths` and the columns.
+    """
+
+    groups: int = 1
+    depths: tuple[Integer, ...] = ()
+
+
+@dataclass(eq=False)
 class Branch:
     """Runs the block that `index` selects, clamped. Every block writes all of `results`."""
 
@@ -134,6 +145,7 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
         yield from size_buffers(
             [step.depth, *step.shape, step.a.offset, step.b.offset, *step.a.strides, *step.b.strides]
         )
+        yield from size_buffers(step.depths if isinstance(step, Contraction) else ())
         yield from (buffer for buffer in _all_buffers(step.epilogue) if buffer is not step.result)
     elif isinstance(step, Branch):
         yield from (step.index, *step.operands, *step.results)

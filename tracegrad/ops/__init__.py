@@ -66,7 +66,7 @@ from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
-from tracegrad.ops.products import dot, swap_last
+from tracegrad.ops.products import contract, dot, swap_last
 from tracegrad.ops.random import normal_quantile, philox32, philox64, swap_each
 from tracegrad.ops.reduction import (
     Reduction,

@@ -179,5 +179,5 @@ convert = Elementwise(
 # The same bits, as another dtype of the same size. Neither is bool.
 reinterpret = Elementwise("reinterpret", lambda x, dtype: Type(dtype, x.shape), lambda x, dtype: x.view(dtype))
 
-# x * y + z, rounded once or twice. Only `fastmath` makes these, after all differentiation.
+# x * y + z, rounded once or twice. Only `fastmath` and convolutions make these, after all differentiation.
 multiply_add = elementwise("multiply_add", FLOATS, evaluate=lambda x, y, z: x * y + z)

@@ -7,6 +7,7 @@ from tracegrad.ir import Graph
 from tracegrad.loops.materialize import SHORT_AXIS
 from tracegrad.passes import algebra, control, decompose
 from tracegrad.passes.addresses import addresses, has_handles
+from tracegrad.passes.convolution import lower_convolutions
 from tracegrad.passes.narrow_sorts import narrow_sorts
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
@@ -39,7 +40,10 @@ def _optimize(graph: Graph, rules: Rules, fastmath: bool) -> Graph:
     if control.has_control(graph):
         # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
         graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
-    graph = narrow_sorts(control.tidy(simplify(graph, rules)))
+    graph = simplify(graph, rules)
+    if (lowered := lower_convolutions(graph)) is not graph:
+        graph = simplify(lowered, rules)
+    graph = narrow_sorts(control.tidy(graph))
     if (oriented := orient_products(graph)) is not graph:
         graph = simplify(oriented)
     return simplify(graph, algebra.CONTRACTION) if fastmath else graph

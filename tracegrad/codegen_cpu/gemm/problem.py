@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tracegrad.codegen_cpu.abi import Words
+from tracegrad.loops.index import Integer
+from tracegrad.loops.llvm import Reg
+from tracegrad.loops.steps import Product
 
 WORDS_PER_BATCH_AXIS = 3
 
@@ -37,3 +42,12 @@ class Problem(Words):
     PACKED = 12
     BATCH_RANK = 13
     BATCHES = 14  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride
+
+
+def words(
+    product: Product, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_to_packed: Reg | int
+) -> list[Reg | int]:
+    (*batches, m, n), a_strides, b_strides = product.shape, product.a.strides, product.b.strides
+    axes = [x for axis in zip(batches, a_strides, b_strides, strict=False) for x in axis]
+    operands = [a, *map(integer, a_strides[-2:]), b, *map(integer, b_strides[-2:])]
+    return [*map(integer, (m, n, product.depth)), *operands, *c_to_packed, len(batches), *map(integer, axes)]

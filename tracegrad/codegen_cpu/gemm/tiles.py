@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, divide
+from tracegrad.codegen_cpu.gemm.sums import Sums
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
 SHORT_TILE_ROWS = 4
@@ -92,22 +93,22 @@ def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int, 
 
 
 class _Tile:
-    """Writes the code of one tile of C, whose sums stay in registers."""
+    """Writes the code of one tile of C."""
 
     def __init__(self, geometry: Geometry, panel: Reg, a: Reg, rows: Reg, height: int, vectors: int) -> None:
         self.fn, self.geometry, self.element = panel.fn, geometry, geometry.element
         self.panel, self.rows, self.height = panel, rows, height
-        self.columns = range(0, vectors * geometry.lanes, geometry.lanes)
         self.depth = Panel.DEPTH.load(panel)
         self.a, self.a_column = self.fn.variable(PTR, a), Panel.A_COLUMN.load(panel)
         self.a_offsets = self._row_offsets(Panel.A_ROW.load(panel))
         self.b, self.b_row = Panel.B.load(panel, PTR), Panel.B_ROW.load(panel)
-        self.sums = [[self.fn.variable(geometry.vector, 0) for _ in self.columns] for _ in range(height)]
+        self.sums = Sums(self.fn, geometry, height, vectors)
+        self.columns = self.sums.columns
 
     def multiply(self, first_step: Reg | int) -> None:
         start, stop = first_step * self.b_row, self.depth * self.b_row
         with self.fn.loop(start, stop, self.b_row, runs=isinstance(first_step, int)) as offset:
-            self._add_products(self._take_a(self.a_column), self._load_row(self.b.offset(offset, self.element)))
+            self._add_products(self._take_a(self.a_column), self.sums.load_row(self.b.offset(offset, self.element)))
 
     def multiply_unrolled(self) -> Reg:
         """Takes as many steps as it can with the strides of the commonest case built in, and says how many."""
@@ -118,7 +119,9 @@ class _Tile:
             a, b = self._take_a(UNROLL), self.b.offset(offset, self.element)
             self.fn.prefetch(b_ahead.offset(offset, self.element), locality=2)
             for step in range(UNROLL):
-                self._add_products(a.offset(step, self.element), self._load_row(b.offset(step * width, self.element)))
+                self._add_products(
+                    a.offset(step, self.element), self.sums.load_row(b.offset(step * width, self.element))
+                )
         return steps
 
     def multiply_while_packing(self) -> None:
@@ -127,7 +130,7 @@ class _Tile:
         source, source_row = Panel.SOURCE.load(self.panel, PTR), Panel.SOURCE_ROW.load(self.panel)
         with fn.loop(0, self.depth, runs=True) as step:
             old, new = source.offset(step * source_row, element), self.b.offset(step * self.columns.stop, element)
-            b_vectors = self._load_row(old)
+            b_vectors = self.sums.load_row(old)
             for column, b_vector in zip(self.columns, b_vectors, strict=True):
                 fn.store(b_vector, new.offset(column, element))
             ahead = _opaque(old).offset(PREFETCH_ROWS * source_row, element)
@@ -136,21 +139,11 @@ class _Tile:
             self._add_products(self._take_a(self.a_column), b_vectors)
 
     def store(self, c: Reg) -> None:
-        fn, geometry = self.fn, self.geometry
-        masks: list[Reg | None] = [None] * len(self.columns)
-        if geometry.machine.has_cheap_masks:
-            masks[-1] = geometry.mask(Panel.COLUMNS.load(self.panel) - self.columns[-1])
+        mask = None
+        if self.geometry.machine.has_cheap_masks:
+            mask = self.geometry.mask(Panel.COLUMNS.load(self.panel) - self.columns[-1])
         c_rows = [c.offset(offset) for offset in self._row_offsets(Panel.C_ROW.load(self.panel))]
-        c_vectors = [
-            (total, row.offset(column, self.element), mask)
-            for row, row_sums in zip(c_rows, self.sums, strict=True)
-            for total, column, mask in zip(row_sums, self.columns, masks, strict=True)
-        ]
-        with fn.when(Panel.ACCUMULATES.load(self.panel) != 0):
-            for total, address, mask in c_vectors:
-                total.set(total.get() + fn.load(geometry.vector, address, mask))
-        for total, address, mask in c_vectors:
-            fn.store(total.get(), address, mask)
+        self.sums.store(c_rows, Panel.ACCUMULATES.load(self.panel) != 0, mask)
 
     def _row_offsets(self, stride: Reg) -> list[Reg]:
         """In bytes. A tile that hangs over the edge repeats the last row, and stores the same values again."""
@@ -165,14 +158,8 @@ class _Tile:
         self.a.set(column.offset(advance, self.element))
         return column
 
-    def _load_row(self, row: Reg) -> list[Reg]:
-        return [self.fn.load(self.geometry.vector, row.offset(column, self.element)) for column in self.columns]
-
     def _add_products(self, a_column: Reg, b_vectors: list[Reg]) -> None:
-        for offset, row_sums in zip(self.a_offsets, self.sums, strict=True):
-            factor = self.fn.load(self.element, a_column.offset(offset)).splat(self.geometry.lanes)
-            for total, b_vector in zip(row_sums, b_vectors, strict=True):
-                total.set(self.fn.intrinsic("fmuladd", factor, b_vector, total.get()))
+        self.sums.add_products(map(a_column.offset, self.a_offsets), b_vectors)
 
 
 def _opaque(pointer: Reg) -> Reg:

@@ -1,0 +1,23 @@
+"""The product that convolutions come down to, compiled once for each element type. `problem` has the interface.
+
+Its left operand is read in place through two tables of offsets, one for the rows and one for the depth. So one routine
+serves every rank, stride, dilation and layout, and windows are never copied out.
+"""
+
+from __future__ import annotations
+
+from tracegrad.codegen_cpu.contraction import entry, packing, problem, tables, task, tiles
+from tracegrad.codegen_cpu.gemm.geometry import Geometry
+from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.loops.llvm import F32, F64, Module
+
+__all__ = ["ELEMENTS", "generate", "problem"]
+ELEMENTS = {"tg_contract_f32": F32, "tg_contract_f64": F64}
+
+
+def generate(name: str, machine: Machine) -> Module:
+    module, geometry = machine.module(), Geometry(ELEMENTS[name], machine)
+    for part in (tables, tiles, packing, task):
+        part.define(module, geometry)
+    entry.define(module, geometry, name)
+    return module

@@ -1,0 +1,76 @@
+"""What `i32 tg_contract_f32(ptr context, ptr problem)` and `tg_contract_f64` take, and how they share the work out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tracegrad.codegen_cpu.abi import Words
+from tracegrad.loops import index as ix
+from tracegrad.loops.index import Integer
+from tracegrad.loops.llvm import Reg
+from tracegrad.loops.steps import Contraction
+
+WORDS_PER_AXIS = 3
+BLOCK_DEPTH = 288  # a 3x3 window of 32 channels
+MOST_ROWS = 768
+MOST_COLUMNS = 128
+
+
+class Problem(Words):
+    """The words of `C[row, group * N + column] = sum(A[group, row, depth] * B[group, depth, column])`.
+
+    Strides count elements and are arbitrary. C is contiguous. The epilogue is as in `gemm.problem.Problem`, except that
+    a block may start at any column.
+    """
+
+    M = 0
+    N = 1
+    K = 2
+    GROUPS = 3
+    A = 4
+    A_GROUP = 5
+    B = 6
+    B_GROUP = 7
+    B_COLUMN = 8
+    C = 9
+    EPILOGUE = 10
+    EPILOGUE_ARGUMENTS = 11
+    ROW_RANK = 12
+    DEPTH_RANK = 13
+    AXES = 14  # for each axis of the rows and then of the depth, innermost first: its extent, A's stride and B's stride
+
+
+def words(
+    step: Contraction, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_and_epilogue: Reg | int
+) -> list[Reg | int]:
+    (*rows, columns), (a_group, *a_steps), (b_group, *b_steps, b_column) = step.shape, step.a.strides, step.b.strides
+    row_axes = _joined([(extent, stride, 0) for extent, stride in zip(rows, a_steps, strict=False)])
+    depth_axes = _joined(list(zip(step.depths, a_steps[len(rows) :], b_steps, strict=True)))
+    sizes = map(integer, (ix.product(rows), columns // step.groups, step.depth, step.groups))
+    operands = [a, integer(a_group), b, integer(b_group), integer(b_column)]
+    axes = [integer(x) for axis in (*row_axes, *depth_axes) for x in axis]
+    return [*sizes, *operands, *c_and_epilogue, len(row_axes), len(depth_axes), *axes]
+
+
+def _joined(axes: list[tuple[Integer, Integer, Integer]]) -> list[tuple[Integer, Integer, Integer]]:
+    """Innermost first. Neighbours that walk both operands as one axis would are joined, and there is at least one."""
+    joined: list[tuple[Integer, Integer, Integer]] = []
+    for extent, a, b in reversed([axis for axis in axes if axis[0] != 1]):
+        if joined and (a, b) == (joined[-1][0] * joined[-1][1], joined[-1][0] * joined[-1][2]):
+            joined[-1] = (extent * joined[-1][0], *joined[-1][1:])
+        else:
+            joined.append((extent, a, b))
+    return joined or [(1, 0, 0)]
+
+
+class Cuts(Words):
+    """A task takes a block of the rows, a block of one group's columns, and a part of the depth."""
+
+    PROBLEM = 0
+    ROWS = 1
+    ROW_BLOCKS = 2
+    COLUMNS = 3
+    COLUMN_BLOCKS = 4
+    PART_DEPTH = 5
+    PARTS = 6
+    SUMS = 7  # a matrix like C for each part; C itself if there is one part

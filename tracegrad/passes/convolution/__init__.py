@@ -1,0 +1,55 @@
+"""Brings the convolutions that no library has claimed down to contractions and loops, and lays their images out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir import Graph, Op, Shape, Value
+from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.graph import Params
+from tracegrad.ops import Expr
+from tracegrad.ops.convolution import Sliding
+from tracegrad.passes.control.sweep import map_nested
+from tracegrad.passes.convolution import direct, phases, thin
+from tracegrad.passes.convolution.channels import ChannelsLast
+from tracegrad.passes.rewrite import Rule, Rules
+
+RULES = Rules({ops.fold: [ops.fold.decompose]})  # type: ignore[list-item]
+
+
+def _on_plain_operands(op: Op) -> Rule:
+    def in_dtype_of_sums(a: Expr, b: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
+        if 0 in (*a.shape, *b.shape, *shape):
+            return a.builder.full(shape, 0, a.dtype)
+        dtype = sliding.sum_dtype(a.dtype) if is_float(a.dtype) else a.dtype
+        if dtype == a.dtype:
+            return None
+        params: dict[str, Any] = {"sliding": sliding._replace(precision=None), "shape": shape}
+        return a.builder.apply(op, [a.astype(dtype), b.astype(dtype)], params)[0].astype(a.dtype)
+
+    return in_dtype_of_sums
+
+
+# The first rule that applies is taken.
+RULES[ops.conv] = [_on_plain_operands(ops.conv), thin.output, direct.output]
+RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), thin.filters, direct.filters]
+RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
+
+
+class _Lowering(ChannelsLast):
+    def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
+        results = super().emit(op, inputs, params)
+        if op is ops.conv_filters:  # an optimizer's arrays should not follow its layout
+            self.channels.pop(results[0], None)
+        return results
+
+    def nested(self, graph: Graph) -> Graph:
+        return graph
+
+
+def lower_convolutions(graph: Graph) -> Graph:
+    """The same graph if it has none; otherwise one whose pairs of transposes are left to `simplify`."""
+    graph = map_nested(graph, lower_convolutions)
+    return _Lowering(RULES).rebuild(graph) if any(node.op in RULES for node in graph.nodes) else graph
