@@ -11,6 +11,7 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import accumulator
+from tracegrad.ops import index_maps
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import maximum
 from tracegrad.ops.index_maps import Ints, pad, pad_axis, replaced, slice_axis, without
@@ -22,7 +23,9 @@ _FEW_TERMS = 8  # that are written out, not looped over
 
 def reach(x: Expr, count: Dim, size: int, stride: int, dilation: int) -> Dim:
     """How many elements `count` windows span."""
-    return x.builder.dim(lambda count: (count - 1) * stride + (size - 1) * dilation + 1, count) if count != 0 else 0
+    if count == 0 or size == stride == 1:
+        return count
+    return x.builder.dim(lambda count: (count - 1) * stride + (size - 1) * dilation + 1, count)
 
 
 def _require_windows(whole: Shape, parts: Shape, axis: int, stride: int, dilation: int) -> None:
@@ -61,22 +64,27 @@ def _evaluate_fold(parts: np.ndarray, axis: int, stride: int, dilation: int, sha
 
 def stretch(x: Expr, axis: int, start: int, length: Dim, fill: Any = 0) -> Expr:
     """`length` elements of an axis, from `start`, with `fill` wherever that is outside it."""
-    builder, size, before = x.builder, x.shape[axis], max(-start, 0)
-    if (start, length) == (0, size):
-        return x
-    whole = builder.dim(
-        _longest, builder.dim(lambda n: n + before, size), builder.dim(lambda n: n + max(start, 0), length)
+    return stretch_last(x, [start, *[0] * (x.ndim - axis - 1)], [length, *x.shape[axis + 1 :]], fill)
+
+
+def stretch_last(x: Expr, starts: Sequence[int], lengths: Sequence[Dim], fill: Any = 0) -> Expr:
+    """`stretch` along each of the last axes, with one pad for all."""
+    builder, lead, steps = x.builder, x.ndim - len(starts), (1,) * x.ndim
+    starts, shape = (*[0] * lead, *starts), (*x.shape[:lead], *lengths)
+    before, skipped = tuple(max(-start, 0) for start in starts), tuple(max(start, 0) for start in starts)
+    whole = tuple(
+        size if (start, length) == (0, size) else builder.dim(_longest, size, length, low, high)
+        for start, size, length, low, high in zip(starts, x.shape, shape, before, skipped, strict=True)
     )
-    if whole != size and fill == 0:
-        x = pad_axis(x, axis, before, whole)
-    elif whole != size:
-        base = builder.full(replaced(x.shape, axis, whole), fill, x.dtype)
-        x = update(base, x, starts=replaced((0,) * x.ndim, axis, before), steps=(1,) * x.ndim)
-    return x if (max(start, 0), length) == (0, whole) else slice_axis(x, axis, max(start, 0), length)
+    if whole != x.shape and fill == 0:
+        x = pad(x, starts=before, steps=steps, shape=whole)
+    elif whole != x.shape:
+        x = update(builder.full(whole, fill, x.dtype), x, starts=before, steps=steps)
+    return x if whole == shape else index_maps.slice(x, starts=skipped, steps=steps, shape=shape)
 
 
-def _longest(a: Any, b: Any) -> Any:
-    return max(a, b) if isinstance(a, int) else maximum(a, b)
+def _longest(size: Any, length: Any, before: Any, skipped: Any) -> Any:
+    return (max if isinstance(size, int) else maximum)(size + before, length + skipped)
 
 
 def _merged(x: Expr, axis: int) -> Expr:
@@ -146,8 +154,7 @@ def patches(
     """
     lead = x.ndim - len(window)
     axes = list(enumerate(zip(counts, window, strides, dilations, strict=True), lead))
-    for (axis, geometry), before in zip(axes, padding, strict=True):
-        x = stretch(x, axis, -before, reach(x, *geometry), fill)
+    x = stretch_last(x, [-before for before in padding], [reach(x, *geometry) for _, geometry in axes], fill)
     for axis, (count, size, stride, dilation) in reversed(axes):
         shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
         x = windows(x, axis=axis, stride=stride, dilation=dilation, shape=shape)
@@ -164,6 +171,4 @@ def add_patches(parts: Expr, sizes: Sequence[Dim], strides: Ints, dilations: Int
         assert isinstance(size, int)
         shape = (*x.shape[:axis], reach(x, count, size, stride, dilation), *x.shape[axis + 2 :])
         x = fold(x, axis=axis, stride=stride, dilation=dilation, shape=shape)
-    for axis, (before, size) in enumerate(zip(padding, sizes, strict=True), lead):
-        x = stretch(x, axis, before, size)
-    return x
+    return stretch_last(x, padding, sizes)
