@@ -29,6 +29,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 PROPERTIES: dict[str, Callable[[Tracer], Any]] = {}
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")  # of the Array API standard
+# Constructors, which reach a tracer only when it is their `like=`.
+_TAKE_LIKE = {np.arange, np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asfortranarray, np.empty, np.eye}
+_TAKE_LIKE |= {np.fromfunction, np.fromiter, np.full, np.identity, np.ones, np.require, np.tri, np.zeros}
 
 
 class Form(Enum):
@@ -160,6 +163,8 @@ class Tracer(Arithmetic):
         return _compute(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function in _TAKE_LIKE:
+            return getattr(self.__array_namespace__(), function.__name__)(*args, **kwargs)
         return _compute(function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
