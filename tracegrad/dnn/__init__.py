@@ -15,8 +15,10 @@ from tracegrad.dnn.layers import (
     dnn_softmax,
     dnn_spatialtf,
 )
+from tracegrad.dnn.recurrent import RNNBlock
 
 __all__ = [
+    "RNNBlock",
     "dnn_batch_normalization_test",
     "dnn_batch_normalization_train",
     "dnn_conv",

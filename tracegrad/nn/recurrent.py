@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import ops, random
-from tracegrad.ir import Shape
+from tracegrad import random
 from tracegrad.ir.dtypes import INT64, accumulator, is_integer
 from tracegrad.nn.activations import relu, sigmoid
+from tracegrad.nn.arguments import require_choice, shaped
 from tracegrad.nn.geometry import with_fixed
 from tracegrad.nn.recurrent_params import checked
 from tracegrad.numpy.rules.operands import array, fixed_size, floating, is_literal, promote, require_all, scalar
@@ -34,8 +34,7 @@ def rnn(
     key: Any = None,
 ) -> tuple[Tracer, Tracer]:
     """Layers of `h = activation(W x + b + U h + b')`, by "tanh" or "relu". Gives `(y, h)`, otherwise as `lstm`."""
-    if activation not in ("tanh", "relu"):
-        raise ValueError(f"activation must be 'tanh' or 'relu', not {activation!r}")
+    require_choice(activation, ("tanh", "relu"), "activation")
     y, h = _recur(f"rnn_{activation}", params, x, {"state": state}, lengths, dropout, key)
     return y, h
 
@@ -77,7 +76,7 @@ def _recur(cell: str, params: Any, x: Any, states: dict[str, Any], lengths: Any,
     stack = checked(params, cell.partition("_")[0], fixed_size(x, -1))
     batch, directions, hidden = x.shape[1:-1], len(stack[0]), stack[0][0]["weight_hh"].shape[1]
     shape, meaning = (len(stack) * directions, *batch, hidden), "(layers * directions, batch, hidden)"
-    given = {name: _shaped(array(h), shape, f"{name} {meaning}") for name, h in states.items() if h is not None}
+    given = {name: shaped(array(h), shape, f"{name} {meaning}") for name, h in states.items() if h is not None}
     weights = [[w for direction in layer for w in direction.values()] for layer in stack]
     dtype = floating(promote(x, *given.values(), *(w for layer in weights for w in layer))[0]).dtype
     starts = [given[name].astype(dtype) if name in given else scalar(0, dtype).broadcast_to(shape) for name in states]
@@ -111,14 +110,8 @@ def _dropout(key: Any, y: Any, rate: Any) -> Any:
     return np.where(random.bernoulli(key, rate, y.shape), 0, y / (1 - rate))
 
 
-def _shaped(x: Expr, shape: Shape, name: str) -> Expr:
-    if ops.common_shape(x.shape, shape) is None:
-        raise ValueError(f"{name} must have shape {shape}, not {x.shape}")
-    return x.fitted(shape)
-
-
 def _lengths(lengths: Any, x: Expr) -> Expr:
-    counts, steps = _shaped(array(lengths), x.shape[1:-1], "lengths, one for each sequence,"), x.shape[0]
+    counts, steps = shaped(array(lengths), x.shape[1:-1], "lengths, one for each sequence,"), x.shape[0]
     if not is_integer(counts.dtype) and counts.shape != (0,):
         raise TypeError(f"lengths must be integers, not {counts.dtype}")
     counts, most = counts.astype(INT64), x.builder.size(steps).broadcast_to(counts.shape)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracegrad import random
+from tracegrad.nn.arguments import require_choice
 from tracegrad.nn.geometry import with_fixed
 from tracegrad.numpy.rules.operands import array, dims, scalar
 from tracegrad.ops import Expr
@@ -46,8 +47,7 @@ def stack_shapes(
     cell: str, inputs: int, hidden: int, layers: int, directions: int, skip_input: bool
 ) -> list[list[Shapes]]:
     """The tree of parameters, with a shape in each array's place."""
-    if cell not in GATES:
-        raise ValueError(f"cell must be 'rnn', 'gru' or 'lstm', not {cell!r}")
+    require_choice(cell, list(GATES), "cell")
     inputs, hidden, layers = map(operator.index, (inputs, hidden, layers))
     if inputs < 0 or hidden < 1 or layers < 1:
         raise ValueError(f"there cannot be {layers} recurrent layers of {hidden} hidden units on {inputs} inputs")
