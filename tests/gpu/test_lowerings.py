@@ -6,12 +6,12 @@ from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.ir import Type
 from tracegrad.ir.dtypes import FLOAT32
 from tracegrad.loops import elements, elementwise
-from tracegrad.passes import decompose
+from tracegrad.passes import convolution, decompose
 
 # Each warns once: see test_programs.py and the tests of host calls.
 ON_THE_HOST = {ops.host_call, *(op for name, op in ops.PRIMITIVES.items() if name.startswith("list_"))}
 # `loops.lower`, `loops.elementwise` and `codegen_ptx.lanes` treat these by name.
-BY_NAME = {ops.cond, ops.scan, ops.dot, ops.check, ops.scatter_add, *ops.UPDATES}
+BY_NAME = {ops.cond, ops.scan, ops.dot, ops.contract, ops.check, ops.scatter_add, *ops.UPDATES}
 BY_NAME |= {ops.select, ops.convert, ops.reinterpret, ops.multiply_add, ops.philox32, ops.philox64}
 
 
@@ -19,7 +19,8 @@ def has_lowering(op):
     if isinstance(op, ops.External):
         return op in ROUTINES
     has_formula = op in elements._RULES or any(op.name in rules for rules in elementwise._RULES.values())
-    return has_formula or op in BY_NAME or op in decompose.RULES or isinstance(op, ops.Reduction | ops.Running)
+    has_rule = op in decompose.RULES or op in convolution.RULES
+    return has_formula or has_rule or op in BY_NAME or isinstance(op, ops.Reduction | ops.Running)
 
 
 def without_lowering():

@@ -23,7 +23,7 @@ from tracegrad.loops.lower import lower
 from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Buffer, Scalars
-from tracegrad.loops.steps import Branch, HostCall, Kernel, Product, Repeat, Step, View
+from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, Product, Repeat, Step, View
 
 
 def generate(graph: Graph) -> Plan:
@@ -41,6 +41,8 @@ def _block(context: Context, steps: Sequence[Step]) -> list[Any]:
 def _step(context: Context, step: Step) -> Iterator[Any]:
     if isinstance(step, Kernel):
         yield from _kernel(context, step)
+    elif isinstance(step, Contraction):
+        yield from _contraction(context, step)
     elif isinstance(step, Product):
         yield from _product(context, step)
     elif isinstance(step, Branch):
@@ -72,6 +74,27 @@ def _product(context: Context, product: Product) -> Iterator[Any]:
             yield from _kernel(context, Kernel([copy]))
         views.append(view)
     yield Product(views[0], views[1], product.depth, product.shape, product.result)
+    yield from _epilogue(context, product)
+
+
+def _contraction(context: Context, step: Contraction) -> Iterator[Any]:
+    *rows, columns = step.shape
+    rank, shape, scalars = len(rows), (*step.shape, *step.depths), Scalars()
+    variables, at = loops_over(
+        (*shape[:rank], step.groups, columns // step.groups, *step.depths), range(len(shape) + 1)
+    )
+    row, (group, column, *depth) = at[:rank], at[rank:]
+    factors = [
+        scalars.load(view.buffer, sum((i * s for i, s in zip(place, view.strides, strict=True)), view.offset))
+        for view, place in ((step.a, (group, *row, *depth)), (step.b, (group, *depth, column)))
+    ]
+    offset = ix.ravel([*row, group, column], [*rows, step.groups, columns // step.groups])
+    term = Store(step.result, offset, scalars.apply("multiply", step.result.dtype, *factors), "add")
+    yield from _kernel(context, Kernel([Nest(variables, [term])]))
+    yield from _epilogue(context, step)
+
+
+def _epilogue(context: Context, product: Product) -> Iterator[Any]:
     for nest in product.epilogue.nests:
         registers = product.epilogue.registers
         yield from _kernel(context, Kernel([nest], private=registers, registers=registers))
