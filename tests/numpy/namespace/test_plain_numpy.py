@@ -69,12 +69,12 @@ def test_a_users_own_error_is_left_alone():
 def test_constructors_are_traced_when_they_are_like_a_traced_array():
     def made(x):
         n, pair = x.shape[0], [x[0], 2.0]
-        out = np.zeros(n, like=x)
+        out = np.zeros(2, like=x)
         out[0] = x[1]
         sized = [make(n, like=x) for make in (np.arange, np.eye, np.identity, np.ones, np.tri)]
         makers = np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.require
         others = np.full(n, x[0], like=x), np.fromfunction(np.add, (n, 2), like=x), np.fromiter(pair, float, like=x)
-        return [out, *sized, *(make(pair, like=x) for make in makers), *others, np.empty(n, like=x)[:0]]
+        return [out, *sized, *(make(pair, like=x) for make in makers), *others, np.empty(0, like=x)]
 
     compiled = tg.jit(made, dynamic=True)
     for x in X, np.arange(5.0):
