@@ -10,7 +10,7 @@ _SIMPLE = (
     "add subtract negative multiply multiply_add absolute sign signbit copysign floor ceil trunc rint maximum minimum "
     "equal not_equal less less_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift select convert"
 )
-_WEIGHTS = {**dict.fromkeys(_SIMPLE.split(), 1), "check": 1, "reinterpret": 1, "divide": 8, "sqrt": 8}
+_WEIGHTS = {**dict.fromkeys(_SIMPLE.split(), 1), "check": 1, "reinterpret": 1, "count_ones": 4, "divide": 8, "sqrt": 8}
 
 
 def weight(name: str) -> int:

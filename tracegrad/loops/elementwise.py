@@ -146,6 +146,7 @@ _UNSIGNED: Rules = {
     "remainder": lambda a, b: division.integer_divmod(a, b)[1],
     "fmod": division.integer_fmod,
     "power": _integer_power,
+    "count_ones": _intrinsic("ctpop"),
     "left_shift": lambda x, count: _shift(operator.lshift, x, count, 0),
     "right_shift": lambda x, count: _shift(operator.rshift, x, count, 0),
 }

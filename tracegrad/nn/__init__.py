@@ -7,15 +7,23 @@ from tracegrad.nn.activations import (
     leaky_relu,
     log_sigmoid,
     relu,
+    safelog,
+    sig2,
     sigmoid,
     silu,
     softplus,
+    tanh2,
+    ultra_fast_sigmoid,
 )
 from tracegrad.nn.batch_normalization import batch_norm
+from tracegrad.nn.binary import binarize, pack_signs, packed_matmul, shift, unpack_signs, xnor_matmul
 from tracegrad.nn.convolution import conv, conv_transpose
+from tracegrad.nn.detection import nms, roi_pool
+from tracegrad.nn.geometry import output_dim
 from tracegrad.nn.losses import binary_crossentropy, categorical_crossentropy, one_hot
 from tracegrad.nn.normalization import layer_norm, local_response_norm, log_softmax, logsumexp, softmax
 from tracegrad.nn.pooling import pool, pool_argmax
+from tracegrad.nn.precision import compensated_add, exponent_histogram, stochastic_round
 from tracegrad.nn.ranking import top_k
 from tracegrad.nn.recurrent import gru, lstm, rnn
 from tracegrad.nn.recurrent_params import init_recurrent
@@ -24,11 +32,14 @@ from tracegrad.nn.sampling import affine_grid, grid_sample, spatial_transform
 __all__ = [
     "affine_grid",
     "batch_norm",
+    "binarize",
     "binary_crossentropy",
     "categorical_crossentropy",
+    "compensated_add",
     "conv",
     "conv_transpose",
     "elu",
+    "exponent_histogram",
     "gelu",
     "grid_sample",
     "gru",
@@ -41,15 +52,28 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "lstm",
+    "nms",
     "one_hot",
+    "output_dim",
+    "pack_signs",
+    "packed_matmul",
     "pool",
     "pool_argmax",
     "relu",
     "rnn",
+    "roi_pool",
+    "safelog",
+    "shift",
+    "sig2",
     "sigmoid",
     "silu",
     "softmax",
     "softplus",
     "spatial_transform",
+    "stochastic_round",
+    "tanh2",
     "top_k",
+    "ultra_fast_sigmoid",
+    "unpack_signs",
+    "xnor_matmul",
 ]

@@ -53,6 +53,43 @@ def hard_sigmoid(x: Any) -> Tracer:
 
 
 @traceable
+def ultra_fast_sigmoid(x: Any) -> Tracer:
+    """Theano's sigmoid in pieces, with no exponential. It is within 0.02 of `sigmoid`, and constant beyond 6 and -6."""
+    x = floating(x)
+    wide = x.astype(accumulator(x.dtype))
+    half = 0.5 * ops.select(wide < 0, -wide, wide)
+    line = math.tanh(1.7) + (math.tanh(3) - math.tanh(1.7)) / 1.3 * (half - 1.7)
+    tanh = ops.select(half >= 3, math.tanh(3), ops.select(half >= 1.7, line, 1.5 * half / (1 + half)))
+    return wrap((0.5 * (ops.select(wide < 0, -tanh, tanh) + 1)).astype(x.dtype))
+
+
+@traceable
+def sig2(x: Any) -> Tracer:
+    """`1 / (1 + 2**-x)`."""
+    x = floating(x)
+    wide = x.astype(accumulator(x.dtype))
+    # sigmoid(x * log(2)) would magnify the rounding of its argument in the tail.
+    decay = ops.exp2(ops.select(wide < 0, wide, -wide))
+    lesser = decay / (1 + decay)
+    return wrap(ops.select(wide < 0, lesser, 1 - lesser).astype(x.dtype))
+
+
+@traceable
+def tanh2(x: Any) -> Tracer:
+    """`(4**x - 1) / (4**x + 1)`."""
+    x = floating(x)
+    return wrap(ops.tanh(x.astype(accumulator(x.dtype)) * math.log(2)).astype(x.dtype))
+
+
+@traceable
+def safelog(x: Any) -> Tracer:
+    """`log(max(x, exp(-50)))`. The gradient is 0 where the result is held at -50."""
+    x = floating(x)
+    wide = x.astype(accumulator(x.dtype))
+    return wrap(ops.select(wide <= math.exp(-50), -50, ops.log(wide)).astype(x.dtype))
+
+
+@traceable
 def softplus(x: Any) -> Tracer:
     """`log(1 + exp(x))`."""
     return wrap(ops.softplus(floating(x)))

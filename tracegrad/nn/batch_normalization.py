@@ -8,6 +8,7 @@ from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.nn.arguments import coefficient, shaped
+from tracegrad.nn.binary import normalize_by_shifts
 from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, floating, operand, promotable, some_axes
 from tracegrad.numpy.rules.statistics import mean
 from tracegrad.ops import Expr
@@ -29,20 +30,23 @@ def batch_norm(
     eps: Any = 1e-5,
     momentum: Any = 0.1,
     unbiased: bool = True,
+    binary: bool = False,
 ) -> tuple[Any, tuple[Any, Any]]:
     """Gives `(x - mean) / sqrt(variance + eps) * scale + bias`, and the new `running`, a pair (mean, variance).
 
     In training the statistics are the batch's own, over `axes`: by default all but axis 1. `running` then moves
     `momentum` of the way to them, in place if it holds shared variables; with None, they are its first value. Its
     variance is the unbiased estimate, if `unbiased`. Outside training `running` is used, and stays as it is.
+
+    With `binary`, each multiplication is a `shift`: the square in the variance, then its inverse root, then `scale`.
     """
     if running is not None and not (isinstance(running, tuple | list) and len(running) == 2):
         raise TypeError(f"running must be None or a pair (mean, variance), not {type(running).__name__}")
     if not training:
         if running is None:
             raise ValueError("outside training, batch_norm needs running=(mean, variance)")
-        return _infer(x, scale, bias, running, axes, eps), (running[0], running[1])
-    y, new = _train(x, scale, bias, running, axes, eps, momentum, unbiased)
+        return _infer(x, scale, bias, running, axes, eps, binary), (running[0], running[1])
+    y, new = _train(x, scale, bias, running, axes, eps, momentum, unbiased, binary)
     pairs = list(zip(running or new, new, strict=True))
     if shared := {old: value for old, value in pairs if isinstance(old, Shared)}:
         update(shared)
@@ -51,16 +55,18 @@ def batch_norm(
 
 
 @traceable
-def _infer(x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any) -> Tracer:
+def _infer(x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any, binary: bool) -> Tracer:
     x = floating(x)
-    return wrap(normalize(x, scale, bias, _averaged_axes(x, axes), eps, running)[0])
+    return wrap(normalize(x, scale, bias, _averaged_axes(x, axes), eps, running, binary)[0])
 
 
 @traceable
-def _train(x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any, momentum: Any, unbiased: bool) -> Any:
+def _train(
+    x: Any, scale: Any, bias: Any, running: Any, axes: Any, eps: Any, momentum: Any, unbiased: bool, binary: bool
+) -> Any:
     x = floating(x)
     axes = _averaged_axes(x, axes)
-    y, *batch = normalize(x, scale, bias, axes, eps)
+    y, *batch = normalize(x, scale, bias, axes, eps, binary=binary)
     if unbiased:
         batch[1] = unbiased_variance(batch[1], x, axes)
     if running is None:
@@ -95,7 +101,9 @@ def _per_channel(value: Expr, shape: Shape, name: str) -> Expr:
     return shaped(value, shape, name) if value.ndim else value.broadcast_to(shape)
 
 
-def normalize(x: Expr, scale: Any, bias: Any, axes: Ints, eps: Any, known: Any = ()) -> list[Expr]:
+def normalize(
+    x: Expr, scale: Any, bias: Any, axes: Ints, eps: Any, known: Any = (), binary: bool = False
+) -> list[Expr]:
     """With a `known` mean and variance, the result alone. Otherwise the batch's own follow it, in float32 at least."""
     given = [operand(1 if scale is None else scale), operand(0 if bias is None else bias), *map(operand, known)]
     dtype = common_dtype(x.dtype, *map(promotable, given[:2]))
@@ -105,6 +113,9 @@ def normalize(x: Expr, scale: Any, bias: Any, axes: Ints, eps: Any, known: Any =
     named = zip(given, ("scale", "bias", "the running mean", "the running variance"), strict=False)
     problem = f"for an array of shape {x.shape} normalized over axes {axes}"
     operands = [_per_channel(cast(value, wide), without(x.shape, axes), f"{name} {problem}") for value, name in named]
+    if binary:
+        y, *statistics = normalize_by_shifts(axes, cast(eps, wide), x.astype(wide), *operands)
+        return [y.astype(dtype), *statistics]
 
     def formula(*tracers: Tracer) -> list[Tracer]:
         results = (_with_known if known else _with_own)(axes, cast(eps, wide), *map(lift, tracers))

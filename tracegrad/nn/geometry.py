@@ -104,3 +104,19 @@ def with_fixed(x: Expr, axes: Sequence[int]) -> Expr:
     for axis in axes:
         shape = replaced(shape, axis, fixed_size(x, axis))
     return x.fitted(shape)
+
+
+def output_dim(
+    size: int, window: int, *, stride: int = 1, padding: int = 0, dilation: int = 1, caffe_pooling: bool = False
+) -> int:
+    """How many windows fit along an axis. Caffe's pooling adds a partial one, unless that starts in the padding."""
+    given = {"size": size, "window": window, "stride": stride, "padding": padding, "dilation": dilation}
+    size, window, stride, padding, dilation = (
+        per_axis(number, 1, name, least=int(name not in ("size", "padding")))[0] for name, number in given.items()
+    )
+    (span,) = spans((window,), (dilation,))
+    slack = size + 2 * padding - span
+    count = (-(-slack // stride) if caffe_pooling else slack // stride) + 1
+    if count < 1:
+        raise ValueError(f"a window that spans {span} does not fit into an axis of size {size} with padding {padding}")
+    return count - bool(caffe_pooling and padding > 0 and (count - 1) * stride >= size + padding)

@@ -19,6 +19,7 @@ from tracegrad.ops.elementwise import (
     ceil,
     convert,
     copysign,
+    count_ones,
     divide,
     equal,
     floor,

@@ -132,6 +132,7 @@ bitwise_and, bitwise_or, bitwise_xor, invert = (
     elementwise(name, BITS) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 )
 left_shift, right_shift = (elementwise(name, INTEGERS) for name in ("left_shift", "right_shift"))
+count_ones = elementwise("count_ones", ("uint",), evaluate=np.bitwise_count)
 
 
 def isnan(x: Expr) -> Expr:

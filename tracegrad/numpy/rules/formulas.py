@@ -133,9 +133,4 @@ def lcm(x: Expr, y: Expr) -> Expr:
 
 
 def bitwise_count(x: Expr) -> Expr:
-    # Neighbouring counts are added, in fields that double in width.
-    counts, bits = _magnitude(x), 8 * x.dtype.itemsize
-    for width in (1 << level for level in range(bits.bit_length() - 1)):
-        low_fields = ((1 << bits) - 1) // ((1 << width) + 1)
-        counts = (counts & low_fields) + (ops.right_shift(counts, width) & low_fields)
-    return counts.astype(np.dtype(np.uint8))
+    return ops.count_ones(_magnitude(x)).astype(np.dtype(np.uint8))
