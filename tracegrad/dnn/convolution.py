@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Shape
-from tracegrad.nn.arguments import coefficient, require_choice, shaped
+from tracegrad.nn.arguments import checked_shape, coefficient, require_choice, shaped
 from tracegrad.nn.convolution import flipped, operands, plan
-from tracegrad.numpy.rules.operands import array, cast, dims, floating, integers, promote
-from tracegrad.numpy.rules.sizes import given_shape
+from tracegrad.numpy.rules.operands import array, cast, dims, floating, promote
 from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Sliding
-from tracegrad.trace import Tracer, current_trace, traceable, wrap
+from tracegrad.trace import Tracer, traceable, wrap
 
 
 class _Options(NamedTuple):
@@ -50,7 +49,7 @@ def _forward(img: Any, kerns: Any, options: _Options) -> Expr:
 
 def _by_image(kerns: Any, topgrad: Any, img_shp: Any, options: _Options) -> Expr:
     kerns, topgrad = promote(array(kerns), array(topgrad))
-    img, kerns = options.operands(_stand_in(given_shape(img_shp), kerns), kerns)
+    img, kerns = options.operands(kerns.builder.full(checked_shape(img_shp), 0, kerns.dtype), kerns)
     sliding, shape = options.plan(img, kerns, "backward_data")
     topgrad = _topgrad(topgrad, shape, img, kerns)
     return ops.conv_image(options.oriented(kerns), topgrad, sliding=sliding, shape=img.shape)
@@ -58,18 +57,11 @@ def _by_image(kerns: Any, topgrad: Any, img_shp: Any, options: _Options) -> Expr
 
 def _by_kernels(img: Any, topgrad: Any, kerns_shp: Any, options: _Options) -> Expr:
     img, topgrad = promote(array(img), array(topgrad))
-    img, kerns = options.operands(img, _stand_in(integers(kerns_shp), img))
+    img, kerns = options.operands(img, img.builder.full(checked_shape(kerns_shp), 0, img.dtype))
     sliding, shape = options.plan(img, kerns, "backward_filter")
     return options.oriented(
         ops.conv_filters(img, _topgrad(topgrad, shape, img, kerns), sliding=sliding, shape=kerns.shape)
     )
-
-
-def _stand_in(shape: Shape, other: Expr) -> Expr:
-    """For the array of which only the shape is given."""
-    if any(isinstance(dim, int) and dim < 0 for dim in shape):
-        raise ValueError(f"the shape {shape} has a negative size")
-    return current_trace().full(shape, 0, other.dtype)
 
 
 def _topgrad(topgrad: Expr, shape: Shape, img: Expr, kerns: Expr) -> Expr:

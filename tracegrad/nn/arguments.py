@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Shape
+from tracegrad.ir import Dim, Shape
+from tracegrad.ir.dtypes import INT64, is_integer
 from tracegrad.numpy.rules.operands import floating
+from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.trace import wrap
 
@@ -33,3 +35,19 @@ def coefficient(given: Any, name: str) -> Any:
     if (value := floating(given)).ndim:
         raise ValueError(f"{name} must be one number, not an array of shape {value.shape}")
     return wrap(value)
+
+
+def checked_shape(given: Any) -> Shape:
+    shape = given_shape(given)
+    if any(isinstance(dim, int) and dim < 0 for dim in shape):
+        raise ValueError(f"the shape {shape} has a negative size")
+    return shape
+
+
+def checked_indices(indices: Expr, count: Dim, name: str, things: str) -> Expr:
+    """As int64. Unlike NumPy's, they may not be negative."""
+    if not is_integer(indices.dtype):
+        raise TypeError(f"{name}s must be integers, not {indices.dtype}")
+    indices, message = indices.astype(INT64), f"{name} {{}} is out of bounds for {count} {things}"
+    is_valid = (indices >= 0) & (indices < indices.builder.size(count))
+    return ops.check(indices, is_valid, error=IndexError, message=message)

@@ -7,21 +7,13 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Dim
-from tracegrad.ir.dtypes import INT64, canonical, is_float, is_integer
+from tracegrad.ir.dtypes import canonical, is_float, is_integer
+from tracegrad.nn.arguments import checked_indices
 from tracegrad.numpy.rules.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.trace import Tracer, traceable, wrap
-
-
-def _checked_labels(labels: Expr, classes: Dim) -> Expr:
-    if not is_integer(labels.dtype):
-        raise TypeError(f"labels must be integers, not {labels.dtype}")
-    labels = labels.astype(INT64)
-    message = f"label {{}} is out of bounds for {classes} classes"
-    return ops.check(labels, (labels >= 0) & (labels < labels.builder.size(classes)), error=IndexError, message=message)
 
 
 @traceable
@@ -30,7 +22,7 @@ def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1
     if isinstance(num_classes, int) and num_classes < 0:
         raise ValueError(f"num_classes must not be negative, not {num_classes}")
     (classes,) = given_shape([num_classes])
-    labels = _checked_labels(array(labels), classes)
+    labels = checked_indices(array(labels), classes, "label", "classes")
     axis = one_axis(axis, labels.ndim + 1)
     shape = (*labels.shape[:axis], classes, *labels.shape[axis:])
     return wrap(ops.equal(labels.expand(shape, [axis]), positions(shape, axis)).astype(canonical(dtype)))
@@ -80,9 +72,9 @@ def categorical_crossentropy(pred: Any, target: Any, *, from_logits: bool, axis:
         pred, target = _with_target(pred, target.fitted(replaced(target.shape, axis, pred.shape[axis])))
     log_p = ops.log_softmax(pred, axes=(axis,)) if from_logits else ops.log(pred)
     if are_labels:
-        labels = _checked_labels(target.fitted(examples), pred.shape[axis]).expand(pred.shape, [axis])
+        labels = checked_indices(target.fitted(examples), pred.shape[axis], "label", "classes")
         # A selection and not a gather: it fuses with the softmax, and so does its gradient.
-        terms = ops.select(ops.equal(labels, positions(pred.shape, axis)), log_p, 0)
+        terms = ops.select(ops.equal(labels.expand(pred.shape, [axis]), positions(pred.shape, axis)), log_p, 0)
     else:
         terms = _weighted(target, log_p)
     return wrap(0 - terms.sum([axis]))

@@ -7,10 +7,9 @@ from typing import Any
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import INT64, DType, accumulator
-from tracegrad.nn.arguments import shaped
+from tracegrad.nn.arguments import checked_shape, shaped
 from tracegrad.nn.geometry import require_size
 from tracegrad.numpy.rules.operands import along, array, floating, positions, promote
-from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
 from tracegrad.ops.labels import SpatialTransform
 from tracegrad.trace import Tracer, current_trace, lift, traceable, wrap
@@ -69,9 +68,9 @@ def _operands(images: Any, coordinates: Any) -> list[Expr]:
 
 
 def _grid_size(size: Any) -> Shape:
-    dims = given_shape(size)
-    if len(dims) != 2 or any(isinstance(dim, int) and dim < 0 for dim in dims):
-        raise ValueError(f"size must be a height and a width, neither negative, not {dims}")
+    dims = checked_shape(size)
+    if len(dims) != 2:
+        raise ValueError(f"size must be a height and a width, not {dims}")
     return dims
 
 
