@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import nn, ops
 from tracegrad.nn.arguments import coefficient, require_choice, shaped
 from tracegrad.nn.batch_normalization import blended, normalize, unbiased_variance
-from tracegrad.numpy.rules.operands import Ints, array, cast, fixed_size, floating, frozen, integers, require_all
+from tracegrad.numpy.rules.operands import Ints, array, cast, fixed_size, floating, integers, require_all
 from tracegrad.numpy.rules.shapes import with_unit_axes
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import without
@@ -74,10 +74,8 @@ def dnn_batch_normalization_train(
     y, mean, variance = normalize(x, scale, bias, axes, epsilon)
     statistics = [mean, 1 / ops.sqrt(variance + cast(epsilon, variance.dtype))]
     if running_mean is not None:
-        old_mean, old_variance = _squeezed(x, axes, running_mean=running_mean, running_var=running_var)
-        statistics.append(blended(old_mean, mean, running_average_factor, "running_mean"))
-        unbiased = unbiased_variance(variance, x, axes)
-        statistics.append(blended(old_variance, unbiased, running_average_factor, "running_var"))
+        running = _squeezed(x, axes, running_mean=running_mean, running_var=running_var)
+        statistics += blended(running, [mean, unbiased_variance(variance, x, axes)], running_average_factor, x, axes)
     return wrap(y.astype(x.dtype)), *(wrap(with_unit_axes(each, axes)) for each in statistics)
 
 
@@ -122,7 +120,7 @@ def dnn_spatialtf(img: Any, theta: Any, scale_width: Any = 1, scale_height: Any 
     img = floating(img)
     if img.ndim != 4:
         raise ValueError(f"images to sample have shape (N, C, H, W), not {img.shape}")
-    scales = float(frozen(scale_height)), float(frozen(scale_width))
+    scales = coefficient(scale_height, "scale_height"), coefficient(scale_width, "scale_width")
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"scale_height and scale_width must be positive and finite, not {scales}")
     size = None if scales == (1, 1) else [math.ceil(fixed_size(img, i) * scale) for i, scale in enumerate(scales, 2)]

@@ -35,7 +35,8 @@ def attention(
     sees none gives zeros. `k` and `v` may have fewer heads, each shared by a run of neighbouring heads of `q`.
     `dropout_rate` applies to the weights, and needs a `dropout_key`, which may be a `RandomStreams`.
     """
-    key = None if dropout_key is None and not dropout_rate else drawn(dropout_key)
+    is_off = (dropout_key is None or isinstance(dropout_rate, int | float)) and not dropout_rate
+    key = None if is_off else drawn(dropout_key)
     return _attention(q, k, v, mask, causal, scale, dropout_rate, key)
 
 
@@ -58,8 +59,9 @@ def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, rate
     if bias is not None:
         scores = scores + bias
     if visible is not None:
-        hidden = -math.inf if sees is None else ops.select(sees, q.builder.full((), -math.inf, wide), 0)
-        scores = ops.select(visible, scores, hidden if sees is None else hidden.expand(shape, [last]))
+        scores = ops.select(visible, scores, -math.inf)
+    if sees is not None:  # the softmax of nothing but -inf is NaN
+        scores = _cleared(scores, sees)
     weights = ops.softmax(scores, axes=(last,))
     result = _by_groups(weights if key is None else dropped(key, weights, rate), v)
     result = (result if sees is None else _cleared(result, sees)).astype(dtype)

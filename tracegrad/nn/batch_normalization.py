@@ -10,13 +10,14 @@ from tracegrad.ir.dtypes import accumulator
 from tracegrad.nn.arguments import coefficient, shaped
 from tracegrad.nn.binary import normalize_by_shifts
 from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, floating, operand, promotable, some_axes
-from tracegrad.numpy.rules.statistics import mean
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import without
 from tracegrad.ops.labels import BatchNorm
 from tracegrad.trace import Tracer, lift, traceable, wrap
 from tracegrad.transforms.library import labelled
 from tracegrad.transforms.shared import Shared, update
+
+_STATISTICS = ("the running mean", "the running variance")
 
 
 def batch_norm(
@@ -69,10 +70,7 @@ def _train(
     y, *batch = normalize(x, scale, bias, axes, eps, binary=binary)
     if unbiased:
         batch[1] = unbiased_variance(batch[1], x, axes)
-    if running is None:
-        return wrap(y), tuple(map(wrap, batch))
-    named = zip(running, batch, ("the running mean", "the running variance"), strict=True)
-    return wrap(y), tuple(wrap(blended(old, new, momentum, name)) for old, new, name in named)
+    return wrap(y), tuple(map(wrap, batch if running is None else blended(running, batch, momentum, x, axes)))
 
 
 def _averaged_axes(x: Expr, axes: Any) -> Ints:
@@ -83,18 +81,25 @@ def _averaged_axes(x: Expr, axes: Any) -> Ints:
     return (0, *range(2, x.ndim))
 
 
+def _count(x: Expr, axes: Ints) -> Expr:
+    return x.builder.size(ops.element_count(x.builder, [x.shape[axis] for axis in axes]))
+
+
 def unbiased_variance(variance: Expr, x: Expr, axes: Ints) -> Expr:
     """A single value has no such estimate, and keeps its variance of 0."""
-    count = x.builder.size(ops.element_count(x.builder, [x.shape[axis] for axis in axes])).astype(variance.dtype)
+    count = _count(x, axes).astype(variance.dtype)
     return variance * (count / ops.maximum(count - 1, 1))
 
 
-def blended(running: Any, batch: Expr, share: Any, name: str) -> Expr:
-    """`running`, moved towards the batch's statistic. It keeps its dtype."""
-    old = _per_channel(floating(running), batch.shape, name)
-    wide = common_dtype(accumulator(old.dtype), batch.dtype)
-    share = cast(coefficient(share, "momentum"), wide)
-    return ((1 - share) * old.astype(wide) + share * batch.astype(wide)).astype(old.dtype)
+def blended(running: Any, batch: list[Expr], share: Any, x: Expr, axes: Ints) -> list[Expr]:
+    """The running statistics, moved towards those of the batch `x`, unless it is empty. They keep their dtypes."""
+    results, share = [], coefficient(share, "momentum")
+    for given, new, name in zip(running, batch, _STATISTICS, strict=True):
+        old = _per_channel(floating(given), new.shape, name)
+        wide = common_dtype(accumulator(old.dtype), new.dtype)
+        step = ops.select(_count(x, axes) > 0, cast(share, wide), 0)
+        results.append(((1 - step) * old.astype(wide) + step * new.astype(wide)).astype(old.dtype))
+    return results
 
 
 def _per_channel(value: Expr, shape: Shape, name: str) -> Expr:
@@ -110,7 +115,7 @@ def normalize(
     wide, eps = accumulator(dtype), coefficient(eps, "eps")
     if isinstance(eps, float) and not eps >= 0:
         raise ValueError(f"eps must not be negative, not {eps}")
-    named = zip(given, ("scale", "bias", "the running mean", "the running variance"), strict=False)
+    named = zip(given, ("scale", "bias", *_STATISTICS), strict=False)
     problem = f"for an array of shape {x.shape} normalized over axes {axes}"
     operands = [_per_channel(cast(value, wide), without(x.shape, axes), f"{name} {problem}") for value, name in named]
     if binary:
@@ -132,12 +137,16 @@ def _with_known(axes: Ints, eps: Expr, x: Expr, scale: Expr, bias: Expr, centre:
 
 
 def _with_own(axes: Ints, eps: Expr, x: Expr, scale: Expr, bias: Expr) -> list[Expr]:
-    # The second pass also finds what the first one's mean is off by. The formula holds for any `rough`, so derivatives
-    # need not follow it, and the backward pass has only two sums.
-    rough = ops.stop_gradient(mean(x, axes))
+    # Sums are of differences, which are small beside a large mean: first from one element, and then from a rough mean.
+    # The formula holds for any `rough`, so derivatives need not follow it, and the backward pass has only two sums.
+    count, first = ops.maximum(_count(x, axes), 1).astype(x.dtype), x
+    for axis in axes:
+        first = ops.stretch(first, axis, 0, 1)
+    first = first.reshape(scale.shape)
+    rough = ops.stop_gradient(first + (x - first.expand(x.shape, axes)).sum(axes) / count)
     centred = x - rough.expand(x.shape, axes)
-    error = mean(centred, axes)
-    variance = mean(ops.integer_power(centred, exponent=2), axes) - error * error
+    error = centred.sum(axes) / count
+    variance = ops.integer_power(centred, exponent=2).sum(axes) / count - error * error
     variance = variance - ops.stop_gradient(ops.minimum(variance, 0))
     gain = scale / ops.sqrt(variance + eps)
     return [centred * gain.expand(x.shape, axes) + (bias - error * gain).expand(x.shape, axes), rough + error, variance]

@@ -72,13 +72,16 @@ def margins(padding: Any, x: Expr, window: Ints, strides: Ints) -> Margins:
 
 def window_counts(x: Expr, window: Ints, strides: Ints, padding: Margins) -> list[Dim]:
     """How many whole windows fit along each of the last axes. `window` is dilated."""
-    counts, sizes = [], x.shape[x.ndim - len(window) :]
-    for size, span, stride, (before, after) in zip(sizes, window, strides, padding, strict=True):
-        least = span - before - after
-        problem = f"a window that spans {window} does not fit into axes of sizes {sizes} with padding {padding}"
-        require_size(x, size, least, problem)
-        counts.append(_count(x, size, least, stride))
-    return counts
+    require_windows_fit(x, window, padding)
+    axes = zip(x.shape[x.ndim - len(window) :], window, strides, padding, strict=True)
+    return [whole_windows(x, size, span - sum(ends), stride) for size, span, stride, ends in axes]
+
+
+def require_windows_fit(x: Expr, window: Ints, padding: Margins) -> None:
+    sizes = x.shape[x.ndim - len(window) :]
+    problem = f"a window that spans {window} does not fit into axes of sizes {sizes} with padding {padding}"
+    for size, span, ends in zip(sizes, window, padding, strict=True):
+        require_size(x, size, span - sum(ends), problem)
 
 
 def require_size(x: Expr, size: Dim, least: int, problem: str) -> None:
@@ -90,7 +93,8 @@ def require_size(x: Expr, size: Dim, least: int, problem: str) -> None:
         ops.check(x.builder.size(size), x.builder.size(size) >= least, error=ValueError, message=message)
 
 
-def _count(x: Expr, size: Dim, least: int, stride: int) -> Dim:
+def whole_windows(x: Expr, size: Dim, least: int, stride: int) -> Dim:
+    """Their number along an axis that is known to have the `least` size that one needs."""
     if isinstance(size, int):
         return (size - least) // stride + 1
     if (least, stride) == (1, 1):

@@ -11,7 +11,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import INT64, DType, accumulator, bounds, is_float
 from tracegrad.nn.arguments import require_choice
-from tracegrad.nn.geometry import margins, per_axis, require_size, window_counts, window_shape
+from tracegrad.nn.geometry import margins, per_axis, require_size, require_windows_fit, whole_windows, window_shape
 from tracegrad.numpy.rules.formulas import flat_at_zero
 from tracegrad.numpy.rules.operands import along, array, floating, positions
 from tracegrad.numpy.rules.reductions import in_loop_dtype
@@ -36,15 +36,16 @@ def pool(
     x = array(x)
     if mode != "max":
         x = in_loop_dtype(np.add.reduce, x, None) if mode == "sum" else floating(x)
-    how, counts = _plan(x, window, stride, padding, mode, ceil_mode)
-    return labelled(how, lambda x: wrap(_pooled(lift(x), how, counts)), [wrap(x)])
+    how = _plan(x, window, stride, padding, mode, ceil_mode)
+    return labelled(how, lambda x: wrap(_pooled(lift(x), how)), [wrap(x)])
 
 
 @traceable
 def pool_argmax(x: Any, window: Any, stride: Any = None, *, padding: Any = 0, ceil_mode: bool = False) -> Tracer:
     """Where the first maximum of each of `pool`'s windows is, as an index into the pooled axes of `x`, flattened."""
     x = array(x)
-    how, counts = _plan(x, window, stride, padding, "max", ceil_mode)
+    how = _plan(x, window, stride, padding, "max", ceil_mode)
+    counts = _counts(x, how)
     sizes, nowhere = x.shape[x.ndim - len(counts) :], bounds(INT64)[1]
     places = x.builder.iota(ops.element_count(x.builder, sizes)).reshape(sizes)
     parts, axes = _parts(x, how, counts, bounds(x.dtype)[0])
@@ -54,8 +55,8 @@ def pool_argmax(x: Any, window: Any, stride: Any = None, *, padding: Any = 0, ce
     return wrap(ops.reduce_min(ops.select(found, _parts(places, how, counts, nowhere)[0], nowhere), axes=axes))
 
 
-def _plan(x: Expr, window: Any, stride: Any, padding: Any, mode: str, ceil_mode: bool) -> tuple[Pooling, list[Dim]]:
-    """The label, and the number of windows along each axis."""
+def _plan(x: Expr, window: Any, stride: Any, padding: Any, mode: str, ceil_mode: bool) -> Pooling:
+    """All checks are made here, so that they hold for a library's call too."""
     window = window_shape(window, x)
     strides = window if stride is None else per_axis(stride, len(window), "stride")
     how = Pooling(mode, window, strides, margins(padding, x, window, strides), bool(ceil_mode))
@@ -70,8 +71,16 @@ def _plan(x: Expr, window: Any, stride: Any, padding: Any, mode: str, ceil_mode:
         for size in sizes:
             require_size(x, size, 1, f"axes of sizes {sizes} have no elements to pool")
     if not ceil_mode:
-        return how, window_counts(x, window, strides, how.padding)
-    return how, [_ceil_count(x, *axis) for axis in zip(sizes, window, strides, how.padding, strict=True)]
+        require_windows_fit(x, window, how.padding)
+    return how
+
+
+def _counts(x: Expr, how: Pooling) -> Shape:
+    """The number of windows along each axis."""
+    axes = zip(x.shape[x.ndim - len(how.window) :], how.window, how.strides, how.padding, strict=True)
+    if how.ceil_mode:
+        return tuple(_ceil_count(x, *axis) for axis in axes)
+    return tuple(whole_windows(x, size, window - sum(ends), stride) for size, window, stride, ends in axes)
 
 
 def _ceil_count(x: Expr, size: Dim, window: int, stride: int, padding: tuple[int, int]) -> Dim:
@@ -84,14 +93,15 @@ def _ceil_count(x: Expr, size: Dim, window: int, stride: int, padding: tuple[int
     return x.builder.dim(lambda n: ops.maximum(ops.floor_divide(n + latest_start, stride) + 1, 1), size)
 
 
-def _parts(x: Expr, how: Pooling, counts: list[Dim], fill: Any = 0) -> tuple[Expr, tuple[int, ...]]:
+def _parts(x: Expr, how: Pooling, counts: Shape, fill: Any = 0) -> tuple[Expr, tuple[int, ...]]:
     """The windows, and the axes that run within one."""
     before = tuple(low for low, _ in how.padding)
     parts = ops.patches(x, counts, how.window, how.strides, (1,) * len(counts), before, fill)
     return parts, tuple(range(x.ndim, parts.ndim))
 
 
-def _pooled(x: Expr, how: Pooling, counts: list[Dim]) -> Expr:
+def _pooled(x: Expr, how: Pooling) -> Expr:
+    counts = _counts(x, how)
     if how.mode == "max":
         return _maxima(x, how, counts)
     wide = x.astype(accumulator(x.dtype))
@@ -100,17 +110,17 @@ def _pooled(x: Expr, how: Pooling, counts: list[Dim]) -> Expr:
         return flat_at_zero(ops.sqrt, ops.integer_power(parts, exponent=2).sum(axes)).astype(x.dtype)
     total = parts.sum(axes)
     if how.mode != "sum":
-        total = total / _occupancy(x, how, tuple(counts), wide.dtype, with_padding=how.mode == "average_inc_pad")
+        total = total / _occupancy(x, how, counts, wide.dtype, with_padding=how.mode == "average_inc_pad")
     return total.astype(x.dtype)
 
 
-def _maxima(x: Expr, how: Pooling, counts: list[Dim]) -> Expr:
+def _maxima(x: Expr, how: Pooling, counts: Shape) -> Expr:
     parts, axes = _parts(x, how, counts, bounds(x.dtype)[0])
     best = ops.reduce_max(parts, axes=axes)
     if not is_float(x.dtype) or not (how.ceil_mode or any(map(any, how.padding))):
         return best
     # Where the maximum is -inf, padding ties with it. This factor leaves -inf alone, and restores the padding's share.
-    factor = math.prod(how.window) / _occupancy(x, how, tuple(counts), accumulator(x.dtype), with_padding=False)
+    factor = math.prod(how.window) / _occupancy(x, how, counts, accumulator(x.dtype), with_padding=False)
     return (best.astype(factor.dtype) * ops.select(ops.equal(best, -math.inf), factor, 1)).astype(x.dtype)
 
 

@@ -48,14 +48,17 @@ def spatial_transform(images: Any, theta: Any, size: Any = None, *, align_corner
     images, theta = _operands(images, theta)
     theta = shaped(theta, (images.shape[0], 2, 3), f"theta for images of shape {images.shape}")
     height, width = images.shape[2:] if size is None else _grid_size(size)
+    if not (align_corners and isinstance(height, int) and isinstance(width, int)):
+        return _transformed(images, theta, (height, width), align_corners)
+    fixed = (height, width)
+    return labelled(
+        SpatialTransform(fixed), lambda x, t: _transformed(lift(x), lift(t), fixed, True), [wrap(images), wrap(theta)]
+    )
 
-    def transformed(images: Tracer, theta: Tracer) -> Tracer:
-        wide = lift(theta).astype(accumulator(theta.dtype))
-        return wrap(_sampled(lift(images), *_affine(wide, (height, width), align_corners), align_corners))
 
-    if align_corners and isinstance(height, int) and isinstance(width, int):
-        return labelled(SpatialTransform((height, width)), transformed, [wrap(images), wrap(theta)])
-    return transformed(wrap(images), wrap(theta))
+def _transformed(images: Expr, theta: Expr, size: Shape, align_corners: bool) -> Tracer:
+    across, down = _affine(theta.astype(accumulator(theta.dtype)), size, align_corners)
+    return wrap(_sampled(images, across, down, align_corners))
 
 
 def _operands(images: Any, coordinates: Any) -> list[Expr]:
