@@ -25,7 +25,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tracegrad.loops.llvm import I64, PTR, Reg, Ty
+from tracegrad.loops.llvm import I64, PTR, Function, Reg, Ty
 
 KERNEL_PARAMETERS = (PTR, PTR, I64)
 PROGRAM_PARAMETERS = (PTR, PTR, PTR)
@@ -41,6 +41,15 @@ class Status(IntEnum):
 
 class Words(IntEnum):
     """The layout of a native record of 64-bit words."""
+
+    @classmethod
+    def new(cls, fn: Function, **values: Reg | int) -> Reg:
+        """A record on the stack, from its words' names in lower case. Those that are left out are zero."""
+        record = fn.stack(I64, len(cls), align=None)
+        for word in cls:
+            word.store(record, values.pop(word.name.lower(), 0))
+        assert not values
+        return record
 
     def address(self, record: Reg) -> Reg:
         return record.offset(self.value, I64)

@@ -192,7 +192,8 @@ class _ProgramWriter:
             ]
         places = [address(a.buffer, a.offset), address(b.buffer, b.offset), address(result), *epilogue]
         if isinstance(product, Contraction):
-            routine, words = "contract", contraction.problem.words(product, integer, *places)
+            routine = f"winograd_{product.winograd}" if product.winograd else "contract"
+            words = contraction.problem.words(product, integer, *places)
         else:
             packed = address(self._packed[product]) if product in self._packed else 0
             routine, words = "gemm", gemm.problem.words(product, integer, *places, packed)

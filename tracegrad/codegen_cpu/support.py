@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, contraction, gemm, lists, pool, sorting
+from tracegrad.codegen_cpu import allocator, contraction, gemm, lists, pool, sorting, winograd
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -25,11 +25,13 @@ def address(name: str, machine: Machine) -> int:
         if name in _GEMM_ELEMENTS:
             return _gemm(name, machine)[name]
         if name in contraction.ELEMENTS:
-            return _routine(contraction.generate, name, machine)[name]
+            return _contraction(name, machine)[name]
+        if name in winograd.ROUTINES:
+            return _winograd(name, machine)[name]
         if name in lists.WRITERS:
             return _lists()[name]
         if name in sorting.WRITERS:
-            return _routine(sorting.generate, name, machine)[name]
+            return _sorting(name, machine)[name]
     raise KeyError(f"the runtime library has no symbol {name!r}")
 
 
@@ -75,8 +77,21 @@ def _lists() -> Library:
 
 
 @cache
-def _routine(generate: Callable[[str, Machine], Module], name: str, machine: Machine) -> Library:
-    module = generate(name, machine)
+def _contraction(name: str, machine: Machine) -> Library:
+    module = contraction.generate(name, machine)
+    return _load_for_good(machine.object_code(module), (name, *contraction.SHARED), imports(module, machine))
+
+
+@cache
+def _winograd(name: str, machine: Machine) -> Library:
+    module, direct = winograd.generate(name, machine), _contraction(f"tg_contract_{name[-3:]}", machine)
+    shared = {symbol: direct[symbol] for symbol in contraction.SHARED}
+    return _load_for_good(machine.object_code(module), [name], imports(module, machine) | shared)
+
+
+@cache
+def _sorting(name: str, machine: Machine) -> Library:
+    module = sorting.generate(name, machine)
     return _load_for_good(machine.object_code(module), [name], imports(module, machine))
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
-from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Contraction, View
+from tracegrad.loops.steps import Contraction
 
 _RUN = 32  # adjacent elements, which fill whole cache lines
 
@@ -23,11 +22,10 @@ def _length(stride: Integer) -> int:
     return abs(ix.estimate(stride))
 
 
-def contraction(
-    a: View, b: View, groups: int, depths: Sequence[Integer], shape: tuple[Integer, ...], result: Buffer
-) -> Contraction:
+def in_memory_order(step: Contraction) -> Contraction:
     """The depth follows `a`. If `b` runs another way, it goes in blocks that are compact in both."""
-    found = map(_Axis, depths, a.strides[len(shape) :], b.strides[1:])
+    a, b, shape = step.a, step.b, step.shape
+    found = map(_Axis, step.depths, a.strides[len(shape) :], b.strides[1:])
     axes = sorted((axis for axis in found if axis.extent != 1), key=lambda axis: -_length(axis.a))
     if axes and any(_length(axis.b) < _length(axes[-1].b) for axis in axes):
         extent, a_step, b_step = axes[-1]
@@ -36,4 +34,4 @@ def contraction(
     extents, a_steps, b_steps = zip(*(axes or [_Axis(1, 0, 0)]), strict=True)
     a = a._replace(strides=(*a.strides[: len(shape)], *a_steps))
     b = b._replace(strides=(b.strides[0], *b_steps, b.strides[-1]))
-    return Contraction(a, b, ix.product(extents), shape, result, groups=groups, depths=extents)
+    return replace(step, a=a, b=b, depths=extents)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import BOOL, INT64
 from tracegrad.loops import index as ix
-from tracegrad.loops.contractions import contraction
+from tracegrad.loops.contractions import in_memory_order
 from tracegrad.loops.elements import At, Elements, size_products
 from tracegrad.loops.fuse import fuse
 from tracegrad.loops.in_place import can_overwrite, drop_copies
@@ -17,7 +18,7 @@ from tracegrad.loops.materialize import VIEWS, is_piecewise, is_unrolled, materi
 from tracegrad.loops.nest import Check, Nest, Statement, Store, size_buffers
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
 from tracegrad.loops.scalars import Buffer, Load, Scalar, Scalars
-from tracegrad.loops.steps import Branch, Carry, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
+from tracegrad.loops.steps import Branch, Carry, Contraction, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
@@ -245,14 +246,19 @@ class _Block:
             self._add_nest(shape, placed(part, start))
             start = start + shape[axis]
 
-    def _view(self, value: Value) -> View:
-        """The value as strides into a buffer; that of a copy, if it has none of its own."""
+    def _view(self, value: Value, adjacent: bool = False) -> View:
+        """The value as strides into a buffer; that of a copy, if it has none of its own.
+
+        With `adjacent`, the last axis has a stride of 1: the value's own, or that of the array which it is windows of.
+        """
         if source := self._under_windows(value):  # a copy is made before the windows multiply its size
-            self._view(source)
+            self._view(source, adjacent)
+            adjacent = False
         shape = self.elements.extents(value.shape)
         variables, at = loops_over(shape, range(len(shape)))
         element = self.elements.element(value, at)
-        if isinstance(element, Load) and element.guard is None and ix.is_affine(element.index):
+        is_strided = isinstance(element, Load) and element.guard is None and ix.is_affine(element.index)
+        if isinstance(element, Load) and is_strided and not (adjacent and ix.stride(element.index, variables[-1]) != 1):
             buffer, offset = element.buffer, element.index
         else:
             buffer, offset = self._copy(value), ix.ravel(at, shape)
@@ -273,7 +279,10 @@ class _Block:
     def _contraction(self, node: Node, buffer: Buffer) -> None:
         (a, b), extents = node.inputs, self.elements.extents
         shape, (groups, *depths, _) = extents(node.outputs[0].shape), extents(b.shape)
-        self.unfused.append(contraction(self._view(a), self._view(b), ix.estimate(groups), depths, shape, buffer))
+        winograd = node.params.get("winograd")
+        views = self._view(a, adjacent=bool(winograd)), self._view(b, adjacent=winograd == "filters")
+        step = Contraction(*views, ix.product(depths), shape, buffer, groups=ix.estimate(groups), depths=tuple(depths))
+        self.unfused.append(replace(step, winograd=winograd) if winograd else in_memory_order(step))
 
     def _product(self, node: Node, buffer: Buffer) -> None:
         a, b = node.inputs

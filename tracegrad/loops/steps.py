@@ -59,6 +59,7 @@ class Contraction(Product):
 
     groups: int = 1
     depths: tuple[Integer, ...] = ()
+    winograd: str | None = None
 
 
 @dataclass(eq=False)

@@ -55,17 +55,18 @@ def _batch_dot(instances: Instances, a: Expr, b: Expr) -> Expr:
 dot: Primitive = Primitive("dot", _infer_dot, _evaluate_dot, jvp=_dot_jvp, transpose=_transpose_dot, batch=_batch_dot)
 
 
-def _infer_contract(a: Value, b: Value) -> Type:
+def _infer_contract(a: Value, b: Value, winograd: str | None = None) -> Type:
     (groups, *depth, columns), rows = b.shape, a.shape[1 : len(a.shape) - len(b.shape) + 2]
     require(a.dtype == b.dtype and a.shape == (groups, *rows, *depth), "contract's operands do not line up")
     assert isinstance(groups, int) and isinstance(columns, int)
     return Type(a.dtype, (*rows, groups * columns))
 
 
-def _evaluate_contract(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _evaluate_contract(a: np.ndarray, b: np.ndarray, winograd: str | None = None) -> np.ndarray:
     return np.concatenate([np.tensordot(x, y, b.ndim - 2) for x, y in zip(a, b, strict=True)], axis=-1)
 
 
 # (groups, *rows, *depth) by (groups, *depth, columns) gives (*rows, groups * columns). Its operands are read where they
 # lie, so overlapping windows are never copied out. Only `passes.convolution` makes it, after all transforms.
+# With `winograd`, it is the "output" or the "filters" of a 3x3 convolution, which may be computed by that algorithm.
 contract = Primitive("contract", _infer_contract, _evaluate_contract)

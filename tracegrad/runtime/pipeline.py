@@ -5,9 +5,8 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Graph
 from tracegrad.loops.materialize import SHORT_AXIS
-from tracegrad.passes import algebra, control, decompose
+from tracegrad.passes import algebra, control, convolution, decompose
 from tracegrad.passes.addresses import addresses, has_handles
-from tracegrad.passes.convolution import lower_convolutions
 from tracegrad.passes.narrow_sorts import narrow_sorts
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
@@ -22,7 +21,8 @@ _FAST = _EXACT + algebra.FAST
 def optimize(graph: Graph, fastmath: bool) -> Graph:
     if any(value.type.sizes for value in graph.inputs):
         graph = split_on_short_axis(unify_sizes(graph), range(2, SHORT_AXIS + 1))
-    return _optimize(addresses(graph) if has_handles(graph) else graph, _FAST if fastmath else _EXACT, fastmath)
+    graph = addresses(graph) if has_handles(graph) else graph
+    return _optimize(graph, _FAST if fastmath else _EXACT, convolution.CPU_RULES, fastmath)
 
 
 def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph:
@@ -33,15 +33,15 @@ def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph
         graph = unify_sizes(graph)
     rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
     rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
-    return for_gpu(_optimize(graph, rules, fastmath), deterministic)
+    return for_gpu(_optimize(graph, rules, convolution.RULES, fastmath), deterministic)
 
 
-def _optimize(graph: Graph, rules: Rules, fastmath: bool) -> Graph:
+def _optimize(graph: Graph, rules: Rules, convolutions: Rules, fastmath: bool) -> Graph:
     if control.has_control(graph):
         # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
         graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
     graph = simplify(graph, rules)
-    if (lowered := lower_convolutions(graph)) is not graph:
+    if (lowered := convolution.lower_convolutions(graph, convolutions)) is not graph:
         graph = simplify(lowered, rules)
     graph = narrow_sorts(control.tidy(graph))
     if (oriented := orient_products(graph)) is not graph:

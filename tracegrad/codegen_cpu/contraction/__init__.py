@@ -11,8 +11,9 @@ from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.loops.llvm import F32, F64, Module
 
-__all__ = ["ELEMENTS", "generate", "problem"]
+__all__ = ["ELEMENTS", "SHARED", "generate", "problem"]
 ELEMENTS = {"tg_contract_f32": F32, "tg_contract_f64": F64}
+SHARED = ("list_offsets", "pack", "multiply_panel", "multiply_block", "add_parts")  # with `winograd`
 
 
 def generate(name: str, machine: Machine) -> Module:

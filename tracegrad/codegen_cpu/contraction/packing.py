@@ -15,7 +15,7 @@ def define(module: Module, geometry: Geometry) -> None:
     """
     element, lanes, width = geometry.element, geometry.lanes, geometry.panel_columns
     streams = min(_STREAMS, lanes)
-    with module.function("pack", VOID, (PTR, PTR, PTR, I64, I64, I64)) as fn:
+    with module.function("pack", VOID, (PTR, PTR, PTR, I64, I64, I64), export=True) as fn:
         panels, b, offsets, depth, stride, columns = fn.args
 
         def place(column: Reg) -> Reg:

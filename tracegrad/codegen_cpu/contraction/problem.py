@@ -15,6 +15,8 @@ BLOCK_DEPTH = 288  # a 3x3 window of 32 channels
 MOST_ROWS = 768
 MOST_COLUMNS = 128
 
+_Axis = tuple[Integer, Integer, Integer]
+
 
 class Problem(Words):
     """The words of `C[row, group * N + column] = sum(A[group, row, depth] * B[group, depth, column])`.
@@ -44,17 +46,18 @@ def words(
     step: Contraction, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_and_epilogue: Reg | int
 ) -> list[Reg | int]:
     (*rows, columns), (a_group, *a_steps), (b_group, *b_steps, b_column) = step.shape, step.a.strides, step.b.strides
-    row_axes = _joined([(extent, stride, 0) for extent, stride in zip(rows, a_steps, strict=False)])
-    depth_axes = _joined(list(zip(step.depths, a_steps[len(rows) :], b_steps, strict=True)))
+    row_axes: list[_Axis] = [(extent, stride, 0) for extent, stride in zip(rows, a_steps, strict=False)]
+    depth_axes = list(zip(step.depths, a_steps[len(rows) :], b_steps, strict=True))
+    row_axes, depth_axes = (axes[::-1] if step.winograd else _joined(axes) for axes in (row_axes, depth_axes))
     sizes = map(integer, (ix.product(rows), columns // step.groups, step.depth, step.groups))
     operands = [a, integer(a_group), b, integer(b_group), integer(b_column)]
     axes = [integer(x) for axis in (*row_axes, *depth_axes) for x in axis]
     return [*sizes, *operands, *c_and_epilogue, len(row_axes), len(depth_axes), *axes]
 
 
-def _joined(axes: list[tuple[Integer, Integer, Integer]]) -> list[tuple[Integer, Integer, Integer]]:
+def _joined(axes: list[_Axis]) -> list[_Axis]:
     """Innermost first. Neighbours that walk both operands as one axis would are joined, and there is at least one."""
-    joined: list[tuple[Integer, Integer, Integer]] = []
+    joined: list[_Axis] = []
     for extent, a, b in reversed([axis for axis in axes if axis[0] != 1]):
         if joined and (a, b) == (joined[-1][0] * joined[-1][1], joined[-1][0] * joined[-1][2]):
             joined[-1] = (extent * joined[-1][0], *joined[-1][1:])
@@ -74,3 +77,17 @@ class Cuts(Words):
     PART_DEPTH = 5
     PARTS = 6
     SUMS = 7  # a matrix like C for each part; C itself if there is one part
+
+
+class Block(Words):
+    """What `i32 multiply_block(ptr context, ptr problem, ptr block)` computes, within the limits above."""
+
+    TOP = 0
+    ROWS = 1
+    LEFT = 2
+    COLUMNS = 3
+    FRONT = 4
+    DEPTH = 5
+    GROUP = 6
+    SUMS = 7  # a matrix like C
+    FINISHES = 8  # whether the epilogue follows

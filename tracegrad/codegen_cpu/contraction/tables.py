@@ -11,7 +11,7 @@ IN_A, IN_B = 1, 2  # the word of an axis that has the stride
 
 def define(module: Module, geometry: Geometry) -> None:
     """Defines `void list_offsets(ptr table, ptr axes, i64 rank, i64 operand, i64 first, i64 count)`, in bytes."""
-    with module.function("list_offsets", VOID, (PTR, PTR, I64, I64, I64, I64)) as fn:
+    with module.function("list_offsets", VOID, (PTR, PTR, I64, I64, I64, I64), export=True) as fn:
         table, axes, rank, operand, first, count = fn.args
 
         def extent_and_step(axis: Reg | int) -> tuple[Reg, Reg]:

@@ -8,6 +8,7 @@ from tracegrad.codegen_cpu.contraction.problem import (
     MOST_COLUMNS,
     MOST_ROWS,
     WORDS_PER_AXIS,
+    Block,
     Cuts,
     Problem,
 )
@@ -24,16 +25,17 @@ def most_columns(geometry: Geometry) -> int:
 
 
 def define(module: Module, geometry: Geometry) -> None:
-    _define_multiply(module, geometry)
+    _define_block(module, geometry)
+    _define_task(module, geometry)
     _define_add_parts(module, geometry)
 
 
-def _take(number: Reg, count: Reg) -> tuple[Reg, Reg]:
+def take(number: Reg, count: Reg) -> tuple[Reg, Reg]:
     rest = divide(number, count)
     return number - rest * count, rest
 
 
-def _run_epilogue(fn: Function, problem: Reg, *block: Reg) -> None:
+def run_epilogue(fn: Function, problem: Reg, *block: Reg) -> None:
     epilogue = Problem.EPILOGUE.load(problem, PTR)
     with fn.when(epilogue != 0):
         status = fn.call(epilogue, I32, fn.args[0], Problem.EPILOGUE_ARGUMENTS.load(problem, PTR), *block)
@@ -41,15 +43,14 @@ def _run_epilogue(fn: Function, problem: Reg, *block: Reg) -> None:
             fn.ret(status)
 
 
-def _define_multiply(module: Module, geometry: Geometry) -> None:
-    element, width = geometry.element, geometry.panel_columns
-    with module.function("multiply_block", I32, KERNEL_PARAMETERS) as fn:
-        _, cuts, task = fn.args
+def _define_task(module: Module, geometry: Geometry) -> None:
+    with module.function("multiply_task", I32, KERNEL_PARAMETERS) as fn:
+        context, cuts, task = fn.args
         problem = Cuts.PROBLEM.load(cuts, PTR)
         m, n, k, groups = (word.load(problem) for word in (Problem.M, Problem.N, Problem.K, Problem.GROUPS))
-        column_block, rest = _take(task, Cuts.COLUMN_BLOCKS.load(cuts))
-        group, rest = _take(rest, groups)
-        row_block, part = _take(rest, Cuts.ROW_BLOCKS.load(cuts))
+        column_block, rest = take(task, Cuts.COLUMN_BLOCKS.load(cuts))
+        group, rest = take(rest, groups)
+        row_block, part = take(rest, Cuts.ROW_BLOCKS.load(cuts))
 
         def span(block: Reg, size: Cuts, whole: Reg) -> tuple[Reg, Reg]:
             start = block * size.load(cuts)
@@ -57,30 +58,40 @@ def _define_multiply(module: Module, geometry: Geometry) -> None:
 
         (top, rows), (left, columns) = span(row_block, Cuts.ROWS, m), span(column_block, Cuts.COLUMNS, n)
         front, depth = span(part, Cuts.PART_DEPTH, k)
+        sums, is_whole = Cuts.SUMS.load(cuts, PTR), (Cuts.PARTS.load(cuts) == 1).to(I64)
+        sums = sums.offset(part * m * groups * n, geometry.element)
+        extents = {"top": top, "rows": rows, "left": left, "columns": columns, "front": front, "depth": depth}
+        block = Block.new(fn, sums=sums, group=group, finishes=is_whole, **extents)
+        fn.ret(fn.call("multiply_block", I32, context, problem, block))
+
+
+def _define_block(module: Module, geometry: Geometry) -> None:
+    element, width = geometry.element, geometry.panel_columns
+    with module.function("multiply_block", I32, (PTR, PTR, PTR), export=True) as fn:
+        _, problem, block = fn.args
+        top, rows, left, columns, front, depth, group = (word.load(block) for word in list(Block)[:7])
         row_offsets, a_offsets, b_offsets = (fn.stack(I64, size) for size in (MOST_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
-        panels, panel = fn.stack(element, BLOCK_DEPTH * most_columns(geometry)), fn.stack(I64, len(Panel))
+        panels = fn.stack(element, BLOCK_DEPTH * most_columns(geometry))
         row_axes, row_rank = Problem.AXES.address(problem), Problem.ROW_RANK.load(problem)
         depth_axes, depth_rank = row_axes.offset(row_rank * WORDS_PER_AXIS, I64), Problem.DEPTH_RANK.load(problem)
         fn.call("list_offsets", VOID, row_offsets, row_axes, row_rank, fn.const(I64, IN_A), top, rows)
 
-        b_column, c_row, c_left = Problem.B_COLUMN.load(problem), groups * n, group * n + left
+        n, b_column = Problem.N.load(problem), Problem.B_COLUMN.load(problem)
+        c_row, c_left = Problem.GROUPS.load(problem) * n, group * n + left
+        a = Problem.A.load(problem, PTR).offset(group * Problem.A_GROUP.load(problem), element)
         b = Problem.B.load(problem, PTR).offset(group * Problem.B_GROUP.load(problem) + left * b_column, element)
-        c = Cuts.SUMS.load(cuts, PTR).offset((part * m + top) * c_row + c_left, element)
-        Panel.A.store(panel, Problem.A.load(problem, PTR).offset(group * Problem.A_GROUP.load(problem), element))
-        Panel.DEPTH_OFFSETS.store(panel, a_offsets)
-        Panel.C_ROW.store(panel, c_row)
-        blocks = fn.maximum(divide_up(depth, BLOCK_DEPTH), 1)  # with no depth, the zeros must still be stored
-        block_depth = divide_up(depth, blocks)
-        with fn.loop(0, blocks, runs=True) as block:
-            first = block * block_depth
-            steps = fn.minimum(block_depth, depth - first)
+        c = Block.SUMS.load(block, PTR).offset(top * c_row + c_left, element)
+        panel = Panel.new(fn, a=a, depth_offsets=a_offsets, b_row=width, c_row=c_row)
+        layers = fn.maximum(divide_up(depth, BLOCK_DEPTH), 1)  # with no depth, the zeros must still be stored
+        layer_depth = divide_up(depth, layers)
+        with fn.loop(0, layers, runs=True) as layer:
+            first = front + layer * layer_depth
+            steps = fn.minimum(layer_depth, front + depth - first)
             for table, operand in ((a_offsets, IN_A), (b_offsets, IN_B)):
-                fn.call(
-                    "list_offsets", VOID, table, depth_axes, depth_rank, fn.const(I64, operand), front + first, steps
-                )
+                fn.call("list_offsets", VOID, table, depth_axes, depth_rank, fn.const(I64, operand), first, steps)
             fn.call("pack", VOID, panels, b, b_offsets, steps, b_column, columns)
             Panel.DEPTH.store(panel, steps)
-            Panel.ACCUMULATES.store(panel, block)
+            Panel.ACCUMULATES.store(panel, layer)
             with fn.loop(0, rows, BAND_ROWS, runs=True) as band:
                 height = fn.minimum(rows - band, BAND_ROWS)
                 with fn.loop(0, columns, width, runs=True) as column:
@@ -88,14 +99,14 @@ def _define_multiply(module: Module, geometry: Geometry) -> None:
                     Panel.COLUMNS.store(panel, fn.minimum(columns - column, width))
                     corner = c.offset(band * c_row + column, element)
                     fn.call("multiply_panel", VOID, panel, row_offsets.offset(band, I64), corner, height)
-                with fn.when((block == blocks - 1) & (Cuts.PARTS.load(cuts) == 1)):
-                    _run_epilogue(fn, problem, top + band, top + band + height, c_left, c_left + columns)
+                with fn.when((layer == layers - 1) & (Block.FINISHES.load(block) != 0)):
+                    run_epilogue(fn, problem, top + band, top + band + height, c_left, c_left + columns)
         fn.ret(Status.OK)
 
 
 def _define_add_parts(module: Module, geometry: Geometry) -> None:
     element = geometry.element
-    with module.function("add_parts", I32, KERNEL_PARAMETERS) as fn:
+    with module.function("add_parts", I32, KERNEL_PARAMETERS, export=True) as fn:
         _, cuts, band = fn.args
         problem = Cuts.PROBLEM.load(cuts, PTR)
         m, c_row = Problem.M.load(problem), Problem.GROUPS.load(problem) * Problem.N.load(problem)
@@ -114,5 +125,5 @@ def _define_add_parts(module: Module, geometry: Geometry) -> None:
             add(first, geometry.line)
         with fn.loop(tail, stop) as first:
             add(first, 1)
-        _run_epilogue(fn, problem, top, bottom, fn.const(I64, 0), c_row)
+        run_epilogue(fn, problem, top, bottom, fn.const(I64, 0), c_row)
         fn.ret(Status.OK)

@@ -14,9 +14,10 @@ class Panel(Words):
     DEPTH_OFFSETS = 1
     DEPTH = 2
     B = 3
-    COLUMNS = 4  # at most a panel's
-    C_ROW = 5
-    ACCUMULATES = 6  # adds to C if not zero, and overwrites it otherwise
+    B_ROW = 4
+    COLUMNS = 5  # at most a panel's; B is readable to the end of their last vector
+    C_ROW = 6
+    ACCUMULATES = 7  # adds to C if not zero, and overwrites it otherwise
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -25,7 +26,7 @@ def define(module: Module, geometry: Geometry) -> None:
     heights = {vectors: TILE_ROWS if vectors > 1 else NARROW_TILE_ROWS for vectors in range(1, widest + 1)}
     kernels = {vectors: _define_tiles(module, geometry, height, vectors) for vectors, height in heights.items()}
     short_kernel = _define_tiles(module, geometry, SHORT_TILE_ROWS, widest)
-    with module.function("multiply_panel", VOID, (PTR, PTR, PTR, I64)) as fn:
+    with module.function("multiply_panel", VOID, (PTR, PTR, PTR, I64), export=True) as fn:
         panel, offsets, c, rows = fn.args
         columns = Panel.COLUMNS.load(panel)
         for vectors in range(1, widest):
@@ -54,11 +55,11 @@ def _define_tiles(module: Module, geometry: Geometry, height: int, vectors: int)
             a = Panel.A.load(panel, PTR)
             a_rows = [a.offset(fn.load(I64, row_offsets.offset(row, I64))).frozen() for row in rows()]
             sums, b = Sums(fn, geometry, height, vectors), fn.variable(PTR, Panel.B.load(panel, PTR))
-            depth_offsets = Panel.DEPTH_OFFSETS.load(panel, PTR)
+            depth_offsets, b_row = Panel.DEPTH_OFFSETS.load(panel, PTR), Panel.B_ROW.load(panel) * element.bytes
             with fn.loop(0, Panel.DEPTH.load(panel)) as step:
                 offset = fn.load(I64, depth_offsets.offset(step, I64))
                 sums.add_products([row.offset(offset) for row in a_rows], sums.load_row(b.get()))
-                b.set(b.get().offset(geometry.panel_columns, element))
+                b.set(b.get().offset(b_row))
             c_rows = [c.offset(row * Panel.C_ROW.load(panel), element) for row in rows()]
             accumulates, in_last = Panel.ACCUMULATES.load(panel) != 0, Panel.COLUMNS.load(panel) - sums.columns[-1]
             if geometry.machine.has_cheap_masks:

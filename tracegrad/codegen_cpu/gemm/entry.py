@@ -39,7 +39,7 @@ def _define_without_depth(module: Module, geometry: Geometry) -> None:
         rows, columns = batches * Problem.M.load(problem), Problem.N.load(problem)
         c, epilogue, arguments = (word.load(problem, PTR) for word in _RESULT_WORDS)
         zeros, one = fn.variable(geometry.element, 0).address, fn.const(I64, 1)
-        outer_product = _new_problem(fn, M=rows, N=columns, K=one, A=zeros, B=zeros, EPILOGUE_ARGUMENTS=arguments)
+        outer_product = Problem.new(fn, m=rows, n=columns, k=one, a=zeros, b=zeros, epilogue_arguments=arguments)
         fn.ret(fn.call("multiply", I32, context, outer_product, c, epilogue, one, one))
 
 
@@ -63,7 +63,7 @@ def _define_in_parts(module: Module, geometry: Geometry) -> None:
         status = fn.variable(I32, multiply(problem, partial_sums, divide_up(depth, parts), parts * batches))
         with fn.when(status.get() == Status.OK):
             ones = fn.variable(geometry.element, 1).address
-            summation = _new_problem(fn, M=one, N=size, K=parts, A=ones, B=partial_sums, B_ROW=size, B_COLUMN=one)
+            summation = Problem.new(fn, m=one, n=size, k=parts, a=ones, b=partial_sums, b_row=size, b_column=one)
             status.set(multiply(summation, c, parts, one))
         fn.call("return_workspace", VOID, workspace)
         with fn.when((status.get() == Status.OK) & (epilogue != 0)):
@@ -77,11 +77,3 @@ def _count_batches(fn: Function, problem: Reg) -> Reg:
         extent = fn.load(I64, Problem.BATCHES.address(problem).offset(axis * WORDS_PER_BATCH_AXIS, I64))
         batches.set(batches.get() * extent)
     return batches.get()
-
-
-def _new_problem(fn: Function, **words: Reg) -> Reg:
-    """The words that are left out are zero."""
-    problem = fn.stack(I64, len(Problem), align=None)
-    for word in Problem:
-        word.store(problem, words.get(word.name, 0))
-    return problem

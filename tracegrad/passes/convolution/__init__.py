@@ -12,7 +12,7 @@ from tracegrad.ir.graph import Params
 from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Sliding
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import direct, phases, thin
+from tracegrad.passes.convolution import direct, phases, thin, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 
@@ -36,6 +36,9 @@ def _on_plain_operands(op: Op) -> Rule:
 RULES[ops.conv] = [_on_plain_operands(ops.conv), thin.output, direct.output]
 RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), thin.filters, direct.filters]
 RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
+CPU_RULES = Rules(RULES)
+CPU_RULES[ops.conv] = [_on_plain_operands(ops.conv), winograd.output, thin.output, direct.output]
+CPU_RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), winograd.filters, thin.filters, direct.filters]
 
 
 class _Lowering(ChannelsLast):
@@ -49,7 +52,7 @@ class _Lowering(ChannelsLast):
         return graph
 
 
-def lower_convolutions(graph: Graph) -> Graph:
+def lower_convolutions(graph: Graph, rules: Rules) -> Graph:
     """The same graph if it has none; otherwise one whose pairs of transposes are left to `simplify`."""
-    graph = map_nested(graph, lower_convolutions)
-    return _Lowering(RULES).rebuild(graph) if any(node.op in RULES for node in graph.nodes) else graph
+    graph = map_nested(graph, lambda nested: lower_convolutions(nested, rules))
+    return _Lowering(rules).rebuild(graph) if any(node.op in rules for node in graph.nodes) else graph

@@ -109,3 +109,11 @@ def _reshaped(x: Expr, axis: int, shape: Shape, kept: int) -> Expr:
     elif old < new:
         last = last.reshape((*shape[:kept], new // old, *shape[kept + 1 :], old)).move_axis(kept, len(shape) - 1)
     return last.reshape(_to_end(shape, kept)).move_axis(len(shape) - 1, kept)
+
+
+def with_channels_last(x: Expr) -> Expr:
+    """The same images, for work that wants their channels innermost. Their other readers are not affected."""
+    assert isinstance(x.builder, ChannelsLast)
+    last = x.move_axis(1, x.ndim - 1)
+    x.builder.channels[last.value] = x.ndim - 1
+    return last.move_axis(x.ndim - 1, 1)

@@ -26,16 +26,16 @@ def windows(x: Expr, w: Shape, y: Shape, sliding: Sliding) -> Expr:
     return in_groups(parts, 1, sliding.groups)
 
 
-def output(x: Expr, w: Expr, sliding: Sliding, shape: Shape) -> Expr:
+def output(x: Expr, w: Expr, sliding: Sliding, shape: Shape, **method: str) -> Expr:
     rank = x.ndim - 2
     positions, window = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
     a = windows(x, w.shape, shape, sliding).transpose([1, 0, *positions, 2, *window])
-    return ops.contract(a, in_groups(w, 0, sliding.groups).move_axis(1, rank + 2)).move_axis(rank + 1, 1)
+    return ops.contract(a, in_groups(w, 0, sliding.groups).move_axis(1, rank + 2), **method).move_axis(rank + 1, 1)
 
 
-def filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape) -> Expr:
+def filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape, **method: str) -> Expr:
     rank = x.ndim - 2
     positions, window = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
     a = windows(x, shape, y.shape, sliding).transpose([1, *window, 2, 0, *positions])
     b = in_groups(y, 1, sliding.groups).transpose([1, 0, *positions, 2])
-    return ops.contract(a, b).transpose([rank + 1, rank, *range(rank)])
+    return ops.contract(a, b, **method).transpose([rank + 1, rank, *range(rank)])
