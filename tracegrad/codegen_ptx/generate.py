@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tracegrad.codegen_ptx.contraction.steps import contract
+from tracegrad.codegen_ptx.copies import contiguous
 from tracegrad.codegen_ptx.frame import Context
 from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
 from tracegrad.codegen_ptx.routines import ROUTINES
@@ -20,9 +22,8 @@ from tracegrad.ir import Graph
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.lower import lower
-from tracegrad.loops.nest import Nest, Store
-from tracegrad.loops.nesting import loops_over
-from tracegrad.loops.scalars import Buffer, Scalars
+from tracegrad.loops.nest import Nest
+from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, Product, Repeat, Step, View
 
 
@@ -70,34 +71,21 @@ def _product(context: Context, product: Product) -> Iterator[Any]:
     views = []
     for view, shape in ((product.a, (*batch, m, product.depth)), (product.b, (*batch, product.depth, n))):
         if not _suits_blas(view, shape):
-            view, copy = _contiguous(view, shape)
+            view, copy = contiguous(view, shape)
             yield from _kernel(context, Kernel([copy]))
         views.append(view)
     yield Product(views[0], views[1], product.depth, product.shape, product.result)
-    yield from _epilogue(context, product)
+    for nest in product.epilogue.nests:
+        yield from _nest(context, nest, product.epilogue.registers)
 
 
 def _contraction(context: Context, step: Contraction) -> Iterator[Any]:
-    *rows, columns = step.shape
-    rank, shape, scalars = len(rows), (*step.shape, *step.depths), Scalars()
-    variables, at = loops_over(
-        (*shape[:rank], step.groups, columns // step.groups, *step.depths), range(len(shape) + 1)
-    )
-    row, (group, column, *depth) = at[:rank], at[rank:]
-    factors = [
-        scalars.load(view.buffer, sum((i * s for i, s in zip(place, view.strides, strict=True)), view.offset))
-        for view, place in ((step.a, (group, *row, *depth)), (step.b, (group, *depth, column)))
-    ]
-    offset = ix.ravel([*row, group, column], [*rows, step.groups, columns // step.groups])
-    term = Store(step.result, offset, scalars.apply("multiply", step.result.dtype, *factors), "add")
-    yield from _kernel(context, Kernel([Nest(variables, [term])]))
-    yield from _epilogue(context, step)
+    for each in contract(context, step):
+        yield from _nest(context, each, step.epilogue.registers) if isinstance(each, Nest) else [each]
 
 
-def _epilogue(context: Context, product: Product) -> Iterator[Any]:
-    for nest in product.epilogue.nests:
-        registers = product.epilogue.registers
-        yield from _kernel(context, Kernel([nest], private=registers, registers=registers))
+def _nest(context: Context, nest: Nest, registers: set[Buffer]) -> Iterator[Any]:
+    return _kernel(context, Kernel([nest], private=registers, registers=registers))
 
 
 def _suits_blas(view: View, shape: Sequence[Integer]) -> bool:
@@ -109,15 +97,6 @@ def _suits_blas(view: View, shape: Sequence[Integer]) -> bool:
 
     is_matrix = lies_along(across, columns, down, rows) or lies_along(down, rows, across, columns)
     return is_matrix and all(map(ix.never_negative, batch))
-
-
-def _contiguous(view: View, shape: Sequence[Integer]) -> tuple[View, Nest]:
-    """A copy, and the nest that makes it."""
-    buffer, (variables, at) = Buffer(view.buffer.dtype, tuple(shape)), loops_over(tuple(shape), range(len(shape)))
-    source = sum((index * stride for index, stride in zip(at, view.strides, strict=True)), view.offset)
-    strides = tuple(ix.product(shape[axis + 1 :]) for axis in range(len(shape)))
-    copy = Store(buffer, ix.ravel(at, shape), Scalars().load(view.buffer, source))
-    return View(buffer, 0, strides), Nest(variables, [copy])
 
 
 def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:
@@ -132,7 +111,7 @@ def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:
     starts = {}
     for result, current, _, _ in loop.carries if plan.by_rows else ():
         if current not in plan.by_rows and current.size != 0:
-            view, copy = _contiguous(View(result, 0, (1,)), [current.size])
+            view, copy = contiguous(View(result, 0, (1,)), [current.size])
             starts[result] = view.buffer
             yield from (write_kernel(context, each) for each in alone(copy, set()))
     yield write_loop(context, plan, starts)

@@ -200,7 +200,8 @@ def _finish_product(product: Product, uses: Counter[Buffer]) -> None:
     last_reader = max((i for i, nest in enumerate(epilogue.nests) if product.result in nest.reads()), default=None)
     unmerged, epilogue.nests = epilogue.nests, merge_nests(epilogue.nests, 1, keep_order=True)
     epilogue.private = epilogue.registers = register_buffers(epilogue.nests, internal)
-    if uses[product.result] == 1 and last_reader is not None:
+    product.is_consumed = uses[product.result] == 1
+    if product.is_consumed and last_reader is not None:
         candidates = [store.buffer for nest in unmerged[last_reader:] for store in nest.stores]
     like_result = (b for b in candidates if (b.dtype, b.size) == (product.result.dtype, product.result.size))
     product.lodged_in = next((buffer for buffer in like_result if buffer not in epilogue.registers), None)

@@ -48,6 +48,7 @@ class Product:
     epilogue: Kernel = field(default_factory=lambda: Kernel([]))
     # The buffer whose memory holds the result, when the epilogue replaces it in place.
     lodged_in: Buffer | None = None
+    is_consumed: bool = False  # whether only the epilogue reads the result
 
 
 @dataclass(eq=False)

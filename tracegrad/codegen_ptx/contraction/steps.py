@@ -1,0 +1,52 @@
+"""What comes before and after a contraction's kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from tracegrad.codegen_ptx.contraction.kernel import write_contraction
+from tracegrad.codegen_ptx.contraction.operands import operands
+from tracegrad.codegen_ptx.contraction.tiling import choose
+from tracegrad.codegen_ptx.copies import contiguous
+from tracegrad.codegen_ptx.frame import Context
+from tracegrad.codegen_ptx.plan import Launch
+from tracegrad.loops import index as ix
+from tracegrad.loops.index import Var
+from tracegrad.loops.nest import Nest, Store
+from tracegrad.loops.scalars import Buffer, Scalars
+from tracegrad.loops.steps import Contraction
+
+_WORTH_PACKING = 8  # tiles that read the same part of `b`
+
+
+def contract(context: Context, step: Contraction) -> Iterator[Launch | Nest]:
+    """In order, with the nests that are left to be kernels of their own."""
+    tiling, nests = choose(step), step.epilogue.nests
+    if ix.estimate(tiling.down) >= _WORTH_PACKING and operands(context, step, tiling.tile)[1].is_scattered:
+        packed, copy = contiguous(step.b, (step.groups, *step.depths, step.shape[-1] // step.groups))
+        step = dataclasses.replace(step, b=packed)
+        yield copy
+    fused = list(itertools.takewhile(lambda nest: _is_elementwise(step, nest), nests)) if tiling.parts == 1 else []
+    later = nests[len(fused) :]
+    result = step.result if tiling.parts == 1 else Buffer(step.result.dtype, (tiling.parts, *step.shape))
+    is_consumed = step.is_consumed and bool(fused) and not any(step.result in nest.reads() for nest in later)
+    epilogue = dataclasses.replace(step.epilogue, nests=fused, private=step.epilogue.registers)
+    own = dataclasses.replace(step, result=result, epilogue=epilogue, lodged_in=None, is_consumed=is_consumed)
+    yield write_contraction(context, own, tiling)
+    if tiling.parts > 1:
+        nest = Nest([Var(0, tiling.parts), Var(1, step.result.size)], [])
+        term = Scalars().load(result, nest.own_offset())
+        yield Nest(nest.variables, [Store(step.result, ix.of(nest.variables[1]), term, "add")])
+    yield from later
+
+
+def _is_elementwise(step: Contraction, nest: Nest) -> bool:
+    """Whether an iteration needs only its own element of the result, and of what the epilogue has made of it."""
+    made = {step.result, *(store.buffer for each in step.epilogue.nests for store in each.stores)}
+    if not nest.variables or nest.variables[-1].extent != step.shape[-1] or nest.elements != step.result.size:
+        return False
+    is_plain = len(nest.stores) == len(nest.statements) and all(x.fresh and not x.combine for x in nest.stores)
+    in_step = all(index == nest.own_offset() for buffer, index in nest.accesses() if buffer in made)
+    return is_plain and in_step and not any(load.guard for load in nest.loads if load.buffer is step.result)
