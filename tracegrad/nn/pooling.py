@@ -97,7 +97,8 @@ def _parts(x: Expr, how: Pooling, counts: Shape, fill: Any = 0) -> tuple[Expr, t
     """The windows, and the axes that run within one."""
     before = tuple(low for low, _ in how.padding)
     parts = ops.patches(x, counts, how.window, how.strides, (1,) * len(counts), before, fill)
-    return parts, tuple(range(x.ndim, parts.ndim))
+    # With the last count innermost, a stored gradient of the windows has rows long enough for vectors.
+    return parts.move_axis(x.ndim - 1, parts.ndim - 1), tuple(range(x.ndim - 1, parts.ndim - 1))
 
 
 def _pooled(x: Expr, how: Pooling) -> Expr:

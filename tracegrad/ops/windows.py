@@ -108,18 +108,34 @@ def _overlap_add(parts: Expr, axis: int, dilation: int) -> Expr:
     return windows(shifted, axis=axis, stride=size, dilation=dilation * size - 1, shape=terms).sum([axis + 1])
 
 
+def _add_blocks(parts: Expr, axis: int, stride: int) -> Expr:
+    """The sums of windows, in rows of `stride`. Each block of that many elements of a window lands in one row."""
+    count, size = parts.shape[axis : axis + 2]
+    assert isinstance(size, int)
+    firsts, origin = range(0, size, stride), (0,) * parts.ndim
+    shape = (*parts.shape[:axis], reach(parts, count, len(firsts), 1, 1), stride, *parts.shape[axis + 2 :])
+    blocks = (slice_axis(parts, axis + 1, first, min(stride, size - first)) for first in firsts)
+    placed = (
+        pad(block, starts=replaced(origin, axis, row), steps=(1,) * parts.ndim, shape=shape)
+        for row, block in enumerate(blocks)
+    )
+    return reduce(operator.add, placed)
+
+
 def _decompose_fold(parts: Expr, axis: int, stride: int, dilation: int, shape: Shape) -> Expr:
     count, size = parts.shape[axis : axis + 2]
     assert isinstance(size, int)
     if 0 in parts.shape:
         return parts.builder.full(shape, 0, parts.dtype)
     wide = parts.astype(accumulator(parts.dtype)) if size > stride or dilation > 1 else parts
+    blocks = -(-size // stride)
     if dilation > 1 or stride == 1:
         spread = replaced(parts.shape, axis, reach(parts, count, 1, stride, 1))
         wide = pad(wide, starts=(0,) * parts.ndim, steps=replaced((1,) * parts.ndim, axis, stride), shape=spread)
         total = _overlap_add(wide, axis, dilation)
-    else:  # blocks of `stride` elements move as one
-        blocks = -(-size // stride)
+    elif blocks <= _FEW_TERMS:
+        total = _merged(_add_blocks(wide, axis, stride), axis)
+    else:
         split = (*parts.shape[: axis + 1], blocks, stride, *parts.shape[axis + 2 :])
         total = _merged(_overlap_add(pad_axis(wide, axis + 1, 0, blocks * stride).reshape(split), axis, 1), axis)
     return stretch(total, axis, 0, shape[axis]).astype(parts.dtype)
@@ -153,9 +169,10 @@ def patches(
     Whatever lies outside the array, at either end, reads as `fill`.
     """
     lead = x.ndim - len(window)
-    axes = list(enumerate(zip(counts, window, strides, dilations, strict=True), lead))
-    x = stretch_last(x, [-before for before in padding], [reach(x, *geometry) for _, geometry in axes], fill)
-    for axis, (count, size, stride, dilation) in reversed(axes):
+    axes = list(zip(counts, window, strides, dilations, strict=True))
+    x = stretch_last(x, [-before for before in padding], [reach(x, *geometry) for geometry in axes], fill)
+    # The last axis goes last, so that the transpose folds it first, and then adds whole rows.
+    for axis, (count, size, stride, dilation) in zip(range(lead, x.ndim + len(axes), 2), axes, strict=True):
         shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
         x = windows(x, axis=axis, stride=stride, dilation=dilation, shape=shape)
     return x.transpose([*range(lead), *range(lead, x.ndim, 2), *range(lead + 1, x.ndim, 2)])
@@ -166,7 +183,7 @@ def add_patches(parts: Expr, sizes: Sequence[Dim], strides: Ints, dilations: Int
     rank = len(sizes)
     lead = parts.ndim - 2 * rank
     x = parts.transpose([*range(lead), *(lead + axis + half for axis in range(rank) for half in (0, rank))])
-    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), lead):
+    for axis, stride, dilation in reversed(list(zip(range(lead, x.ndim, 2), strides, dilations, strict=True))):
         count, size = x.shape[axis : axis + 2]
         assert isinstance(size, int)
         shape = (*x.shape[:axis], reach(x, count, size, stride, dilation), *x.shape[axis + 2 :])
