@@ -11,6 +11,7 @@ from tracegrad.codegen_cpu.frame import Frame, Target, saturated
 from tracegrad.codegen_cpu.nests import Level, NestWriter, Span, whole_levels
 from tracegrad.codegen_cpu.placement import LARGEST
 from tracegrad.codegen_cpu.schedule import Schedule
+from tracegrad.codegen_cpu.strips import StripWriter, writer_for
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type, times
@@ -44,7 +45,7 @@ def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
     with _scratch(frame, plan) as scratch:
         frame.addresses.update(scratch)
         for nest in plan.setup if kernel.rows != 1 else kernel.nests:
-            writer = NestWriter(frame, nest, whole_levels(nest.loops()), plan)
+            writer = writer_for(frame, nest, whole_levels(nest.loops()), plan)
             writer.write()
             writer.finish()
         if kernel.rows != 1:
@@ -86,7 +87,7 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
     fn, kernel = frame.fn, plan.kernel
     share = ix.estimate(kernel.rows) if plan.cuts else -(-ix.estimate(kernel.rows) // plan.most_tasks)
     cuts = [_cut(nest, kernel.rows, plan.largest_tile if plan.tile else share) for nest in kernel.nests]
-    writers = [NestWriter(frame, nest, cut[0], plan) for nest, cut in zip(kernel.nests, cuts, strict=True)]
+    writers = [writer_for(frame, nest, cut[0], plan) for nest, cut in zip(kernel.nests, cuts, strict=True)]
 
     def write_tile(start: Reg, stop: Reg) -> None:
         for buffer, memory in scratch.items():
@@ -125,6 +126,10 @@ def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Se
     block: list[Span] = [(fn.args[2], fn.args[3]), (fn.args[4], fn.args[5])]
     for nest in kernel.nests:
         *rows, columns = collapse(nest.variables, nest.breaks | {len(nest.variables) - 1})
-        NestWriter(frame, nest, [Level(rows, 1), *whole_levels([columns])]).write(block)
+        levels = [Level(rows, 1), *whole_levels([columns])]
+        if all(columns.stride(store.offset) == 1 for store in nest.stores):
+            NestWriter(frame, nest, levels).write(block)
+        else:
+            StripWriter(frame, nest, levels[::-1], 0).write(block[::-1])
     fn.ret(Status.OK)
     return module.add_unique("epilogue", fn)

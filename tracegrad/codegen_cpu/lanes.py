@@ -212,6 +212,10 @@ class Lanes:
         raw, stride = (value.to(U8) if buffer.dtype == BOOL_DTYPE else value).splat(self.width), self.stride(index)
         if self.width == 1 or stride == 1:
             self.fn.store(raw, self._address(buffer, self.first(index)), self.mask)
+        elif self.mask is None and stride is not None and not self.frame.machine.has_cheap_masks:
+            address, step = self._address(buffer, self.first(index)), self.first(stride)
+            for lane in range(self.width):  # quicker than taking the addresses out of a vector too
+                self.fn.store(raw.lane(lane), address.offset(times(lane, step), raw.ty))
         else:
             self.fn.store(raw, self._address(buffer, self.each(index).splat(self.width)), self.mask)
 

@@ -148,7 +148,8 @@ class NestWriter:
             counter, self.frame.variables[loop.variables[-1]] = divmod_unsigned(
                 counter, self.frame.integer(loop.extent)
             )
-        self.frame.variables[level.loops[0].variables[-1]] = counter
+        for loop in level.loops[:1]:  # an epilogue's one row has none
+            self.frame.variables[loop.variables[-1]] = counter
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
         pieces = self._pieces(start, stop) if isinstance(start, int) and isinstance(stop, int) else [(start, stop)]

@@ -15,9 +15,10 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer
 from tracegrad.loops.merge import merge_nests, register_buffers
-from tracegrad.loops.nest import Check, Nest, finest_cut
+from tracegrad.loops.nest import Check, Nest
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Kernel, Product, Step, buffers
+from tracegrad.loops.steps import Contraction, Kernel, Product, Step, buffers
+from tracegrad.loops.turning import finest_cut_in_strips, in_order_of
 
 # Below this, work is not worth cutting up: it stays in cache and on one thread.
 SMALL_WORK = 4000 * WORK_PER_NANOSECOND
@@ -40,7 +41,7 @@ class _Profile:
         self.written = {store.buffer for store in nest.stores}
         self.locality: dict[Buffer, Integer] = {}
         self._note((buffer, nest.locality(buffer, index)) for buffer, index in nest.accesses())
-        self.rows = finest_cut(nest.loops())
+        self.rows = finest_cut_in_strips(nest)
         carried = {load.buffer for load in nest.carried()}
         for buffer, offset, _, combine, fresh in nest.stores:
             few_values = ix.estimate(nest.elements) < _VALUES_PER_PARTIAL * ix.estimate(buffer.size)
@@ -75,13 +76,23 @@ class _Group:
 
     def admit(self, nest: Nest, profile: _Profile, shared: Sequence[Buffer] = ()) -> bool:
         step = self.step
-        if isinstance(step, Product) and not shared and _fits_epilogue(step, nest):
-            step.epilogue.nests.append(nest)
+        if isinstance(step, Product) and not shared and (fitting := _for_epilogue(step, nest)):
+            step.epilogue.nests.append(fitting)
         elif isinstance(step, Kernel) and self.profile and self.profile.absorb(profile, shared):
             step.nests.append(nest)
         else:
             return False
         return True
+
+
+def _for_epilogue(product: Product, nest: Nest) -> Nest | None:
+    """A convolution's images lie channels last, so a nest that gives them the usual order must change its own."""
+    if _fits_epilogue(product, nest):
+        return nest
+    if not isinstance(product, Contraction):
+        return None
+    turned = in_order_of(nest, {product.result, *(x.buffer for other in product.epilogue.nests for x in other.stores)})
+    return turned if turned and _fits_epilogue(product, turned) else None
 
 
 def _fits_epilogue(product: Product, nest: Nest) -> bool:
@@ -92,7 +103,12 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
         return False
     own = nest.own_offset()
     written = {product.result, *(store.buffer for other in (*nests, nest) for store in other.stores)}
-    in_step = all(index == own for buffer, index in nest.accesses() if buffer in written)
+    elsewhere = {
+        store.buffer for other in (*nests, nest) for store in other.stores if store.offset != other.own_offset()
+    }
+    if elsewhere.intersection(store.buffer for store in nest.stores) and not isinstance(product, Contraction):
+        return False
+    in_step = all(load.index == own and load.buffer not in elsewhere for load in nest.loads if load.buffer in written)
     return in_step and not any(store.combine or not store.fresh for store in nest.stores)
 
 
@@ -202,6 +218,6 @@ def _finish_product(product: Product, uses: Counter[Buffer]) -> None:
     epilogue.private = epilogue.registers = register_buffers(epilogue.nests, internal)
     product.is_consumed = uses[product.result] == 1
     if product.is_consumed and last_reader is not None:
-        candidates = [store.buffer for nest in unmerged[last_reader:] for store in nest.stores]
+        candidates = [x.buffer for nest in unmerged[last_reader:] for x in nest.stores if x.offset == nest.own_offset()]
     like_result = (b for b in candidates if (b.dtype, b.size) == (product.result.dtype, product.result.size))
     product.lodged_in = next((buffer for buffer in like_result if buffer not in epilogue.registers), None)
