@@ -104,3 +104,14 @@ def test_every_image_meets_every_filter(images, filters, padding):
 
     arrays = normal(*images, 5, 6), normal(*filters, 2, 3)
     assert_like(lambda x, w: nn.conv_outer(x, w, padding=padding, stride=(1, 2)), reference, *arrays)
+
+
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(3, 2, 1), (2, 3, 1), (12, 1, 1), (19, 2, 1), (10, 2, 2)])
+def test_each_way_of_compiling_overlaps(window, stride, dilation):
+    """Few terms are written out and many are looped over, with the length fixed or not."""
+    parts, want = normal(6, window), np.zeros(5 * stride + (window - 1) * dilation + 1)
+    for i, j in np.ndindex(parts.shape):
+        want[i * stride + j * dilation] += parts[i, j]
+    for dynamic in (False, True):
+        combine = tg.jit(lambda p, like: nn.combine_patches(p, like.shape, stride, dilation=dilation), dynamic=dynamic)
+        assert_same(combine(parts, want), want)

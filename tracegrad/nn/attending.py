@@ -47,14 +47,12 @@ def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, rate
     q, k, v = (x.astype(wide) for x in _aligned(q, k, v))
     shape, last = (*q.shape[:-1], k.shape[-2]), q.ndim - 1
     visible, bias = _masks(mask, bool(causal), shape, has_heads, q)
-    if mask is not None or (causal and shape[-2] != shape[-1]):
+    sees = None
+    if visible is not None and (mask is not None or shape[-2] != shape[-1]):
         # A weight of zero would not keep NaN out of a product, so what takes no part at all is cleared first.
-        assert visible is not None
         sees = ops.reduce_max(visible, axes=(last,))
         seen = ops.reduce_max(_grouped(visible, k), axes=(last - 1,))
         q, k, v = _cleared(q, sees), _cleared(k, seen), _cleared(v, seen)
-    else:
-        sees = None
     scores = _by_groups(q, ops.swap_last(k)) * _scale(scale, q)
     if bias is not None:
         scores = scores + bias

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, accumulator
-from tracegrad.numpy.rules.operands import array, cast, floating, require_all, some_axes
+from tracegrad.numpy.rules.operands import cast, floating, require_all, some_axes
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import without
 from tracegrad.random.continuous import unit_uniform
@@ -64,7 +64,7 @@ def _checked(rate: Any) -> Expr:
         if not 0 <= rate <= 1:
             raise ValueError(f"{problem}, not {rate}")
         return cast(rate, FLOAT64)
-    rate = floating(array(rate))
+    rate = floating(rate)
     rate = rate.astype(accumulator(rate.dtype))
     require_all((rate >= 0) & (rate <= 1), ValueError, problem)
     return rate

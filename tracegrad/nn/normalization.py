@@ -70,9 +70,10 @@ def local_response_norm(x: Any, size: int, *, alpha: Any = 1e-4, beta: Any = 0.7
 
     def formula(given: Tracer) -> Tracer:
         wide = lift(given).astype(accumulator(given.dtype))
-        squares = ops.integer_power(wide, exponent=2).move_axis(1, wide.ndim - 1)
-        total = ops.patches(squares, squares.shape[-1:], (size,), (1,), (1,), (size // 2,)).sum([wide.ndim])
+        padded = wide.builder.dim(lambda channels: channels + size - 1, wide.shape[1])
+        squares = ops.stretch(ops.integer_power(wide, exponent=2), 1, -(size // 2), padded)
+        near = ops.windows(squares, axis=1, stride=1, dilation=1, shape=(*wide.shape[:2], size, *wide.shape[2:]))
         alpha, beta, k = (cast(number, wide.dtype) for number in (how.alpha, how.beta, how.k))
-        return wrap((wide * ops.power(k + alpha / size * total.move_axis(wide.ndim - 1, 1), -beta)).astype(given.dtype))
+        return wrap((wide * ops.power(k + alpha / size * near.sum([2]), -beta)).astype(given.dtype))
 
     return labelled(how, formula, [wrap(x)])

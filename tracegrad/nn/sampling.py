@@ -96,29 +96,28 @@ def _affine(theta: Expr, size: Shape, align_corners: bool) -> tuple[Expr, Expr]:
     return across, down
 
 
-def _neighbours(coordinate: Expr, size: Dim, align_corners: bool) -> list[tuple[Expr, Expr, Expr]]:
-    """For the pixel on either side: an index that is safe to read, whether it is the real one, and its weight."""
+def _neighbours(coordinate: Expr, size: Dim, axis: int, align_corners: bool) -> tuple[Expr, Expr, Expr]:
+    """An index that is safe to read, whether it is the real one, and its weight; each as (N, 2, 2, h, w).
+
+    The pixels on either side of the coordinate lie along `axis`, which is 1 or 2.
+    """
     count = coordinate.builder.size(size)
     extent = count.astype(coordinate.dtype)
     place = (coordinate + 1) * ((extent - 1) / 2) if align_corners else (coordinate + 1) * (extent / 2) - 0.5
     is_near = (place > -2) & (place < extent + 1)
     first = ops.floor(ops.select(is_near, place, -2))
-    fraction = ops.select(is_near | ops.isnan(coordinate), place - first, 0)
-    indices = (first.astype(INT64) + step for step in (0, 1))
-    return [
-        (ops.minimum(ops.maximum(index, 0), count - 1), (index >= 0) & (index < count), weight)
-        for index, weight in zip(indices, (1 - fraction, fraction), strict=True)
-    ]
+    shape = (coordinate.shape[0], 2, 2, *coordinate.shape[1:])
+    fraction = ops.select(is_near | ops.isnan(coordinate), place - first, 0).expand(shape, [1, 2])
+    side = positions(shape, axis)
+    index = first.astype(INT64).expand(shape, [1, 2]) + side
+    weight = ops.select(side > 0, fraction, 1 - fraction)
+    return ops.minimum(ops.maximum(index, 0), count - 1), (index >= 0) & (index < count), weight
 
 
 def _sampled(images: Expr, across: Expr, down: Expr, align_corners: bool) -> Expr:
     wide = accumulator(images.dtype)
-    pixels, example = images.astype(wide).move_axis(1, 3), positions(across.shape, 0)
-    columns = _neighbours(across.astype(wide), images.shape[3], align_corners)
-    terms = []
-    for row, has_row, row_weight in _neighbours(down.astype(wide), images.shape[2], align_corners):
-        for column, has_column, column_weight in columns:
-            found = ops.gather(pixels, example, row, column)
-            inside, weight = (x.expand(found.shape, [3]) for x in (has_row & has_column, row_weight * column_weight))
-            terms.append(ops.select(inside, found, 0) * weight)
-    return sum(terms[1:], terms[0]).move_axis(3, 1).astype(images.dtype)
+    row, has_row, row_weight = _neighbours(down.astype(wide), images.shape[2], 1, align_corners)
+    column, has_column, column_weight = _neighbours(across.astype(wide), images.shape[3], 2, align_corners)
+    found = ops.gather(images.astype(wide).move_axis(1, 3), positions(row.shape, 0), row, column)
+    inside, weight = (x.expand(found.shape, [5]) for x in (has_row & has_column, row_weight * column_weight))
+    return (ops.select(inside, found, 0) * weight).sum([1, 2]).move_axis(3, 1).astype(images.dtype)
