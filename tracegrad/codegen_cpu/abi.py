@@ -28,6 +28,7 @@ from enum import IntEnum
 from tracegrad.loops.llvm import I64, PTR, Function, Reg, Ty
 
 KERNEL_PARAMETERS = (PTR, PTR, I64)
+EPILOGUE_PARAMETERS = (PTR, PTR, I64, I64, I64, I64)  # see `gemm.problem`
 PROGRAM_PARAMETERS = (PTR, PTR, PTR)
 
 

@@ -52,6 +52,12 @@ class Demand(NamedTuple):
         return _most(tasks & -2, 1), grain, tile
 
 
+def rows_of_task(rows: Number, grain: Number, tasks: Number, task: Reg) -> tuple[Reg, Reg]:
+    grains = (rows + (grain - 1)) // grain
+    start, stop = (task.fn.minimum(edge * grains // tasks * grain, rows) for edge in (task, task + 1))
+    return start, stop
+
+
 def _least(*numbers: Number) -> Number:
     fn = next((x.fn for x in numbers if isinstance(x, Reg)), None)
     return reduce(fn.minimum, sorted(numbers, key=lambda x: isinstance(x, int))) if fn else min(numbers)

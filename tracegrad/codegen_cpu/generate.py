@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.codegen_cpu import contraction, gemm
-from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS, Context, Status
+from tracegrad.codegen_cpu import contraction, following, gemm
+from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, PROGRAM_PARAMETERS, Context, Status
 from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen, write_forecast
 from tracegrad.codegen_cpu.frame import Frame, Target
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel, write_task
@@ -78,8 +78,17 @@ def _nanoseconds(work: Integer) -> int:
     return min(ix.estimate(work) // WORK_PER_NANOSECOND, LARGEST)
 
 
-def _needs(part: Schedule | Step) -> list[Buffer]:
-    return list(dict.fromkeys([*part.cuts, *buffers(part.kernel)])) if isinstance(part, Schedule) else buffers(part)
+def _parts(step: Step) -> list[tuple[Step | None, list[Schedule]]]:
+    """What runs in turn: a step with the schedules of its followers, or one schedule alone."""
+    if isinstance(step, Kernel):
+        return [(None, [plan]) for plan in schedule(step)]
+    followers = [schedule(kernel) for kernel, _ in step.followers] if isinstance(step, Product) else []
+    return [(step, [plans[0] for plans in followers]), *((None, [fold]) for plans in followers for fold in plans[1:])]
+
+
+def _needs(step: Step | None, *plans: Schedule) -> list[Buffer]:
+    scheduled = (buffer for plan in plans for buffer in (*plan.cuts, *buffers(plan.kernel)))
+    return list(dict.fromkeys([*(buffers(step) if step else ()), *scheduled]))
 
 
 class _ProgramWriter:
@@ -108,22 +117,22 @@ class _ProgramWriter:
         self.fn.ret(Status.OK)
 
     def _block(self, steps: Sequence[Step], kept: Iterable[Buffer] = ()) -> None:
-        planned = [(step, part) for step in steps for part in (schedule(step) if isinstance(step, Kernel) else [step])]
-        needs = [_needs(part) for _, part in planned]
+        planned = [(step, *part) for step in steps for part in _parts(step)]
+        needs = [_needs(part, *plans) for _, part, plans in planned]
         last_need = {buffer: i for i, needed in enumerate(needs) for buffer in needed if buffer not in self.memory}
         for buffer in kept:
             last_need.pop(buffer, None)
-        for i, ((step, part), needed) in enumerate(zip(planned, needs, strict=True)):
+        for i, ((step, part, plans), needed) in enumerate(zip(planned, needs, strict=True)):
             growing = {y.whole for y in part.writes} if isinstance(part, Repeat) and part.stop else set()
             checks = len(self.target.checks)
-            if isinstance(part, Schedule) and part.cuts:
-                self._decide_cuts(part)
+            for plan in (plan for plan in plans if plan.cuts):
+                self._decide_cuts(plan)
             self.memory.place((buffer for buffer in needed if buffer not in growing), self.target.repeated)
-            if isinstance(part, Schedule):
+            if part is None:
                 self._commit_if_overwriting(step)
-                self._kernel(part, needed)
+                self._kernel(plans[0], needed)
             elif isinstance(part, Product):
-                self._product(part)
+                self._product(part, plans)
             elif isinstance(part, Branch):
                 self._branch(part, 0)
             elif isinstance(part, Repeat):
@@ -179,7 +188,7 @@ class _ProgramWriter:
         if allocates or any(isinstance(statement, Check) for nest in nests for statement in nest.statements):
             self._return_on_failure(status)
 
-    def _product(self, product: Product) -> None:
+    def _product(self, product: Product, followers: Sequence[Schedule]) -> None:
         fn, address, integer = self.fn, self.memory.address, self.memory.integer
         a, b, result = product.a, product.b, product.lodged_in or product.result
         epilogue: list[Reg | int] = [0, 0]
@@ -190,6 +199,11 @@ class _ProgramWriter:
                 fn.symbol(name),
                 self._record([address(result if x is product.result else x) for x in arguments]),
             ]
+        records = []
+        for plan, (_, parts) in zip(followers, product.followers, strict=True):
+            if plan.tasks != 1:
+                records.append(self._follow(product, plan, parts, epilogue))
+                epilogue = [fn.symbol(following.BLOCK), records[-1]]
         places = [address(a.buffer, a.offset), address(b.buffer, b.offset), address(result), *epilogue]
         if isinstance(product, Contraction):
             routine = f"winograd_{product.winograd}" if product.winograd else "contract"
@@ -200,6 +214,30 @@ class _ProgramWriter:
         self.work += product.result.bytes * product.depth
         self._return_on_failure(
             fn.call(f"tg_{routine}_f{8 * result.dtype.itemsize}", I32, self.context, self._record(words))
+        )
+        for record in records:
+            self._return_on_failure(fn.call(following.REST, I32, self.context, record))
+        for plan in (plan for plan in followers if plan.tasks == 1):
+            self._kernel(plan, _needs(None, plan))
+
+    def _follow(self, product: Product, plan: Schedule, parts: Integer, epilogue: Sequence[Reg | int]) -> Reg:
+        fn, memory, arguments = self.fn, self.memory, _needs(None, plan)
+        work: Integer = sum(nest.work for nest in plan.kernel.nests)
+        self.work += work
+        fn.module.declare(following.BLOCK, I32, EPILOGUE_PARAMETERS)
+        return following.new_record(
+            fn,
+            EPILOGUE=epilogue[0],
+            EPILOGUE_ARGUMENTS=epilogue[1],
+            PRODUCT_ROWS=memory.integer(ix.product(product.shape[:-1])),
+            PRODUCT_COLUMNS=memory.integer(product.shape[-1]),
+            PARTS=memory.integer(parts),
+            KERNEL=fn.symbol(write_kernel(fn.module, self.target, plan, arguments)),
+            ARGUMENTS=self._record([*map(memory.address, arguments)]),
+            NANOSECONDS=memory.measure(work) // WORK_PER_NANOSECOND,
+            ROWS=memory.integer(plan.kernel.rows),
+            GRAIN=memory.integer(plan.grain),
+            TASKS=memory.integer(plan.tasks),
         )
 
     def _branch(self, branch: Branch, first: int) -> None:

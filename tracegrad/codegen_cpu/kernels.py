@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.cuts import CACHE_LINE
+from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, KERNEL_PARAMETERS, Status
+from tracegrad.codegen_cpu.cuts import CACHE_LINE, rows_of_task
 from tracegrad.codegen_cpu.frame import Frame, Target, saturated
 from tracegrad.codegen_cpu.nests import Level, NestWriter, Span, whole_levels
 from tracegrad.codegen_cpu.placement import LARGEST
@@ -49,7 +49,8 @@ def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
             writer.write()
             writer.finish()
         if kernel.rows != 1:
-            _write_rows(frame, plan, _rows_of_task(frame, plan, task), scratch)
+            rows, grain, tasks = map(frame.integer, (kernel.rows, plan.grain, plan.tasks))
+            _write_rows(frame, plan, rows_of_task(rows, grain, tasks, task), scratch)
 
 
 @contextmanager
@@ -74,13 +75,6 @@ def _scratch(frame: Frame, plan: Schedule) -> Iterator[dict[Buffer, Reg]]:
     yield fixed | {buffer: memory.get().offset(offset) for buffer, offset in offsets.items()}
     with fn.when(is_long, unlikely=True):
         fn.call("tg_free", VOID, frame.context, memory.get())
-
-
-def _rows_of_task(frame: Frame, plan: Schedule, task: Reg) -> tuple[Reg, Reg]:
-    rows, grain, tasks = map(frame.integer, (plan.kernel.rows, plan.grain, plan.tasks))
-    grains = (rows + (grain - 1)) // grain
-    start, stop = (frame.fn.minimum(edge * grains // tasks * grain, rows) for edge in (task, task + 1))
-    return start, stop
 
 
 def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: dict[Buffer, Reg]) -> None:
@@ -120,7 +114,7 @@ def _cut(nest: Nest, rows: Integer, rows_at_once: int) -> tuple[list[Level], Int
 
 
 def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Sequence[Buffer]) -> str:
-    fn = Function(module, I32, (PTR, PTR, I64, I64, I64, I64))
+    fn = Function(module, I32, EPILOGUE_PARAMETERS)
     frame = _frame_with_arguments(fn, target, arguments)
     frame.registers = kernel.registers
     block: list[Span] = [(fn.args[2], fn.args[3]), (fn.args[4], fn.args[5])]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, contraction, gemm, lists, pool, sorting, winograd
+from tracegrad.codegen_cpu import allocator, contraction, following, gemm, lists, pool, sorting, winograd
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -28,6 +28,8 @@ def address(name: str, machine: Machine) -> int:
             return _contraction(name, machine)[name]
         if name in winograd.ROUTINES:
             return _winograd(name, machine)[name]
+        if name in following.SYMBOLS:
+            return _following()[name]
         if name in lists.WRITERS:
             return _lists()[name]
         if name in sorting.WRITERS:
@@ -67,6 +69,13 @@ def _core() -> Library:
     os.register_at_fork(after_in_child=forget_workers)
     follow_config()
     return library
+
+
+@cache
+def _following() -> Library:
+    module = Module(host().features, UNOPTIMIZED)
+    following.define(module)
+    return _load_for_good(host().object_code(module), following.SYMBOLS, imports(module, host()))
 
 
 @cache

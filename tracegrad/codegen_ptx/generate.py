@@ -53,6 +53,8 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
     else:
         assert isinstance(step, HostCall)
         yield from ROUTINES[step.node.op](context.module, step) if step.node.op in ROUTINES else [step]
+    for kernel, _ in step.followers if isinstance(step, Product) else ():
+        yield from _kernel(context, kernel)
 
 
 def _kernel(context: Context, kernel: Kernel) -> Iterator[Any]:

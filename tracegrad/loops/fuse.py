@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tracegrad.errors import GuardFailed
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
+from tracegrad.loops.followers import attach_followers
 from tracegrad.loops.index import Integer
 from tracegrad.loops.merge import merge_nests, register_buffers
 from tracegrad.loops.nest import Check, Nest
@@ -199,7 +200,7 @@ def fuse(unfused: Sequence[Nest | Step], kept: set[Buffer], copied_from: Mapping
             _finish_kernel(step, group.profile, {b for b in group.profile.written if uses[b] == 1})
         elif isinstance(step, Product):
             _finish_product(step, uses)
-    return [group.step for group in groups]
+    return attach_followers([group.step for group in groups])
 
 
 def _finish_kernel(kernel: Kernel, profile: _Profile, internal: set[Buffer]) -> None:

@@ -61,7 +61,9 @@ class _Overwriting:
             self.safe &= all(ix.divides(kernel.rows, nest.locality(b, index)) for nest, b, index in accesses)
 
     def _product(self, product: Product, used: list[Buffer]) -> None:
-        self.begun |= self.new in (product.result, product.lodged_in)
+        followed = {buffer for kernel, _ in product.followers for buffer in buffers(kernel)}
+        self.begun |= self.new in (product.result, product.lodged_in, *followed)
+        self.safe &= self.old not in followed
         self.safe &= self.old not in (product.a.buffer, product.b.buffer) and not (self.begun and self.old in used)
         for nest in self._nests(product.epilogue):
             self._nest(nest)

@@ -47,6 +47,9 @@ class _Printer:
                 place = f" in {self.name(step.lodged_in)}" if step.lodged_in else ""
                 yield f"{self.name(step.result)}{place} = {self.view(step.a)} @ {self.view(step.b)}, {sizes}"
                 yield from _indented(self.kernel(step.epilogue))
+                for kernel, parts in step.followers:
+                    yield f"  followed in {self.integer(parts)} parts by:"
+                    yield from _indented(self.steps([kernel]), 2)
             elif isinstance(step, Branch):
                 for number, block in enumerate(step.blocks):
                     yield f"case {self.name(step.index)} == {number}:"

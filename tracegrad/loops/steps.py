@@ -33,6 +33,16 @@ class View(NamedTuple):
     strides: tuple[Integer, ...]
 
 
+class Follower(NamedTuple):
+    """A kernel that reduces what a product and its epilogue make. It may run after them, or part by part among them.
+
+    When the rows of both are cut into `parts`, each part of the kernel reads only that part of the product.
+    """
+
+    kernel: Kernel
+    parts: Integer
+
+
 @dataclass(eq=False)
 class Product:
     """`result = a @ b`, over leading batch axes. The nests of `epilogue` run on each block of it as that is finished.
@@ -49,6 +59,7 @@ class Product:
     # The buffer whose memory holds the result, when the epilogue replaces it in place.
     lodged_in: Buffer | None = None
     is_consumed: bool = False  # whether only the epilogue reads the result
+    followers: list[Follower] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -149,6 +160,7 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
         )
         yield from size_buffers(step.depths if isinstance(step, Contraction) else ())
         yield from (buffer for buffer in _all_buffers(step.epilogue) if buffer is not step.result)
+        yield from (buffer for kernel, _ in step.followers for buffer in _all_buffers(kernel))
     elif isinstance(step, Branch):
         yield from (step.index, *step.operands, *step.results)
     elif isinstance(step, Repeat):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tracegrad.errors import VerificationError
 from tracegrad.loops import index as ix
+from tracegrad.loops.followers import common_parts
 from tracegrad.loops.nest import Nest, finest_cut
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step
@@ -37,6 +38,7 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> None:
             _verify_kernel(step.epilogue, written)
             if step.lodged_in:
                 written.remove(step.result)
+            _verify_followers(step, written)
         elif isinstance(step, Repeat):
             _verify_repeat(step, written)
         else:
@@ -46,6 +48,14 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> None:
                 _verify_steps(block, inside)
                 _require_written(step.results, inside)
             written.update(step.results)
+
+
+def _verify_followers(product: Product, written: set[Buffer]) -> None:
+    before = frozenset(written)
+    for kernel, parts in product.followers:
+        _verify_kernel(kernel, own := set(before))
+        _require(ix.divides(parts, common_parts(product, kernel) or 1), "a follower reads rows that are not yet made")
+        written |= own
 
 
 def _verify_repeat(loop: Repeat, written: set[Buffer]) -> None:
