@@ -53,7 +53,7 @@ def run(a, b, c, target=HOST, epilogue=None, interrupt=None, packed=None):
     callback = EPILOGUE(epilogue) if epilogue else None
     words = [*c.shape[-2:], a.shape[-1], a.ctypes.data, *a_strides[-2:], b.ctypes.data, *b_strides[-2:], c.ctypes.data]
     words += [ctypes.cast(callback, ctypes.c_void_p).value or 0, EPILOGUE_ARGUMENTS]
-    words += [0 if packed is None else packed.ctypes.data, len(batch)]
+    words += [0 if packed is None else packed.ctypes.data, 0, 0, len(batch)]
     assert len(words) == Problem.BATCHES
     problem = np.array([*words, *itertools.chain(*zip(batch, a_strides, b_strides, strict=False))], np.int64)
     context = np.zeros(len(Context), np.int64)

@@ -13,6 +13,7 @@ from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, PROGRAM_PARAMETERS, C
 from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen, write_forecast
 from tracegrad.codegen_cpu.frame import Frame, Target
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel, write_task
+from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.placement import LARGEST, Placement
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
@@ -38,6 +39,7 @@ from tracegrad.loops.steps import (
     Product,
     Repeat,
     Step,
+    View,
     all_steps,
     buffers,
 )
@@ -210,7 +212,7 @@ class _ProgramWriter:
             words = contraction.problem.words(product, integer, *places)
         else:
             packed = address(self._packed[product]) if product in self._packed else 0
-            routine, words = "gemm", gemm.problem.words(product, integer, *places, packed)
+            routine, words = "gemm", gemm.problem.words(product, integer, *places, packed, *map(self._scale, (a, b)))
         self.work += product.result.bytes * product.depth
         self._return_on_failure(
             fn.call(f"tg_{routine}_f{8 * result.dtype.itemsize}", I32, self.context, self._record(words))
@@ -219,6 +221,14 @@ class _ProgramWriter:
             self._return_on_failure(fn.call(following.REST, I32, self.context, record))
         for plan in (plan for plan in followers if plan.tasks == 1):
             self._kernel(plan, _needs(None, plan))
+
+    def _scale(self, view: View) -> Reg | int:
+        """The address of the number that multiplies an operand, or null."""
+        if not view.scale:
+            return 0
+        frame = Frame(self.fn, self.target, {buffer: self.memory.address(buffer) for buffer in view.reads()})
+        number = Lanes(frame, compact=True).value(view.scale)
+        return self.fn.variable(number.ty, number).address
 
     def _follow(self, product: Product, plan: Schedule, parts: Integer, epilogue: Sequence[Reg | int]) -> Reg:
         fn, memory, arguments = self.fn, self.memory, _needs(None, plan)
@@ -261,7 +271,7 @@ class _ProgramWriter:
 
     def _room_for_packing(self, step: Step, loop: Repeat) -> Buffer | None:
         """A right operand that stays the same through a loop is packed by the first step, and kept."""
-        if type(step) is not Product or step in self._packed or step.b.buffer not in loop.consts:
+        if type(step) is not Product or step in self._packed or not {*step.b.reads()} <= {*loop.consts}:
             return None
         sizes = [size for size in (*step.shape, step.depth, step.b.offset, *step.b.strides) if isinstance(size, int)]
         if len(step.shape) != 2 or len(sizes) != 6:

@@ -22,8 +22,9 @@ from tracegrad.ir import Graph
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.lower import lower
-from tracegrad.loops.nest import Nest
-from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.nest import Nest, Store
+from tracegrad.loops.nesting import loops_over
+from tracegrad.loops.scalars import Buffer, Scalar, Scalars
 from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, Product, Repeat, Step, View
 
 
@@ -72,6 +73,9 @@ def _product(context: Context, product: Product) -> Iterator[Any]:
     *batch, m, n = product.shape
     views = []
     for view, shape in ((product.a, (*batch, m, product.depth)), (product.b, (*batch, product.depth, n))):
+        if view.scale:  # cuBLAS would scale the sums, which may have overflowed
+            view, copy = _scaled(view, view.scale)
+            yield from _kernel(context, Kernel([copy]))
         if not _suits_blas(view, shape):
             view, copy = contiguous(view, shape)
             yield from _kernel(context, Kernel([copy]))
@@ -99,6 +103,14 @@ def _suits_blas(view: View, shape: Sequence[Integer]) -> bool:
 
     is_matrix = lies_along(across, columns, down, rows) or lies_along(down, rows, across, columns)
     return is_matrix and all(map(ix.never_negative, batch))
+
+
+def _scaled(view: View, scale: Scalar) -> tuple[View, Nest]:
+    """The view in a scaled copy of its buffer, and the nest that makes that."""
+    source, scalars = view.buffer, Scalars()
+    buffer, (variables, (at,)) = Buffer(source.dtype, source.shape), loops_over((source.size,), [0])
+    copy = Store(buffer, at, scalars.apply("multiply", source.dtype, scale, scalars.load(source, at)))
+    return View(buffer, view.offset, view.strides), Nest(variables, [copy])
 
 
 def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:

@@ -144,7 +144,7 @@ class _Fusion:
         group = self._open(step)
         if isinstance(step, Product):
             self.writer[step.result] = group
-            self.last_user.update(dict.fromkeys((step.a.buffer, step.b.buffer), group))
+            self.last_user.update(dict.fromkeys((*step.a.reads(), *step.b.reads()), group))
         else:
             self.barrier = group
 

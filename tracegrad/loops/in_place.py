@@ -64,7 +64,7 @@ class _Overwriting:
         followed = {buffer for kernel, _ in product.followers for buffer in buffers(kernel)}
         self.begun |= self.new in (product.result, product.lodged_in, *followed)
         self.safe &= self.old not in followed
-        self.safe &= self.old not in (product.a.buffer, product.b.buffer) and not (self.begun and self.old in used)
+        self.safe &= self.old not in (*product.a.reads(), *product.b.reads()) and not (self.begun and self.old in used)
         for nest in self._nests(product.epilogue):
             self._nest(nest)
             own = nest.own_offset()

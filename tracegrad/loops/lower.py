@@ -17,7 +17,7 @@ from tracegrad.loops.index import Integer
 from tracegrad.loops.materialize import VIEWS, is_piecewise, is_unrolled, materialized
 from tracegrad.loops.nest import Check, Nest, Statement, Store, size_buffers
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
-from tracegrad.loops.scalars import Buffer, Load, Scalar, Scalars
+from tracegrad.loops.scalars import Apply, Buffer, Load, Position, Scalar, Scalars, walk
 from tracegrad.loops.steps import Branch, Carry, Contraction, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
@@ -54,6 +54,16 @@ def _foreseen(graph: Graph, elements: Elements) -> dict[Buffer, Scalar]:
                     formulas[0] if node.op is ops.check else scalars.apply(node.op.name, value.dtype, *formulas)
                 )
     return {elements.buffers[value]: formula for value, formula in known.items() if value in sizes}
+
+
+def _without_scale(element: Scalar) -> tuple[Scalar, Scalar | None]:
+    """Takes off a factor that is the same everywhere, and is a plain formula of numbers at fixed places."""
+    if isinstance(element, Apply) and element.name == "multiply":
+        for scale, rest in (element.operands, element.operands[::-1]):
+            indices = (scalar.index for scalar in walk([scale]) if isinstance(scalar, Load | Position))
+            if all(isinstance(index, int) for index in indices):
+                return rest, scale
+    return element, None
 
 
 class _Block:
@@ -246,7 +256,7 @@ class _Block:
             self._add_nest(shape, placed(part, start))
             start = start + shape[axis]
 
-    def _view(self, value: Value, adjacent: bool = False) -> View:
+    def _view(self, value: Value, adjacent: bool = False, scalable: bool = False) -> View:
         """The value as strides into a buffer; that of a copy, if it has none of its own.
 
         With `adjacent`, the last axis has a stride of 1: the value's own, or that of the array which it is windows of.
@@ -257,17 +267,18 @@ class _Block:
         shape = self.elements.extents(value.shape)
         variables, at = loops_over(shape, range(len(shape)))
         element = self.elements.element(value, at)
+        element, scale = _without_scale(element) if scalable else (element, None)
         is_strided = isinstance(element, Load) and element.guard is None and ix.is_affine(element.index)
         if isinstance(element, Load) and is_strided and not (adjacent and ix.stride(element.index, variables[-1]) != 1):
             buffer, offset = element.buffer, element.index
         else:
-            buffer, offset = self._copy(value), ix.ravel(at, shape)
+            buffer, offset, scale = self._copy(value), ix.ravel(at, shape), None
             self.elements.buffers[value] = buffer
         steps = iter([ix.coefficient(offset, var) for var in variables])
         strides = tuple(0 if extent == 1 else next(steps) for extent in shape)
         for index, step in zip(at, strides, strict=True):
             offset = offset - index * step
-        return View(buffer, offset, strides)
+        return View(buffer, offset, strides, scale)
 
     def _under_windows(self, value: Value) -> Value | None:
         while value.node and value.node.op in VIEWS and value not in self.elements.buffers:
@@ -287,7 +298,7 @@ class _Block:
     def _product(self, node: Node, buffer: Buffer) -> None:
         a, b = node.inputs
         (depth,), shape = self.elements.extents(a.shape[-1:]), self.elements.extents(node.outputs[0].shape)
-        self.unfused.append(Product(self._view(a), self._view(b), depth, shape, buffer))
+        self.unfused.append(Product(self._view(a, scalable=True), self._view(b, scalable=True), depth, shape, buffer))
 
     def _branch(self, node: Node, results: list[Buffer]) -> None:
         index, *operands = map(self._in_memory, node.inputs)

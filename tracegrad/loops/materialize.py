@@ -121,11 +121,13 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
             return _Expression()
         return expressions.get(value) or _Expression(sources=frozenset((value,)))
 
+    scaled = _scaled_operands(graph, readers)
     for node in graph.nodes:
         if node.outputs and node.outputs[0] not in stored:
             (value,) = node.outputs
             cost = _compose(node, [expression(operand) for operand in dict.fromkeys(node.inputs)])
-            too_costly = node.op not in VIEWS and _worth_storing(cost, readers.get(value, 0), reuse.get(value))
+            is_free = node.op in VIEWS or value in scaled
+            too_costly = not is_free and _worth_storing(cost, readers.get(value, 0), reuse.get(value))
             if too_costly or cost.nodes > _LARGEST_EXPRESSION or (value in must_be_flat and not cost.flat):
                 stored.add(value)
             else:
@@ -133,6 +135,31 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
     if successors:
         _store_before_overwriting(graph, successors, stored)
     return stored
+
+
+def _untransposed(value: Value) -> Value:
+    while value.node and value.node.op in (ops.transpose, ops.reshape):
+        value = value.node.inputs[0]
+    return value
+
+
+def _scaled_operands(graph: Graph, readers: Mapping[Value, int]) -> set[Value]:
+    """The inputs times a number that one product alone reads, and so can multiply as it packs them.
+
+    Any other array is scaled by the step that makes it.
+    """
+
+    def is_number(value: Value) -> bool:
+        if isinstance(value, Constant):
+            return value.data.ndim == 0
+        return bool(value.node and value.node.op is ops.broadcast and not value.node.inputs[0].shape)
+
+    def is_scaled(value: Value) -> bool:
+        factors = sorted(value.node.inputs, key=is_number) if value.node and value.node.op is ops.multiply else None
+        return bool(factors and is_number(factors[1]) and not _untransposed(factors[0]).node)
+
+    operands = (_untransposed(value) for node in graph.nodes if node.op is ops.dot for value in node.inputs)
+    return {value for value in operands if readers[value] == 1 and is_scaled(value)}
 
 
 def _store_before_overwriting(graph: Graph, successors: Mapping[Value, Successor], stored: set[Value]) -> None:

@@ -71,7 +71,9 @@ class _Printer:
         yield from _indented(self.steps(loop.body))
 
     def view(self, view: View) -> str:
-        return f"{self.name(view.buffer)}[{self.integer(view.offset)}; strides {self.integers(view.strides)}]"
+        text = f"{self.name(view.buffer)}[{self.integer(view.offset)}; strides {self.integers(view.strides)}]"
+        self.locals, self.shared = {}, set()
+        return f"({self.scalar(view.scale)} * {text})" if view.scale else text
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         written = dict.fromkeys(store.buffer for nest in kernel.nests for store in nest.stores)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tracegrad.ir import Node
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import Nest, size_buffers
-from tracegrad.loops.scalars import Buffer, Scalar
+from tracegrad.loops.scalars import Buffer, Load, Scalar, walk
 
 
 @dataclass(eq=False)
@@ -31,6 +31,11 @@ class View(NamedTuple):
     buffer: Buffer
     offset: Integer
     strides: tuple[Integer, ...]
+    scale: Scalar | None = None  # multiplies each element, which is rounded; not for a `Contraction`
+
+    def reads(self) -> list[Buffer]:
+        loads = (scalar for scalar in walk([self.scale] if self.scale else []) if isinstance(scalar, Load))
+        return [self.buffer, *(load.buffer for load in loads)]
 
 
 class Follower(NamedTuple):
@@ -154,7 +159,7 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
             yield from (buffer for buffer, _ in nest.accesses() if buffer not in step.private)
             yield from nest.sizes()
     elif isinstance(step, Product):
-        yield from (step.a.buffer, step.b.buffer, step.lodged_in or step.result)
+        yield from (*step.a.reads(), *step.b.reads(), step.lodged_in or step.result)
         yield from size_buffers(
             [step.depth, *step.shape, step.a.offset, step.b.offset, *step.a.strides, *step.b.strides]
         )

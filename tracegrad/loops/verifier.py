@@ -33,7 +33,7 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> None:
         if isinstance(step, Kernel):
             _verify_kernel(step, written)
         elif isinstance(step, Product):
-            _require_written([step.a.buffer, step.b.buffer], written)
+            _require_written([*step.a.reads(), *step.b.reads()], written)
             written.add(step.result)
             _verify_kernel(step.epilogue, written)
             if step.lodged_in:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from tracegrad.codegen_cpu.gemm.geometry import MATRIX_PARAMETERS, Geometry, Matrix
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
+_ROWS_AHEAD = 4  # short rows end before the hardware has begun to prefetch them
+
 
 def copy(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
     """Copies at least one element, one by one."""
@@ -20,7 +22,37 @@ def pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
     rows.fn.call("pack", VOID, target.address, target.row_stride, *source.arguments, rows, columns)
 
 
+def pack_scaled(target: Matrix, source: Matrix, rows: Reg, columns: Reg, scale: Reg) -> None:
+    """As `pack`, into padded rows. Unless `scale` is null, it points at a number that multiplies each element."""
+    rows.fn.call("pack_scaled", VOID, target.address, target.row_stride, *source.arguments, rows, columns, scale)
+
+
+def _define_pack_scaled(module: Module, geometry: Geometry) -> None:
+    element, lanes = geometry.element, geometry.lanes
+    with module.function("pack_scaled", VOID, (PTR, I64, *MATRIX_PARAMETERS, I64, I64, PTR)) as fn:
+        target, source = Matrix.of_rows(element, *fn.args[:2]), Matrix(element, *fn.args[2:5])
+        rows, columns, scale = fn.args[5:]
+        is_scattered = source.column_stride != 1
+        with fn.when((scale == 0) | is_scattered):
+            pack(target, source, rows, columns)
+        with fn.when(scale == 0):
+            fn.ret()
+        source, factor, whole = source.unless(is_scattered, target), fn.load(element, scale), columns & -lanes
+        with fn.loop(0, rows, runs=True) as row:
+
+            def multiply(left: Reg, mask: Reg | None = None) -> None:
+                values = fn.load(geometry.vector, source.from_row(row).from_column(left).address, mask)
+                fn.store(values * factor, target.from_row(row).from_column(left).address)
+
+            with fn.loop(0, whole, lanes) as left:
+                fn.prefetch(source.from_row(row + _ROWS_AHEAD).from_column(left).address, locality=2)
+                multiply(left)
+            with fn.when(whole < columns):
+                multiply(whole, geometry.mask(columns - whole))
+
+
 def define(module: Module, geometry: Geometry) -> None:
+    _define_pack_scaled(module, geometry)
     element, lanes = geometry.element, geometry.lanes
     with module.function("copy", VOID, (*MATRIX_PARAMETERS, *MATRIX_PARAMETERS, I64, I64)) as fn:
         target, source = Matrix(element, *fn.args[:3]), Matrix(element, *fn.args[3:6])

@@ -54,6 +54,8 @@ class Plan(Words):
     PREFETCHES_C = 19
     KEPT_B = 20  # null, or where all of B is packed for later calls
     IS_KEPT = 21  # an earlier call has filled KEPT_B
+    A_SCALE = 22  # an operand that has one is always packed, and scaled on the way
+    B_SCALE = 23
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -82,8 +84,9 @@ def define(module: Module, geometry: Geometry) -> None:
         Plan.BLOCK_DEPTH.store(plan, depth)
         for word in (Plan.COLUMN_BLOCKS, Plan.BANDS):
             word.store(plan, 1)
-        for word in (Plan.NUMBER, Plan.PACKS_A, Plan.PACKS_B, Plan.PREFETCHES_C, Plan.IS_KEPT):
+        for word in (Plan.NUMBER, Plan.PACKS_B, Plan.PREFETCHES_C, Plan.IS_KEPT):
             word.store(plan, 0)
+        Plan.PACKS_A.store(plan, Plan.A_SCALE.load(plan))
         # A small product is one block, and planning would take as long as multiplying.
         with fn.when((nanoseconds > SMALLEST_TASK) | (depth > BLOCK_DEPTH)):
             fn.call("cut", VOID, plan, matrices, nanoseconds)
@@ -123,6 +126,8 @@ def _orient(geometry: Geometry, plan: Reg) -> None:
         (Plan.A_COLUMN, Problem.A_COLUMN, Problem.B_ROW),
         (Plan.B_ROW, Problem.B_ROW, Problem.A_COLUMN),
         (Plan.B_COLUMN, Problem.B_COLUMN, Problem.A_ROW),
+        (Plan.A_SCALE, Problem.A_SCALE, Problem.B_SCALE),
+        (Plan.B_SCALE, Problem.B_SCALE, Problem.A_SCALE),
     ):
         word.store(plan, fn.select(is_transposed, transposed.load(problem), plain.load(problem)))
 
@@ -151,6 +156,7 @@ def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -
     # A is read in place unless each step along K skips cache lines, and those are wanted again or are far too many.
     a_limit = fn.select(columns > geometry.panel_columns, fn.const(I64, L1_BYTES), 16 * L1_BYTES)
     packs_a = (Plan.A_ROW.load(plan) == 1) & (a_step >= 2 * LINE_BYTES) & (a_step * depth > a_limit)
+    packs_a = packs_a | (Plan.A_SCALE.load(plan) != 0)
     # Few rows use B up faster than memory delivers it, unless the hardware can follow it as streams along its rows.
     streams_b = (rows <= 4 * TILE_ROWS) & (b_step > 16 * LINE_BYTES) & (b_step * depth > STREAMED_BYTES)
     # Shallower blocks are wider, so that A is packed fewer times.

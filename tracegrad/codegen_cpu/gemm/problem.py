@@ -40,14 +40,16 @@ class Problem(Words):
     EPILOGUE = 10
     EPILOGUE_ARGUMENTS = 11
     PACKED = 12
-    BATCH_RANK = 13
-    BATCHES = 14  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride
+    A_SCALE = 13  # null, or points at a number that each element of A is multiplied by, and rounded, before it is used
+    B_SCALE = 14
+    BATCH_RANK = 15
+    BATCHES = 16  # from here on, for each batch axis, outermost first: its extent, A's stride and B's stride
 
 
 def words(
-    product: Product, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_to_packed: Reg | int
+    product: Product, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_to_scales: Reg | int
 ) -> list[Reg | int]:
     (*batches, m, n), a_strides, b_strides = product.shape, product.a.strides, product.b.strides
     axes = [x for axis in zip(batches, a_strides, b_strides, strict=False) for x in axis]
     operands = [a, *map(integer, a_strides[-2:]), b, *map(integer, b_strides[-2:])]
-    return [*map(integer, (m, n, product.depth)), *operands, *c_to_packed, len(batches), *map(integer, axes)]
+    return [*map(integer, (m, n, product.depth)), *operands, *c_to_scales, len(batches), *map(integer, axes)]

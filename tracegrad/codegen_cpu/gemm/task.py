@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, Matrix, divide, divide_up, round_up
-from tracegrad.codegen_cpu.gemm.packing import copy, pack
+from tracegrad.codegen_cpu.gemm.packing import copy, pack, pack_scaled
 from tracegrad.codegen_cpu.gemm.plan import Plan
 from tracegrad.codegen_cpu.gemm.problem import WORDS_PER_BATCH_AXIS, Problem
 from tracegrad.codegen_cpu.gemm.tiles import Panel
@@ -138,7 +138,7 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
     packs_a = Plan.PACKS_A.load(plan) != 0
     packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), _odd_lines(geometry, block.depth))
     with fn.when(packs_a):
-        pack(packed_a, block.a, block.rows, block.depth)
+        pack_scaled(packed_a, block.a, block.rows, block.depth, Plan.A_SCALE.load(plan, PTR))
     a = block.a.unless(packs_a, packed_a)
     panel = fn.stack(I64, len(Panel), align=None)
     Panel.A_ROW.store(panel, a.row_stride)
@@ -151,6 +151,7 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
     Panel.AHEAD.store(panel, 0)
     place = fn.select(block.uses_kept_b, block.kept_b, Workspace.PACKED_B.address(workspace))
     place_per_column = fn.select(block.uses_kept_b | _reuses_b(plan), block.depth, 0)
+    b_scale = Plan.B_SCALE.load(plan, PTR)
     may_read_in_place = (block.b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
 
     def multiply_into(c: Matrix) -> None:
@@ -163,12 +164,12 @@ def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece,
         b, c = block.b.from_column(left), block.c.from_column(left)
         packed_b = Matrix.of_rows(element, place.offset(left * place_per_column, element), padded_columns)
 
-        is_whole_vectors = (b.column_stride == 1) & (columns == padded_columns)
-        is_in_place = is_whole_vectors & may_read_in_place
+        is_ready = (b.column_stride == 1) & (columns == padded_columns) & (b_scale == 0)  # as whole vectors
+        is_in_place = is_ready & may_read_in_place
         is_unpacked = ~is_in_place & is_new_b
-        kernel_packs = is_unpacked & is_whole_vectors & (columns == geometry.panel_columns)
+        kernel_packs = is_unpacked & is_ready & (columns == geometry.panel_columns)
         with fn.when(is_unpacked & ~kernel_packs):
-            pack(packed_b, b, block.depth, columns)
+            pack_scaled(packed_b, b, block.depth, columns, b_scale)
         Panel.SOURCE.store(panel, fn.select(kernel_packs, b.address, 0))
         b = packed_b.unless(is_in_place, b)
         Panel.B.store(panel, b.address)
