@@ -140,6 +140,7 @@ class _ProgramWriter:
             elif isinstance(part, Repeat):
                 self._repeat(part)
             else:
+                assert isinstance(part, HostCall)
                 self._call(part)
             if any(node.params["error"] is GuardFailed for node in self.target.checks[checks:]):
                 self.work_to_last_guard = self.work
