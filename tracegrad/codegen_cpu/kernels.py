@@ -119,7 +119,7 @@ def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Se
     frame.registers = kernel.registers
     block: list[Span] = [(fn.args[2], fn.args[3]), (fn.args[4], fn.args[5])]
     for nest in kernel.nests:
-        *rows, columns = collapse(nest.variables, nest.breaks | {len(nest.variables) - 1})
+        *rows, columns = collapse(nest.variables, (nest.breaks | {len(nest.variables) - 1}) - {0})
         levels = [Level(rows, 1), *whole_levels([columns])]
         if all(columns.stride(store.offset) == 1 for store in nest.stores):
             NestWriter(frame, nest, levels).write(block)

@@ -10,7 +10,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.nest import Check, Nest
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Load, Position, Scalar
-from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step, View
+from tracegrad.loops.steps import Branch, Contraction, Kernel, LoopProgram, Product, Repeat, Step, View
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<=", "equal": "=="}
 
@@ -44,6 +44,7 @@ class _Printer:
                 yield from _indented(self.kernel(step))
             elif isinstance(step, Product):
                 sizes = f"[{self.integers(step.shape)}] over {self.integer(step.depth)}"
+                sizes += ", by Winograd" if isinstance(step, Contraction) and step.winograd else ""
                 place = f" in {self.name(step.lodged_in)}" if step.lodged_in else ""
                 yield f"{self.name(step.result)}{place} = {self.view(step.a)} @ {self.view(step.b)}, {sizes}"
                 yield from _indented(self.kernel(step.epilogue))

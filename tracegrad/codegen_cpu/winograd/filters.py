@@ -21,7 +21,7 @@ from tracegrad.codegen_cpu.winograd.transforms import (
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, VOID, Module, Reg
 
 _TAPS = WINDOW * WINDOW
-_GRID_AXES = 3
+_GRID_AXES = (3, 1)
 _BLOCK = 128  # channels of either kind, at most and roughly
 _TASKS = 8
 
@@ -33,7 +33,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
     with module.function(name, I32, (PTR, PTR), export=True) as fn:
         fn.attributes = UNOPTIMIZED
         problem = fn.args[1]
-        grid = Grid(problem, _GRID_AXES)
+        grid = Grid(problem, *_GRID_AXES)
         with fn.when(Problem.K.load(problem) == 0):
             m, n, nothing = Problem.M.load(problem), Problem.N.load(problem), fn.const(I64, 0)
             multiply_directly(
@@ -61,7 +61,7 @@ def _define_task(module: Module, geometry: Geometry) -> None:
     with module.function("filters_task", I32, KERNEL_PARAMETERS) as fn:
         context, cuts, task = fn.args
         problem, parts = Cuts.PROBLEM.load(cuts, PTR), Cuts.PARTS.load(cuts)
-        grid, n, channels = Grid(problem, _GRID_AXES), Problem.N.load(problem), axis(problem, 0)[0]
+        grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, 0)[0]
         column_block, rest = take(task, Cuts.COLUMN_BLOCKS.load(cuts))
         row_block, part = take(rest, Cuts.ROW_BLOCKS.load(cuts))
         top, bottom = _edges(geometry, channels, row_block, Cuts.ROW_BLOCKS.load(cuts))

@@ -23,7 +23,7 @@ from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
 _TAPS = WINDOW * WINDOW
 _CHANNELS_AT_ONCE = BLOCK_DEPTH // _TAPS
-_CHANNEL_AXIS = 5
+_GRID_AXES, _CHANNEL_AXIS = (0, 3), 5
 _FEW_TILES, _MANY_TILES = 24, 48  # in a task. Each task reads all the filters, so many of those need more.
 _MANY_FILTERS = 128 * 128
 _TASKS = 8
@@ -48,7 +48,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
         context, problem = fn.args
         with fn.when(Problem.M.load(problem) == 0):
             fn.ret(Status.OK)
-        grid, n, channels = Grid(problem, 0), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
+        grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
         panels = divide_up(n, geometry.panel_columns)
         step = spaced(geometry, panels * channels * geometry.panel_columns)
         filters = allocate(context, step * (FACTORS * geometry.element.bytes))
@@ -95,7 +95,7 @@ def _define_strip_task(module: Module, geometry: Geometry) -> None:
     with module.function("strip_task", I32, KERNEL_PARAMETERS) as fn:
         context, work, task = fn.args
         problem, blocks = _Work.PROBLEM.load(work, PTR), _Work.COLUMN_BLOCKS.load(work)
-        grid, n, channels = Grid(problem, 0), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
+        grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
         block, part = take(task, blocks)
         start, stop = grid.share(part, _Work.PARTS.load(work))
         # Only the last block has a ragged panel, and it has a whole one too.

@@ -53,12 +53,16 @@ def axis(problem: Reg, number: int) -> list[Reg]:
 
 
 class Grid:
-    """The tiles of a problem's output, whose three axes start at `first_axis`. A strip is one row of tiles."""
+    """The tiles of a problem's output, whose three axes start at `first_axis`. A strip is one row of tiles.
 
-    def __init__(self, problem: Reg, first_axis: int) -> None:
+    The image's steps are taken from the window's two axes, since the stride of an axis of length 1 means nothing.
+    """
+
+    def __init__(self, problem: Reg, first_axis: int, first_window_axis: int) -> None:
         self.fn = problem.fn
         axes = [axis(problem, first_axis + i) for i in (2, 1, 0)]
-        (self.batch, self.height, self.width), self.a_steps, self.b_steps = zip(*axes, strict=True)
+        (self.batch, self.height, self.width), (batch_step, _, _), self.b_steps = zip(*axes, strict=True)
+        self.a_steps = (batch_step, *(axis(problem, first_window_axis + i)[1] for i in (1, 0)))
         self.across, self.down = divide_up(self.width, TILE), divide_up(self.height, TILE)
         self.strips = self.batch * self.down
         self._table = self.fn.stack(PTR, FACTORS)

@@ -31,7 +31,7 @@ _OF_OUTPUT = _evaluation(TILE)
 _OF_FILTER = _evaluation(WINDOW) / np.array([*np.prod(_POINTS[:, None] - _OTHERS, axis=1), 1])[:, None]
 
 
-def _weighted(weights: Sequence[float], vectors: Sequence[Reg]) -> Reg:
+def _weighted(weights: np.ndarray, vectors: Sequence[Reg]) -> Reg:
     terms = sorted(((float(w), x) for w, x in zip(weights, vectors, strict=True) if w), key=lambda term: term[0] != 1)
     (weight, total), *rest = terms
     total = total if weight == 1 else total * weight
@@ -86,15 +86,15 @@ class Transform(NamedTuple):
                 read_at, write_at = source_shift + first, target_shift + first
                 with fn.loop(0, old) as column:
                     table, between = sources.offset(column, PTR), halfway.offset(column * lanes, vector)
-                    given = [fn.load(vector, element(table, row * old, read_at)) for row in range(old)]
-                    for row, x in enumerate(self.apply(self.matrix, given)):
-                        fn.store(x, between.offset(row * old * lanes, vector))
+                    given = [fn.load(vector, element(table, i * old, read_at)) for i in range(old)]
+                    for i, x in enumerate(self.apply(self.matrix, given)):
+                        fn.store(x, between.offset(i * old * lanes, vector))
                 with fn.loop(0, new) as row:
                     table, between = targets.offset(row * new, PTR), halfway.offset(row * (old * lanes), vector)
-                    given = [fn.load(vector, between.offset(column * lanes, vector)) for column in range(old)]
+                    given = [fn.load(vector, between.offset(j * lanes, vector)) for j in range(old)]
                     results = self.apply(self.matrix, given)
-                    for column, x in enumerate(results):
-                        fn.store(x, element(table, column, write_at))
+                    for j, x in enumerate(results):
+                        fn.store(x, element(table, j, write_at))
                     if is_checked:
                         zeros.set(fn.intrinsic("fmuladd", sum(results[1:], results[0]), 0, zeros.get()))
             fn.ret((zeros.get() != 0).any())

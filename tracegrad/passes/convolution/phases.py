@@ -23,7 +23,7 @@ class _Phases(NamedTuple):
     """Neighbouring phases of one axis, whose padded image is seen as rows of `stride` elements."""
 
     first_tap: int
-    count: int
+    phases: int
     taps: int  # in each
     tap_step: int
     dilation: int  # of their convolution,
