@@ -9,6 +9,7 @@ from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, 
 from tests.gpu.comparing import normal
 from tests.gpu.test_kernels import ptx_of, steps_of
 from tracegrad import nn
+from tracegrad.codegen_ptx import schedule
 from tracegrad.codegen_ptx.contraction import kernel, tiling
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore:this computes float64")]
@@ -153,6 +154,21 @@ def test_only_scattered_filters_are_packed():
 
     assert kernels(function, normal(4, 11, 11, 8), normal(4, 8, 3, 3)) == ["kernel", "contraction"]
     assert kernels(function, normal(4, 11, 11, 8), normal(4, 8, 1, 1)) == ["contraction"]
+
+
+def test_a_thread_sums_a_whole_window_where_filters_are_few(monkeypatch):
+    monkeypatch.setattr(schedule, "_FULL_GPU", 128)
+    assert "shfl" not in ptx_of(nn.conv, normal(2, 3, 8, 20), normal(1, 3, 5, 5))
+    check((2, 3, 8, 20), (1, 3, 5, 5))
+
+
+def test_offsets_are_64_bit_only_where_needed():
+    def function(x, w):
+        return nn.conv(x, w)[0].T
+
+    images = (np.broadcast_to(np.float32(0), (1, 3, n)) for n in (2**20, 2**30))
+    small, huge = (ptx_of(function, x, normal(4, 3, 2)) for x in images)
+    assert ".s64 \t%p" not in small and ".s64 \t%p" in huge
 
 
 def test_in_a_loop_over_rows_that_are_not_aligned():

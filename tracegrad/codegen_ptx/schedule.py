@@ -153,7 +153,7 @@ def alone(nest: Nest, registers: set[Buffer], may_cut: bool = True) -> Iterator[
     scanned = frozenset().union(*(load.guard.variables for load in nest.carried() if load.guard))
     kept = owned[0].kept if owned else tuple(loop for loop in loops if scanned.isdisjoint(loop.variables))
     others = [Axis.of(loop) for loop in loops if loop not in kept]
-    by_rows = bool(owned and others and loops[-1] not in kept)
+    by_rows = bool(owned and others and loops[-1] not in kept) and not _slides(nest, kept)
     spread, serial = (others, []) if by_rows else ([*map(Axis.of, kept)], others)
     sweep = Sweep(nest, spread, serial, _width(nest, spread, registers, may_have_tail=True))
     sweep.atomic = [store for fold in found if fold.collides for store in fold.stores]
@@ -173,6 +173,14 @@ def alone(nest: Nest, registers: set[Buffer], may_cut: bool = True) -> Iterator[
     yield plan
     for rest in later:
         yield from _finishing(rest)
+
+
+def _slides(nest: Nest, kept: Sequence[Loop]) -> bool:
+    """Whether many results come from windows that lie side by side. A thread for each then reads the better."""
+    if not nest.loads or ix.estimate(ix.product(loop.extent for loop in kept)) < _FULL_GPU // 8:
+        return False
+    stride = kept[-1].stride(max(nest.loads, key=lambda load: ix.estimate(load.buffer.bytes)).index)
+    return stride in (1, 2) and ix.estimate(nest.loops()[-1].extent) < WARP <= 2 * ix.estimate(kept[-1].extent)
 
 
 def _finishing(nest: Nest) -> Iterator[Schedule]:
