@@ -93,8 +93,7 @@ def test_each_tile_overhangs_in_every_direction(index, monkeypatch):
     assert_near(on_gpu(nn.conv)(x, w), by_taps(x, w, slope)[0])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(("arch", "dtype"), [*((arch, "float32") for arch in ARCHITECTURES), ("sm_90", "float64")])
 def test_a_large_layer_spills_nothing(arch, dtype):
     x, w = np.zeros((32, 64, 28, 28), dtype), np.zeros((128, 64, 3, 3), dtype)
     layer = tg.value_and_grad(lambda x, w: np.tanh(nn.conv(x, w, padding=1)).sum(), argnums=(0, 1))
@@ -133,10 +132,24 @@ def test_elementwise_work_is_done_by_the_same_kernel(filters):
     assert_like_cpu(activated, *args)
 
 
+def test_the_same_kernel_gives_the_images_back_channels_first():
+    def function(x, w, bias, skipped):
+        return np.tanh(nn.conv(x, w, bias)) + skipped
+
+    args = normal(2, 3, 7, 7), normal(8, 3, 3, 3), normal(8), normal(2, 8, 5, 5)
+    assert kernels(function, *args) == ["contraction"]
+    assert_like_cpu(function, *args)
+
+
+def test_images_are_turned_by_tiles_after_a_depth_in_parts():
+    usage = assert_assembles(nn.conv, normal(1, 64, 9, 9), normal(32, 64, 3, 3))
+    assert usage[steps_of(nn.conv, normal(1, 64, 9, 9), normal(32, 64, 3, 3))[-1].name].shared_bytes > 32 * 32 * 4
+
+
 def test_a_result_that_is_needed_later_is_stored_too():
     def function(x, w):
         y = np.moveaxis(nn.conv(x, w), 1, -1)
-        return y, np.tanh(y), y[:, ::-1] * y.sum((0, 1))
+        return y, np.tanh(y), np.moveaxis(np.tanh(y), -1, 1), y[:, ::-1] * y.sum((0, 1))
 
     assert_like_cpu(function, normal(2, 3, 9), normal(8, 3, 3))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from tracegrad.codegen_ptx.body import write_body
@@ -14,7 +15,8 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned, memory_type, plus, times
 from tracegrad.loops.index import Var
 from tracegrad.loops.llvm import I32, Reg
-from tracegrad.loops.nest import Nest, size_buffers
+from tracegrad.loops.nest import Nest, Store, size_buffers
+from tracegrad.loops.scalars import Scalars
 from tracegrad.loops.steps import Contraction, buffers
 
 _MOST_BLOCKS = 1 << 20
@@ -53,8 +55,9 @@ class _Writer:
         self.column_starts = range(0, tile.columns, abreast * self.column_run)
         self.band = min(tile.rows, _RESULT_BYTES // self.element.bytes // tile.columns)  # rows that leave together
         assert self.band % self.row_starts.step == 0
+        self.pitch, self.passes = tile.columns + self.lanes, _passes(step)
         self.board_size = tile.depth * sum(operand.pitch for operand in self.operands)
-        self.shared = self.fn.shared(self.element, max(2 * self.board_size, self.band * tile.columns))
+        self.shared = self.fn.shared(self.element, max(2 * self.board_size, self.band * self.pitch))
         vector = self.element.vector(self.column_run)
         self.sums = {
             (start + row, column): self.fn.variable(vector)
@@ -82,7 +85,6 @@ class _Writer:
             self._put_down(band)
             self.fn.barrier()
             self._send_out(plus(top, band), left, group, part)
-            self.fn.barrier()
 
     def _add_up(self, loaders: Sequence[Loader], part: Reg | int) -> None:
         """Two boards take turns, so a step needs one barrier. The next step's loads fly while this one multiplies."""
@@ -118,37 +120,46 @@ class _Writer:
         return self.fn.load_aligned(self.element.vector(width), board.offset(offset, self.element))
 
     def _put_down(self, band: int) -> None:
-        """Through shared memory, the sums leave in whole rows, by a loop that has the epilogue's code only once."""
-        pitch = self.tile.columns
-        corner = self.shared.offset(self.first_row * pitch + self.first_column, self.element)
+        """Through shared memory, the sums can leave in any order, by a loop that has the epilogue's code only once."""
+        corner = self.shared.offset(self.first_row * self.pitch + self.first_column, self.element)
         for (row, column), total in self.sums.items():
             if band <= row < band + self.band:
-                self.fn.store_aligned(total.get(), corner.offset((row - band) * pitch + column, self.element))
+                self.fn.store_aligned(total.get(), corner.offset((row - band) * self.pitch + column, self.element))
 
     def _send_out(self, top: Reg | int, left: Reg | int, group: Reg | int, part: Reg | int) -> None:
         frame, fn, tile = self.frame, self.fn, self.tile
         width = ix.estimate(ix.gcd(self.lanes, self.columns))
         rows, columns = frame.integer(self.rows), frame.integer(self.columns)
-        with fn.loop(fn.thread * width, self.band * tile.columns, tile.threads * width) as place:
-            row = frame.as_word(place >> (tile.columns.bit_length() - 1)) + top
-            column = frame.as_word(place & (tile.columns - 1)) + left
-            with fn.when((row < rows) & (column < columns)):
-                offset = ((row + times(part, rows)) * self.step.groups + group) * columns + column
-                self._finish(self._read(self.shared, place, width), offset)
+        for is_turned, nests in self.passes:
+            with fn.loop(fn.thread, self.band * tile.columns // width, tile.threads) as place:
+                if is_turned:
+                    across, down = divmod_unsigned(place, self.band)
+                else:
+                    down, across = divmod_unsigned(place, tile.columns // width)
+                row, column = frame.as_word(down) + top, frame.as_word(across * width) + left
+                with fn.when((row < rows) & (column < columns)):
+                    sums = self._read(self.shared, down * self.pitch + across * width, width)
+                    offset = ((row + times(part, rows)) * self.step.groups + group) * columns + column
+                    for nest in nests:
+                        self._finish(nest, sums, offset)
+            fn.barrier()
 
-    def _finish(self, sums: Reg, offset: Reg) -> None:
-        result = self.step.result
+    def _finish(self, nest: Nest, sums: Reg, offset: Reg) -> None:
+        self.frame.bind([Axis.of(loop) for loop in nest.loops()], offset)
+        scope = Lanes(self.frame).inner(nest.loops()[-1], sums.ty.lanes)
+        for load in nest.loads:
+            if load.buffer is self.step.result:
+                scope.give(load, sums)
+        write_body(scope, nest)
 
-        def scope_of(nest: Nest) -> Lanes:
-            self.frame.bind([Axis.of(loop) for loop in nest.loops()], offset)
-            return Lanes(self.frame).inner(nest.loops()[-1], sums.ty.lanes)
 
-        if not self.step.is_consumed:
-            whole = Nest([Var(0, result.size)], [])
-            scope_of(whole).store(result, whole.own_offset(), sums)
-        for nest in self.step.epilogue.nests:
-            scope = scope_of(nest)
-            for load in nest.loads:
-                if load.buffer is result:
-                    scope.give(load, sums)
-            write_body(scope, nest)
+def _passes(step: Contraction) -> list[tuple[bool, list[Nest]]]:
+    """The nests that take the sums. Neighbouring threads go down the rows for those that store channels first."""
+    index = Var(0, step.result.size)
+    storing = Nest([index], [Store(step.result, ix.of(index), Scalars().load(step.result, ix.of(index)))])
+
+    def is_turned(nest: Nest) -> bool:
+        return any(nest.loops()[-1].stride(store.offset) != 1 for store in nest.stores)
+
+    nests = step.epilogue.nests if step.is_consumed else [storing, *step.epilogue.nests]
+    return [(turned, list(run)) for turned, run in itertools.groupby(nests, is_turned)]

@@ -39,14 +39,22 @@ def contract(context: Context, step: Contraction) -> Iterator[Launch | Nest]:
         nest = Nest([Var(0, tiling.parts), Var(1, step.result.size)], [])
         term = Scalars().load(result, nest.own_offset())
         yield Nest(nest.variables, [Store(step.result, ix.of(nest.variables[1]), term, "add")])
-    yield from later
+    yield from map(_in_own_order, later)
+
+
+def _in_own_order(nest: Nest) -> Nest:
+    """Fusion may have given it the result's order of loops. Alone, it does better to follow its stores."""
+    variables = tuple(sorted(nest.variables, key=lambda var: var.depth))
+    return nest if variables == nest.variables else Nest(variables, nest.statements)
 
 
 def _is_elementwise(step: Contraction, nest: Nest) -> bool:
     """Whether an iteration needs only its own element of the result, and of what the epilogue has made of it."""
-    made = {step.result, *(store.buffer for each in step.epilogue.nests for store in each.stores)}
     if not nest.variables or nest.variables[-1].extent != step.shape[-1] or nest.elements != step.result.size:
         return False
     is_plain = len(nest.stores) == len(nest.statements) and all(x.fresh and not x.combine for x in nest.stores)
-    in_step = all(index == nest.own_offset() for buffer, index in nest.accesses() if buffer in made)
-    return is_plain and in_step and not any(load.guard for load in nest.loads if load.buffer is step.result)
+    stores = [(store, each.own_offset()) for each in step.epilogue.nests for store in each.stores]
+    made = {step.result, *(store.buffer for store, _ in stores)}
+    elsewhere = {store.buffer for store, own in stores if store.offset != own}
+    reads = [load for load in nest.loads if load.buffer in made]
+    return is_plain and all(x.index == nest.own_offset() and x.buffer not in elsewhere and not x.guard for x in reads)
