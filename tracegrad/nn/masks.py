@@ -36,7 +36,7 @@ def drawn(key: Any) -> Any:
 
 @traceable
 def _expected(x: Any, rate: Any, rescale: bool) -> Tracer:
-    x, rate = floating(x), _checked(rate)
+    x, rate = floating(x), checked_rate(rate)
     return wrap(ops.copy(x) if rescale else _times(x, 1 - rate))
 
 
@@ -46,7 +46,7 @@ def _dropout(key: Any, x: Any, rate: Any, broadcast_axes: Any, rescale: bool) ->
 
 
 def dropped(key: Any, x: Expr, rate: Any, broadcast_axes: Any = (), rescale: bool = True) -> Expr:
-    rate, axes = _checked(rate), sorted(some_axes(broadcast_axes, x.ndim))
+    rate, axes = checked_rate(rate), sorted(some_axes(broadcast_axes, x.ndim))
     # In single precision whatever the dtype of `x`, so that a key always stands for one mask.
     draws = unit_uniform(key, without(x.shape, axes), FLOAT32).expand(x.shape, axes)
     kept = ops.select(draws >= rate.astype(FLOAT32).broadcast_to(x.shape), x, 0)
@@ -58,7 +58,7 @@ def _times(x: Expr, factor: Expr) -> Expr:
     return (x.astype(wide) * factor.astype(wide).broadcast_to(x.shape)).astype(x.dtype)
 
 
-def _checked(rate: Any) -> Expr:
+def checked_rate(rate: Any) -> Expr:
     problem = "the rate of dropout must be from 0 to 1"
     if isinstance(rate, int | float):
         if not 0 <= rate <= 1:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tracegrad import random
 from tracegrad.ir.dtypes import INT64, accumulator, is_integer
+from tracegrad.nn import masks
 from tracegrad.nn.activations import relu, sigmoid
 from tracegrad.nn.arguments import require_choice, shaped
 from tracegrad.nn.geometry import with_fixed
@@ -58,7 +59,7 @@ def lstm(
     x: (time, batch, inputs), or (time, inputs) for one sequence. `y` has `directions * hidden` in place of `inputs`
     state: `(h, c)`, each (layers * directions, batch, hidden); None is zeros
     lengths: the steps of each sequence. Past them `x` is ignored, `y` is zero and the state stays
-    dropout: the share of each layer's output but the last's that is dropped, by the random `key`
+    dropout: the share of each layer's output but the last's that is dropped, by `key` or a `RandomStreams`
     """
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError("the state of an LSTM is a pair, (h, c), or None")
@@ -96,18 +97,12 @@ def _recur(cell: str, params: Any, x: Any, states: dict[str, Any], lengths: Any,
     if is_literal(rate) and rate == 0:
         results = run(y, 0, len(stack))
     else:
-        if key is None:
-            raise TypeError("dropout between layers needs a random key: pass key=, or dropout=0 outside training")
-        finals = []
+        key, rate, finals = masks.drawn(key), wrap(masks.checked_rate(rate)), []
         for layer in range(len(stack)):
-            y, *final = run(_dropout(random.fold_in(key, layer), y, rate) if layer else y, layer, 1)
+            y, *final = run(masks.dropout(random.fold_in(key, layer), y, rate) if layer else y, layer, 1)
             finals.append(final)
         results = [y, *map(np.concatenate, zip(*finals, strict=True))]
     return results if batch else [result[:, 0].copy() for result in results]
-
-
-def _dropout(key: Any, y: Any, rate: Any) -> Any:
-    return np.where(random.bernoulli(key, rate, y.shape), 0, y / (1 - rate))
 
 
 def _lengths(lengths: Any, x: Expr) -> Expr:
