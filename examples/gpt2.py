@@ -58,10 +58,10 @@ def attention(w, name, x, past, visible):
 
 def transformer(w, tokens, past=NO_PAST):
     """The features of each token, and the cache: each layer's keys and values for `past` and `tokens` together."""
-    start = past[0][0].shape[1]
-    places = np.arange(start + tokens.shape[0], like=tokens)
-    visible = places <= places[start:, None]
-    x, cache = w["wte.weight"][tokens] + w["wpe.weight"][places[start:]], []
+    start, count = past[0][0].shape[1], tokens.shape[0]
+    places = start + np.arange(count, like=tokens)
+    visible = np.arange(start + count, like=tokens) <= places[:, None]
+    x, cache = w["wte.weight"][tokens] + w["wpe.weight"][places], []
     for i in range(LAYERS):
         attended, remembered = attention(w, f"h.{i}.attn", norm(w, f"h.{i}.ln_1", x), past[i], visible)
         x = x + attended
