@@ -27,7 +27,7 @@ import numpy as np
 from libraries import LIBRARIES, leaves, tree_map
 from workloads import WORKLOADS, Data
 
-ROUNDS, BURST_SECONDS, PAUSE_SECONDS, SETUP_SECONDS = 7, 0.1, 0.12, 240
+ROUNDS, BURST_SECONDS, PAUSE_SECONDS, SETUP_SECONDS = 7, 0.1, 0.12, 600
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Result:
     peak_mb: float = float("nan")
     bursts: list[float] = field(default_factory=list)
     error: str = ""
+    difference: float | None = None  # the largest from the first peer's result, if the workload bounds it
 
     @property
     def seconds(self) -> float:
@@ -64,7 +65,8 @@ def worker(module: str, name: str, library: str, scale: float, caches: str, pipe
         lib.wait(lib.jit(lambda x: x * 3.0 - 1.0)(lib.put(np.ones(5))))
         idle_mb = peak_mb()
         fn, args = WORKLOADS[name].build(lib, Data(scale))
-        fn, args, wait = lib.jit(fn), tree_map(lib.put, args), lib.wait
+        fn = fn if WORKLOADS[name].compiles_itself else lib.jit(fn)
+        args, wait = tree_map(lib.put, args), lib.wait
         start = time.perf_counter()
         out = fn(*args)
         wait(out)
@@ -122,6 +124,9 @@ def measure(module: str, name: str, libraries: list[str], scale: float) -> dict[
                 result.first_call, outputs = reply
                 reference = reference or outputs
                 result.error = disagreement(outputs, reference)
+                if not result.error and (within := WORKLOADS[name].within) and outputs is not reference:
+                    result.difference = max(float(abs(a - b).max()) for a, b in zip(outputs, reference, strict=True))
+                    result.error = f"differs by {result.difference:.1e}" if result.difference > within else ""
             if result.error:
                 processes[-1].kill()
             else:
@@ -143,10 +148,11 @@ def describe(library: str, result: Result) -> str:
     if result.error:
         return f"  {library:14}{result.error}"
     first_call = f"first call {result.first_call:6.2f} s"
-    return f"  {library:14}{result.seconds * 1e6:12,.1f} us   {first_call}   {result.peak_mb:5.0f} MB"
+    difference = "" if result.difference is None else f"   differs by {result.difference:.1e}"
+    return f"  {library:14}{result.seconds * 1e6:12,.1f} us   {first_call}   {result.peak_mb:5.0f} MB{difference}"
 
 
-def main() -> int:
+def main(**defaults: object) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="workloads or groups (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="stretch the problem sizes")
@@ -156,6 +162,7 @@ def main() -> int:
     parser.add_argument("--floor", type=float, default=0.0, help="fail if any workload's speed is below this")
     parser.add_argument("--need-compile", type=float, default=0.0, help="fail below this geometric mean of compile")
     parser.add_argument("--json", help="write every measurement to this file")
+    parser.set_defaults(**defaults)
     options = parser.parse_args()
     importlib.import_module(options.module)
     if unknown := set(options.names) - set(WORKLOADS) - {work.group for work in WORKLOADS.values()}:
@@ -186,7 +193,8 @@ def main() -> int:
         return 1
     speed, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
     compile_ratio = statistics.geometric_mean(compiles) if compiles else 0.0
-    print(f"speed {speed:.2f}x (worst: {worst} {speeds[worst]:.2f}x), compile {compile_ratio:.2f}x")
+    compiling = f", compile {compile_ratio:.2f}x" if compiles else ""
+    print(f"speed {speed:.2f}x (worst: {worst} {speeds[worst]:.2f}x){compiling}")
     return int(speed < options.need or speeds[worst] < options.floor or compile_ratio < options.need_compile)
 
 

@@ -34,14 +34,16 @@ class Workload:
     build: Callable[[Any, Data], tuple[Callable[..., Any], tuple[Any, ...]]]
     group: str
     peers: tuple[str, ...]
+    within: float | None = None  # the most that any number may differ from the first peer's
+    compiles_itself: bool = False  # if only a part of its function can be given to `jit`
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(group: str, peers: str):
+def workload(group: str, peers: str, **options: Any):
     def register(build):
-        WORKLOADS[build.__name__] = Workload(build, group, tuple(peers.split()))
+        WORKLOADS[build.__name__] = Workload(build, group, tuple(peers.split()), **options)
         return build
 
     return register
