@@ -10,6 +10,7 @@ from typing import Any
 
 MODES = ("compile", "interpret")
 FLOATS = ("float16", "float32", "float64")
+CUDNN_MODES = ("auto", "require", "off")
 MAX_THREADS = 256
 
 
@@ -27,6 +28,12 @@ def _parse_threads(value: Any) -> int:
 def parse_mode(value: Any) -> str:
     if value not in MODES:
         raise ValueError(f"must be one of {', '.join(map(repr, MODES))}, not {value!r}")
+    return value
+
+
+def _parse_cudnn(value: Any) -> str:
+    if value not in CUDNN_MODES:
+        raise ValueError(f"must be one of {', '.join(map(repr, CUDNN_MODES))}, not {value!r}")
     return value
 
 
@@ -59,6 +66,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "device": (parse_device, lambda: "cpu"),
     "deterministic": (_parse_flag, lambda: False),
     "allow_tf32": (_parse_flag, lambda: False),
+    "cudnn": (_parse_cudnn, lambda: "auto"),
     "warn_float64": (_parse_flag, lambda: True),
 }
 # Called after every change, by the parts that keep a setting where native code can read it.
@@ -74,6 +82,7 @@ class Config:
     device: str  # for jitted functions that have no array on a GPU, and for new shared variables
     deterministic: bool
     allow_tf32: bool
+    cudnn: str
     warn_float64: bool
 
     def __init__(self) -> None:

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import tracegrad as tg
+
 _CHOICE = os.environ.get("TRACEGRAD_TEST_GPU") or "simulated"
 if _CHOICE not in ("simulated", "real"):
     raise pytest.UsageError(f'TRACEGRAD_TEST_GPU must be "simulated" or "real", not {_CHOICE!r}')
@@ -13,7 +15,11 @@ if _CHOICE not in ("simulated", "real"):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """A fresh `tests.gpu.driver.Machine`. A test that looks into it, or needs two GPUs, is marked `simulated`."""
+    """A fresh `tests.gpu.driver.Machine`. A test that looks into it, or needs two GPUs, is marked `simulated`.
+
+    cuDNN is off, so that our own kernels are what is tested. The tests of cuDNN switch it on.
+    """
+    monkeypatch.setattr(tg.config, "cudnn", "off")
     if _CHOICE == "simulated":
         from tests.gpu.driver import simulate
 

@@ -17,7 +17,7 @@ BY_NAME |= {ops.select, ops.convert, ops.reinterpret, ops.multiply_add, ops.phil
 
 def has_lowering(op):
     if isinstance(op, ops.External):
-        return op in ROUTINES
+        return op in ROUTINES or isinstance(op, ops.Delegated)
     has_formula = op in elements._RULES or any(op.name in rules for rules in elementwise._RULES.values())
     has_rule = op in decompose.RULES or op in convolution.RULES
     return has_formula or has_rule or op in BY_NAME or isinstance(op, ops.Reduction | ops.Running)

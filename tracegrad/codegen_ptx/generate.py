@@ -25,7 +25,7 @@ from tracegrad.loops.lower import lower
 from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Buffer, Scalar, Scalars
-from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, Product, Repeat, Step, View
+from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, LibraryCall, Product, Repeat, Step, View
 
 
 def generate(graph: Graph) -> Plan:
@@ -51,6 +51,8 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
         yield dataclasses.replace(step, blocks=[_block(context, block) for block in step.blocks])
     elif isinstance(step, Repeat):
         yield from _repeat(context, step)
+    elif isinstance(step, LibraryCall):
+        yield from _library_call(context, step)
     else:
         assert isinstance(step, HostCall)
         yield from ROUTINES[step.node.op](context.module, step) if step.node.op in ROUTINES else [step]
@@ -111,6 +113,24 @@ def _scaled(view: View, scale: Scalar) -> tuple[View, Nest]:
     buffer, (variables, (at,)) = Buffer(source.dtype, source.shape), loops_over((source.size,), [0])
     copy = Store(buffer, at, scalars.apply("multiply", source.dtype, scale, scalars.load(source, at)))
     return View(buffer, view.offset, view.strides), Nest(variables, [copy])
+
+
+def _library_call(context: Context, call: LibraryCall) -> Iterator[Any]:
+    """A loop's rows lie where they fall, so the library gets aligned copies of them."""
+
+    def aligned(buffer: Buffer) -> Buffer:
+        return buffer if context.alignment(buffer) >= ALIGNMENT else Buffer(buffer.dtype, buffer.shape)
+
+    def copies(targets: Sequence[Buffer], sources: Sequence[Buffer]) -> Iterator[Any]:
+        for target, source in zip(targets, sources, strict=True):
+            if target is not source and target.size != 0:
+                variables, (at,) = loops_over((target.size,), [0])
+                yield from _kernel(context, Kernel([Nest(variables, [Store(target, at, Scalars().load(source, at))])]))
+
+    operands, results = [*map(aligned, call.operands)], [*map(aligned, call.results)]
+    yield from copies(operands, call.operands)
+    yield dataclasses.replace(call, operands=operands, results=results)
+    yield from copies(call.results, results)
 
 
 def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:

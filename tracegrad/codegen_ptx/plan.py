@@ -46,7 +46,7 @@ class Routine:
 
 
 class Plan(NamedTuple):
-    """A step is a `Launch`, a `Routine`, or the loop IR's `Branch`, `Repeat`, `HostCall` or `Product`.
+    """A step is a `Launch`, a `Routine`, or the loop IR's `Branch`, `Repeat`, `HostCall`, `LibraryCall` or `Product`.
 
     A product has no epilogue. In each of its operands, one of the last two strides is 1, the other is at least the
     length of that first axis, and no batch stride is negative; the stride of an axis of length 1 means nothing. All

@@ -16,6 +16,7 @@ from tracegrad.dnn.layers import (
     dnn_spatialtf,
 )
 from tracegrad.dnn.recurrent import RNNBlock
+from tracegrad.dnn.versions import version
 
 __all__ = [
     "RNNBlock",
@@ -30,4 +31,5 @@ __all__ = [
     "dnn_pool",
     "dnn_softmax",
     "dnn_spatialtf",
+    "version",
 ]

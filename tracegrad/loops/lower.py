@@ -18,7 +18,19 @@ from tracegrad.loops.materialize import VIEWS, is_piecewise, is_unrolled, materi
 from tracegrad.loops.nest import Check, Nest, Statement, Store, size_buffers
 from tracegrad.loops.nesting import MOST_SCALARS, Body, loops_over, make_nest
 from tracegrad.loops.scalars import Apply, Buffer, Load, Position, Scalar, Scalars, walk
-from tracegrad.loops.steps import Branch, Carry, Contraction, HostCall, LoopProgram, Product, Repeat, Rows, Step, View
+from tracegrad.loops.steps import (
+    Branch,
+    Carry,
+    Contraction,
+    HostCall,
+    LibraryCall,
+    LoopProgram,
+    Product,
+    Repeat,
+    Rows,
+    Step,
+    View,
+)
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
@@ -130,6 +142,9 @@ class _Block:
             self._branch(node, results)
         elif op is ops.scan:
             self._repeat(node, results)
+        elif isinstance(op, ops.Delegated):
+            given, wanted = ([e.extents(value.shape) for value in values] for values in (node.inputs, node.outputs))
+            self.unfused.append(LibraryCall(node, [*map(self._in_memory, node.inputs)], given, results, wanted))
         elif op is ops.host_call or isinstance(op, ops.External):
             shapes = [e.extents(value.shape) for value in node.inputs]
             self.unfused.append(HostCall(node, [self._in_memory(value) for value in node.inputs], shapes, results))

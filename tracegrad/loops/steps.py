@@ -97,6 +97,17 @@ class HostCall:
     results: list[Buffer]
 
 
+@dataclass(eq=False)
+class LibraryCall(HostCall):
+    """Of an `ops.Delegated`. It stays on the device, and the host waits only if it `reads` the first operand."""
+
+    result_shapes: list[tuple[Integer, ...]]
+
+    @property
+    def reads(self) -> bool:
+        return self.node.params["routine"].reads_lengths
+
+
 class Carry(NamedTuple):
     """`result` holds the value before the loop and after it. A step reads `current` and writes `next`."""
 
@@ -174,7 +185,8 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
         yield from [step.count] if step.count else []
     else:
         yield from (*step.operands, *step.results)
-        yield from size_buffers(dim for shape in step.shapes for dim in shape)
+        shapes = step.shapes + step.result_shapes if isinstance(step, LibraryCall) else step.shapes
+        yield from size_buffers(dim for shape in shapes for dim in shape)
 
 
 def buffers(step: Step) -> list[Buffer]:

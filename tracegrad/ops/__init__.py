@@ -8,7 +8,7 @@ from tracegrad.ops.checkpoint import checkpoint
 from tracegrad.ops.convolution import CONVOLUTIONS, conv, conv_filters, conv_image
 from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined
-from tracegrad.ops.effects import External, ManyResults, check, host_call
+from tracegrad.ops.effects import Delegated, External, ManyResults, check, host_call
 from tracegrad.ops.elementwise import (
     Elementwise,
     absolute,

@@ -50,6 +50,10 @@ class External(ManyResults):
     """Compiles to a call of the runtime's `i32 tg_<name>(ptr context, ptr arguments)`, with a host call's arguments."""
 
 
+class Delegated(External):
+    """A call of a GPU's library. Only that target's own passes make one, and its runtime queues it on the device."""
+
+
 def _evaluate_host_call(*arrays: np.ndarray, function: Callable[..., Any], results: Sequence[Type]) -> list[np.ndarray]:
     returned = [np.asarray(result) for result in function(*(array.copy() for array in arrays)) or ()]
     types = [Type(array.dtype, array.shape) for array in returned]

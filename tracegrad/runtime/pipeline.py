@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tracegrad import ops
 from tracegrad.ir import Graph
 from tracegrad.loops.materialize import SHORT_AXIS
@@ -25,7 +27,10 @@ def optimize(graph: Graph, fastmath: bool) -> Graph:
     return _optimize(graph, _FAST if fastmath else _EXACT, convolution.CPU_RULES, fastmath)
 
 
-def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph:
+def optimize_for_gpu(
+    graph: Graph, fastmath: bool, deterministic: bool, claim: Callable[[Graph], Graph] = lambda graph: graph
+) -> Graph:
+    """`claim` hands operations to a library, while they are still whole."""
     from tracegrad.passes.for_gpu import for_gpu
     from tracegrad.passes.parallel_swaps import swaps_in_parallel
 
@@ -33,7 +38,7 @@ def optimize_for_gpu(graph: Graph, fastmath: bool, deterministic: bool) -> Graph
         graph = unify_sizes(graph)
     rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
     rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
-    return for_gpu(_optimize(graph, rules, convolution.RULES, fastmath), deterministic)
+    return for_gpu(_optimize(claim(graph), rules, convolution.RULES, fastmath), deterministic)
 
 
 def _optimize(graph: Graph, rules: Rules, convolutions: Rules, fastmath: bool) -> Graph:

@@ -1,12 +1,15 @@
-"""A stand-in for the CUDA driver and cuBLAS, under the real `cuda.bindings`; see `simulate`."""
+"""A stand-in for the CUDA driver, cuBLAS and cuDNN, under the real `cuda.bindings`; see `simulate`."""
 
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
+from tests.gpu.driver import cudnn
 from tests.gpu.driver.library import install
 from tests.gpu.driver.machine import Machine, UseAfterFree, WrongDevice
 from tracegrad.cuda import cublas, devices, driver, memory
+from tracegrad.cudnn import api
 
 __all__ = ["Machine", "UseAfterFree", "WrongDevice", "install", "simulate"]
 
@@ -21,6 +24,8 @@ def simulate():
         patch.setattr(devices, "_opened", {})
         patch.setattr(devices, "_contexts", {})
         patch.setattr(cublas, "_open_library", lambda: library.dll)
+        patch.setattr(api, "_loaded", cache(api._loaded.__wrapped__))
+        patch.setattr(api, "_open_library", lambda: cudnn.stand_in(library))
         _pass_faults_on(patch, machine)
         _see_through_the_pool(patch, machine)
         yield machine
@@ -43,6 +48,7 @@ def _pass_faults_on(patch, machine):
 
     patch.setattr(driver, "failure", preferring_faults(driver.failure))
     patch.setattr(cublas, "_check", preferring_faults(cublas._check))
+    patch.setattr(api.Library, "failure", preferring_faults(api.Library.failure))
 
 
 def _see_through_the_pool(patch, machine):

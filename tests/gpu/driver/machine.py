@@ -104,6 +104,7 @@ class Machine:
                 "allocations", "frees", "pinned_allocations", "module_loads", "module_unloads"
     launched    the name, blocks and threads of each launch
     products    the arguments of each cuBLAS product
+    convolved   the direction, algorithm, arithmetic and dtype of sums of each cuDNN convolution
     """
 
     simulated = True
@@ -111,7 +112,7 @@ class Machine:
     def __init__(self):
         self.gpus = [Gpu("Simulated H100", (9, 0)), Gpu("Simulated A100", (8, 0))]
         self.version = 13000
-        self.counts, self.launched, self.products = Counter(), [], []
+        self.counts, self.launched, self.products, self.convolved = Counter(), [], [], []
         self.memory, self.allocations, self.pinned = Memory(), Ranges(), Ranges()
         self.started = False
         self.objects, self.injected = {}, {}

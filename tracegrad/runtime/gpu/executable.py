@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from tracegrad.codegen_ptx.generate import generate
 from tracegrad.codegen_ptx.plan import Plan
 from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
+from tracegrad.cudnn.claims import Policy, claimed
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Node, Origin
 from tracegrad.ir.dtypes import FLOAT64, HANDLE
@@ -18,11 +20,17 @@ from tracegrad.loops.steps import HostCall, all_steps
 from tracegrad.passes.addresses import has_handles
 from tracegrad.runtime.executable import compile_graph
 from tracegrad.runtime.fingerprint import fingerprint
+from tracegrad.runtime.gpu.journal import Journal
+from tracegrad.runtime.gpu.library_calls import Declined
 from tracegrad.runtime.gpu.program import Program
 from tracegrad.runtime.pipeline import optimize_for_gpu
 from tracegrad.runtime.residence import by_way_of_host
 
 MOST_REMEMBERED = 128
+
+Settings: TypeAlias = tuple[str, bool]  # `config.cudnn` and `config.deterministic`
+Claims: TypeAlias = frozenset[Hashable]
+_NONE: Claims = frozenset()
 
 _LISTS = "a function that uses tg.List runs on the CPU, so its arrays are copied from the GPU and back on every call"
 _HOST_CALL = "this runs on the host, so every call waits for the GPU and copies its operands and results"
@@ -34,10 +42,15 @@ _shown: dict[str, dict[Any, Any]] = {}  # by file, for Python to show each warni
 _recent: dict[Hashable, Any] = {}  # the most recently used last
 
 
-def plan_for(graph: Graph, fastmath: bool, deterministic: bool) -> Plan:
+def plan_for(graph: Graph, fastmath: bool, deterministic: bool, cudnn: str = "off") -> Plan:
+    """For no GPU in particular."""
     if has_handles(graph):
         raise UnsupportedError("a function that uses tg.List runs on the CPU, and has no kernels for a GPU")
-    return generate(optimize_for_gpu(graph, fastmath, deterministic))
+    return _plan(graph, fastmath, Policy(cudnn, deterministic))
+
+
+def _plan(graph: Graph, fastmath: bool, policy: Policy) -> Plan:
+    return generate(optimize_for_gpu(graph, fastmath, policy.deterministic, partial(claimed, policy=policy)))
 
 
 class GpuExecutable:
@@ -45,29 +58,50 @@ class GpuExecutable:
 
     def __init__(self, graph: Graph, device: Device, fastmath: bool = False) -> None:
         self._graph, self._device, self._fastmath = graph, device, fastmath
-        self._programs: dict[bool, Callable[[Sequence[Any]], list[Any]]] = {}  # by `config.deterministic`
+        self._programs: dict[tuple[Settings, Claims], Program] = {}
+        self._refused: dict[Hashable, Claims] = {}  # by settings and shapes, since cuDNN may take other sizes
         self._lock = threading.Lock()
+        self._on_host = None
         if has_handles(graph):
             _warn(_LISTS, next((node.origin for node in _nodes(graph) if _has_list(node)), Origin("", 0)))
-            self._programs = dict.fromkeys((False, True), by_way_of_host(compile_graph(graph, fastmath), device))
+            self._on_host = by_way_of_host(compile_graph(graph, fastmath), device)
             return
         if config.warn_float64 and (wide := next(filter(_is_wide, _nodes(graph)), None)):
             _warn(_FLOAT64, wide.origin)
-        self._load(config.deterministic)
+        self._program((config.cudnn, config.deterministic), _NONE)
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        deterministic = config.deterministic
-        return (self._programs.get(deterministic) or self._load(deterministic))(arrays)
+        if self._on_host:
+            return self._on_host(arrays)
+        settings = config.cudnn, config.deterministic
+        program = self._program(settings, _NONE)
+        return self._with_fallback(settings, arrays) if program.library_calls.steps else program(arrays)
 
-    def _load(self, deterministic: bool) -> Callable[[Sequence[Any]], list[Any]]:
+    def _with_fallback(self, settings: Settings, arrays: Sequence[Any]) -> list[Any]:
+        """Some refusals show only when cuDNN is called. The arguments are unchanged then, so the call starts over."""
+        case, journal = (settings, *(array.shape for array in arrays)), Journal()
+        refused = self._refused.get(case, _NONE)
+        while True:
+            try:
+                return self._program(settings, refused)(arrays, journal)
+            except Declined as declined:
+                assert not declined.claims <= refused
+                refused = self._refused[case] = refused | declined.claims
+            for oldest in list(self._refused)[:-MOST_REMEMBERED]:
+                self._refused.pop(oldest, None)
+            journal.rewind()
+
+    def _program(self, settings: Settings, refused: Claims) -> Program:
+        if program := self._programs.get((settings, refused)):
+            return program
         with self._lock:
-            if deterministic not in self._programs:
-                plan = plan_for(self._graph, self._fastmath, deterministic)
-                trips = (step.node.origin for step in all_steps(plan.steps) if isinstance(step, HostCall))
+            if (settings, refused) not in self._programs:
+                plan = _plan(self._graph, self._fastmath, Policy(*settings, self._device, refused))
+                trips = (step.node.origin for step in all_steps(plan.steps) if type(step) is HostCall)
                 for origin in () if self._programs else dict.fromkeys(trips):
                     _warn(_HOST_CALL, origin)
-                self._programs[deterministic] = Program(plan, self._device)
-            return self._programs[deterministic]
+                self._programs[settings, refused] = Program(plan, self._device, settings[0])
+            return self._programs[settings, refused]
 
 
 def remembered(graph: Graph, device: Device) -> GpuExecutable:

@@ -11,7 +11,7 @@ from tracegrad.loops import memory, steps
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import size_buffers
 from tracegrad.loops.scalars import Buffer
-from tracegrad.loops.steps import Branch, Product, Repeat, blocks_of
+from tracegrad.loops.steps import Branch, LibraryCall, Product, Repeat, blocks_of
 
 ALIGNMENT = 256  # what cuBLAS is quickest with
 _SCALE = ALIGNMENT // memory.ALIGNMENT
@@ -97,7 +97,7 @@ def fixed_launches(block: Sequence[Any]) -> int | None:
     for step in block:
         if not is_fixed(step):
             return None
-        if isinstance(step, Launch | Product):
+        if isinstance(step, Launch | Product) or (isinstance(step, LibraryCall) and not step.reads):
             total += 1
         elif isinstance(step, Routine):
             total += len([*step.launches(ix.estimate)])
@@ -124,3 +124,5 @@ def numbers(step: Any) -> Iterator[Integer]:
         yield from (step.depth, *step.shape, step.a.offset, step.b.offset, *step.a.strides, *step.b.strides)
     elif isinstance(step, Repeat):
         yield step.length
+    elif isinstance(step, LibraryCall):
+        yield from (dim for shape in (*step.shapes, *step.result_shapes) for dim in shape)

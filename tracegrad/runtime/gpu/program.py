@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from tracegrad.cuda.modules import Kernel, Module
 from tracegrad.cuda.streams import Stream
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops.scalars import Buffer
+from tracegrad.runtime.gpu.journal import Journal
 from tracegrad.runtime.gpu.layout import Layout, aligned, fixed_launches
+from tracegrad.runtime.gpu.library_calls import LibraryCalls
 from tracegrad.runtime.gpu.memory import RECORD_BYTES, Memory
 from tracegrad.runtime.gpu.outputs import FixedOutputs
 from tracegrad.runtime.gpu.replay import MOST_LAUNCHES, Lodgings, Replays
@@ -49,8 +52,9 @@ def _packed(arrays: Iterable[np.ndarray]) -> tuple[np.ndarray, list[int]]:
 class Program:
     """The caller vouches for the types of the arrays. Threads may share it, since each call has its own memory."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: Plan, device: Device, cudnn: str) -> None:
         self.device = device
+        self.library_calls = LibraryCalls(plan.steps, device, cudnn)
         self._layout = Layout(plan)
         self._kernels = _Kernels(Module(device, to_ptx(plan.module, device.architecture)) if plan.steps else None)
         self._inputs, self._checks = plan.inputs, plan.checks
@@ -76,17 +80,18 @@ class Program:
         transfers.upload(contents.stream, contents.address, data)
         return contents, {buffer: contents.address + offset for buffer, offset in zip(buffers, offsets, strict=True)}
 
-    def __call__(self, arrays: Sequence[Any]) -> list[DeviceArray]:
-        """Returns once the work is queued, unless it has checks, whose verdict it waits for."""
+    def __call__(self, arrays: Sequence[Any], journal: Journal | None = None) -> list[DeviceArray]:
+        """Returns once the work is queued, unless it has checks, whose verdict it waits for. May raise `Declined`."""
         device, replays, allow_tf32 = self.device, self._replays, config.allow_tf32
-        stream = device.stream
+        stream, prepared = device.stream, self.library_calls.prepare(allow_tf32)
         addresses, residents, small = self._gather(arrays, stream)
         blocks = self._fixed.allocate(stream)
         addresses += [block.address for block in blocks]
 
-        # The workspace holds the arena, the error record, the lodgings, and the small host arrays.
+        # The workspace holds the arena, the error record, cuDNN's scratch, the lodgings, and the small host arrays.
         lodgings = replays.lodgings if replays else _NO_LODGINGS
-        to_lodgings = self._layout.arena_bytes + (aligned(RECORD_BYTES) if self._checks else 0)
+        to_scratch = self._layout.arena_bytes + (aligned(RECORD_BYTES) if self._checks else 0)
+        to_lodgings = to_scratch + prepared.workspace_bytes
         to_small = to_lodgings + lodgings.nbytes
         data, offsets = _packed(small.values()) if small else (None, [])
         nbytes = to_small + (0 if data is None else data.nbytes)
@@ -107,7 +112,8 @@ class Program:
             memory.addresses.update(zip(self._slots, addresses, strict=True))
             if self._checks:
                 transfers.memset(stream, record, 0, RECORD_BYTES)
-            Run(memory, self._kernels, allow_tf32).block(self._layout.stages)
+            call_library = partial(self.library_calls.run, prepared, arena + to_scratch)
+            Run(memory, self._kernels, allow_tf32, call_library, journal).block(self._layout.stages)
 
         try:
             if replays:

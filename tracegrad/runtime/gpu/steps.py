@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from tracegrad.codegen_ptx.plan import Launch, Routine
 from tracegrad.cuda import transfers
 from tracegrad.cuda.modules import Kernel
-from tracegrad.loops.steps import Branch, HostCall, Product, Repeat, Rows
+from tracegrad.loops.steps import Branch, HostCall, LibraryCall, Product, Repeat, Rows
+from tracegrad.runtime.gpu.journal import Journal
 from tracegrad.runtime.gpu.layout import Stage, numbers
 from tracegrad.runtime.gpu.memory import Memory
 from tracegrad.runtime.gpu.products import multiply
 
 
 class Run:
-    def __init__(self, memory: Memory, kernels: Mapping[str, Kernel], allow_tf32: bool) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        kernels: Mapping[str, Kernel],
+        allow_tf32: bool,
+        call_library: Callable[[Memory, LibraryCall], None],
+        journal: Journal | None,
+    ) -> None:
+        self._call_library, self._journal = call_library, journal
         self._memory, self._stream, self._kernels, self._allow_tf32 = memory, memory.stream, kernels, allow_tf32
 
     def block(self, stages: Sequence[Stage]) -> None:
         memory = self._memory
         for step, born, dead, blocks, is_fixed in stages:
             memory.place(born)
-            if not is_fixed and isinstance(step, Product | Repeat):
+            if not is_fixed and isinstance(step, Product | Repeat | LibraryCall):
                 memory.vouch_for((step, memory.shape(numbers(step))))
             if isinstance(step, Launch):
                 self._launch(step)
@@ -37,6 +46,8 @@ class Run:
                 self.block(blocks[min(max(chosen, 0), len(blocks) - 1)])
             elif isinstance(step, Repeat):
                 self._repeat(step, *blocks)
+            elif isinstance(step, LibraryCall):
+                self._call_library(memory, step)
             else:
                 self._call_host(step)
             memory.release(dead)
@@ -92,5 +103,6 @@ class Run:
         operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(call.operands, call.shapes, strict=True)]
         for buffer, operand in zip(call.operands, operands, strict=True):
             transfers.download(self._stream, operand, memory.addresses[buffer])
-        for buffer, result in zip(call.results, node.op.run(operands, node.params), strict=True):
+        results = self._journal.run(node, operands) if self._journal else node.op.run(operands, node.params)
+        for buffer, result in zip(call.results, results, strict=True):
             transfers.upload(self._stream, memory.addresses[buffer], result)

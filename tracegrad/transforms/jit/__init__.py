@@ -148,7 +148,8 @@ class Lowered:
         from tracegrad.codegen_ptx.target import to_ptx
         from tracegrad.runtime.gpu.executable import plan_for
 
-        return to_ptx(plan_for(stabilized(self._traced(True)), self._fastmath, config.deterministic).module, arch)
+        plan = plan_for(stabilized(self._traced(True)), self._fastmath, config.deterministic, config.cudnn)
+        return to_ptx(plan.module, arch)
 
     def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
         from tracegrad.codegen_cpu.generate import generate

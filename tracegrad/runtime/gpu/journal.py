@@ -1,0 +1,28 @@
+"""Lets a call start over without repeating its effects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracegrad.ir import Node
+from tracegrad.ir.graph import Params
+
+
+class Journal:
+    """What Python's functions have returned during one call of a program. Nothing else that it does has an effect."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Params, Sequence[np.ndarray]]] = []
+        self._position = 0
+
+    def rewind(self) -> None:
+        self._position = 0
+
+    def run(self, node: Node, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        at = self._position
+        if at == len(self._entries) or self._entries[at][0] != node.params:  # other rounding may take another branch
+            self._entries[at:] = [(node.params, node.op.run(operands, node.params))]
+        self._position += 1
+        return self._entries[at][1]
