@@ -1,7 +1,8 @@
-"""Everything that needs a real GPU, within 8 minutes: the GPU tests, and then a benchmark beside JAX and torch.compile.
+"""Everything that needs a real GPU, within 8 minutes: the GPU tests, and then two benchmarks.
 
     python benchmarks/gpu.py [--report gpu-report.md] [--no-tests]
 
+One is beside JAX and torch.compile, and the other sets each of cuDNN's operations beside our own kernels.
 Each part runs in a process of its own with a time limit, and whatever it finished by then goes into the report.
 """
 
@@ -24,12 +25,13 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
+from cudnn_layers import LAYERS, with_gradients
 from libraries import LIBRARIES, Library, leaves, tree_map
 from workloads import WORKLOADS, Data
 
 ROOT = Path(__file__).resolve().parent.parent
 # In seconds. With the time that each has to sum up when it is stopped, they add up to less than 8 minutes.
-LIMITS, GRACE = {"tests": 190, "tracegrad": 50, "jax": 70, "inductor": 140}, 5
+LIMITS, GRACE = {"tests": 190, "tracegrad": 45, "cudnn": 40, "jax": 60, "inductor": 115}, 5
 # These test the simulation, which needs no GPU.
 NOT_ON_HARDWARE = ("tests/gpu/driver", "tests/gpu/test_simulator*", "tests/gpu/test_sabotaged*")
 PEERS = ("jax", "inductor")
@@ -100,13 +102,29 @@ def measure(name: str, side: int, scale: float, burst: float, programs: tuple[st
     builders = {work: lambda f=f: (lambda x: f(lib, x), (matrix,)) for work, (_, f) in STREAMING.items()}
     builders |= {work: partial(_workload, lib, work, scale) for work in programs}
     for work, build in builders.items():
-        try:
-            function, args = build()
-            call = partial(lib.jit(function), *args)
-            norms = [float(np.linalg.norm(lib.fetch(leaf).astype(float).ravel())) for leaf in leaves(call())]
-            yield {"work": work, "seconds": seconds_a_call(call, lib.wait, burst), "norms": norms}
-        except Exception as error:
-            yield {"work": work, "error": f"{type(error).__name__}: {error}".splitlines()[0][:100]}
+        yield _timed(lib, work, build, burst)
+
+
+def measure_cudnn(size: int, burst: float) -> Iterator[dict]:
+    """cuDNN's go first, so that a slow kernel of ours cannot use up their time."""
+    import tracegrad as tg
+
+    lib = on_device("tracegrad")
+    yield {"version": tg.dnn.version()}
+    for mode in ("require", "off"):
+        with tg.config(cudnn=mode):
+            for layer in LAYERS:
+                yield _timed(lib, f"{layer}, {mode}", partial(with_gradients, layer, size), burst)
+
+
+def _timed(lib: Library, work: str, build: Callable[[], Any], burst: float) -> dict:
+    try:
+        function, args = build()
+        call = partial(lib.jit(function), *args)
+        norms = [float(np.linalg.norm(lib.fetch(leaf).astype(float).ravel())) for leaf in leaves(call())]
+        return {"work": work, "seconds": seconds_a_call(call, lib.wait, burst), "norms": norms}
+    except Exception as error:
+        return {"work": work, "error": f"{type(error).__name__}: {error}".splitlines()[0][:100]}
 
 
 def _workload(lib: Library, name: str, scale: float) -> tuple[Callable[..., Any], Any]:
@@ -185,16 +203,28 @@ def table(results: dict[str, dict[str, dict]], side: int) -> list[str]:
     return lines
 
 
+def cudnn_table(results: dict[str, dict]) -> list[str]:
+    lines = ["| Layer, with its gradients | cuDNN, µs | Our kernels, µs | Results |", "|---|--:|--:|---|"]
+    for layer in LAYERS:
+        pair = [results.get(f"{layer}, {mode}", {}) for mode in ("require", "off")]
+        cells = [f"{x['seconds'] * 1e6:,.1f}" if "seconds" in x else x.get("error", "not run") for x in pair]
+        norms = [x["norms"] for x in pair if "norms" in x]
+        verdict = "" if len(norms) < 2 else "agree" if np.allclose(*norms, rtol=2e-3) else "disagree"
+        lines.append(f"| {' | '.join(cell.replace('|', '/') for cell in (layer, *cells, verdict))} |")
+    return lines
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--side", type=int, default=8192, help="of the matrix that the streaming kernels take")
     parser.add_argument("--scale", type=float, default=4.0, help="stretches the other workloads")
-    parser.add_argument("--measure", choices=["tracegrad", *PEERS], help=argparse.SUPPRESS)
+    parser.add_argument("--measure", choices=["tracegrad", "cudnn", *PEERS], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        for result in measure(options.measure, options.side, options.scale, burst=0.05):
+        general = partial(measure, options.measure, options.side, options.scale)
+        for result in measure_cudnn(8, burst=0.02) if options.measure == "cudnn" else general(burst=0.05):
             print(json.dumps(result))
         return 0
 
@@ -203,21 +233,21 @@ def main() -> int:
         workers = [f"--numprocesses={min(os.cpu_count() or 1, 8)}"] if importlib.util.find_spec("xdist") else []
         skipped = [f"--ignore-glob={pattern}" for pattern in NOT_ON_HARDWARE]
         flags = ("-q", "--tb=short", "--continue-on-collection-errors", *skipped, *workers)
-        output, problems["tests"] = run("tests", "-m", "pytest", *flags, "tests/cuda", "tests/gpu")
+        output, problems["tests"] = run("tests", "-m", "pytest", *flags, "tests/cuda", "tests/cudnn", "tests/gpu")
         lines += ["## Tests", "", "```", *output.splitlines()[-200:], "```", ""]
     lines += ["## Benchmark", ""]
-    for name in ("tracegrad", *PEERS):
+    for name in ("tracegrad", "cudnn", *PEERS):
         sizes = (f"--side={options.side}", f"--scale={options.scale}")
         output, problems[name] = run(name, __file__, f"--measure={name}", *sizes)
         found = [json.loads(line) for line in output.splitlines() if line.startswith("{") and line.endswith("}")]
         results[name] = {result["work"]: result for result in found if "work" in result}
         lines += [f"- {name} {result['version']}" for result in found if "version" in result]
     lines += [*(f"- {part} did not end well: {problem}" for part, problem in problems.items() if problem), ""]
-    report = "\n".join([*lines, *table(results, options.side), ""])
+    report = "\n".join([*lines, *table(results, options.side), "", *cudnn_table(results["cudnn"]), ""])
     options.report.write_text(report, encoding="utf-8")
     print(report)
-    has_errors = any("error" in result for result in results["tracegrad"].values())
-    return int(bool(problems.get("tests") or problems["tracegrad"] or has_errors))
+    has_errors = any("error" in result for name in ("tracegrad", "cudnn") for result in results[name].values())
+    return int(bool(problems.get("tests") or problems["tracegrad"] or has_errors or "| disagree |" in report))
 
 
 if __name__ == "__main__":

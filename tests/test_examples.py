@@ -39,8 +39,10 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-GPU_PAGE = ROOT / "docs/gpu.md"
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_in(page) and page != GPU_PAGE]
+GPU_PAGES = [ROOT / "docs/gpu.md", ROOT / "docs/cudnn.md"]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_in(page) and page not in GPU_PAGES
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,5 +51,6 @@ def test_the_code_in_a_page_runs(page):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_code_in_the_page_on_gpus_runs(gpu):
-    exec(code_in(GPU_PAGE), {})
+@pytest.mark.parametrize("page", GPU_PAGES, ids=lambda page: page.name)
+def test_the_code_in_a_page_on_gpus_runs(gpu, page):
+    exec(code_in(page), {})

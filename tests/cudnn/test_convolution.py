@@ -138,10 +138,9 @@ def test_determinism(calls, gpu):
 )
 @pytest.mark.parametrize(("when", "searches"), [("once", 1), ("on_shape_change", 2)])
 def test_when_it_searches(calls, how, search, when, searches):
-    w = W[: 2 + (how == "time")]  # a real device remembers what other tests have chosen
     f = partial(tg.nn.conv, algo=f"{how}_{when}")
     for x in (X, X[:1], X, X[:1]):
-        assert_same(f, x, w)
+        assert_same(f, x, W)
     assert calls[search] == searches
 
 

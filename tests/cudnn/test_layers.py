@@ -163,6 +163,7 @@ def test_auto_leaves_to_fusion_what_it_does_better(calls):
 
     with tg.config(cudnn="auto"):
         assert_same(f, X, normal(5))
+        assert_same(lambda x: tg.jvp(LAYERS[RESPONSE], (x,), (x,)), X)
         assert not calls
         assert_same(LAYERS[POOLING], X)
         assert calls[POOLING[0]] == 1

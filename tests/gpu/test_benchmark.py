@@ -42,6 +42,15 @@ def test_the_report_compares_only_results_that_agree(command, gpu):
     assert "geometric mean over 7: 2.00x" in report and report.count("disagrees") == 1
 
 
+def test_the_report_sets_each_of_cudnns_operations_beside_our_kernels(command, gpu, monkeypatch):
+    monkeypatch.setattr(command, "seconds_a_call", lambda *_: 1.0)
+    with tg.config(warn_float64=False):
+        results = {x["work"]: x for x in command.measure_cudnn(1, burst=0) if "work" in x}
+    results["softmax, off"]["norms"][0] *= 2
+    verdicts = [line.split("|")[-2].strip() for line in command.cudnn_table(results)[2:]]
+    assert verdicts == ["disagree" if layer == "softmax" else "agree" for layer in command.LAYERS]
+
+
 def test_a_late_part_is_interrupted_so_that_it_can_sum_up(command, monkeypatch):
     def wait(process, timeout=None, wait=subprocess.Popen.wait):
         if timeout != command.LIMITS["tests"]:

@@ -166,7 +166,7 @@ class Library:
     def _bind(self, name: str) -> Any:
         result, parameters = PROTOTYPES[name]
         try:
-            return ctypes.cast(getattr(self._dll, f"cudnn{name}"), ctypes.CFUNCTYPE(result, *parameters))  # type: ignore[type-var]
+            return ctypes.cast(getattr(self._dll, f"cudnn{name}"), ctypes.CFUNCTYPE(result, *parameters))
         except AttributeError as error:
             raise Unavailable(f"This cuDNN lacks cudnn{name}: {INSTALL}") from error
 

@@ -18,7 +18,7 @@ from tracegrad.cudnn.routines import Array, Plan, Recur, Request
 from tracegrad.ir.dtypes import DType, accumulator
 
 # cuDNN has the gates in our order.
-GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
+_GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
 _CELLS = {"rnn_relu": Constant.RNN_RELU, "rnn_tanh": Constant.RNN_TANH, "gru": Constant.GRU, "lstm": Constant.LSTM}
 _ZERO = ctypes.pointer(ctypes.c_double(0))  # in any dtype
 _ALIGNMENT = 256
@@ -54,7 +54,7 @@ class _Network:
         self.pieces = _joined(sorted(self._ask_for_pieces()))
 
     def _ask_for_pieces(self) -> Iterator[_Piece]:
-        routine, handle, gates = self._routine, self.handle, GATES[self._routine.cell]
+        routine, handle, gates = self._routine, self.handle, _GATES[self._routine.cell]
         space = handle.device.pool.allocate(self.weight_bytes)
         described = [Descriptor(handle.library, "Tensor") for _ in range(2)]
         matrix, bias, vector_bytes = ctypes.c_void_p(), ctypes.c_void_p(), routine.hidden * self._dtype.itemsize

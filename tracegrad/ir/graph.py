@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -198,6 +198,13 @@ class Graph:
     @property
     def effect(self) -> Effect:
         return max((node.effect for node in self.nodes), default=Effect.PURE)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Those of nested graphs too."""
+        for node in self.nodes:
+            yield node
+            for inner in node.graphs:
+                yield from inner.all_nodes()
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, each listed once."""

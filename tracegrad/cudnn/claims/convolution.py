@@ -53,7 +53,7 @@ def _shifted(x: Expr, axis: int, by: int, length: Dim) -> Expr:
 
     def room(size: int | Expr, wanted: int | Expr) -> int | Expr:
         ends = size + max(by, 0), wanted + max(-by, 0)
-        return max(ends) if isinstance(size, int) else ops.maximum(*ends)  # type: ignore[type-var]
+        return max(ends) if isinstance(size, int) else ops.maximum(*ends)
 
     padded = ops.pad_axis(x, axis, max(by, 0), x.builder.dim(room, x.shape[axis], length))
     return ops.slice_axis(padded, axis, max(-by, 0), length)

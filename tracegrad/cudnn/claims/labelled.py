@@ -6,7 +6,7 @@ second calls the first where it needs what that computes, and equal calls merge 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from tracegrad import ops
 from tracegrad.cudnn.claims import layers, recurrent
@@ -25,8 +25,15 @@ _LAYERS: dict[type, Callable[[Site], Layer | None]] = {
 }
 
 
-def claim(policy: Policy, builder: Builder, *operands: Expr, graphs: tuple[Graph], label: Label) -> list[Expr] | None:
-    if label.stage is Stage.LINEAR or type(label.function) not in _LAYERS:
+def claim(
+    policy: Policy,
+    left_alone: Container[Hashable],
+    builder: Builder,
+    *operands: Expr,
+    graphs: tuple[Graph],
+    label: Label,
+) -> list[Expr] | None:
+    if label.stage is Stage.LINEAR or type(label.function) not in _LAYERS or label.function in left_alone:
         return None
     types = ops.library.result_types([x.value for x in operands], {"graphs": graphs, "label": label})
     given = iter(operands[len(operands) - sum(label.seeded) :])

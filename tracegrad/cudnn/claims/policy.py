@@ -32,7 +32,7 @@ class Policy:
     @cached_property
     def handle(self) -> Handle | None:
         try:
-            return self.device and handle_for(self.device)
+            return handle_for(self.device) if self.device else None
         except Unavailable as error:
             if self.is_required:
                 raise Unavailable(f'tg.config.cudnn is "require". {error}', error.status) from None

@@ -7,7 +7,7 @@ one step on zeros, and our own kernels mask all that crosses.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class _Stack:
         self._lengths = operands.pop() if how.has_lengths else None
         self._given = len(operands) - 2 - (how.cell == "lstm")
         self._weights, (x, *self._states) = operands[: self._given], operands[self._given :]
-        self._directions, self._hidden = 1 + how.bidirectional, self._states[0].shape[2]
+        self._directions, self._hidden = 1 + how.bidirectional, cast(int, self._states[0].shape[2])
         # cuDNN can skip the input too, but does not say whether the input's bias is still added. An identity is sure.
         self._skipped = range(0, 4 * self._directions, 4) if how.skip_input else range(0)
         for place in self._skipped:

@@ -28,6 +28,7 @@ from tracegrad.cudnn.routines import Convolve, Plan, Request
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.ops.convolution import CONVOLUTIONS, FILTERS, OUTPUT
 
+_MODEST_WORKSPACE = 1 << 30
 _MOST_RESULTS = 16  # each of at most 8 algorithms may come with tensor cores and without
 
 
@@ -51,7 +52,7 @@ def plan(handle: Handle, request: Request) -> Plan:
 
 class _Planner:
     def __init__(self, handle: Handle, request: Request, sum_type: int) -> None:
-        self._handle, self._request = handle, request
+        self._handle = handle
         self._routine: Convolve = request.routine
         role, sliding, library = self._routine.role, self._routine.sliding, handle.library
         self._direction, self._name = DIRECTIONS[role], sliding.algos[role] or "guess_on_shape_change"
@@ -69,6 +70,9 @@ class _Planner:
         self._sliding.set("SetConvolutionGroupCount", sliding.groups)
         self._problem = (self._a, self._b, self._sliding, self._result)
         self._spare = handle.spare_bytes()
+        self._sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in request.arrays]
+        if sliding.algos[role] is None:  # room for cuDNN to change the arrays' layout, but not to hog the device
+            self._spare = min(self._spare, max(_MODEST_WORKSPACE, 2 * sum(self._sizes)))
         self._once = (self._routine, self._dtype, self._shapes[FILTERS], sum_type, self._math)
 
     def _describe(self, is_filters: bool, shape: Sequence[int]) -> Descriptor:
@@ -164,12 +168,11 @@ class _Planner:
     def _timed(self) -> list[Performance]:
         """On arrays of zeros from the pool, with a workspace for the greediest algorithm that has room."""
         device, guessed, needs = self._handle.device, self._guessed(), [0]
-        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in self._request.arrays]
         for found in guessed:
             with suppress(Refused):
                 needs.append(self._workspace_bytes(_Choice(found.algo, self._math)))
         try:
-            a, b, result, workspace = blocks = [device.pool.allocate(nbytes) for nbytes in (*sizes, max(needs))]
+            a, b, result, workspace = blocks = [device.pool.allocate(nbytes) for nbytes in (*self._sizes, max(needs))]
         except MemoryError:
             return guessed
         for block in blocks[:2]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -63,10 +63,10 @@ class GpuExecutable:
         self._lock = threading.Lock()
         self._on_host = None
         if has_handles(graph):
-            _warn(_LISTS, next((node.origin for node in _nodes(graph) if _has_list(node)), Origin("", 0)))
+            _warn(_LISTS, next((node.origin for node in graph.all_nodes() if _has_list(node)), Origin("", 0)))
             self._on_host = by_way_of_host(compile_graph(graph, fastmath), device)
             return
-        if config.warn_float64 and (wide := next(filter(_is_wide, _nodes(graph)), None)):
+        if config.warn_float64 and (wide := next(filter(_is_wide, graph.all_nodes()), None)):
             _warn(_FLOAT64, wide.origin)
         self._program((config.cudnn, config.deterministic), _NONE)
 
@@ -111,13 +111,6 @@ def remembered(graph: Graph, device: Device) -> GpuExecutable:
     for oldest in list(_recent)[:-MOST_REMEMBERED]:
         _recent.pop(oldest, None)
     return executable
-
-
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for inner in node.graphs:
-            yield from _nodes(inner)
 
 
 def _has_list(node: Node) -> bool:
