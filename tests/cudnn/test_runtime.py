@@ -45,6 +45,7 @@ def test_arrays_on_a_gpu_need_no_jit(calls):
 def test_without_the_library(gpu, monkeypatch):
     monkeypatch.setattr(api, "_open_library", OPEN_LIBRARY)
     monkeypatch.setattr(api, "_loaded", cache(api._loaded.__wrapped__))
+    get_device()  # the driver's bindings need the package that finds libraries
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
     with tg.config(cudnn="auto"):
         assert_same(layer, X, W)
