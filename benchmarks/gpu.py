@@ -110,7 +110,7 @@ def measure_cudnn(size: int, burst: float) -> Iterator[dict]:
     import tracegrad as tg
 
     lib = on_device("tracegrad")
-    yield {"version": tg.dnn.version()}
+    yield {"version": tg.dnn.version(raises=False)}
     for mode in ("require", "off"):
         with tg.config(cudnn=mode):
             for layer in LAYERS:
