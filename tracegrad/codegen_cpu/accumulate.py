@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import elementwise
 from tracegrad.loops.addressing import memory_type
 from tracegrad.loops.llvm import I64, Function, Reg
-from tracegrad.loops.nest import Store
+from tracegrad.loops.nest import Loop, Store
 from tracegrad.loops.scalars import Apply
 from tracegrad.ops.reduction import identity
 
@@ -72,6 +74,22 @@ class Accumulator:
             result = _combine(self.store, result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
         buffer, offset = self.store.buffer, self.store.offset
         scope.store(buffer, offset, result if overwrite else _combine(self.store, scope.load(buffer, offset), result))
+
+
+def total_in_lanes(scope: Lanes, stores: Sequence[Store], terms: Sequence[Loop]) -> None:
+    """Runs the loops over the terms for one vector of results, and stores their totals."""
+    fn, frame, (buffer, _, _, combine, _) = scope.fn, scope.frame, stores[0]
+    assert combine
+    start = elementwise.constant(fn, buffer.dtype, identity(combine, buffer.dtype)).splat(scope.width)
+    totals = {offset: fn.variable(start.ty, start) for offset in dict.fromkeys(store.offset for store in stores)}
+    with ExitStack() as loops:
+        for loop in terms:
+            frame.variables[loop.variables[-1]] = loops.enter_context(fn.loop(0, frame.integer(loop.extent)))
+        inner = scope.inner()
+        for store in stores:
+            totals[store.offset].set(_take_in(inner, store, totals[store.offset].get()))
+    for offset, total in totals.items():
+        scope.store(buffer, offset, total.get())
 
 
 def combine_in_memory(scope: Lanes, store: Store) -> None:

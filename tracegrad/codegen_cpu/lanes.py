@@ -167,7 +167,7 @@ class Lanes:
 
     def load(self, buffer: Buffer, index: Integer, guard: Reg | None = None) -> Reg:
         fn, element, stride = self.fn, memory_type(buffer.dtype), self.stride(index)
-        vector, mask = element.vector(self.width), self.mask
+        vector, mask, whole = element.vector(self.width), self.mask, guard is None or guard.ty.lanes == 1
         if guard is not None and stride != 0:
             mask = guard.splat(self.width) if mask is None else guard & mask
         if stride == 0:
@@ -179,22 +179,25 @@ class Lanes:
         elif stride == -1:
             address = self._address(buffer, plus(self.first(index), 1 - self.width))
             raw = _reversed(fn.load(vector, address, None if mask is None else _reversed(mask)))
-        elif mask is None and isinstance(stride, int) and 0 < stride <= min(_WIDEST_SHUFFLED_STRIDE, self.width):
-            raw = self._load_interleaved(buffer, self._address(buffer, self.first(index)), stride)
+        elif whole and isinstance(stride, int) and 0 < stride <= min(_WIDEST_SHUFFLED_STRIDE, self.width):
+            raw = self._load_interleaved(buffer, self._address(buffer, self.first(index)), stride, guard)
         else:
             raw = fn.load(vector, self._address(buffer, self.each(index).splat(self.width)), mask)
         return raw != 0 if buffer.dtype == BOOL_DTYPE else raw
 
-    def _load_interleaved(self, buffer: Buffer, address: Reg, stride: int) -> Reg:
+    def _load_interleaved(self, buffer: Buffer, address: Reg, stride: int, guard: Reg | None) -> Reg:
         """Whole vectors, shuffled together. The last is moved back so that nothing past the last lane is read."""
         width, vector = self.width, memory_type(buffer.dtype).vector(self.width)
         result = self.fn.const(vector, 0)
         for piece in range(stride):
-            start = min(piece * width, (width - 1) * (stride - 1))
+            start, mask = min(piece * width, (width - 1) * (stride - 1)), None if guard is None else guard.splat(width)
+            if self.active is not None:
+                needed = self.first_lanes((self.active - 1) * stride + 1 - start)
+                mask = needed if mask is None else mask & needed
             picks = [
                 width + lane * stride - start if 0 <= lane * stride - start < width else lane for lane in range(width)
             ]
-            result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector)))
+            result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector), mask))
         return result
 
     def prefetch(self, buffer: Buffer, index: Integer) -> None:
@@ -210,7 +213,9 @@ class Lanes:
         if buffer in self.frame.registers:
             return
         raw, stride = (value.to(U8) if buffer.dtype == BOOL_DTYPE else value).splat(self.width), self.stride(index)
-        if self.width == 1 or stride == 1:
+        if stride == 1 and isinstance(self.active, int) and not self.frame.machine.has_cheap_masks:
+            self._store_first(buffer, index, raw, self.active)
+        elif self.width == 1 or stride == 1:
             self.fn.store(raw, self._address(buffer, self.first(index)), self.mask)
         elif self.mask is None and stride is not None and not self.frame.machine.has_cheap_masks:
             address, step = self._address(buffer, self.first(index)), self.first(stride)
@@ -218,6 +223,27 @@ class Lanes:
                 self.fn.store(raw.lane(lane), address.offset(times(lane, step), raw.ty))
         else:
             self.fn.store(raw, self._address(buffer, self.each(index).splat(self.width)), self.mask)
+
+    def store_interleaved(self, buffer: Buffer, index: Integer, values: Sequence[Scalar]) -> None:
+        """Each lane's values side by side, from `index`. The number of active lanes must be fixed."""
+        if buffer in self.frame.registers:
+            return
+        width, count = self.width, len(values)
+        parts = [x.to(U8) if buffer.dtype == BOOL_DTYPE else x for x in map(self.value, values)]
+        parts = [part.splat(width) for part in parts]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [a.shuffle(range(2 * a.ty.lanes), b) for a, b in pairs]
+        mixed = parts[0].shuffle([part * width + lane for lane in range(width) for part in range(count)])
+        self._store_first(buffer, index, mixed, count * (self.active if isinstance(self.active, int) else width))
+
+    def _store_first(self, buffer: Buffer, index: Integer, raw: Reg, count: int) -> None:
+        """A few narrow stores are quicker than a masked one."""
+        address, done = self._address(buffer, self.first(index)), 0
+        while left := count - done:
+            size = 1 << left.bit_length() - 1
+            self.fn.store(raw.shuffle(range(done, done + size)), address.offset(done, memory_type(buffer.dtype)))
+            done += size
 
 
 def _reversed(x: Reg) -> Reg:

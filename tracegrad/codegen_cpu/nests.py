@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory
+from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory, total_in_lanes
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
@@ -19,7 +19,7 @@ from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.llvm import BOOL, I64, Reg, ty
 from tracegrad.loops.nest import Check, Loop, Nest, Store
-from tracegrad.loops.scalars import Load, Scalar, edge
+from tracegrad.loops.scalars import Buffer, Load, Scalar, edge
 
 # With fewer elements than these, a nest's code is kept short rather than fast.
 _WORTH_INLINING = 256
@@ -63,6 +63,28 @@ def _vector_widths(nest: Nest, inner: Level, machine: Machine, elements: int) ->
     return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length()), register
 
 
+def _tile_width(nest: Nest, inner: Level, machine: Machine, register: int) -> int:
+    """As many vectors of each total as there are registers for, if the loop has little left over."""
+    room = machine.vector_registers * 3 // 4 // len({store.offset for store in nest.stores})
+    widths = (register * count for count in (4, 2) if count <= room and register * count <= _WIDEST)
+    fitting = (width for width in widths if inner.longest % width == 0 or inner.longest >= 2 * width)
+    return min(next(fitting, register), 1 << (inner.longest - 1).bit_length())
+
+
+def _interleaved(nest: Nest, var: Var, register: int) -> dict[Buffer, list[Store]]:
+    """The stores of a short last axis that was written out, where together they fill a run of memory."""
+    found: dict[Buffer, list[Store]] = {}
+    for store in nest.stores:
+        found.setdefault(store.buffer, []).append(store)
+    read = {load.buffer for load in nest.loads}
+    return {
+        buffer: stores
+        for buffer, stores in found.items()
+        if buffer not in read and 1 < len(stores) <= register and ix.stride(stores[0].offset, var) == len(stores)
+        if all(not store.combine and store.offset == stores[0].offset + i for i, store in enumerate(stores))
+    }
+
+
 def _run_time_edges(nest: Nest) -> dict[Scalar, Integer]:
     """The conditions `0 <= index` of a nest of run-time size, if they can all hold at once, as those of pads can."""
     if isinstance(nest.elements, int):
@@ -77,6 +99,9 @@ class NestWriter:
     """Make it, call `write` for each range of the outer levels, and then `finish`."""
 
     def __init__(self, frame: Frame, nest: Nest, levels: Sequence[Level], plan: Schedule | None = None) -> None:
+        inside = plan.inside.get(nest) if plan else None
+        self._terms = [level.loops[0] for level in levels[len(levels) - 1 - (inside or 0) : -1]]
+        levels = [*levels[: len(levels) - 1 - len(self._terms)], *levels[-1:]]
         self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
         self.overwriting = plan.overwriting if plan else set()
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
@@ -84,6 +109,9 @@ class NestWriter:
         self.width, self._register = (
             _vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
         )
+        self._totals_in_lanes = inside is not None and nest.variables[-1] in ix.variables(nest.stores[0].offset)
+        if inside is not None:
+            self.width = _tile_width(nest, levels[-1], frame.machine, self._register)
         # By the depth of the outermost level that they last through.
         self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
         self._accumulator_of: dict[Store, Accumulator] = {}
@@ -96,6 +124,7 @@ class NestWriter:
                 self.accumulators[depth].append(self._accumulator_of[store])
         self._compensated = [total for total in self._accumulator_of.values() if total.compensated]
         self._span: range | None = None
+        self._interleaved = _interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
         self._edges = _run_time_edges(nest) if self.width > 1 else {}
         self._loads_at: dict[Integer, list[Load]] = {}
         written = {store.buffer for store in nest.stores}
@@ -167,7 +196,7 @@ class NestWriter:
                     turn = -offset if stride == 1 else offset + 1  # the first value on the other side
                     cuts |= {turn - (turn - start) % self.width, turn + (start - turn) % self.width}
         ordered = sorted(cut for cut in cuts if start <= cut <= stop)
-        worthwhile = self.elements >= _WORTH_UNROLLING and stop - start >= 4 * self.width > 4
+        worthwhile = self.elements >= _WORTH_UNROLLING and stop - start > self.width > 1
         return list(itertools.pairwise(ordered)) if worthwhile and len(ordered) <= _MOST_PIECES + 1 else [(start, stop)]
 
     def _vectors_and_tail(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
@@ -229,6 +258,9 @@ class NestWriter:
     def _body(self, scope: Lanes) -> None:
         for buffer, index in self.prefetched:
             scope.prefetch(buffer, index)
+        if self._totals_in_lanes:
+            total_in_lanes(scope, self.nest.stores, self._terms)
+            return
         for statement in self.nest.statements:
             if isinstance(statement, Check):
                 self._check(scope, statement)
@@ -240,7 +272,11 @@ class NestWriter:
                 value = scope.value(statement.value)
                 for load in self._loads_at.get(statement.offset, ()):
                     scope.value(load)
-                scope.store(statement.buffer, statement.offset, value)
+                together = self._interleaved.get(statement.buffer)
+                if not together or isinstance(scope.active, Reg) or scope.stride(statement.offset) != len(together):
+                    scope.store(statement.buffer, statement.offset, value)
+                elif statement is together[-1]:
+                    scope.store_interleaved(statement.buffer, together[0].offset, [x.value for x in together])
 
     def _check(self, scope: Lanes, check: Check) -> None:
         fn, context, checks = self.fn, self.frame.context, self.frame.checks

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracegrad.codegen_cpu.cuts import CACHE_LINE, MOST_TASKS, Demand
+from tracegrad.codegen_cpu.register_tiles import register_tile
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
@@ -35,6 +36,7 @@ class Schedule:
     cuts: list[Buffer]  # where the program must store `demand.cuts`, unless they are fixed
     setup: list[Nest] = field(default_factory=list)
     overwriting: set[Store] = field(default_factory=set)
+    inside: dict[Nest, int] = field(default_factory=dict)  # the nests that are register tiles: see `RegisterTile`
     prefetched: dict[Nest, list[tuple[Buffer, Integer]]] = field(default_factory=dict)
 
     @property
@@ -58,6 +60,11 @@ def schedule(kernel: Kernel) -> list[Schedule]:
     plan = _cut(kernel)
     combining: list[Nest] = []
     for nest in kernel.nests:
+        if tile := register_tile(nest, kernel.rows):
+            plan.kernel.nests.append(tile.nest)
+            plan.overwriting.update(tile.nest.stores)
+            plan.inside[tile.nest] = tile.inside
+            continue
         partials: dict[Store, Store] = {}
         for stores in nest.combining_stores():
             if _cross_rows(kernel, nest, stores):
@@ -134,7 +141,7 @@ def _spread_prefetches(plan: Schedule) -> None:
                 first_touch.setdefault(buffer, nest)
     for buffer, first in first_touch.items():
         others = [nest for nest in kernel.nests if nest.elements == buffer.size and nest is not first]
-        if others and plan.tile:
+        if (others := [nest for nest in others if nest not in plan.inside]) and plan.tile:
             nest = max(others, key=lambda nest: nest.weight / (1 + len(plan.prefetched.get(nest, ()))))
             plan.prefetched.setdefault(nest, []).append((buffer, nest.own_offset() + plan.tile * plan.row_size(buffer)))
 

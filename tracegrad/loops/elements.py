@@ -126,10 +126,22 @@ def _reshape(e: Elements, node: Node, at: At, guard: Guard, shape: Sequence[Dim]
     offset, buffer = ix.ravel(at, e.extents(shape)), e.stored(x)
     if buffer is not None:
         return e.scalars.load(buffer, offset, guard)
-    if [dim for dim in shape if dim != 1] == [dim for dim in x.shape if dim != 1]:
-        kept = (index for index, dim in zip(at, shape, strict=True) if dim != 1)
-        return e.element(x, tuple(0 if dim == 1 else next(kept) for dim in x.shape), guard)
-    return e.element(x, ix.unravel(offset, e.extents(x.shape)), guard)
+    return e.element(x, _before_reshape(at, e.extents(shape), e.extents(x.shape)), guard)
+
+
+def _before_reshape(at: At, new: At, old: At) -> At:
+    """Runs of axes with as many elements are matched one by one, so that an index beyond a pad divides no other."""
+    ends = {ix.product(old[:end]): end for end in range(len(old) + 1)}
+    position: list[Integer] = []
+    start = 0
+    for stop in range(len(new) + 1):
+        end = len(old) if stop == len(new) else ends.get(ix.product(new[:stop]), 0)
+        if end > len(position) and (stop == len(new) or end < len(old)):
+            run = [axis for axis in range(start, stop) if new[axis] != 1]
+            offset = ix.ravel([at[axis] for axis in run], [new[axis] for axis in run])
+            position += ix.unravel(offset, old[len(position) : end])
+            start = stop
+    return tuple(position)
 
 
 def _slice(e: Elements, node: Node, at: At, guard: Guard, starts: Sequence[Dim], steps: At, **_: Any) -> Scalar:

@@ -19,6 +19,7 @@ from tracegrad.loops.merge import merge_nests, register_buffers
 from tracegrad.loops.nest import Check, Nest
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Contraction, Kernel, Product, Step, buffers
+from tracegrad.loops.tiles import tiled_sum
 from tracegrad.loops.turning import finest_cut_in_strips, in_order_of
 
 # Below this, work is not worth cutting up: it stays in cache and on one thread.
@@ -47,7 +48,9 @@ class _Profile:
         for buffer, offset, _, combine, fresh in nest.stores:
             few_values = ix.estimate(nest.elements) < _VALUES_PER_PARTIAL * ix.estimate(buffer.size)
             may_collide = not (fresh or combine or (ix.is_affine(offset) and ix.variables(offset) == {*nest.variables}))
-            if buffer in carried or (combine and few_values) or may_collide:
+            # The terms of a tiled sum stay together, so that its total can stay in a register.
+            in_one_piece = combine and (few_values or (self.locality[buffer] != 1 and tiled_sum(nest)))
+            if buffer in carried or in_one_piece or may_collide:
                 self.rows = ix.gcd(self.rows, self.locality[buffer])
 
     def _note(self, localities: Iterable[tuple[Buffer, Integer]]) -> None:

@@ -20,6 +20,7 @@ _CHEAP_TO_REPEAT = 4  # in each of several readers
 _CHEAP_TO_HOIST = 18  # once a row, in each reader
 _LARGEST_EXPRESSION = 48
 _MOST_INLINE_PARTS = 4
+_MANY_REPEATS = 16
 _ADDRESSING = {"gather": 8, "pad": 2, "concatenate": 2, "update": 2}
 SHORT_AXIS = 4
 
@@ -74,8 +75,9 @@ def _reuse(node: Node, position: int) -> Reuse:
     if op is ops.broadcast:
         return Reuse.PER_ROW if min(node.params["axes"]) >= len(operand.shape) else Reuse.OFTEN
     if op is ops.windows:
-        size, stride = node.outputs[0].shape[node.params["axis"] + 1], node.params["stride"]
-        return Reuse.OFTEN if isinstance(size, int) and (size - 1) * node.params["dilation"] >= stride else Reuse.ONCE
+        (count, size), stride = node.outputs[0].shape[node.params["axis"] :][:2], node.params["stride"]
+        overlap = count != 1 and isinstance(size, int) and (size - 1) * node.params["dilation"] >= stride
+        return Reuse.OFTEN if overlap else Reuse.ONCE
     if op is ops.gather and position > 0:
         return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
     # A guarded operand is computed for every element of the result.
@@ -91,11 +93,41 @@ def _merges_last_axis(node: Node) -> bool:
     return old != new and not (isinstance(old, int) and isinstance(new, int) and new and old % new == 0)
 
 
+def _repeats_rows(node: Node) -> bool:
+    """Whether a reader's vector loop goes along the operand's last axis, many times over."""
+    if node.op not in (ops.broadcast, ops.windows) or _count(_own_shape(node.inputs[0])[-1:]) <= SHORT_AXIS:
+        return False
+    shape = node.outputs[0].shape
+    if node.op is ops.windows:
+        return node.params["axis"] < len(shape) - 2 and _reuse(node, 0) is Reuse.OFTEN
+    axes = node.params["axes"]
+    return len(shape) - 1 not in axes and _count(tuple(shape[axis] for axis in axes)) >= _MANY_REPEATS
+
+
+def _own_shape(value: Value) -> Shape:
+    return tuple(dim for dim in value.shape if dim != 1)
+
+
+def _is_turned(value: Value, stored: set[Value]) -> bool:
+    """Whether it is a view whose last axis lies across memory, and which repeats no element."""
+    turned = False
+    while value.node and value.node.op in VIEWS and value not in stored:
+        node, (source,) = value.node, value.node.inputs
+        if node.op is ops.broadcast or _reuse(node, 0) is Reuse.OFTEN:
+            return False
+        if node.op is ops.transpose:
+            order = [axis for axis in node.params["order"] if source.shape[axis] != 1]
+            turned |= order[-1:] != sorted(order)[-1:]
+        value = source
+    return turned
+
+
 def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Value]:
     stored = {*graph.inputs, *graph.outputs}
     readers: dict[Value, int] = {}
     reuse: dict[Value, Reuse] = {}
     must_be_flat: set[Value] = set()
+    repeated_rows: set[Value] = set()
     for node in reversed(graph.nodes):
         stored.update(node.sizes)
         if isinstance(node.op, ops.ManyResults):
@@ -108,6 +140,8 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
                 stored.add(node.inputs[0])  # the two share a buffer
             elif _merges_last_axis(node):
                 must_be_flat.add(node.inputs[0])  # or the vector loop would have to divide
+        if _repeats_rows(node) and reuse.get(node.outputs[0]) is not Reuse.IN_MEMORY:
+            repeated_rows.add(node.inputs[0])
         passed_on = node.outputs[0] if node.op in VIEWS and node.outputs[0] not in stored else None
         for value, position in {value: position for position, value in enumerate(node.inputs)}.items():
             readers[value] = readers.get(value, 0) + (readers.get(passed_on, 0) if passed_on else 1)
@@ -128,6 +162,7 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
             cost = _compose(node, [expression(operand) for operand in dict.fromkeys(node.inputs)])
             is_free = node.op in VIEWS or value in scaled
             too_costly = not is_free and _worth_storing(cost, readers.get(value, 0), reuse.get(value))
+            too_costly |= value in repeated_rows and _is_turned(value, stored)  # one gather, not one for each repeat
             if too_costly or cost.nodes > _LARGEST_EXPRESSION or (value in must_be_flat and not cost.flat):
                 stored.add(value)
             else:

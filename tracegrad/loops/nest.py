@@ -129,6 +129,15 @@ class Nest:
         written = {buffer for buffer, _ in stored}
         return [load for load in self.loads if load.buffer in written and (load.buffer, load.index) not in stored]
 
+    def reads_windows(self) -> bool:
+        """Whether some load comes back to the same elements at other positions, as overlapping windows do."""
+        return any(
+            ix.is_affine(load.index)
+            and ix.estimate(ix.product(var.extent for var in ix.variables(load.index))) > ix.estimate(load.buffer.size)
+            for load in self.loads
+            if load.guard is None
+        )
+
     def loops(self) -> list[Loop]:
         return collapse(self.variables, self.breaks)
 

@@ -95,4 +95,6 @@ def _memory_order(nest: Nest, order: list[int]) -> list[int]:
         return order
     index = max(full, key=lambda load: ix.estimate(load.buffer.bytes)).index
     steps = [abs(ix.estimate(ix.coefficient(index, var))) for var in nest.variables]
+    if steps and steps[-1] <= SHORT_AXIS and nest.reads_windows():  # they have no one order, and this will vectorise
+        return order
     return order if 0 in steps else [order[depth] for depth in sorted(range(len(order)), key=lambda d: -steps[d])]
