@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tracegrad import ops
@@ -33,8 +34,8 @@ def _on_plain_operands(op: Op) -> Rule:
 
 
 # The first rule that applies is taken.
-RULES[ops.conv] = [_on_plain_operands(ops.conv), thin.output, direct.output]
-RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), thin.filters, direct.filters]
+RULES[ops.conv] = [_on_plain_operands(ops.conv), partial(thin.output, tiled=False), direct.output]
+RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), partial(thin.filters, tiled=False), direct.filters]
 RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
 CPU_RULES = Rules(RULES)
 CPU_RULES[ops.conv] = [_on_plain_operands(ops.conv), winograd.output, thin.output, direct.output]

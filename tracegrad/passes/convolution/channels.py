@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir import Op, Shape, Value
 from tracegrad.ir.graph import Params
-from tracegrad.ops import Expr
+from tracegrad.ops import Builder, Expr
 from tracegrad.ops.index_maps import without
 from tracegrad.passes.rewrite import Rewriter, Rules
 
@@ -51,6 +52,25 @@ class ChannelsLast(Rewriter):
         operands = [Expr(self, value).move_axis(axis, rank - 1) for value in inputs]
         (result,) = self.apply(op, operands, _moved(params, axis, kept, rank))
         return [result.move_axis(result.ndim - 1, kept).value]
+
+
+def is_channels_last(image: Expr) -> bool:
+    return isinstance(image.builder, ChannelsLast) and image.builder.channels.get(image.value) == 1
+
+
+def mark_channels_last(image: Expr) -> Expr:
+    assert isinstance(image.builder, ChannelsLast)
+    image.builder.channels[image.value] = 1
+    return image
+
+
+@contextmanager
+def by_hand(builder: Builder) -> Iterator[None]:
+    """For a rule that lays out its own arrays: what it builds stays as it is written."""
+    assert isinstance(builder, ChannelsLast)
+    known, builder.channels = builder.channels, {}
+    yield
+    builder.channels = known
 
 
 def _after(op: Op, inputs: Sequence[Value], params: Params, axis: int) -> int | None:
