@@ -33,6 +33,6 @@ def with_gradients(layer: str, size: int) -> tuple[Callable[..., Any], Any]:
 
     def function(*args: Any) -> Any:
         y, pull_back = tg.vjp(lambda *args: LAYERS[layer](tg.nn, *args), *args)
-        return y, pull_back(np.cos(3 * y))
+        return y, *tg.tree.leaves(pull_back(np.cos(3 * y)))
 
     return function, tg.device_put((x, w / (3 * channels**0.5), theta / 2, cells), "cuda")

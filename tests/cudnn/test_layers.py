@@ -54,6 +54,11 @@ def test_pooling_that_cudnn_has_no_form_for(calls, options):
     assert counted(calls, *POOLING) == [0, 0]
 
 
+def test_a_long_window_is_ours(calls):
+    assert_same(partial(tg.nn.pool, window=(257,), mode="sum"), normal(2, 600))
+    assert counted(calls, *POOLING) == [0, 0]
+
+
 def test_a_maximum_keeps_nan(calls):
     x = np.where(X > 1.5, np.nan, X)
     np.testing.assert_array_equal(on_gpu(partial(tg.nn.pool, window=2))(x), tg.nn.pool(x, 2))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracegrad.cudnn.api import Constant, Refused
+from tracegrad.cudnn.api import Constant, Needless, Refused
 from tracegrad.cudnn.descriptors import DATA_TYPES, Descriptor, factor, ints, planar, require_indexable, tensor
 from tracegrad.cudnn.handles import Handle
 from tracegrad.cudnn.routines import Plan, Request
@@ -19,6 +19,7 @@ _POOLING = {
     "average_exc_pad": Constant.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING,
 }
 _MOST_SAMPLED_CHANNELS = 1024
+_LONGEST_WINDOW = 256  # some four times as long are reported to crash, or to give wrong results
 
 
 def one_call(handle: Handle, name: str, arguments: Callable[..., Sequence[Any]]) -> Plan:
@@ -29,6 +30,8 @@ def one_call(handle: Handle, name: str, arguments: Callable[..., Sequence[Any]])
 def pool(handle: Handle, request: Request) -> Plan:
     routine, library, dtype = request.routine, handle.library, request.arrays[0].dtype
     rank = len(routine.window)
+    if max(routine.window) > _LONGEST_WINDOW:
+        raise Needless("cuDNN is not trusted with so long a window.")
     steps = planar(routine.window, rank), planar(routine.padding, rank, 0), planar(routine.strides, rank)
     pooling = Descriptor(library, "Pooling").set(
         "SetPoolingNdDescriptor", _POOLING[routine.mode], Constant.PROPAGATE_NAN, max(rank, 2), *map(ints, steps)

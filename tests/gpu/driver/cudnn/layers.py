@@ -30,7 +30,7 @@ def _windows(pooling, x_described, y_described):
     (mode, keeps_nans, *steps), x, y = descriptors.pooling(pooling), _alike(x_described), _alike(y_described)
     shape = descriptors.output_shape("cudnnGetPoolingNdForwardOutputDim", len(x.shape), pooling, x_described)
     require((x.dtype, shape) == (y.dtype, y.shape), "BAD_PARAM")
-    require(all(map(np.less, steps[1], steps[0])), "NOT_SUPPORTED")
+    require(all(map(np.less, steps[1], steps[0])) and x.shape[0] <= 65535, "NOT_SUPPORTED")
     found = []
     for place in itertools.product(*map(range, shape[2:])):
         axes = zip(place, *steps, x.shape[2:], strict=True)
