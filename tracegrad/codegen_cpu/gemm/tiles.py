@@ -10,6 +10,7 @@ from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 SHORT_TILE_ROWS = 4
 NARROW_TILE_ROWS = 8  # a tile one vector wide needs more rows to hide the latency of its sums
 PREFETCH_ROWS = 8
+PREFETCH_PANELS = 2
 UNROLL = 2
 
 
@@ -107,8 +108,14 @@ class _Tile:
 
     def multiply(self, first_step: Reg | int) -> None:
         start, stop = first_step * self.b_row, self.depth * self.b_row
+        width = self.geometry.panel_columns
         with self.fn.loop(start, stop, self.b_row, runs=isinstance(first_step, int)) as offset:
-            self._add_products(self._take_a(self.a_column), self.sums.load_row(self.b.offset(offset, self.element)))
+            row = self.b.offset(offset, self.element)
+            if self.columns.stop == width:
+                # Few rows of A read B where it lies, and the hardware does not follow so many of its rows in time.
+                for column in range(0, width, self.geometry.line):
+                    self.fn.prefetch(row.offset(PREFETCH_PANELS * width + column, self.element), locality=2)
+            self._add_products(self._take_a(self.a_column), self.sums.load_row(row))
 
     def multiply_unrolled(self) -> Reg:
         """Takes as many steps as it can with the strides of the commonest case built in, and says how many."""
