@@ -216,3 +216,10 @@ def test_impossible_convolutions(x, w, options, message):
 def test_impossible_transposes(w, options, message):
     with pytest.raises(ValueError, match=message):
         nn.conv_transpose(np.ones((1, 4, 5)), np.ones(w), **options)
+
+
+def test_a_stride_that_is_never_taken_costs_nothing():
+    x, w = normal(2, 4, 5, 5), normal(8, 4, 3, 3)
+    expected = np.zeros_like(x)
+    expected[..., :3, :3] = w.sum(0)
+    np.testing.assert_allclose(tg.jit(tg.grad(lambda x: nn.conv(x, w, stride=2**40).sum()))(x), expected)

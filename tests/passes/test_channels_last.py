@@ -79,3 +79,21 @@ def test_no_image_is_read_across_its_grain(name):
             ix.stride(index, nest.variables[-1]) for on, (_, index) in zip(is_image, nest.accesses(), strict=True) if on
         }
         assert strides <= {0, 1}
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: nn.local_response_norm(y, 3, alpha=1.0),
+        lambda y: nn.pool(y, (2, 1, 1)),
+        lambda y: nn.pool(y, (3, 2, 2), 2, mode="l2"),
+        lambda y: nn.extract_patches(y.mean(3), (2, 2), 2, dilation=2),
+        lambda y: y[:0].reshape(0, 4, 5, 12),
+    ],
+)
+def test_windows_along_the_channels_and_empty_reshapes(after):
+    def layer(x, w):
+        return after(nn.conv(x, w))
+
+    for function in (layer, tg.grad(lambda x, w: np.sin(layer(x, w)).sum(), (0, 1))):
+        assert_compiles(traced(function, X, W), [X, W], 1e-11)

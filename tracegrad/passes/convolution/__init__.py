@@ -11,7 +11,8 @@ from tracegrad.ir import Graph, Op, Shape, Value
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Expr
-from tracegrad.ops.convolution import Sliding
+from tracegrad.ops.convolution import Convolution, Sliding
+from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
 from tracegrad.passes.convolution import direct, phases, thin, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
@@ -20,14 +21,21 @@ from tracegrad.passes.rewrite import Rule, Rules
 RULES = Rules({ops.fold: [ops.fold.decompose]})  # type: ignore[list-item]
 
 
-def _on_plain_operands(op: Op) -> Rule:
+def _shortest_strides(w: Any, y: Shape, sliding: Sliding) -> Ints:
+    """A stride that is never taken still sizes the phases of a transpose, so it is cut down to the window."""
+    axes = zip(y[2:], w[2:], sliding.strides, sliding.dilations, strict=True)
+    return tuple(min(stride, (size - 1) * step + 1) if count == 1 else stride for count, size, stride, step in axes)
+
+
+def _on_plain_operands(op: Convolution) -> Rule:
     def in_dtype_of_sums(a: Expr, b: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
         if 0 in (*a.shape, *b.shape, *shape):
             return a.builder.full(shape, 0, a.dtype)
         dtype = sliding.sum_dtype(a.dtype) if is_float(a.dtype) else a.dtype
-        if dtype == a.dtype:
+        strides = _shortest_strides(*op.by_role([a.shape, b.shape], shape)[1:], sliding)
+        if (dtype, strides) == (a.dtype, sliding.strides):
             return None
-        params: dict[str, Any] = {"sliding": sliding._replace(precision=None), "shape": shape}
+        params: dict[str, Any] = {"sliding": sliding._replace(strides=strides, precision=None), "shape": shape}
         return a.builder.apply(op, [a.astype(dtype), b.astype(dtype)], params)[0].astype(a.dtype)
 
     return in_dtype_of_sums

@@ -50,8 +50,11 @@ class ChannelsLast(Rewriter):
         if op is ops.reshape:
             return [_reshaped(Expr(self, inputs[0]), axis, params["shape"], kept).value]
         operands = [Expr(self, value).move_axis(axis, rank - 1) for value in inputs]
-        (result,) = self.apply(op, operands, _moved(params, axis, kept, rank))
-        return [result.move_axis(result.ndim - 1, kept).value]
+        # Windows along the channels make two axes of them.
+        last = [kept, kept + 1] if op is ops.windows and params["axis"] == axis else [kept]
+        (result,) = self.apply(op, operands, _moved(params, axis, last, rank))
+        order = _to_end(range(result.ndim), last)
+        return [result.transpose(list(map(order.index, range(result.ndim)))).value]
 
 
 def is_channels_last(image: Expr) -> bool:
@@ -80,7 +83,7 @@ def _after(op: Op, inputs: Sequence[Value], params: Params, axis: int) -> int | 
     if op is ops.broadcast:
         return without(range(len(params["shape"])), params["axes"])[axis]
     if op is ops.reshape:
-        return _in_reshape(inputs[0].shape, axis, params["shape"])
+        return None if 0 in params["shape"] else _in_reshape(inputs[0].shape, axis, params["shape"])
     if isinstance(op, ops.Reduction):
         return None if axis in params["axes"] else axis - sum(other < axis for other in params["axes"])
     if op is ops.windows:
@@ -88,13 +91,13 @@ def _after(op: Op, inputs: Sequence[Value], params: Params, axis: int) -> int | 
     return axis if op in _AXIS_BY_AXIS or (isinstance(op, ops.Elementwise) and not op.declared_effect) else None
 
 
-def _to_end(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
-    return (*without(items, [axis]), items[axis])
+def _to_end(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
+    return (*without(items, axes), *(items[axis] for axis in axes))
 
 
-def _moved(params: Params, axis: int, kept: int, rank: int) -> Params:
+def _moved(params: Params, axis: int, kept: Sequence[int], rank: int) -> Params:
     """For operands with `axis` last, and a result with `kept` last."""
-    order, moved = _to_end(range(rank), axis), dict(params)
+    order, moved = _to_end(range(rank), [axis]), dict(params)
     moved.update({key: _to_end(params[key], kept) for key in ("shape", "starts", "steps") if key in params})
     if "axis" in params:
         moved["axis"] = order.index(params["axis"])
@@ -128,7 +131,7 @@ def _reshaped(x: Expr, axis: int, shape: Shape, kept: int) -> Expr:
         last = last.reshape((*last.shape[:-1], old // new, new)).move_axis(x.ndim - 1, axis)
     elif old < new:
         last = last.reshape((*shape[:kept], new // old, *shape[kept + 1 :], old)).move_axis(kept, len(shape) - 1)
-    return last.reshape(_to_end(shape, kept)).move_axis(len(shape) - 1, kept)
+    return last.reshape(_to_end(shape, [kept])).move_axis(len(shape) - 1, kept)
 
 
 def with_channels_last(x: Expr) -> Expr:
