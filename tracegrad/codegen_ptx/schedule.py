@@ -301,7 +301,9 @@ def _cross_rows(plan: Schedule, crossing: Sequence[tuple[Sweep, Fold]]) -> list[
     groups, later = plan.threads // plan.group, []
     has_columns = any(fold.kept for _, fold in crossing)
     most = max(_MOST_PARTS // groups, _MOST_PARTS // 4) if has_columns else _MOST_PARTS
-    plan.blocks = blocks = max(1, min(_ceil(ix.estimate(plan.rows), groups * (_TRIPS if has_columns else 1)), most))
+    # A group takes several rows to leave fewer partial results, unless a row is itself the work of many steps.
+    trips = _TRIPS if has_columns and not any(sweep.serial for sweep in plan.sweeps) else 1
+    plan.blocks = blocks = max(1, min(_ceil(ix.estimate(plan.rows), groups * trips), most))
     for sweep, fold in crossing:
         if not fold.kept:
             later += _collect(sweep, [fold], sweep.by_block, blocks)
