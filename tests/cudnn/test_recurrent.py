@@ -121,3 +121,15 @@ def test_weights_trained_on_one_device_serve_on_the_other(calls):
 
     assert_near(outputs(on_gpu(step)(w)), on_gpu(outputs)(step(w)), 1e-11)
     assert counted(calls, *RECURRENT) == [2, 1, 1]
+
+
+def test_a_reserve_of_run_time_size_in_a_loop(calls):
+    rnn, params, x, _ = network("tanh")
+
+    def f(xs):
+        return tg.grad(
+            lambda xs: tg.scan(lambda total, x: (total + rnn(params, x * total)[1].sum(), None), 1.0, xs)[0]
+        )(xs)
+
+    assert_same(f, np.stack([x, -x]), dynamic={"xs": (1, 2)})
+    assert calls["RNNBackwardData_v8"] == 2

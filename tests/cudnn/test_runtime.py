@@ -213,3 +213,13 @@ def test_each_device_has_one_handle(calls, gpu):
     for device in ("cuda:0", "cuda:1", "cuda:0"):
         assert_near(tg.jit(layer, device=device)(X, W), layer(X, W))
     assert gpu.live("Context") == 2
+
+
+def test_sizes_that_the_data_decides(calls):
+    def f(x, w):
+        return tg.nn.batch_norm(tg.nn.conv(x[x[:, 0, 0, 0] > 0], w), None, None)[0].max(0, initial=0)
+
+    jitted = on_gpu(f)
+    for x, total in [(abs(X), 1), (-abs(X), 1), (abs(X), 2)]:
+        assert_same(f, x, W, jitted=jitted)
+        assert calls["ConvolutionForward"] == total
