@@ -189,4 +189,5 @@ def test_on_the_gpu(gpu):
         return SUMS["batch"](tg.nn.relu(tg.nn.conv(x, w)), (0, 2, 3))
 
     assert_like_cpu(product, *(normal(*shape, dtype="f4") for shape in [(12, 20), (12, 17), (20, 17)]), 0.7)
-    assert_like_cpu(convolution, normal(2, 2, 6, 6, dtype="f4"), normal(16, 2, 3, 3, dtype="f4"))
+    with tg.config(cudnn="off"):
+        assert_like_cpu(convolution, normal(2, 2, 6, 6, dtype="f4"), normal(16, 2, 3, 3, dtype="f4"))

@@ -9,7 +9,8 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, accumulator, is_float
-from tracegrad.nn.precision import nearest_exponent, next_key, power_of_two, straight_through
+from tracegrad.nn.masks import drawn
+from tracegrad.nn.precision import nearest_exponent, power_of_two, straight_through
 from tracegrad.numpy.rules.formulas import ldexp
 from tracegrad.numpy.rules.lengths import quotient
 from tracegrad.numpy.rules.operands import Ints, array, floating, is_weak, one_axis, promote, require_all
@@ -30,7 +31,7 @@ def binarize(x: Any, key: Any = None) -> Any:
 
     The gradient passes straight through where `abs(x) <= 1`, and is 0 beyond.
     """
-    return _binarize(x, next_key(key))
+    return _binarize(x, None if key is None else drawn(key))
 
 
 @traceable

@@ -30,7 +30,7 @@ def dropout(
 def drawn(key: Any) -> Any:
     """A key, or a stream's next one."""
     if key is None:
-        raise TypeError("dropout in training needs a key or a RandomStreams, not None")
+        raise TypeError("a random draw needs a key or a RandomStreams, not None")
     return key.next_key() if isinstance(key, RandomStreams) else key
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import INT64, DType, accumulator, canonical, is_float
+from tracegrad.nn.masks import drawn
 from tracegrad.numpy.rules.operands import cast, floating, integer
 from tracegrad.numpy.rules.shapes import flat
 from tracegrad.ops import Expr
-from tracegrad.random import RandomStreams
 from tracegrad.random.continuous import unit_uniform
 from tracegrad.trace import Tracer, traceable, wrap
 
@@ -31,10 +31,6 @@ def _bits(x: Expr) -> Expr:
 def straight_through(value: Expr, smooth: Expr) -> Expr:
     """`value`, with the derivatives of `smooth`."""
     return ops.perturb(ops.stop_gradient(value), smooth)
-
-
-def next_key(key: Any) -> Any:
-    return key.next_key() if isinstance(key, RandomStreams) else key
 
 
 def nearest_exponent(x: Expr) -> Expr:
@@ -91,7 +87,7 @@ def stochastic_round(key: Any, x: Any, bits: int | None = None, *, dtype: Any = 
         raise ValueError(f"the number of mantissa bits must be at least 0, not {bits}")
     if dtype is not None and not is_float(canonical(dtype)):
         raise TypeError(f"stochastic_round rounds to a float dtype, not {canonical(dtype)}")
-    return _stochastic_round(next_key(key), x, 10 if bits is None and dtype is None else bits, dtype)
+    return _stochastic_round(drawn(key), x, 10 if bits is None and dtype is None else bits, dtype)
 
 
 @traceable
