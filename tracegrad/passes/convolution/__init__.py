@@ -14,7 +14,7 @@ from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import direct, phases, thin, winograd
+from tracegrad.passes.convolution import direct, fft, phases, thin, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 
@@ -46,8 +46,14 @@ RULES[ops.conv] = [_on_plain_operands(ops.conv), partial(thin.output, tiled=Fals
 RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), partial(thin.filters, tiled=False), direct.filters]
 RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
 CPU_RULES = Rules(RULES)
-CPU_RULES[ops.conv] = [_on_plain_operands(ops.conv), winograd.output, thin.output, direct.output]
-CPU_RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), winograd.filters, thin.filters, direct.filters]
+CPU_RULES[ops.conv] = [_on_plain_operands(ops.conv), fft.rule(ops.conv), winograd.output, thin.output, direct.output]
+CPU_RULES[ops.conv_filters] = [
+    _on_plain_operands(ops.conv_filters),
+    fft.rule(ops.conv_filters),
+    winograd.filters,
+    thin.filters,
+    direct.filters,
+]
 
 
 class _Lowering(ChannelsLast):

@@ -98,7 +98,7 @@ def _output(x: Expr, w: Expr, sliding: Sliding, shape: Shape, lanes: Hashable, t
     weights = Named(in_groups(w, 0, sliding.groups), [GROUPS, FILTERS, CHANNELS, *taps])
     places = [("block", axis) if axis in split else axis for axis in positions]
     outer = [IMAGES, GROUPS, *places] if is_planar else [IMAGES, *places, GROUPS]
-    terms = [CHANNELS, *(taps[::-1] if is_planar else taps)]
+    terms = [CHANNELS, *([taps[-1], *taps[:-1]] if is_planar else taps)]  # the last runs the way that neighbours do
     tile = [*(axis for axis in near if axis in split), FILTERS]
     if filters > _MOST_TOTALS:
         outer.insert(2 if is_planar else len(outer), tile.pop())
