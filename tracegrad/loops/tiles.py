@@ -26,9 +26,10 @@ def tiled_sum(nest: Nest) -> TiledSum | None:
         return None
     loops, kept = nest.variables[:-1], ix.variables(store.offset)
     runs = [list(run) for _, run in itertools.groupby(loops, kept.__contains__)]
-    results, terms, neighbours, *more = [*[[]] * (loops[0] not in kept), *runs, [], []]
+    results = runs.pop(0) if loops[0] in kept else []
+    terms, neighbours = (runs.pop(0) if runs else [] for _ in range(2))
     count = ix.product(var.extent for var in neighbours)
-    if not terms or any(more) or not isinstance(count, int) or count > MOST_NEIGHBOURS:
+    if not terms or runs or not isinstance(count, int) or count > MOST_NEIGHBOURS:
         return None
     is_whole = ix.product(var.extent for var in kept) == store.buffer.size and all(map(ix.is_affine, nest.indices()))
     is_shared = results and neighbours and all(len(load.variables) < len(nest.variables) for load in nest.loads)

@@ -52,8 +52,9 @@ class Layer(NamedTuple):
         typical = (max(_TYPICAL_POSITIONS[len(window) - 1], 2 * span) for span in spans)
         counts = [dim if isinstance(dim, int) else guess for dim, guess in zip(y[2:], typical, strict=True)]
         lengths = tuple((count - 1) * stride + 1 for count, stride in zip(counts, sliding.strides, strict=True))
-        images, sizes = y[0] if isinstance(y[0], int) else _TYPICAL_BATCH, map(math.prod, (counts, window))
-        return Layer(images, groups, count // groups, channels, lengths, spans, *sizes, is_gradient)
+        images = y[0] if isinstance(y[0], int) else _TYPICAL_BATCH
+        positions, taps = math.prod(counts), math.prod(window)
+        return Layer(images, groups, count // groups, channels, lengths, spans, positions, taps, is_gradient)
 
 
 class Plan(NamedTuple):
