@@ -127,8 +127,11 @@ def _decompose_fold(parts: Expr, axis: int, stride: int, dilation: int, shape: S
     assert isinstance(size, int)
     if 0 in parts.shape:
         return parts.builder.full(shape, 0, parts.dtype)
-    wide = parts.astype(accumulator(parts.dtype)) if size > stride or dilation > 1 else parts
     blocks = -(-size // stride)
+    if isinstance(count, int) and count < (blocks if dilation == 1 else size):
+        # Windows and taps may change roles, and then an element has fewer terms.
+        return _decompose_fold(parts.move_axis(axis, axis + 1), axis, dilation, stride if count > 1 else 1, shape)
+    wide = parts.astype(accumulator(parts.dtype)) if size > stride or dilation > 1 else parts
     if dilation > 1 or stride == 1:
         spread = replaced(parts.shape, axis, reach(parts, count, 1, stride, 1))
         wide = pad(wide, starts=(0,) * parts.ndim, steps=replaced((1,) * parts.ndim, axis, stride), shape=spread)

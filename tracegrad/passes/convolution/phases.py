@@ -16,7 +16,10 @@ from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.convolution import IMAGE, Sliding
+from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.convolution.direct import fixed, in_groups
+
+_MOST_WASTE = 2.5
 
 
 class _Phases(NamedTuple):
@@ -72,8 +75,32 @@ def _convolved(w: Expr, y: Expr, sliding: Sliding, phases: Sequence[_Phases]) ->
     return result.reshape((y.shape[0], groups * per_group, *result.shape[3:]))
 
 
+def _by_windows(w: Expr, y: Expr, sliding: Sliding, shape: Shape) -> Expr:
+    """Each element of `y` makes its whole window, and the windows are added up."""
+    (count, per_group, *window), rank, groups = fixed(w.shape), y.ndim - 2, sliding.groups
+    channels, ones = groups * math.prod(window) * per_group, (1,) * rank
+    filters = in_groups(w, 0, groups).transpose([0, *range(3, 3 + rank), 2, 1])
+    filters = filters.reshape((channels, count // groups, *ones))
+    plain = Sliding(ones, ones, (0,) * rank, groups)
+    parts = ops.conv(y, filters, sliding=plain, shape=(y.shape[0], channels, *y.shape[2:]))
+    parts = parts.reshape((y.shape[0], groups, *window, per_group, *y.shape[2:]))
+    parts = parts.transpose([0, 1, *range(2 + rank, parts.ndim), *range(2, 2 + rank)])
+    return ops.add_patches(parts, shape[2:], *sliding[:3]).reshape(shape)
+
+
+def _waste(y: Shape, image: Shape, strides: Ints) -> float:
+    """How many times too many products the phases make, where `y` is so short that they mostly read its padding."""
+    axes = zip(y[2:], image[2:], strides, strict=True)
+    return math.prod(-(-n // step) / m for m, n, step in axes if isinstance(m, int) and isinstance(n, int))
+
+
 def image(w: Expr, y: Expr, sliding: Sliding, shape: Shape) -> Expr:
-    builder, strides = w.builder, sliding.strides
+    # Along an axis with one window any stride will do, and the window's own length gives each phase one tap.
+    lone = zip(y.shape[2:], fixed(w.shape[2:]), sliding.strides, sliding.dilations, strict=True)
+    builder, strides = w.builder, tuple(size if count == gap == 1 else step for count, size, step, gap in lone)
+    sliding = sliding._replace(strides=strides)
+    if _waste(y.shape, shape, strides) > _MOST_WASTE:
+        return _by_windows(w, y, sliding, shape)
     axes = [list(_phases(builder, *axis)) for axis in zip(shape[2:], fixed(w.shape[2:]), *sliding[:3], strict=True)]
     if set(strides) == {1}:
         return _convolved(w, y, sliding, [only for (only,) in axes]).reshape(shape)
