@@ -110,6 +110,14 @@ def test_run_time_sizes():
     assert jitted.cache_info().compiles == 1 and "cond" in op_names(jitted.lower(*arrays).optimized)
 
 
+def test_a_short_result_of_run_time_size_is_summed_directly():
+    """Only the direct sum of whole numbers is exact."""
+    jitted, w = tg.jit(nn.conv, dynamic={"x": 2}), np.rint(100 * normal(*TAPS))
+    for length, is_exact in ((720, True), (5000, False)):
+        x = np.rint(100 * normal(1, 1, length))
+        assert np.array_equal(jitted(x, w)[0, 0], np.correlate(x[0, 0], w[0, 0])) == is_exact
+
+
 def test_run_time_images():
     options = naive.plain(2, 2, groups=2, stride=(2, 1))
     jitted = tg.jit(with_gradients(**options, algo="fft"), dynamic={"x": (0, 2, 3), "cotangent": (0, 2, 3)})

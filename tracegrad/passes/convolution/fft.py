@@ -67,7 +67,12 @@ def _if_in_range(op: Convolution, a: Expr, b: Expr, sliding: Sliding, shape: Sha
     plain = (nested_graph(builder, operands, branch, algo) for algo in ("direct", "fft"))
     graphs = tuple(type(builder)(builder.rules).rebuild(graph) for graph in plain)
     largest = ops.maximum(*(ops.reduce_max(abs(x), axes=tuple(range(x.ndim))) for x in (a, b)))
-    return builder.apply(ops.cond, [(largest < limit).astype(INT64), *operands], {"graphs": graphs})[0]
+    suits, (_, w, y) = largest < limit, op.by_role([a.shape, b.shape], shape)
+    # The tiles were chosen for a typical size. A result much shorter than the window would leave them nearly empty.
+    for count, size in zip(y[2:], fixed(w[2:]), strict=True):
+        if isinstance(count, Value):
+            suits &= builder.size(count) >= size // 4
+    return builder.apply(ops.cond, [suits.astype(INT64), *operands], {"graphs": graphs})[0]
 
 
 def _spread(x: Expr, steps: Ints) -> Expr:
