@@ -115,3 +115,8 @@ def test_a_traced_eps_has_a_gradient_and_no_label():
 def test_impossible_arguments(args, options, error, message):
     with pytest.raises(error, match=message):
         nn.batch_norm(*args, **options)
+
+
+def test_momentum_must_be_a_number():
+    with pytest.raises(TypeError, match="momentum must be a number, not None"):
+        nn.batch_norm(np.ones((2, 3)), None, None, (np.zeros(3), np.ones(3)), momentum=None)

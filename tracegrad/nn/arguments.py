@@ -32,6 +32,8 @@ def coefficient(given: Any, name: str) -> Any:
     """A Python float if it is known. Otherwise a traced float, so that a function that reads it gets no label."""
     if isinstance(given, int | float | np.integer | np.floating):
         return float(given)
+    if given is None or isinstance(given, str):
+        raise TypeError(f"{name} must be a number, not {given!r}")
     if (value := floating(given)).ndim:
         raise ValueError(f"{name} must be one number, not an array of shape {value.shape}")
     return wrap(value)
