@@ -32,7 +32,8 @@ def _on_plain_operands(op: Convolution) -> Rule:
         if 0 in (*a.shape, *b.shape, *shape):
             return a.builder.full(shape, 0, a.dtype)
         dtype = sliding.sum_dtype(a.dtype) if is_float(a.dtype) else a.dtype
-        strides = _shortest_strides(*op.by_role([a.shape, b.shape], shape)[1:], sliding)
+        _, w, y = op.by_role([a.shape, b.shape], shape)
+        strides = _shortest_strides(w, y, sliding)
         if (dtype, strides) == (a.dtype, sliding.strides):
             return None
         params: dict[str, Any] = {"sliding": sliding._replace(strides=strides, precision=None), "shape": shape}
