@@ -32,9 +32,18 @@ from tracegrad.passes.convolution.named import (
 _LANES = 8
 _NEIGHBOURS = 7  # with as many weights, their totals fill sixteen registers
 _MOST_TOTALS = 12
+_CACHE_LINE, _MANY_TAPS = 64, 25
 _MOST_WRITTEN_OUT = 49  # terms, on the GPU
 _SHORT_SUM = 8  # terms, which become a formula with no loop
 _LONG_ROW = 1024  # elements, of which several stay in the first-level cache
+
+
+def _spaced(x: Expr, starts: Sequence[int], lengths: Sequence[Dim], taps: int) -> Expr:
+    """`stretch_last`, with gaps between the rows if those under a window would fall into a few sets of the cache."""
+    (length,), line = fixed(x.shape[-1:]), _CACHE_LINE // x.dtype.itemsize
+    if taps < _MANY_TAPS or length % (4 * line):
+        return stretch_last(x, starts, lengths)
+    return ops.slice_axis(stretch_last(x, starts, [*lengths[:-1], length + line]), x.ndim - 1, 0, length)
 
 
 def _windows(x: Expr, counts: Shape, window: Sequence[int], sliding: Sliding, lanes: Hashable) -> Named:
@@ -46,7 +55,9 @@ def _windows(x: Expr, counts: Shape, window: Sequence[int], sliding: Sliding, la
     first, after = image.axes.index(positions[0]), [1] * 2 * (lanes not in positions)
     x, axes = image.array, list(zip(counts, window, sliding.strides, sliding.dilations, strict=True))
     lengths = [*(reach(x, *axis) for axis in axes), *x.shape[first + len(axes) :]]
-    x, names = stretch_last(x, [*(-before for before in sliding.padding), *[0] * len(after)], lengths), [*image.axes]
+    starts, names = [*(-before for before in sliding.padding), *[0] * len(after)], [*image.axes]
+    is_copied = lanes == GROUPS and any(starts)
+    x = _spaced(x, starts, lengths, math.prod(window)) if is_copied else stretch_last(x, starts, lengths)
     for at, (count, size, stride, dilation) in reversed(list(enumerate(axes, first))):
         shape = (*x.shape[:at], count, size, *x.shape[at + 1 :])
         x = ops.windows(x, axis=at, stride=stride, dilation=dilation, shape=shape)
@@ -103,6 +114,9 @@ def _output(x: Expr, w: Expr, sliding: Sliding, shape: Shape, lanes: Hashable, t
     if filters > _MOST_TOTALS:
         outer.insert(2 if is_planar else len(outer), tile.pop())
     order = [*(axis for axis in (*outer, *terms, *tile) if axis != lanes), lanes]
+    if lanes == GROUPS and tiled:
+        rows, axes = weights.ordered(order)
+        weights = Named(_spaced(rows, [0], rows.shape[-1:], length), axes)
     is_formula = not tiled and length <= _MOST_WRITTEN_OUT and is_float(x.dtype)
     total = sum_of_products(pixels, weights, order, terms, is_formula)
     for axis in split:
