@@ -15,7 +15,7 @@ from tracegrad.runtime.executable import compile_graph
 
 LAYERS = {
     "depthwise": ((2, 19, 9, 13), (19, 1, 3, 3), naive.plain(2, 1, groups=19)),
-    "strided": ((2, 40, 11, 22), (40, 1, 5, 5), naive.plain(2, 2, groups=40, stride=(2, 2))),
+    "strided": ((2, 64, 11, 22), (64, 1, 5, 5), naive.plain(2, 2, groups=64, stride=(2, 2))),
     "multiplier": ((1, 12, 8, 7), (36, 1, 3, 3), naive.plain(2, 1, groups=12, dilation=(2, 1))),
     "causal": ((2, 33, 50), (33, 1, 4), naive.plain(1, groups=33) | {"padding": ((3, 0),)}),
     "31 taps": ((2, 8, 45), (8, 1, 31), naive.plain(1, 15, groups=8)),

@@ -129,9 +129,8 @@ class _Tiling:
         image = self._tile_spectra(x, CHANNELS, self.sizes, sliding.padding)
         filters = self._spectra(weights, self.taps, self._batch(FILTERS, CHANNELS))
         result = self._values(self._correlated(image, filters, [CHANNELS], self.tiles), self.positions, self.steps)
-        result = result.ordered(
-            [IMAGES, GROUPS, FILTERS, *(x for axis in self.positions for x in (("block", axis), axis))]
-        )
+        space = (half for axis in self.positions for half in (("block", axis), axis))
+        result = result.ordered([IMAGES, GROUPS, FILTERS, *space])
         for axis, length in zip(self.positions, self.lengths, strict=True):
             result = result.joined(axis, length)
         whole = result.array.reshape((*self.y[:2], *self.lengths))
@@ -147,14 +146,10 @@ class _Tiling:
     def _correlated(self, image: Named, other: Named, summed: Sequence[Hashable], kept: Sequence[Hashable]) -> Named:
         """The sums of `image` times the conjugate of `other`, which has the filters."""
         lead, (frequencies, _, *rest) = [_FREQUENCIES, _PARTS], other.array.shape
-        real, imaginary = (
-            Named(
-                ops.slice_axis(other.array, 1, part, 1).reshape((frequencies, *rest)), [_FREQUENCIES, *other.axes[2:]]
-            )
-            for part in (0, 1)
-        )
 
-        def product(a: Named, b: Named) -> Named:
+        def product(a: Named, part: int) -> Named:
+            factors = ops.slice_axis(other.array, 1, part, 1).reshape((frequencies, *rest))
+            b = Named(factors, [_FREQUENCIES, *other.axes[2:]])
             if self.along_groups:
                 return sum_of_products(a, b, [*lead, FILTERS, CHANNELS, *self.tiles, GROUPS], summed)
             left = _matrices(b, [_FREQUENCIES, GROUPS], [FILTERS], summed)
@@ -162,10 +157,8 @@ class _Tiling:
             result = ops.dot(left.expand((frequencies, 2, *left.shape[1:]), [1]), right)
             return Named(result.reshape((*result.shape[:-1], *map(a.size, kept))), [*lead, GROUPS, FILTERS, *kept])
 
-        (first, axes), (second, _) = (
-            product(image, real),
-            product(Named(fourier.swapped(image.array, 1), image.axes), imaginary),
-        )
+        first, axes = product(image, 0)
+        second, _ = product(Named(fourier.swapped(image.array, 1), image.axes), 1)
         signs = first.builder.constant(np.array([1, -1], first.dtype))
         return Named(first + second * signs.expand(first.shape, [0, *range(2, first.ndim)]), axes)
 

@@ -29,7 +29,7 @@ _PER_STAGE = 0.25  # and element
 _PER_MOVE = 1.0  # of an element into or out of its tile
 _PER_SPECTRAL_TERM = 0.3
 _PER_THIN_TERM = (0.045, 0.033)
-_TALLEST_SHARED = 17
+_FEW_FILTERS, _TALLEST_SHARED = 4, 17
 _SLOWER_GRADIENT = 1.4
 _CACHED, _SLOWER_UNCACHED = 1 << 21, 1.7  # elements of a spectrum
 
@@ -72,10 +72,10 @@ def is_faster(layer: Layer) -> bool:
 
 def direct_cost(layer: Layer) -> float:
     terms = layer.images * layer.groups * layer.filters * layer.channels * layer.positions * layer.taps
-    if layer.filters > 1:
+    if layer.filters > _FEW_FILTERS:
         return terms * _PER_PRODUCT
-    # The rows of a window share their loads, if there are several and not too many.
-    shares = len(layer.spans) > 1 and layer.spans[-2] <= _TALLEST_SHARED
+    # Filters share their loads, and so do the rows of a window if there are not too many.
+    shares = layer.filters > 1 or (len(layer.spans) > 1 and layer.spans[-2] <= _TALLEST_SHARED)
     return terms * _PER_THIN_TERM[shares] * (_SLOWER_GRADIENT if layer.is_gradient else 1)
 
 
@@ -117,7 +117,7 @@ def _plan(layer: Layer, tile: Ints) -> Plan:
     cost = _PER_CALL + sum(_transform_cost(digits, *batch) for batch in batches)
     elements = area * sum(count for count, _ in batches)
     cost += elements * _PER_SPECTRAL_TERM + 2 * area * groups * filters * channels * _filled(tiles) * _PER_PRODUCT
-    if filters > 1:
+    if min(filters, channels) > 2:  # thinner products are loops
         cost += 2 * area * groups * _PER_MATRIX * (4 if layer.is_gradient else 1)
     image = math.prod(length + span - 1 for length, span in zip(layer.lengths, layer.spans, strict=True))
     operands = groups * (

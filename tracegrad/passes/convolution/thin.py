@@ -149,7 +149,7 @@ def filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape, tiled: bool = True
 def _filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape, lanes: Hashable) -> Expr:
     (_, _, *window), (positions, taps) = fixed(shape), positions_and_taps(x.ndim - 2)
     slopes = Named(in_groups(y, 1, sliding.groups), [IMAGES, GROUPS, FILTERS, *positions])
-    size = _block(window[-1], _NEIGHBOURS + 1)
+    size = _block(window[-1], min(_NEIGHBOURS + 1, _MOST_TOTALS * sliding.groups // fixed(shape)[0]))
     count = -(-window[-1] // size)
     pixels = _windows(x, y.shape[2:], [*window[:-1], count * size], sliding, lanes).split(taps[-1], size, count)
     own = [axis for axis in (CHANNELS, *taps[:-1], ("block", taps[-1]), taps[-1], FILTERS) if axis != lanes]
