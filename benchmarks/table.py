@@ -11,23 +11,33 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
 
 
+def mean(ratios: list[float]) -> str:
+    return f"**{statistics.geometric_mean(ratios):.2f}x**"
+
+
+def print_row(cells: list[str]) -> None:
+    print("|", " | ".join(cells), "|")
+
+
 def main(path: str) -> None:
     with open(path) as file:
         record = json.load(file)
-    print("| Workload | tracegrad | Fastest peer | Its time | Speed | First call | JAX's | Compile |")
-    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    has_jax = all("jax" in results for results in record.values())
+    header = ["Workload", "tracegrad", "Fastest peer", "Its time", "Speed", "First call", *["JAX's", "Compile"] * has_jax]
+    print_row(header)
+    print("|---|--:|---|" + "--:|" * (len(header) - 3))
     speeds, compiles = [], []
     for name, results in record.items():
         times = {library: statistics.median(result["bursts"]) for library, result in results.items()}
-        ours = times.pop("tracegrad")
+        ours, first = times.pop("tracegrad"), results["tracegrad"]["first_call"]
         peer = min(times, key=times.__getitem__)
-        first, theirs = results["tracegrad"]["first_call"], results["jax"]["first_call"]
         speeds.append(times[peer] / ours)
-        compiles.append(theirs / first)
-        cells = [name, duration(ours), peer, duration(times[peer]), f"{speeds[-1]:.2f}x"]
-        print("|", " | ".join([*cells, duration(first), duration(theirs), f"{compiles[-1]:.2f}x"]), "|")
-    speed, compile_ratio = statistics.geometric_mean(speeds), statistics.geometric_mean(compiles)
-    print(f"| **Geometric mean** | | | | **{speed:.2f}x** | | | **{compile_ratio:.2f}x** |")
+        cells = [name, duration(ours), peer, duration(times[peer]), f"{speeds[-1]:.2f}x", duration(first)]
+        if has_jax:
+            compiles.append(results["jax"]["first_call"] / first)
+            cells += [duration(results["jax"]["first_call"]), f"{compiles[-1]:.2f}x"]
+        print_row(cells)
+    print_row(["**Geometric mean**", "", "", "", mean(speeds), "", *(["", mean(compiles)] if has_jax else [])])
 
 
 if __name__ == "__main__":
