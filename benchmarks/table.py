@@ -8,7 +8,8 @@ import sys
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
 
 
 def mean(ratios: list[float]) -> str:
@@ -23,7 +24,15 @@ def main(path: str) -> None:
     with open(path) as file:
         record = json.load(file)
     has_jax = all("jax" in results for results in record.values())
-    header = ["Workload", "tracegrad", "Fastest peer", "Its time", "Speed", "First call", *["JAX's", "Compile"] * has_jax]
+    header = [
+        "Workload",
+        "tracegrad",
+        "Fastest peer",
+        "Its time",
+        "Speed",
+        "First call",
+        *["JAX's", "Compile"] * has_jax,
+    ]
     print_row(header)
     print("|---|--:|---|" + "--:|" * (len(header) - 3))
     speeds, compiles = [], []

@@ -97,3 +97,13 @@ def test_windows_along_the_channels_and_empty_reshapes(after):
 
     for function in (layer, tg.grad(lambda x, w: np.sin(layer(x, w)).sum(), (0, 1))):
         assert_compiles(traced(function, X, W), [X, W], 1e-11)
+
+
+def test_images_that_come_channels_last_stay_so():
+    def f(x, w):
+        return np.moveaxis(nn.conv(2 * np.moveaxis(x, 3, 1), w, stride=2, padding=1), 1, 3)
+
+    x, w = normal(2, 20, 30, 16), normal(24, 16, 3, 3)
+    assert_compiles(traced(f, x, w), [x, w], 1e-13)
+    copy, _ = lowered(traced(f, x, w)).steps
+    assert {ix.stride(index, nest.variables[-1]) for nest in copy.nests for _, index in nest.accesses()} == {1}

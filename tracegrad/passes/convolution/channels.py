@@ -33,6 +33,8 @@ class ChannelsLast(Rewriter):
             self.channels[results[0]] = len(results[0].shape) - 1
         elif (axis := self._of_operands(inputs)) is not None and (kept := _after(op, inputs, params, axis)) is not None:
             self.channels.setdefault(results[0], kept)
+        elif op is ops.transpose and params["order"][:2] == (0, len(params["order"]) - 1):
+            self.channels.setdefault(results[0], 1)  # the user's images came channels last
         return results
 
     def _of_operands(self, inputs: Sequence[Value]) -> int | None:
