@@ -10,10 +10,10 @@ import numpy as np
 from tracegrad.errors import UnsupportedError
 
 DType: TypeAlias = np.dtype[Any]
-# Code asks for a dtype's kind and never lists dtypes, so a "complex" kind can join these.
-Kind: TypeAlias = Literal["bool", "int", "uint", "float", "handle"]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "handle"]
 
 BOOL, INT64, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 # Of the maps in `ir.maps`. It is the IR's own: `canonical` refuses it, as it does any array of objects.
 HANDLE = np.dtype(object)
 
@@ -22,6 +22,7 @@ _KINDS: dict[str, Kind] = {
     **{f"int{bits}": "int" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": "uint" for bits in (8, 16, 32, 64)},
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
+    **dict.fromkeys(("complex64", "complex128"), "complex"),
 }
 
 
@@ -30,7 +31,8 @@ def _canonical(dtype: DType) -> DType:
     # bfloat16 is known by name, so that ml_dtypes is imported only by those who use it.
     if dtype.name not in _KINDS:
         raise UnsupportedError(
-            f"dtype {dtype} is not supported; use bool, an integer type, float16, bfloat16, float32 or float64"
+            f"dtype {dtype} is not supported; use bool, an integer type, float16, bfloat16, float32, float64, "
+            "complex64 or complex128"
         )
     return np.dtype(dtype.name)
 
@@ -49,12 +51,30 @@ def is_float(dtype: DType) -> bool:
     return kind(dtype) == "float"
 
 
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    return kind(dtype) in ("float", "complex")
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of the parts of a complex number. Any other dtype is its own."""
+    return FLOAT32 if dtype == COMPLEX64 else FLOAT64 if dtype == COMPLEX128 else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds every value of `dtype`."""
+    return np.promote_types(accumulator(dtype), COMPLEX64)
+
+
 def is_integer(dtype: DType) -> bool:
     return kind(dtype) in ("int", "uint")
 
 
 def is_differentiable(dtype: DType) -> bool:
-    return kind(dtype) in ("float", "handle")
+    return kind(dtype) in ("float", "complex", "handle")
 
 
 def accumulator(dtype: DType) -> DType:
@@ -66,8 +86,11 @@ def bounds(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
     if is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
+    if is_complex(dtype):
+        return complex(-np.inf, -np.inf), complex(np.inf, np.inf)
     return (-np.inf, np.inf) if is_float(dtype) else (False, True)
 
 
 def short_name(dtype: DType) -> str:
-    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i").replace("object", "list")
+    name = dtype.name.replace("complex", "c")
+    return name.replace("float", "f").replace("uint", "u").replace("int", "i").replace("object", "list")

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Dim, Graph, Node, Type, Value
-from tracegrad.ir.dtypes import INT64
+from tracegrad.ir.dtypes import INT64, is_complex, real_dtype
 from tracegrad.ir.graph import as_dim
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
@@ -52,6 +52,11 @@ class Elements:
     def _extent(self, size: Value) -> Integer:
         factors = self.products.get(size)
         return ix.product(self.extents(factors)) if factors else ix.of(ix.Size(self.buffers[size]))
+
+    def room_for(self, value: Value, first_axis: int = 0) -> Buffer:
+        """A new buffer. That of a complex array holds pairs of floats."""
+        pair = (2,) if is_complex(value.dtype) else ()
+        return Buffer(real_dtype(value.dtype), self.extents((*value.shape[first_axis:], *pair)))
 
     def nested(self) -> Elements:
         """For a graph inside this one."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Type, Value
-from tracegrad.ir.dtypes import BOOL, INT64
+from tracegrad.ir.dtypes import BOOL, INT64, is_complex
 from tracegrad.loops import index as ix
 from tracegrad.loops.contractions import in_memory_order
 from tracegrad.loops.elements import At, Elements, size_products
@@ -41,7 +41,7 @@ def lower(graph: Graph) -> LoopProgram:
     elements = Elements()
     inputs = []
     for value in graph.inputs:
-        inputs.append(Buffer(value.dtype, elements.extents(value.shape)))
+        inputs.append(elements.room_for(value))
         elements.buffers[value] = inputs[-1]
     block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
     shapes = [elements.extents(value.shape) for value in graph.outputs]
@@ -119,7 +119,7 @@ class _Block:
             line.append(successor.value)
         if (last := line[-1]) not in self._promised:
             target = self._targets[self._output_of[last]] if last in self._output_of else None
-            self._promised[last] = target or Buffer(value.dtype, self.elements.extents(value.shape))
+            self._promised[last] = target or self.elements.room_for(value)
         self._promised.update(dict.fromkeys(line, self._promised[last]))
         return self._promised[value]
 
@@ -132,7 +132,7 @@ class _Block:
 
     def _lower(self, node: Node) -> None:
         op, e = node.op, self.elements
-        if op is ops.reshape and (shared := e.stored(node.inputs[0])):
+        if op in ops.RESHAPES and (shared := e.stored(node.inputs[0])):
             e.buffers[node.outputs[0]] = shared
             return
         if op is ops.scan and node.params["stops"]:  # the count measures the other results
@@ -148,6 +148,8 @@ class _Block:
         elif op is ops.host_call or isinstance(op, ops.External):
             shapes = [e.extents(value.shape) for value in node.inputs]
             self.unfused.append(HostCall(node, [self._in_memory(value) for value in node.inputs], shapes, results))
+        elif op is ops.from_pairs:
+            self._copy(*node.inputs, *results)
         elif op is ops.dot:
             self._product(node, *results)
         elif op is ops.contract:
@@ -177,8 +179,12 @@ class _Block:
         self._add_nest(shape, lambda at: [Store(buffer, ix.ravel(at, shape), element(at))])
 
     def _copy(self, value: Value, target: Buffer | None = None) -> Buffer:
-        buffer = target or Buffer(value.dtype, self.elements.extents(value.shape))
-        self._map(value, buffer, lambda at: self.elements.element(value, at))
+        buffer = target or self.elements.room_for(value)
+        if is_complex(value.dtype):
+            source = self.elements.buffers[value]
+            self._add_nest((buffer.size,), lambda at: [Store(buffer, at[0], self.scalars.load(source, at[0]))])
+        else:
+            self._map(value, buffer, lambda at: self.elements.element(value, at))
         return buffer
 
     def _in_memory(self, value: Value) -> Buffer:
@@ -327,15 +333,14 @@ class _Block:
         starts, xs, consts = loop.inputs(node.inputs)
         count, finals, _ = loop.results(results)
 
-        def like(value: Value, first_axis: int = 0) -> Buffer:
-            return Buffer(value.dtype, e.extents(value.shape[first_axis:]))
-
         for start, final in zip(starts, finals, strict=True):
             self._start_from(start, final)
-        carries = [Carry(final, like(start), like(start)) for start, final in zip(starts, finals, strict=True)]
-        reads = [Rows(self._in_memory(x), like(x, 1)) for x in xs]
+        carries = [
+            Carry(final, e.room_for(start), e.room_for(start)) for start, final in zip(starts, finals, strict=True)
+        ]
+        reads = [Rows(self._in_memory(x), e.room_for(x, 1)) for x in xs]
         ys = zip(loop.results(results)[2], loop.results(node.outputs)[2], strict=True)
-        writes = [Rows(buffer, like(y, 1)) for buffer, y in ys]
+        writes = [Rows(buffer, e.room_for(y, 1)) for buffer, y in ys]
         fixed, stop = [self._in_memory(const) for const in consts], Buffer(BOOL, ()) if loop.stops else None
         inputs = [*(carry.current for carry in carries), *(x.row for x in reads), *fixed]
         targets = [*(carry.next for carry in carries), *(y.row for y in writes), *[stop] * loop.stops]

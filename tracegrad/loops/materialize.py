@@ -135,7 +135,7 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
             stored.update(node.inputs[node.params["carries"] if node.op is ops.scan else 0 :])
         if not _can_inline(node):
             stored.update(node.outputs)
-        if node.op is ops.reshape:
+        if node.op in ops.RESHAPES:
             if node.outputs[0] in stored:
                 stored.add(node.inputs[0])  # the two share a buffer
             elif _merges_last_axis(node):
@@ -206,7 +206,7 @@ def _store_before_overwriting(graph: Graph, successors: Mapping[Value, Successor
         if not due or not node.outputs:
             continue
         value = node.outputs[0]
-        if node.op is ops.reshape and (root := behind_reshapes(value)) in successors and root in stored:
+        if node.op in ops.RESHAPES and (root := behind_reshapes(value)) in successors and root in stored:
             deadlines[value] = min(due)  # it is that array
         elif value not in stored:
             if last_use.get(value, 0) < min(due):

@@ -19,7 +19,7 @@ class Successor(NamedTuple):
 
 
 def behind_reshapes(value: Value) -> Value:
-    while value.node and value.node.op is ops.reshape:
+    while value.node and value.node.op in ops.RESHAPES:
         value = value.node.inputs[0]
     return value
 

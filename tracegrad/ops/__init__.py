@@ -5,6 +5,7 @@ from tracegrad.ops import lists, loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint
+from tracegrad.ops.complex import RESHAPES, as_pairs, conjugate, from_pairs, imag, make_complex, real
 from tracegrad.ops.convolution import CONVOLUTIONS, conv, conv_filters, conv_image
 from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import UNKNOWN, Constant, Dim, Graph, Node, Op, Origin, Shape, Type, Value
-from tracegrad.ir.dtypes import INT64, DType
+from tracegrad.ir.dtypes import BOOL, INT64, DType, is_complex
 from tracegrad.ir.graph import Params, as_dim, replace_sizes
 from tracegrad.ops.primitive import PRIMITIVES
 
@@ -64,7 +64,25 @@ class Expr:
         raise TypeError("an Expr has no truth value")
 
     def astype(self, dtype: DType) -> Expr:
-        return self if dtype == self.dtype else PRIMITIVES["convert"](self, dtype=dtype)
+        """Never drops an imaginary part: for that, take `real` first."""
+        if dtype == self.dtype:
+            return self
+        if is_complex(self.dtype) and not is_complex(dtype):
+            if dtype != BOOL:
+                raise TypeError(f"real numbers are needed here, not {self.dtype}; take .real or abs() first")
+            return PRIMITIVES["not_equal"](self, 0)
+        return PRIMITIVES["convert"](self, dtype=dtype)
+
+    @property
+    def real(self) -> Expr:
+        return PRIMITIVES["real"](self) if is_complex(self.dtype) else self
+
+    @property
+    def imag(self) -> Expr:
+        return PRIMITIVES["imag"](self) if is_complex(self.dtype) else self.full_like(0)
+
+    def conj(self) -> Expr:
+        return PRIMITIVES["conjugate"](self) if is_complex(self.dtype) else self
 
     def full_like(self, element: Any) -> Expr:
         return self.builder.full(self.shape, element, self.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ir.dtypes import BOOL, DType, accumulator, kind
+from tracegrad.ir.dtypes import BOOL, DType, accumulator, is_complex, kind, real_dtype
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.primitive import Instances, Linear, Primitive, linear_jvp, require
 
@@ -17,7 +17,10 @@ FLOATS = ("float",)
 INTEGERS = ("int", "uint")
 BITS = ("bool", *INTEGERS)
 NUMBERS = (*INTEGERS, "float")
-ANY = ("bool", *NUMBERS)
+COMPLEX = ("complex",)
+INEXACT = (*FLOATS, *COMPLEX)
+ALL_NUMBERS = (*NUMBERS, *COMPLEX)
+ANY = ("bool", *ALL_NUMBERS)
 
 
 class Elementwise(Primitive):
@@ -50,14 +53,18 @@ def elementwise(
     kinds: Sequence[str],
     *partials: Callable[..., Expr | None] | None,
     evaluate: Callable[..., Any] | None = None,
-    result: DType | None = None,
+    result: DType | Callable[[DType], DType] | None = None,
     **rules: Any,
 ) -> Elementwise:
     """Defines an operation on operands of one type; by default it is NumPy's ufunc of that name.
 
     There is one of `partials` for each operand: `(tangent, out, *operands)` gives that operand's share of the JVP.
+    `result` is the result's dtype, or gives it from the operands'.
     """
     function = evaluate or getattr(np, name)
+
+    def result_dtype(dtype: DType) -> DType:
+        return dtype if result is None else result if isinstance(result, np.dtype) else result(dtype)
 
     def infer(x: Value, *others: Value, **params: Any) -> Type:
         type = x.type
@@ -65,14 +72,16 @@ def elementwise(
         for other in others:
             is_defined &= other.type == type
         if not is_defined:
+            if is_complex(type.dtype) and "complex" not in kinds:
+                raise TypeError(f"{name} is not defined for complex numbers; take .real or abs() first")
             require(False, f"{name} is not defined for {[value.type for value in (x, *others)]}")
-        return type if result is None else Type(result, type.shape)
+        return type if result is None else Type(result_dtype(type.dtype), type.shape)
 
     def run(*arrays: np.ndarray, **params: Any) -> np.ndarray:
         dtype = arrays[0].dtype
         if evaluate is not None and dtype.itemsize == 2:
             arrays = tuple(array.astype(accumulator(dtype), copy=False) for array in arrays)
-        return np.asarray(function(*arrays, **params)).astype(result or dtype, copy=False)
+        return np.asarray(function(*arrays, **params)).astype(result_dtype(dtype), copy=False)
 
     def jvp(tangents: Sequence[Expr | None], out: Expr, *operands: Expr, **params: Any) -> Expr | None:
         shares = [
@@ -102,25 +111,34 @@ def _transpose_multiply(ct: Expr, x: Any, y: Any) -> list[Expr | None]:
 
 
 add: Elementwise = elementwise("add", (*ANY, "handle"), unchanged, unchanged, transpose=lambda ct, x, y: [ct, ct])
-subtract = elementwise("subtract", NUMBERS, jvp=_subtract_jvp, transpose=lambda ct, x, y: [ct, -ct])
-negative = elementwise("negative", NUMBERS, lambda t, out, x: -t, transpose=lambda ct, x: [-ct])
+subtract = elementwise("subtract", ALL_NUMBERS, jvp=_subtract_jvp, transpose=lambda ct, x, y: [ct, -ct])
+negative = elementwise("negative", ALL_NUMBERS, lambda t, out, x: -t, transpose=lambda ct, x: [-ct])
 multiply = elementwise(
     "multiply", ANY, lambda t, out, x, y: t * y, lambda t, out, x, y: x * t, transpose=_transpose_multiply
 )
 divide = elementwise(
     "divide",
-    FLOATS,
+    INEXACT,
     lambda t, out, x, y: t / y,
     lambda t, out, x, y: t * -(out / y),
     transpose=lambda ct, x, y: [ct / y, None],
 )
-floor, ceil, trunc, rint = (elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "rint"))
+floor, ceil, trunc = (elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc"))
+rint = elementwise("rint", INEXACT)
 floor_divide = elementwise("floor_divide", NUMBERS)
 remainder = elementwise("remainder", NUMBERS, unchanged, lambda t, out, x, y: t * -floor_divide(x, y))
 fmod = elementwise("fmod", NUMBERS, unchanged, lambda t, out, x, y: t * rint((out - x) / y))
 
-sign = elementwise("sign", NUMBERS)
-absolute = elementwise("absolute", ANY, lambda t, out, x: t * sign(x))
+
+def _turn_of_sign(t: Expr, out: Expr, x: Expr) -> Expr | None:
+    """The sign of a complex number follows its angle."""
+    if not is_complex(x.dtype):
+        return None
+    return (out * 1j) * ((t * out.conj()).imag / select(equal(x, 0), 1, abs(x))).astype(x.dtype)
+
+
+sign = elementwise("sign", ALL_NUMBERS, _turn_of_sign)
+absolute = elementwise("absolute", ANY, lambda t, out, x: (t * sign(x).conj()).real, result=real_dtype)
 signbit = elementwise("signbit", FLOATS, result=BOOL)
 copysign: Elementwise = elementwise("copysign", FLOATS, lambda t, out, x, y: t * (sign(x) * copysign(1, y)), None)
 nextafter = elementwise("nextafter", FLOATS, unchanged, None)
@@ -174,7 +192,7 @@ convert = Elementwise(
     lambda x, dtype: Type(dtype, x.shape),
     lambda x, dtype: x.astype(dtype),
     jvp=linear_jvp("convert"),
-    transpose=lambda ct, x, dtype: [ct.astype(x.dtype)],
+    transpose=lambda ct, x, dtype: [(ct if is_complex(x.dtype) else ct.real).astype(x.dtype)],
 )
 
 # The same bits, as another dtype of the same size. Neither is bool.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracegrad.ops.builder import Expr
-from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, maximum, minimum, unchanged
+from tracegrad.ops.elementwise import INEXACT, Elementwise, elementwise, maximum, minimum, unchanged
 
 
 def _marker(name: str, *partials: Callable[..., Expr], **rules: Any) -> Elementwise:
-    return elementwise(name, (*FLOATS, "handle"), *partials, evaluate=unchanged, decompose=unchanged, **rules)
+    return elementwise(name, (*INEXACT, "handle"), *partials, evaluate=unchanged, decompose=unchanged, **rules)
 
 
 def _clip_jvp(tangents: Sequence[Expr | None], out: Expr, x: Expr, low: Expr, high: Expr) -> Expr | None:

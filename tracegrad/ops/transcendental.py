@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tracegrad.ir.dtypes import accumulator, is_float
+from tracegrad.ir.dtypes import accumulator, is_complex, is_inexact
 from tracegrad.ops.builder import Expr
-from tracegrad.ops.elementwise import FLOATS, NUMBERS, Elementwise, elementwise, equal, select
+from tracegrad.ops.elementwise import ALL_NUMBERS, FLOATS, INEXACT, Elementwise, elementwise, equal, select
 
 
-def _with_slope(name: str, slope: Callable[[Expr, Expr], Expr], **rules: object) -> Elementwise:
-    """A function of one float whose derivative is `slope(x, out)`."""
-    return elementwise(name, FLOATS, lambda t, out, x: t * slope(x, out), **rules)  # type: ignore[arg-type]
+def _with_slope(
+    name: str, slope: Callable[[Expr, Expr], Expr], kinds: Sequence[str] = INEXACT, **rules: object
+) -> Elementwise:
+    """A function of one number whose derivative is `slope(x, out)`."""
+    return elementwise(name, kinds, lambda t, out, x: t * slope(x, out), **rules)  # type: ignore[arg-type]
 
 
-def _with_inverse_slope(name: str, inverse: Callable[[Expr, Expr], Expr]) -> Elementwise:
-    return elementwise(name, FLOATS, lambda t, out, x: t / inverse(x, out))
+def _with_inverse_slope(
+    name: str, inverse: Callable[[Expr, Expr], Expr], kinds: Sequence[str] = INEXACT
+) -> Elementwise:
+    return elementwise(name, kinds, lambda t, out, x: t / inverse(x, out))
 
 
 def _nonzero(x: Expr) -> Expr:
@@ -26,7 +30,7 @@ def _nonzero(x: Expr) -> Expr:
 
 
 sqrt = _with_inverse_slope("sqrt", lambda x, out: out + out)
-cbrt = _with_inverse_slope("cbrt", lambda x, out: 3 * (out * out))
+cbrt = _with_inverse_slope("cbrt", lambda x, out: 3 * (out * out), FLOATS)
 hypot = elementwise(
     "hypot", FLOATS, lambda t, out, x, y: t * (x / _nonzero(out)), lambda t, out, x, y: t * (y / _nonzero(out))
 )
@@ -46,7 +50,9 @@ def _power_by_base(t: Expr, out: Expr, x: Expr, y: Expr) -> Expr:
 
 
 # With integers the exponent must not be negative.
-power: Elementwise = elementwise("power", NUMBERS, _power_by_base, lambda t, out, x, y: t * (out * log(_nonzero(x))))
+power: Elementwise = elementwise(
+    "power", ALL_NUMBERS, _power_by_base, lambda t, out, x, y: t * (out * log(_nonzero(x)))
+)
 
 
 def _integer_power_slope(t: Expr, out: Expr, x: Expr, exponent: int) -> Expr | None:
@@ -58,6 +64,8 @@ def _integer_power_slope(t: Expr, out: Expr, x: Expr, exponent: int) -> Expr | N
 def _square_and_multiply(x: Expr, exponent: int) -> Expr:
     if exponent == 0:
         return x.full_like(1)
+    if exponent < -1 and is_complex(x.dtype):
+        return 1 / _square_and_multiply(x, -exponent)
     if exponent < -1:
         # Inverting last would lose subnormal results; inverting first would multiply the rounding error.
         return power(x.astype(accumulator(x.dtype)), exponent).astype(x.dtype)
@@ -71,9 +79,9 @@ def _square_and_multiply(x: Expr, exponent: int) -> Expr:
 
 integer_power: Elementwise = elementwise(
     "integer_power",
-    NUMBERS,
+    ALL_NUMBERS,
     _integer_power_slope,
-    evaluate=lambda x, exponent: x**exponent if is_float(x.dtype) else np.power(x, exponent),
+    evaluate=lambda x, exponent: x**exponent if is_inexact(x.dtype) else np.power(x, exponent),
     decompose=_square_and_multiply,
 )
 
@@ -93,21 +101,26 @@ arctan2 = elementwise(
 sinh: Elementwise = _with_slope("sinh", lambda x, out: cosh(x))
 cosh: Elementwise = _with_slope("cosh", lambda x, out: sinh(x))
 tanh: Elementwise = _with_slope("tanh", lambda x, out: sech_squared(x))
-arcsinh = _with_inverse_slope("arcsinh", lambda x, out: hypot(x, 1))
+arcsinh = _with_inverse_slope("arcsinh", lambda x, out: cosh(out) if is_complex(x.dtype) else hypot(x, 1))
 arccosh = _with_inverse_slope("arccosh", lambda x, out: sqrt(x - 1) * sqrt(x + 1))
 arctanh = _with_inverse_slope("arctanh", lambda x, out: (1 - x) * (1 + x))
 
 
 def _sech_squared_by_exp(x: Expr) -> Expr:
-    decay = exp(-2 * abs(x.astype(accumulator(x.dtype))))
+    decay = exp(-2 * (select(x.real < 0, -x, x) if is_complex(x.dtype) else abs(x.astype(accumulator(x.dtype)))))
     return (4 * decay / ((1 + decay) * (1 + decay))).astype(x.dtype)
+
+
+def _evaluate_sech_squared(x: np.ndarray) -> np.ndarray:
+    cosh = np.cosh(x)
+    return np.where(np.isinf(cosh), 0, (1 / cosh) ** 2) if is_complex(x.dtype) else (1 / cosh) ** 2
 
 
 # The slope of tanh. Written as 1 - tanh**2 it would be all rounding error once tanh saturates.
 sech_squared: Elementwise = _with_slope(
     "sech_squared",
     lambda x, out: -2 * tanh(x) * out,
-    evaluate=lambda x: (1 / np.cosh(x)) ** 2,
+    evaluate=_evaluate_sech_squared,
     decompose=_sech_squared_by_exp,
 )
 
@@ -121,5 +134,5 @@ def _from_scipy(name: str) -> Callable[[np.ndarray], np.ndarray]:
     return evaluate
 
 
-erf = _with_slope("erf", lambda x, out: 2 / math.sqrt(math.pi) * exp(-(x * x)), evaluate=_from_scipy("erf"))
-erfc = _with_slope("erfc", lambda x, out: -2 / math.sqrt(math.pi) * exp(-(x * x)), evaluate=_from_scipy("erfc"))
+erf = _with_slope("erf", lambda x, out: 2 / math.sqrt(math.pi) * exp(-(x * x)), FLOATS, evaluate=_from_scipy("erf"))
+erfc = _with_slope("erfc", lambda x, out: -2 / math.sqrt(math.pi) * exp(-(x * x)), FLOATS, evaluate=_from_scipy("erfc"))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, DType, is_float, is_integer, kind
+from tracegrad.ir.dtypes import BOOL, DType, is_complex, is_float, is_integer, kind
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rules
 
@@ -18,7 +18,7 @@ CONTRACTION = Rules()  # for `fastmath` too; run last, since it hides the produc
 
 
 def _is_zero(x: Expr, negative: bool) -> bool:
-    value = x.uniform
+    value = None if is_complex(x.dtype) else x.uniform
     return value is not None and value == 0 and (not is_float(x.dtype) or bool(np.signbit(value)) == negative)
 
 
@@ -67,7 +67,7 @@ def double_negation(x: Expr) -> Expr | None:
 @EXACT.on(ops.multiply)
 def multiply_by_one(x: Expr, y: Expr) -> Expr | None:
     for factor, other in ((x, y), (y, x)):
-        if factor.uniform == 1:
+        if factor.uniform == 1 and not is_complex(x.dtype):
             return other
         if kind(x.dtype) in ("int", "float") and factor.uniform == -1:
             return -other
@@ -76,7 +76,7 @@ def multiply_by_one(x: Expr, y: Expr) -> Expr | None:
 
 @EXACT.on(ops.divide)
 def divide_by_power_of_two(x: Expr, y: Expr) -> Expr | None:
-    if y.uniform is None:
+    if y.uniform is None or is_complex(y.dtype):
         return None
     fraction, exponent = math.frexp(float(y.uniform))
     # The inverse must be exact in half precision too.

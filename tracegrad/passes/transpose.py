@@ -7,6 +7,7 @@ from functools import partial
 
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, Node, Value
+from tracegrad.ir.dtypes import is_complex
 from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive
 from tracegrad.passes.totals import Total
 
@@ -46,6 +47,21 @@ def transpose(graph: Graph, linear: Sequence[bool], nested: bool = False) -> Gra
                 accumulate(value, cotangent)
     totals = zip(map(total, unknowns), map(copy.type, unknowns), strict=True)
     return builder.finish([builder.full(type.shape, 0, type.dtype) if x is None else x for x, type in totals])
+
+
+def adjoint(graph: Graph, linear: Sequence[bool]) -> Graph:
+    """As `transpose`, for the cotangents that users see: a step against one of those lowers a real cost."""
+    return conjugated(transpose(graph, linear), len(graph.outputs))
+
+
+def conjugated(graph: Graph, count: int) -> Graph:
+    """`graph` with its last `count` inputs and its outputs conjugated: a transpose from an adjoint, or the reverse."""
+    first = len(graph.inputs) - count
+    if not any(is_complex(value.dtype) for value in (*graph.inputs[first:], *graph.outputs)):
+        return graph
+    builder = Builder()
+    inputs = builder.inputs_like(graph.inputs)
+    return builder.finish(x.conj() for x in builder.inline(graph, [*inputs[:first], *map(Expr.conj, inputs[first:])]))
 
 
 def _apply_rule(

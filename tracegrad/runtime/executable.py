@@ -133,7 +133,7 @@ class Executable:
 
         def prepare(slot: int, dtype: DType, shape: Any, is_scalar: bool) -> Callable[[], Register]:
             if is_scalar:
-                return partial(table.scalar_in, table.bind_words(slot, 1), dtype)
+                return partial(table.scalar_in, table.bind_words(slot, -(-dtype.itemsize // 8)), dtype)
             if any(isinstance(dim, Value) for dim in shape):
                 words = described[slot - first_output] = (table.bind_words(slot, 1 + len(shape)), dtype, len(shape))
                 return lambda: foreseen.get(slot - first_output) or table.array_described_by(*words)

@@ -9,6 +9,7 @@ from tracegrad.ir import Graph
 from tracegrad.loops.materialize import SHORT_AXIS
 from tracegrad.passes import algebra, control, convolution, decompose
 from tracegrad.passes.addresses import addresses, has_handles
+from tracegrad.passes.complex import split_complex
 from tracegrad.passes.narrow_sorts import narrow_sorts
 from tracegrad.passes.orient_products import orient_products
 from tracegrad.passes.rewrite import Rules
@@ -23,6 +24,7 @@ _FAST = _EXACT + algebra.FAST
 def optimize(graph: Graph, fastmath: bool) -> Graph:
     if any(value.type.sizes for value in graph.inputs):
         graph = split_on_short_axis(unify_sizes(graph), range(2, SHORT_AXIS + 1))
+    graph = split_complex(graph)
     graph = addresses(graph) if has_handles(graph) else graph
     return _optimize(graph, _FAST if fastmath else _EXACT, convolution.CPU_RULES, fastmath)
 
@@ -38,7 +40,7 @@ def optimize_for_gpu(
         graph = unify_sizes(graph)
     rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
     rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
-    return for_gpu(_optimize(claim(graph), rules, convolution.RULES, fastmath), deterministic)
+    return for_gpu(_optimize(claim(split_complex(graph)), rules, convolution.RULES, fastmath), deterministic)
 
 
 def _optimize(graph: Graph, rules: Rules, convolutions: Rules, fastmath: bool) -> Graph:

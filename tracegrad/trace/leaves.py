@@ -104,5 +104,6 @@ def describe(leaf: Any) -> tuple[Type, Form]:
     plain = as_resident(leaf)
     if type(plain) is DeviceArray:
         return Type(plain.dtype, plain.shape), Form.SCALAR if plain.is_scalar else Form.ARRAY
-    form = Form.WEAK if type(leaf) is int else Form.ARRAY if isinstance(leaf, np.ndarray) or plain.ndim else Form.SCALAR
+    is_weak = type(leaf) in (int, complex)
+    form = Form.WEAK if is_weak else Form.ARRAY if isinstance(leaf, np.ndarray) or plain.ndim else Form.SCALAR
     return Type(HANDLE if plain.dtype == HANDLE else canonical(plain.dtype), plain.shape), form

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Type, Value
-from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.dtypes import is_inexact
 from tracegrad.ops import Builder, Copy, Linearized
 from tracegrad.passes.stabilize import can_steer, is_subject, stabilize
 from tracegrad.runtime.plan import Plan
@@ -88,7 +88,7 @@ def stabilized(graph: Graph, remember: bool = True) -> Outline:
 
 def _is_data(constant: Constant) -> bool:
     """An integer may be a size, and a zero is what a sum starts from."""
-    return constant.data.ndim > 0 or (is_float(constant.type.dtype) and constant.data.item() != 0)
+    return constant.data.ndim > 0 or (is_inexact(constant.type.dtype) and constant.data.item() != 0)
 
 
 def _operand(constant: Constant) -> Constant:

@@ -13,12 +13,12 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir import Graph, Type, Value
-from tracegrad.ir.dtypes import HANDLE, is_differentiable
+from tracegrad.ir.dtypes import HANDLE, is_complex, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
 from tracegrad.ops.nested import with_outputs
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.transpose import transpose
+from tracegrad.passes.transpose import adjoint
 from tracegrad.runtime.plan import Plan
 from tracegrad.trace import (
     Cell,
@@ -67,6 +67,8 @@ def conform(direction: Any, like: Type, role: str) -> Any:
     fixed = [(m, n) for m, n in zip(shape, like.shape, strict=False) if isinstance(m, int) and isinstance(n, int)]
     if len(shape) != len(like.shape) or any(m != n for m, n in fixed):
         raise ValueError(f"a {role} has shape {shape}, but the value that it belongs to has shape {like.shape}")
+    if is_complex(dtype) and not is_complex(like.dtype):
+        raise TypeError(f"a {role} has dtype {dtype}, but the value that it belongs to is real, of dtype {like.dtype}")
     return direction if dtype == like.dtype else direction.astype(like.dtype)
 
 
@@ -212,7 +214,7 @@ class Derivative:
 
     def _transposed(self, part: Linearized, seeded: Sequence[bool], directions: list[Any]) -> Graph:
         is_linear = [False] * part.residuals + [True] * len(self.variables)
-        return _fitting(transpose(with_outputs(part.linear, seeded), is_linear), directions)
+        return _fitting(adjoint(with_outputs(part.linear, seeded), is_linear), directions)
 
     def _call(
         self,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import tree
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ir.dtypes import is_complex, is_differentiable
 from tracegrad.trace import Cell, Recording, Skeleton, describe, is_value, record, split, user_errors
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.write_back import left_alone
@@ -41,7 +41,7 @@ def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     """A constant that a function returns needs a derivative too, so it cannot stay a static Python number."""
 
     def converted(*args: Any) -> Any:
-        numbers, skeleton = split(function(*args), lambda leaf: type(leaf) in (int, float))
+        numbers, skeleton = split(function(*args), lambda leaf: type(leaf) in (int, float, complex))
         return skeleton.fill(np.asarray(number)[()] for number in numbers)
 
     return converted
@@ -51,7 +51,9 @@ def require_cost(cost: Any) -> Any:
     if not is_value(cost):
         fix = "; with extra results, pass has_aux=True" if isinstance(cost, tuple) else ""
         raise TypeError(f"the cost must be a scalar, not a {type(cost).__name__}{fix}")
-    shape = describe(cost)[0].shape
+    dtype, shape = describe(cost)[0]
+    if is_complex(dtype):
+        raise TypeError(f"the cost must be real, but has dtype {dtype}; take its .real or abs(), or use tg.vjp")
     if shape:
         raise TypeError(f"the cost must be a scalar, but has shape {shape}; sum it, or use tg.Lop")
     return np.asarray(cost)[()] if type(cost) in (int, float) else cost

@@ -162,7 +162,7 @@ class TableWriter:
         self._make(steps.bind_array, source, slot)
 
     def bind_scalar(self, slot: int, source: Register) -> None:
-        """For a float or a NumPy scalar."""
+        """For a float, a complex or a NumPy scalar."""
         self._add(steps.bind_scalar, source, slot)
 
     def bind_integer(self, slot: int, source: Register) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.ir.dtypes import canonical
-from tracegrad.numpy.rules.operands import array, cast, is_weak, require_castable, some_axes
+from tracegrad.ir.dtypes import canonical, is_complex
+from tracegrad.numpy.rules.operands import array, cast, converted, is_weak, require_castable, some_axes
 from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.shapes import counts
 from tracegrad.numpy.rules.sizes import product
@@ -72,7 +72,7 @@ def astype(a: Tracer, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
     require_castable(a.dtype, dtype, casting)
     if not copy and dtype == a.dtype and not is_weak(a):
         return a
-    return _same_form(a, in_order(array(a).astype(dtype), order, array(a)))
+    return _same_form(a, in_order(converted(array(a), dtype), order, array(a)))
 
 
 @implements(np.copy, form=Form.ARRAY)
@@ -85,19 +85,25 @@ implements(method="copy")(lambda a, order="C": _same_form(a, copy(a, order)))
 
 @implements(np.real)
 def real(val: Any) -> Any:
-    return val
+    return wrap(array(val).real, val.form) if is_complex(val.dtype) else val
 
 
 @implements(np.imag)
 def imag(val: Any) -> Tracer:
+    if is_complex(val.dtype):
+        return wrap(array(val).imag, val.form)
     zeros = _same_form(val, array(val).full_like(0))
     if zeros.storage:
         zeros.storage.read_only = "the imaginary part of a real array"
     return zeros
 
 
-implements(method="conj")(real)
-implements(method="conjugate")(real)
+def conjugate(a: Tracer) -> Tracer:
+    return wrap(array(a).conj(), a.form) if is_complex(a.dtype) else a
+
+
+implements(method="conj")(conjugate)
+implements(method="conjugate")(conjugate)
 
 
 PROPERTIES.update(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator, is_float, kind
+from tracegrad.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator, is_complex, is_float, is_inexact, kind
 from tracegrad.ops import Expr
 
 # Beyond this, repeated squaring rounds worse than the general power does.
@@ -32,20 +32,24 @@ def flat_at_zero(function: Callable[[Expr], Expr], x: Expr) -> Expr:
 
 
 def isnan(x: Expr) -> Expr:
-    return ops.isnan(x) if is_float(x.dtype) else x.builder.full(x.shape, False, BOOL)
+    return ops.isnan(x) if is_inexact(x.dtype) else x.builder.full(x.shape, False, BOOL)
 
 
 def isinf(x: Expr) -> Expr:
+    if is_complex(x.dtype):
+        return isinf(x.real) | isinf(x.imag)
     return ops.equal(abs(x), np.inf) if is_float(x.dtype) else x.builder.full(x.shape, False, BOOL)
 
 
 def isfinite(x: Expr) -> Expr:
+    if is_complex(x.dtype):
+        return isfinite(x.real) & isfinite(x.imag)
     return abs(x) < np.inf if is_float(x.dtype) else x.builder.full(x.shape, True, BOOL)
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    known = math.nan if y.ndim or y.uniform is None else float(y.uniform)
-    least = -_LARGEST_UNROLLED_EXPONENT if is_float(x.dtype) else 0
+    known = math.nan if y.ndim or y.uniform is None or y.uniform.imag else float(y.uniform.real)
+    least = -_LARGEST_UNROLLED_EXPONENT if is_inexact(x.dtype) else 0
     if known.is_integer() and least <= known <= _LARGEST_UNROLLED_EXPONENT:
         return ops.integer_power(x, exponent=int(known))
     if known == 0.5 and x.ndim and x.dtype in (FLOAT32, FLOAT64):  # NumPy's loops have this shortcut too
@@ -56,12 +60,12 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def reciprocal(x: Expr) -> Expr:
-    return 1 / x if is_float(x.dtype) else (1 / x.astype(FLOAT64)).astype(x.dtype)
+    return 1 / x if is_inexact(x.dtype) else (1 / x.astype(FLOAT64)).astype(x.dtype)
 
 
 def ignoring_nan(extremum: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     def formula(x: Expr, y: Expr) -> Expr:
-        if not is_float(x.dtype):
+        if not is_inexact(x.dtype):
             return extremum(x, y)
         return ops.select(ops.isnan(y), x, ops.select(ops.isnan(x), y, extremum(x, y)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,23 +14,34 @@ from numpy.lib.array_utils import normalize_axis_index
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Shape
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, bounds, canonical, is_float, is_integer
+from tracegrad.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    DType,
+    bounds,
+    canonical,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+)
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, as_array, current_trace, lift
 from tracegrad.trace.tracer import Size
 
 Ints: TypeAlias = tuple[int, ...]
-# What an operand brings to promotion: a dtype, or the type `int` or `float` for a Python number.
+# What an operand brings to promotion: a dtype, or the type `int`, `float` or `complex` for a Python number.
 Promotable: TypeAlias = DType | type
 
 
 def is_literal(x: Any) -> bool:
-    return type(x) in (int, float)
+    return type(x) in (int, float, complex)
 
 
 def is_weak(x: Any) -> bool:
     """Whether `x` is a Python number, or stands for one."""
-    return x.form is Form.WEAK if isinstance(x, Tracer) else type(x) in (bool, int, float)
+    return x.form is Form.WEAK if isinstance(x, Tracer) else type(x) in (bool, int, float, complex)
 
 
 def holds(x: Any, wanted: Any) -> bool:
@@ -60,12 +72,24 @@ def promotable(x: Any) -> Promotable:
     if isinstance(x, Expr):
         return x.dtype
     if isinstance(x, Tracer):
-        return BOOL if x.dtype == BOOL else float if is_float(x.dtype) else int
+        return BOOL if x.dtype == BOOL else type(x.dtype.type().item())
     return BOOL if type(x) is bool else type(x)
 
 
 def scalar(number: Any, dtype: DType) -> Expr:
     return current_trace().full((), number, dtype)
+
+
+def converted(x: Expr, dtype: DType) -> Expr:
+    """A cast that the user asked for. It drops an imaginary part with a warning, as NumPy's does."""
+    if is_complex(x.dtype) and not is_complex(dtype) and dtype != BOOL:
+        message, (file, line, _) = (
+            "Casting complex values to real discards the imaginary part",
+            x.builder.current_origin(),
+        )
+        warnings.warn_explicit(message, np.exceptions.ComplexWarning, file, line)
+        x = x.real
+    return x.astype(dtype)
 
 
 def cast(x: Any, dtype: DType) -> Expr:
@@ -105,9 +129,15 @@ def require_castable(source: DType, target: DType, casting: Any) -> None:
 
 
 def floating(x: Any) -> Expr:
-    """Integers and booleans become float64."""
+    """Integers and booleans become float64. Complex numbers are refused: see `inexact`."""
     x = array(x)
     return x if is_float(x.dtype) else x.astype(FLOAT64)
+
+
+def inexact(x: Any) -> Expr:
+    """As `floating`, for a function that takes complex numbers too."""
+    x = array(x)
+    return x if is_inexact(x.dtype) else x.astype(FLOAT64)
 
 
 def truth(x: Any) -> Expr:

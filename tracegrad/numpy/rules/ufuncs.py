@@ -51,7 +51,7 @@ LOOPS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): ops.PRIMITIVES[name] for name in _PRIMITIVE_UFUNCS.split()},
     **_COMPARISONS,
     np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
+    np.conjugate: Expr.conj,
     np.fabs: ops.absolute,
     np.square: lambda x: ops.integer_power(x, exponent=2),
     np.reciprocal: formulas.reciprocal,

@@ -138,7 +138,7 @@ class Arguments:
                 _require_static(table, register, _unmarked(leaf), *details)
                 continue
             table.require_type(register, kind)
-            if kind in (int, float) or issubclass(kind, np.generic):
+            if kind in (int, float, complex) or issubclass(kind, np.generic):
                 written.bindings.append(
                     partial(table.bind_integer if kind is int else table.bind_scalar, source=register)
                 )
