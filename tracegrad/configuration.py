@@ -11,6 +11,7 @@ from typing import Any
 MODES = ("compile", "interpret")
 FLOATS = ("float16", "float32", "float64")
 CUDNN_MODES = ("auto", "require", "off")
+LINALG_ERRORS = ("raise", "nan")
 MAX_THREADS = 256
 
 
@@ -35,6 +36,13 @@ def _parse_cudnn(value: Any) -> str:
     if value not in CUDNN_MODES:
         raise ValueError(f"must be one of {', '.join(map(repr, CUDNN_MODES))}, not {value!r}")
     return value
+
+
+def parse_linalg_errors(value: Any) -> str:
+    """Gives one of `LINALG_ERRORS` itself, which native code checks by identity."""
+    if value not in LINALG_ERRORS:
+        raise ValueError(f"must be one of {', '.join(map(repr, LINALG_ERRORS))}, not {value!r}")
+    return LINALG_ERRORS[LINALG_ERRORS.index(value)]
 
 
 def _parse_float(value: Any) -> str:
@@ -68,6 +76,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "allow_tf32": (_parse_flag, lambda: False),
     "cudnn": (_parse_cudnn, lambda: "auto"),
     "warn_float64": (_parse_flag, lambda: True),
+    "linalg_errors": (parse_linalg_errors, lambda: "raise"),
 }
 # Called after every change, by the parts that keep a setting where native code can read it.
 listeners: list[Callable[[], None]] = []
@@ -84,6 +93,7 @@ class Config:
     allow_tf32: bool
     cudnn: str
     warn_float64: bool
+    linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
 
     def __init__(self) -> None:
         for name, (_, default) in _SETTINGS.items():

@@ -243,7 +243,7 @@ def test_a_permutation_is_that_of_the_cpu():
 
 def test_every_external_primitive_but_those_of_lists_has_a_routine():
     external = {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.External)}
-    external = {op for op in external if not isinstance(op, ops.Delegated)}
+    external = {op for op in external if not isinstance(op, ops.Delegated | ops.OnMatrices)}
     assert {op for op in external if op.evaluate.__module__ != ops.lists.__name__} == set(ROUTINES)
 
 

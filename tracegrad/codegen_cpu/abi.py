@@ -38,6 +38,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     INTERRUPTED = 3
     HOST_ERROR = 4
+    TOO_LARGE = 5  # for LAPACK
 
 
 class Words(IntEnum):

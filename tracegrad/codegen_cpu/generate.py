@@ -139,6 +139,8 @@ class _ProgramWriter:
                 self._branch(part, 0)
             elif isinstance(part, Repeat):
                 self._repeat(part)
+            elif isinstance(part, HostCall) and isinstance(part.node.op, ops.OnMatrices):
+                self._call_driver(part)
             else:
                 assert isinstance(part, HostCall)
                 self._call(part)
@@ -281,6 +283,17 @@ class _ProgramWriter:
         if size := gemm.packed_bytes(self.target.machine, step.result.dtype, m, k, n):
             self._packed[step] = Buffer(np.dtype(np.uint8), (size,))
         return self._packed.get(step)
+
+    def _call_driver(self, call: HostCall) -> None:
+        """`lapack.driver` has the convention."""
+        from tracegrad.codegen_cpu.lapack.symbols import Variant
+
+        memory, (*batch, rows, _) = self.memory, call.shapes[0]
+        words = [memory.integer(ix.product(batch))]
+        for buffer, shape in zip([*call.operands, *call.results], call.shapes + call.result_shapes, strict=True):
+            words += [memory.address(buffer), *map(memory.integer, (1, 1, *shape[len(batch) :])[-2:])]
+        self.work += (rows + _WORK_PER_STEP) * sum(buffer.bytes for buffer in call.operands)
+        self._return_on_failure(self.fn.call(Variant.of(call.node).symbol, I32, self.context, self._record(words)))
 
     def _call(self, call: HostCall) -> None:
         fn, memory = self.fn, self.memory

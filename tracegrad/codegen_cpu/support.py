@@ -34,6 +34,8 @@ def address(name: str, machine: Machine) -> int:
             return _lists()[name]
         if name in sorting.WRITERS:
             return _sorting(name, machine)[name]
+        if name.startswith("tg_driver."):
+            return _driver(name, machine)[name]
     raise KeyError(f"the runtime library has no symbol {name!r}")
 
 
@@ -110,4 +112,31 @@ def _gemm(name: str, machine: Machine) -> Library:
     library = _load_for_good(machine.object_code(module), (name, workspace.SET_UP), imports(module, machine))
     if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[workspace.SET_UP])():
         raise OSError(error, f"cannot make thread-local storage for {name}: {os.strerror(error)}")
+    return library
+
+
+@cache
+def _driver(name: str, machine: Machine) -> Library:
+    from tracegrad.codegen_cpu.lapack import driver, symbols, threads
+
+    def find(symbol: str) -> int:
+        if symbol.startswith(symbols.ROUTINE):
+            return symbols.routine_address(symbol)
+        return _blas_threads()[symbol] if symbol in threads.SYMBOLS else address(symbol, machine)
+
+    module = driver.generate(name, machine)
+    imported = {symbol: find(symbol) for symbol in module.imports if symbol.startswith("tg_")}
+    return _load_for_good(machine.object_code(module), [name], imported)
+
+
+@cache
+def _blas_threads() -> Library:
+    from tracegrad.codegen_cpu.lapack import symbols, threads
+
+    module = Module(host().features, UNOPTIMIZED)
+    threads.define(module)
+    library = _load_for_good(host().object_code(module), threads.SYMBOLS)
+    controls = symbols.thread_controls()
+    (ctypes.c_int64 * len(controls)).from_address(library[threads.STATE])[:] = controls
+    os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[threads.AFTER_FORK]))
     return library

@@ -142,12 +142,10 @@ class _Block:
             self._branch(node, results)
         elif op is ops.scan:
             self._repeat(node, results)
-        elif isinstance(op, ops.Delegated):
-            given, wanted = ([e.extents(value.shape) for value in values] for values in (node.inputs, node.outputs))
-            self.unfused.append(LibraryCall(node, [*map(self._in_memory, node.inputs)], given, results, wanted))
         elif op is ops.host_call or isinstance(op, ops.External):
-            shapes = [e.extents(value.shape) for value in node.inputs]
-            self.unfused.append(HostCall(node, [self._in_memory(value) for value in node.inputs], shapes, results))
+            given, wanted = ([e.extents(value.shape) for value in values] for values in (node.inputs, node.outputs))
+            call = LibraryCall if isinstance(op, ops.Delegated) else HostCall
+            self.unfused.append(call(node, [*map(self._in_memory, node.inputs)], given, results, wanted))
         elif op is ops.from_pairs:
             self._copy(*node.inputs, *results)
         elif op is ops.dot:

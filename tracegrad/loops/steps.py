@@ -95,13 +95,12 @@ class HostCall:
     operands: list[Buffer]
     shapes: list[tuple[Integer, ...]]
     results: list[Buffer]
+    result_shapes: list[tuple[Integer, ...]]
 
 
 @dataclass(eq=False)
 class LibraryCall(HostCall):
     """Of an `ops.Delegated`. It stays on the device, and the host waits only if it `reads` the first operand."""
-
-    result_shapes: list[tuple[Integer, ...]]
 
     @property
     def reads(self) -> bool:
@@ -185,8 +184,7 @@ def _all_buffers(step: Step) -> Iterator[Buffer]:
         yield from [step.count] if step.count else []
     else:
         yield from (*step.operands, *step.results)
-        shapes = step.shapes + step.result_shapes if isinstance(step, LibraryCall) else step.shapes
-        yield from size_buffers(dim for shape in shapes for dim in shape)
+        yield from size_buffers(dim for shape in (*step.shapes, *step.result_shapes) for dim in shape)
 
 
 def buffers(step: Step) -> list[Buffer]:

@@ -1,7 +1,7 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
-from tracegrad.ops import lists, loop_batching
+from tracegrad.ops import linalg, lists, loop_batching
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint
@@ -64,6 +64,7 @@ from tracegrad.ops.index_maps import (
 )
 from tracegrad.ops.indexing import gather, scatter_add
 from tracegrad.ops.library import library
+from tracegrad.ops.linalg.matrices import OnMatrices
 from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands

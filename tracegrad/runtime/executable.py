@@ -175,6 +175,8 @@ def _failure(checks: Sequence[tuple[Any, str]], misses: bool, status: int, conte
         return locate(failure(word(context, Context.FAILED_VALUE), **params), where)
     if status == Status.OUT_OF_MEMORY:
         return MemoryError("compiled code could not allocate an array")
+    if status == Status.TOO_LARGE:
+        return ValueError("a matrix is too large for LAPACK, whose sides and workspaces must be shorter than 2**31")
     if status == Status.INTERRUPTED:
         return KeyboardInterrupt()
     return SystemError(f"compiled code ended with status {status}")

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-from tracegrad.configuration import config, parse_device, parse_mode
+from tracegrad.configuration import config, parse_device, parse_linalg_errors, parse_mode
 from tracegrad.ir import Graph
 from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
@@ -35,6 +35,7 @@ def jit(  # type: ignore[misc]
     device: str | None = None,
     fastmath: bool = False,
     stabilize: bool = True,
+    linalg_errors: str | None = None,
     mode: str | None = None,
 ) -> Any:
     """Compiles `f` to machine code, once for each combination of shapes, dtypes and static values that it meets.
@@ -47,9 +48,12 @@ def jit(  # type: ignore[misc]
     device: where it runs, such as "cuda:0"; None is the GPU that has its arrays, or else `tg.config.device`
     fastmath: lets the compiler make changes that alter rounding
     stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
+    linalg_errors: whether a factorisation that fails should "raise" or give "nan"; None follows an enclosing `jit`,
+        or else `tg.config.linalg_errors`, which starts as "raise"
     mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
     """
     mode, device = _parsed("mode", parse_mode, mode), _parsed("device", parse_device, device)
+    linalg_errors = _parsed("linalg_errors", parse_linalg_errors, linalg_errors)
 
     def decorate(function: Callable[..., Any]) -> Jitted:
         if not callable(function):
@@ -59,7 +63,8 @@ def jit(  # type: ignore[misc]
         if both := static.positions & donated.positions:
             raise ValueError(f"argument {min(both)} cannot be both static and donated")
         axes = DynamicAxes.of(function, dynamic)
-        return Jitted(function, Options(static, donated, axes, bool(fastmath), bool(stabilize), mode, device))
+        options = Options(static, donated, axes, bool(fastmath), bool(stabilize), mode, device, linalg_errors)
+        return Jitted(function, options)
 
     return decorate if f is None else decorate(f)
 

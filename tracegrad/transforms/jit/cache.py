@@ -39,6 +39,7 @@ from tracegrad.trace import (
 from tracegrad.trace.cells import next_serial
 from tracegrad.trace.guards import Refutation
 from tracegrad.trace.knowledge import SizesDiffer
+from tracegrad.trace.linalg_errors import handled_by
 from tracegrad.trace.recording import is_placed
 from tracegrad.trace.source import user_line
 from tracegrad.trace.write_back import left_alone
@@ -47,7 +48,7 @@ from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
-from tracegrad.transforms.jit.specialisation import Specialisation
+from tracegrad.transforms.jit.specialisation import SETTINGS, Specialisation
 from tracegrad.transforms.jit.state import State, StateChanged
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Options(NamedTuple):
     stabilize: bool
     mode: str | None
     device: str | None = None
+    linalg_errors: str | None = None
 
 
 class CacheInfo(NamedTuple):
@@ -111,10 +113,11 @@ class Cache:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_errors():
             if active_trace() is not None:
-                with stabilizing(self.options.stabilize):
+                with stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
                     return self.function(*args, **kwargs)
             arguments = self.arguments(args, kwargs)
-            key = (self.options.mode or config.mode, ((config.default_float, config.device), arguments.key))
+            settings = tuple([getattr(config, name) for name in SETTINGS])
+            key = (self.options.mode or config.mode, (settings, arguments.key))
             while True:
                 with suppress(StateChanged):
                     return self._run(key, arguments)
@@ -148,7 +151,7 @@ class Cache:
             for_threads.reset(token)
 
     def _trace(self, arguments: Arguments, path: Path) -> Recording:
-        with stabilizing(self.options.stabilize):
+        with stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
             function = partial(arguments.call, self.function)
             try:
                 return record(function, arguments.stand_ins, path)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tracegrad.runtime.executable import Executable
     from tracegrad.runtime.gpu.executable import GpuExecutable
 
-SETTINGS = ("default_float", "device")  # of `tg.config`, that a specialisation depends on
+SETTINGS = ("default_float", "device", "linalg_errors")  # of `tg.config`, that a specialisation depends on
 
 
 class Specialisation:
