@@ -50,6 +50,32 @@ def erfc_excess(t):
     return ((1 + 2 * a) * mp.exp(a * a) * mp.erfc(a) - 1) / u
 
 
+def digamma_cofactor(t):
+    x = t + 1.5
+    return x * mp.digamma(x) / (x - mp.findroot(mp.digamma, 1.46))
+
+
+def bessel_near(order):
+    def excess(z):
+        x = mp.sqrt(z)
+        return (mp.besseli(order, x) / (x / 2) ** order - 1) / z
+
+    return excess, lambda z: z / (1 + z * excess(z))
+
+
+def bessel_far(order):
+    return relative(lambda u: mp.besseli(order, 1 / u) * mp.exp(-1 / u) / mp.sqrt(u))
+
+
+def relative(function):
+    return function, lambda x: 1 / function(x)
+
+
+def stirling_error(z):
+    x = 1 / mp.sqrt(z)
+    return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+
 COS = (lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z / mp.cos(mp.sqrt(z)))
 ERF = (lambda a: -mp.log(mp.erfc(a)) / a - 1, lambda a: a * mp.erfc(a) / mp.erf(a))
 ERFC = (erfc_excess, lambda t: t + 0.5)
@@ -73,6 +99,36 @@ FITS = {
         ERFC,
         {32: (-0.5, 0.28, 10), 64: (-0.5, 0.404, 23)},
     ),
+    "ERFCX": ("As ERFC, for every a >= 0", ERFC, {32: (-0.5, 0.5, 11), 64: (-0.5, 0.5, 25)}),
+    "LOG_GAMMA": (
+        "log(gamma(2 + t)) = t P(t)",
+        relative(lambda t: mp.loggamma(2 + t) / t),
+        {32: (-0.5, 0.5, 9), 64: (-0.5, 0.5, 18)},
+    ),
+    "RGAMMA": (
+        "1 / gamma(2 + t) = 1 + t P(t)",
+        (lambda t: (mp.rgamma(2 + t) - 1) / t, lambda t: t * mp.gamma(2 + t)),
+        {32: (-0.5, 0.51, 7), 64: (-0.5, 0.51, 14)},
+    ),
+    "STIRLING": (
+        "log(gamma(x)) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x^2) / x",
+        (stirling_error, mp.sqrt),
+        {32: (0, 0.024, 2), 64: (0, 0.024, 6)},
+    ),
+    "DIGAMMA": (
+        "digamma(x) = (x - root) P(x - 3/2) / x",
+        relative(digamma_cofactor),
+        {32: (-0.5, 0.5, 8), 64: (-0.5, 0.5, 16)},
+    ),
+    "DIGAMMA_FAR": (
+        "digamma(x) = log(x) - u / 2 - u^2 P(u), where u = 1 / x",
+        (lambda u: (-mp.log(u) - u / 2 - mp.digamma(1 / u)) / u**2, lambda u: u * u / mp.digamma(1 / u)),
+        {32: (0, 0.5, 5), 64: (0, 0.5, 15)},
+    ),
+    "I0": ("I0(x) = 1 + x^2 P(x^2)", bessel_near(0), {32: (0, 64, 9), 64: (0, 64, 15)}),
+    "I1": ("I1(x) = x / 2 (1 + x^2 P(x^2))", bessel_near(1), {32: (0, 64, 9), 64: (0, 64, 14)}),
+    "I0_FAR": ("I0(x) = exp(x) P(1 / x) / sqrt(x)", bessel_far(0), {32: (0, 0.125, 6), 64: (0, 0.125, 23)}),
+    "I1_FAR": ("I1(x) = exp(x) P(1 / x) / sqrt(x)", bessel_far(1), {32: (0, 0.125, 6), 64: (0, 0.125, 23)}),
 }
 
 

@@ -95,5 +95,5 @@ def test_large_seeds_and_bad_arguments():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_normal_quantile(dtype):
     p = np.concatenate([np.geomspace(2.0**-64, 0.5, 2000), np.linspace(0.01, 0.5, 2000)]).astype(dtype)
-    found = tg.jit(lambda p: wrap(ops.normal_quantile(lift(p))))(p)
+    found = tg.jit(lambda p: wrap(ops.special.ndtri(lift(p))))(p)
     np.testing.assert_allclose(found, scipy.special.ndtri(p.astype(float)), rtol=8 * np.finfo(dtype).eps)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +15,16 @@ import numpy as np
 from tracegrad.loops.conversions import FLOAT32, convert, is_half, register_type
 from tracegrad.loops.llvm import Function, Reg
 from tracegrad.loops.math import (
+    bessel,
     division,
     exponential,
     floats,
+    gamma,
     gaussian,
     logarithm,
     philox,
     powers,
+    quadrature,
     quantile,
     trigonometric,
 )
@@ -199,7 +203,22 @@ _FLOAT: Rules = {
     "hypot": powers.hypot,
     "erf": gaussian.erf,
     "erfc": gaussian.erfc,
-    "normal_quantile": quantile.normal_quantile,
+    "erfcx": gaussian.erfcx,
+    "ndtr": gaussian.ndtr,
+    "log_ndtr": gaussian.log_ndtr,
+    "ndtri": quantile.ndtri,
+    "erfinv": quantile.erfinv,
+    "erfcinv": quantile.erfcinv,
+    "gamma": gamma.gamma,
+    "rgamma": gamma.rgamma,
+    "gammaln": gamma.gammaln,
+    "digamma": gamma.digamma,
+    "polygamma": gamma.polygamma,
+    "gamma_integral": quadrature.gamma_integral,
+    "i0": partial(bessel.bessel, order=0, scaled=False),
+    "i0e": partial(bessel.bessel, order=0, scaled=True),
+    "i1": partial(bessel.bessel, order=1, scaled=False),
+    "i1e": partial(bessel.bessel, order=1, scaled=True),
 }
 _RULES = {"bool": _BOOL, "uint": _UNSIGNED, "int": _SIGNED, "float": _FLOAT}
 _HALF_SIGN_RULES: Rules = {

@@ -117,5 +117,5 @@ def gelu(x: Any, approximate: bool = True) -> Tracer:
         near = ops.minimum(ops.maximum(wide, -100), 100)  # beyond, the gate is 0 or 1, and the cube could overflow
         gate = ops.sigmoid(math.sqrt(8 / math.pi) * (near + 0.044715 * ops.integer_power(near, exponent=3)))
     else:
-        gate = 0.5 * ops.erfc(wide * -math.sqrt(0.5))
+        gate = 0.5 * ops.special.erfc(wide * -math.sqrt(0.5))
     return wrap(_gated(wide, gate).astype(x.dtype))

@@ -1,7 +1,7 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
-from tracegrad.ops import linalg, lists, loop_batching
+from tracegrad.ops import linalg, lists, loop_batching, special
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint
@@ -70,7 +70,7 @@ from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
 from tracegrad.ops.products import contract, dot, swap_last
-from tracegrad.ops.random import normal_quantile, philox32, philox64, swap_each
+from tracegrad.ops.random import philox32, philox64, swap_each
 from tracegrad.ops.reduction import (
     Reduction,
     Running,
@@ -95,8 +95,6 @@ from tracegrad.ops.transcendental import (
     cbrt,
     cos,
     cosh,
-    erf,
-    erfc,
     exp,
     exp2,
     expm1,

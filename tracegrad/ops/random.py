@@ -10,12 +10,11 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.builder import Builder, Expr
-from tracegrad.ops.elementwise import FLOATS, elementwise
+from tracegrad.ops.elementwise import elementwise
 from tracegrad.ops.index_maps import element_count
 from tracegrad.ops.indexing import gather
 from tracegrad.ops.loop import run_scan
 from tracegrad.ops.primitive import Instances, Primitive, require
-from tracegrad.ops.transcendental import _from_scipy
 from tracegrad.ops.updates import scatter_onto
 
 # Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
@@ -54,9 +53,6 @@ def _evaluate_words(key: np.ndarray, stream: np.ndarray, position: np.ndarray, *
 philox32, philox64 = (
     elementwise(f"philox{bits}", ("uint",), evaluate=partial(_evaluate_words, bits=bits)) for bits in (32, 64)
 )
-
-# For 0 < p <= 1/2. It is only ever applied to random bits, so it has no derivative.
-normal_quantile = elementwise("normal_quantile", FLOATS, evaluate=_from_scipy("ndtri"))
 
 
 def _infer_swaps(items: Value, here: Value, there: Value) -> Type:

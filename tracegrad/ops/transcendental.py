@@ -123,16 +123,3 @@ sech_squared: Elementwise = _with_slope(
     evaluate=_evaluate_sech_squared,
     decompose=_sech_squared_by_exp,
 )
-
-
-def _from_scipy(name: str) -> Callable[[np.ndarray], np.ndarray]:
-    def evaluate(x: np.ndarray) -> np.ndarray:
-        import scipy.special
-
-        return getattr(scipy.special, name)(x)
-
-    return evaluate
-
-
-erf = _with_slope("erf", lambda x, out: 2 / math.sqrt(math.pi) * exp(-(x * x)), FLOATS, evaluate=_from_scipy("erf"))
-erfc = _with_slope("erfc", lambda x, out: -2 / math.sqrt(math.pi) * exp(-(x * x)), FLOATS, evaluate=_from_scipy("erfc"))

@@ -88,7 +88,7 @@ def symmetric(quantile: Callable[[Expr], Expr]) -> Standard:
 
 
 def unit_normal(key: Any, shape: Shape, dtype: DType = FLOAT64) -> Expr:
-    return symmetric(ops.normal_quantile)(key, shape, dtype)
+    return symmetric(ops.special.ndtri)(key, shape, dtype)
 
 
 def unit_exponential(key: Any, shape: Shape, dtype: DType = FLOAT64) -> Expr:

@@ -82,7 +82,7 @@ def _log_slope(a: Any, log_x: Any) -> Any:
     """d log(x) / da at a fixed cumulative probability."""
     # P(a, x) = P(a + 1, x) + pdf(a + 1, x) leads to a shape of at least 1, whose tails are short.
     x, raised = np.exp(log_x), a + 1
-    score = log_x - _digamma(raised)
+    score = log_x - wrap(ops.special.digamma(lift(raised)))
     slope = (x * _tail_integral(raised, x, score) - score) / a
     is_huge = a > _NEARLY_NORMAL
     return np.where(is_huge, 0.5 / np.where(is_huge, x, 1) + 0.5 / a, slope)
@@ -112,12 +112,3 @@ def _lower_end(a: Any, x: Any) -> Any:
 
 def _positive_root(square: Any, linear: Any, total: float) -> Any:
     return 2 * total / (linear + np.sqrt(linear * linear + 4 * total * square))
-
-
-def _digamma(a: Any) -> Any:
-    """For a >= 1: the recurrence, up to where the asymptotic series is exact enough."""
-    far = a + 8
-    series = 0.0
-    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
-        series = (series + coefficient) / (far * far)
-    return np.log(far) - 0.5 / far - series - sum(1 / (a + step) for step in range(8))

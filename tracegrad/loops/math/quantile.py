@@ -1,10 +1,12 @@
-"""The lower half of the normal quantile function, by Wichura's algorithm AS 241 (1988)."""
+"""The normal quantile function and the inverse error functions, by Wichura's algorithm AS 241 (1988)."""
 
 from __future__ import annotations
 
+import math
+
 from tracegrad.loops.llvm import Reg
 from tracegrad.loops.math import logarithm
-from tracegrad.loops.math.floats import mad, polynomial, select, sqrt
+from tracegrad.loops.math.floats import absolute, copysign, mad, polynomial, select, sqrt
 
 # Numerators and denominators, from degree 0.
 _CENTRE = {
@@ -84,15 +86,36 @@ _FAR_TAIL = {
 }
 
 
-def normal_quantile(p: Reg) -> Reg:
-    """For 0 < p <= 1/2."""
-    fn, bits = p.fn, p.ty.bits
-    q, r = 0.5 - p, sqrt(-logarithm.log(p))
+def _distance(central: Reg, log_tail: Reg, unit: float) -> Reg:
+    """How far from 0 a normal tail starts, times `unit`. `central` is `unit` times the mass between the two."""
+    fn, bits = central.fn, central.ty.bits
+    q, r = central if unit == 1 else central * (1 / unit), sqrt(-log_tail)
     centre = [polynomial(mad(q, -q, 0.425**2), part) for part in _CENTRE[bits]]
-    tail = [polynomial(r - 1.6, part) for part in _TAIL[bits]]
+    tail = [
+        polynomial(r - 1.6, [c * factor for c in part]) for part, factor in zip(_TAIL[bits], (unit, 1), strict=True)
+    ]
     is_central = q <= 0.425
-    distance = fn.variable(p.ty, select(is_central, q * centre[0], tail[0]) / select(is_central, centre[1], tail[1]))
+    ratio = select(is_central, central * centre[0], tail[0]) / select(is_central, centre[1], tail[1])
+    distance = fn.variable(q.ty, ratio)
     with fn.when((r > 5).any(), unlikely=True):
         numerator, denominator = (polynomial(r - 5, part) for part in _FAR_TAIL[bits])
-        distance.set(select(r > 5, numerator / denominator, distance.get()))
-    return -distance.get()
+        distance.set(select(r == math.inf, r, select(r > 5, numerator / denominator * unit, distance.get())))
+    return distance.get()
+
+
+def ndtri(p: Reg) -> Reg:
+    tail = p.fn.minimum(1 - p, p)
+    return copysign(_distance(0.5 - tail, logarithm.log(tail), 1), p - 0.5)
+
+
+def _inverse_error(central: Reg, tails: Reg) -> Reg:
+    """Both masses count two sides. Halving them would round subnormals."""
+    return _distance(central, logarithm.log(tails) - math.log(2), 2) * math.sqrt(1 / 8)
+
+
+def erfinv(y: Reg) -> Reg:
+    return copysign(_inverse_error(absolute(y), 1 - absolute(y)), y)
+
+
+def erfcinv(y: Reg) -> Reg:
+    return copysign(_inverse_error(absolute(1 - y), y.fn.minimum(2 - y, y)), 1 - y)

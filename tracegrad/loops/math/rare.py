@@ -1,4 +1,4 @@
-"""Sends the few arguments that inline code cannot handle to an out-of-line scalar routine."""
+"""Keeps the code for unusual arguments out of the way: in a branch, or in an out-of-line scalar routine."""
 
 from __future__ import annotations
 
@@ -37,3 +37,12 @@ def _in_place_loop(module: Module, routine: Routine, arity: int) -> str:
                 for result, slot in zip(routine(*(fn.load(F64, slot) for slot in slots)), slots, strict=False):
                     fn.store(result, slot)
     return name
+
+
+def replace_where(condition: Reg, compute: Callable[[], Reg], usual: Reg) -> Reg:
+    """`compute()` in the lanes where `condition` holds. If there are none, its code is skipped."""
+    fn = usual.fn
+    result = fn.variable(usual.ty, usual)
+    with fn.when(condition.any()):
+        result.set(fn.select(condition, compute(), usual))
+    return result.get()

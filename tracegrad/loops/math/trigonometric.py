@@ -72,13 +72,13 @@ def _reduce_huge(a: Reg, rounder: Reg) -> list[Reg]:
     return [select(a < math.inf, select(negative, -radians, radians), math.nan), quadrant.to(F64) + rounder]
 
 
-def _sine_and_cosine(r: Reg) -> tuple[Reg, Reg]:
+def sine_and_cosine(r: Reg) -> tuple[Reg, Reg]:
     square = r * r
     return odd_series(r, square, SIN[r.ty.bits]), polynomial(square, (1, *COS[r.ty.bits]))
 
 
 def _sine_in_quadrant(r: Reg, quadrant: Reg) -> Reg:
-    sine, cosine = _sine_and_cosine(r)
+    sine, cosine = sine_and_cosine(r)
     return _flip_sign(select((quadrant & 1) == 0, sine, cosine), quadrant << (r.ty.bits - 2))
 
 
@@ -104,7 +104,7 @@ def tan(x: Reg) -> Reg:
     if x.ty.bits == 32:
         return in_float64(tan, x)
     r, quadrant = _reduce(absolute(x))
-    sine, cosine = _sine_and_cosine(r)
+    sine, cosine = sine_and_cosine(r)
     even = (quadrant & 1) == 0
     return _flip_sign(select(even, sine, -cosine) / select(even, cosine, sine), bits_of(x))
 

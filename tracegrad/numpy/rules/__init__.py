@@ -22,3 +22,4 @@ def load_all() -> None:
     """The families above serve most programs. The others load when the tracer first misses something."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
+    importlib.import_module(f"{__name__}.scipy_special").register()

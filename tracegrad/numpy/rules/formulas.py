@@ -8,16 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator, is_complex, is_float, is_inexact, kind
+from tracegrad.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_complex, is_float, is_inexact, kind
 from tracegrad.ops import Expr
+from tracegrad.ops.special.defining import widened as widened
 
 # Beyond this, repeated squaring rounds worse than the general power does.
 _LARGEST_UNROLLED_EXPONENT = 64
-
-
-def widened(formula: Callable[..., Expr]) -> Callable[..., Expr]:
-    """Half precision is computed in float32 and rounded once, as in NumPy."""
-    return lambda *xs: formula(*(x.astype(accumulator(x.dtype)) for x in xs)).astype(xs[0].dtype)
 
 
 def on_floats(primitive: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:

@@ -9,14 +9,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL
-from tracegrad.numpy.rules.formulas import widened
 from tracegrad.numpy.rules.operands import array, dtype_given_by, floating
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer
-
-# Above this, the asymptotic series of I0 gets down to the rounding error before it diverges.
-_BESSEL_SWITCH = 17.0
 
 
 @implements(np.sinc)
@@ -31,20 +27,9 @@ def sinc(x: Any) -> Expr:
     return ops.select(small, series, ops.sin(away) / away)
 
 
-def _bessel_i0(x: Expr) -> Expr:
-    small = abs(x) < _BESSEL_SWITCH
-    near, far = ops.select(small, x, 0), ops.select(small, _BESSEL_SWITCH, abs(x))
-    quarter_square, inverse = near * near / 4, 1 / far
-    series = asymptotic = x.full_like(1)
-    for k in range(31, 0, -1):
-        series = 1 + quarter_square * (1 / k**2) * series
-        asymptotic = 1 + inverse * ((2 * k - 1) ** 2 / (8 * k)) * asymptotic
-    return ops.select(small, series, ops.exp(far) * (asymptotic / ops.sqrt(2 * math.pi * far)))
-
-
 @implements(np.i0, form=Form.ARRAY)
 def i0(x: Any) -> Expr:
-    return widened(_bessel_i0)(floating(x))
+    return ops.special.i0(floating(x))
 
 
 @implements(np.angle)

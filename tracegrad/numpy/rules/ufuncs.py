@@ -136,7 +136,7 @@ def _deliver(result: Expr, target: Any, where: Any, casting: Any) -> Tracer:
     return overwrite(target, result, casting)
 
 
-def _register(ufunc: np.ufunc) -> None:
+def register(ufunc: np.ufunc) -> None:
     def call(*values: Any, out: Any = (), where: Any = True, **options: Any) -> Any:
         if unknown := options.keys() - {"dtype", "casting"}:
             raise UnsupportedError(f"{ufunc.__name__} cannot be traced with the keyword {min(unknown)!r}")
@@ -157,4 +157,4 @@ def _register(ufunc: np.ufunc) -> None:
 
 
 for _ufunc in LOOPS:
-    _register(_ufunc)
+    register(_ufunc)
