@@ -40,7 +40,7 @@ def test_every_refusal_on_the_page_has_a_reason():
         (lambda x: np.shares_memory(x, x), "no place in memory"),
         (lambda x: x.resize(4), "use np.resize"),
         (lambda x: x.tobytes(), "no contents"),
-        (np.fft.fftshift, "use np.roll"),
+        (np.min_scalar_type, "cannot depend on values"),
     ],
 )
 def test_a_refusal_gives_its_reason(function, reason):

@@ -116,8 +116,8 @@ def test_what_python_asks_of_it():
 
 
 def test_nothing_falls_back_to_numpy():
-    with pytest.raises(tg.UnsupportedError, match="fft"):
-        np.fft.fft(tg.device_put(X))
+    with pytest.raises(tg.UnsupportedError, match="min_scalar_type"):
+        np.min_scalar_type(tg.device_put(X))
     with pytest.raises(tg.UnsupportedError, match="reshape"):
         _ = tg.device_put(X).flat
 

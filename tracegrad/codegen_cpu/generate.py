@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.codegen_cpu import contraction, following, gemm
+from tracegrad.codegen_cpu import contraction, following, fourier, gemm
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, PROGRAM_PARAMETERS, Context, Status
 from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen, write_forecast
 from tracegrad.codegen_cpu.frame import Frame, Target
@@ -141,6 +141,8 @@ class _ProgramWriter:
                 self._repeat(part)
             elif isinstance(part, HostCall) and isinstance(part.node.op, ops.OnMatrices):
                 self._call_driver(part)
+            elif isinstance(part, HostCall) and isinstance(part.node.op, ops.Fourier):
+                self._transform(part)
             else:
                 assert isinstance(part, HostCall)
                 self._call(part)
@@ -294,6 +296,11 @@ class _ProgramWriter:
             words += [memory.address(buffer), *map(memory.integer, (1, 1, *shape[len(batch) :])[-2:])]
         self.work += (rows + _WORK_PER_STEP) * sum(buffer.bytes for buffer in call.operands)
         self._return_on_failure(self.fn.call(Variant.of(call.node).symbol, I32, self.context, self._record(words)))
+
+    def _transform(self, call: HostCall) -> None:
+        record = fourier.problem(self.fn, call, self.memory.address, self.memory.integer)
+        self.work += WORK_PER_NANOSECOND * fourier.nanoseconds(call)
+        self._return_on_failure(self.fn.call(fourier.ROUTINE, I32, self.context, record))
 
     def _call(self, call: HostCall) -> None:
         fn, memory = self.fn, self.memory

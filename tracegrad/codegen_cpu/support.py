@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, contraction, following, gemm, lists, pool, sorting, winograd
+from tracegrad.codegen_cpu import allocator, contraction, following, fourier, gemm, lists, pool, sorting, winograd
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -34,6 +34,8 @@ def address(name: str, machine: Machine) -> int:
             return _lists()[name]
         if name in sorting.WRITERS:
             return _sorting(name, machine)[name]
+        if name == fourier.ROUTINE:
+            return _fourier()[name]
         if name.startswith("tg_driver."):
             return _driver(name, machine)[name]
     raise KeyError(f"the runtime library has no symbol {name!r}")
@@ -85,6 +87,15 @@ def _lists() -> Library:
     module = Module(host().features)
     lists.define(module)
     return _load_for_good(host().object_code(module), lists.WRITERS, imports(module, host()))
+
+
+@cache
+def _fourier() -> Library:
+    module = Module(host().features, UNOPTIMIZED)
+    fourier.define(module)
+    library = _load_for_good(host().object_code(module), (fourier.ROUTINE, fourier.LOOPS), imports(module, host()))
+    fourier.fill_loops(library[fourier.LOOPS])
+    return library
 
 
 @cache

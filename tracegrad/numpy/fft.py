@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import tracegrad.numpy.frequencies  # noqa: F401 (it extends two of the functions)
 from tracegrad.numpy.mirror import module_hooks
 
 if TYPE_CHECKING:

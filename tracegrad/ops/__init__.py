@@ -48,6 +48,7 @@ from tracegrad.ops.elementwise import (
     subtract,
     trunc,
 )
+from tracegrad.ops.fourier import Fourier
 from tracegrad.ops.index_maps import (
     broadcast,
     concatenate,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, ParamSpec
@@ -30,6 +32,8 @@ from tracegrad.trace.tracer import Form, Tracer
 from tracegrad.trace.write_back import written_arguments
 
 P = ParamSpec("P")
+# SciPy's transforms never ask an array what to do, but do ask a registered backend.
+_SCIPY_BACKEND = "tracegrad.numpy.scipy_fft"
 HOLE: Any = type("Hole", (), {"__repr__": lambda self: "HOLE"})()
 
 
@@ -88,6 +92,8 @@ def record(
 
     With a `path`, the graph is for later calls too. With `at_once`, it is only for right now.
     """
+    if "scipy.fft" in sys.modules and _SCIPY_BACKEND not in sys.modules:
+        importlib.import_module(_SCIPY_BACKEND)
     is_reused = (path and path.is_guarded) or any(isinstance(argument, Varying) for argument in arguments)
     with opened(Trace(path)) as trace, warning_of_draws(function) if is_reused else nullcontext():
         parameters, outputs, results, forms = _run(trace, function, arguments)

@@ -148,7 +148,6 @@ def test_the_namespace_describes_itself():
         (lambda x: x.to_device("cuda"), ValueError, "cpu"),
         (lambda x: x.to_device("cpu", stream=1), ValueError, "stream"),
         (lambda x: tnp.ones_like(x, device="cuda"), ValueError, "cpu"),
-        (lambda x: tnp.fft.rfft(x), tg.UnsupportedError, "fft.rfft"),
         (lambda x: tnp.astype(x, tnp.complex64), tg.UnsupportedError, "complex64"),
     ],
 )

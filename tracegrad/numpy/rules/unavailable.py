@@ -52,8 +52,6 @@ def _refuse(module: Any, names: list[str], reason: str) -> None:
 for _names, _reason in _FUNCTIONS.items():
     _refuse(np, _names.split(), _reason)
 _refuse(np.linalg, np.linalg.__all__, _NO_DECOMPOSITIONS)
-_refuse(np.fft, ["fftshift", "ifftshift"], "use np.roll")
-_refuse(np.fft, np.fft.__all__, _NO_COMPLEX)
 for _names, _reason in _METHODS.items():
     for _name in _names.split():
         METHODS.setdefault(_name, Refusal(f"ndarray.{_name}", _reason))

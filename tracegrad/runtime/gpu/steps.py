@@ -100,7 +100,7 @@ class Run:
     def _call_host(self, call: HostCall) -> None:
         memory, node = self._memory, call.node
         memory.wait()
-        operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(call.operands, call.shapes, strict=True)]
+        operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(node.inputs, call.shapes, strict=True)]
         for buffer, operand in zip(call.operands, operands, strict=True):
             transfers.download(self._stream, operand, memory.addresses[buffer])
         results = self._journal.run(node, operands) if self._journal else node.op.run(operands, node.params)
