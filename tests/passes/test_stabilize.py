@@ -60,6 +60,9 @@ EXAMPLES = {
     "softmax_of_shifted": (lambda x: softmax(np, shifted(x)), "softmax"),
     "log_softmax_of_shifted": (lambda x: shifted(x) - logsumexp(np, shifted(x), keepdims=True), "log_softmax"),
     "logsumexp_shifted_back": (lambda x: logsumexp(np, shifted(x)) + x.max(1), "logsumexp"),
+    "inverse_times_matrix": (lambda x: np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))) @ np.tanh(x), "solve"),
+    "matrix_times_inverse": (lambda x: np.tanh(x) @ np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))), "solve"),
+    "log_of_determinant": (lambda x: np.log(np.linalg.det(np.sin(x) + 4 * np.eye(len(x)))), "slogdet"),
 }
 
 

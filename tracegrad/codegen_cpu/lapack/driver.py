@@ -21,6 +21,7 @@ PRODUCTS_PER_NANOSECOND = 8
 _NANOSECONDS_PER_CALL = 200
 _LONG = 1 << 30  # nanoseconds, or products, beyond which estimates need not grow
 _SHARES_ITSELF = 1 << 24  # products in a matrix that has enough tasks of its own, if its driver makes any
+_ONE_PANEL = 160
 _WRITERS: dict[str, Callable[..., None]] = {}
 
 
@@ -35,6 +36,12 @@ def driver(name: str) -> Callable[[Writer], Writer]:
         return write
 
     return register
+
+
+def panel_width(side: Reg) -> Reg:
+    """For a factorisation that the pool shares. It depends on the size alone, and so do the bits of the result."""
+    fn = side.fn
+    return fn.select(side <= _ONE_PANEL, side, fn.minimum(fn.maximum(side // 256 * 16, 64), 192))
 
 
 def generate(symbol: str, machine: Machine) -> Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class OnMatrices(External):
         return results
 
 
+@cache
 def lapack(name: str, dtype: DType) -> Any:
     """SciPy's wrapper of a routine, which is named without the letter for its dtype."""
     from scipy.linalg import get_lapack_funcs

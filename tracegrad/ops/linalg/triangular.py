@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.index_maps import element_count
-from tracegrad.ops.linalg.matrices import OnMatrices, require_matrices, triangle
+from tracegrad.ops.linalg import small
+from tracegrad.ops.linalg.matrices import OnMatrices, over_matrices, require_matrices, triangle
 from tracegrad.ops.primitive import Instances, Linear, require
 from tracegrad.ops.products import dot, swap_last
 
@@ -61,7 +62,20 @@ def _batch(instances: Instances, a: Expr, b: Expr, **params: bool) -> list[Expr]
     return [side_by_side(lambda joined: solve_triangular(a, joined, **params), b)]
 
 
+def _written_out(builder: Builder, a: Expr, b: Expr, lower: bool, transposed: bool, unit: bool) -> list[Expr] | None:
+    if not small.is_small(a.shape[-1]):
+        return None
+    grid, rows = small.elements(a), small.unstacked(b, -2)
+    order = range(len(rows))[:: 1 if lower != transposed else -1]
+    for count, i in enumerate(order):
+        for j in order[:count]:
+            rows[i] -= over_matrices(grid[j][i] if transposed else grid[i][j], rows[j].shape) * rows[j]
+        if not unit:
+            rows[i] /= over_matrices(grid[i][i], rows[i].shape)
+    return [small.stacked(rows, -2)]
+
+
 # A zero on the diagonal gives infinity or NaN.
 triangular_solve: OnMatrices = OnMatrices(
-    "triangular_solve", _infer, _evaluate, jvp=_jvp, transpose=_transpose, batch=_batch
+    "triangular_solve", _infer, _evaluate, jvp=_jvp, transpose=_transpose, decompose=_written_out, batch=_batch
 )

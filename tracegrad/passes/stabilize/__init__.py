@@ -10,13 +10,13 @@ from tracegrad.ir.dtypes import is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
-from tracegrad.passes.stabilize import captures, differences, logarithms, quotients
+from tracegrad.passes.stabilize import captures, differences, logarithms, matrices, quotients
 from tracegrad.passes.stabilize.alignment import counts
 from tracegrad.passes.stabilize.exponentials import as_written
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
 from tracegrad.passes.stabilize.reading import see
 
-RULES = logarithms.RULES + quotients.RULES + differences.RULES
+RULES = logarithms.RULES + quotients.RULES + differences.RULES + matrices.RULES
 
 _DROP_COPIES = Rules({ops.copy: [lambda x: x]})
 
@@ -25,7 +25,7 @@ _THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_
 # Every rule needs one of these.
 _SUBJECTS = frozenset(
     {*LOGARITHMS, ops.log1p, ops.exp, ops.power, ops.sigmoid, ops.softplus}
-    | {ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax}
+    | {ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax, ops.linalg.factored.inverse}
 )
 
 
@@ -78,7 +78,7 @@ class Stabilizer(Rewriter):
         if op in _THROUGH_CAPTURES:
             operands, params = _THROUGH_CAPTURES[op](self, self._open, inputs, params)
             return Builder.emit(self, op, operands, params)
-        if op in self.rules and self.origin.stabilize and is_float(inputs[0].dtype):
+        if op in self.rules and self.origin.stabilize and (is_float(inputs[0].dtype) or op is ops.dot):
             return super().rewrite(op, inputs, params)
         return None
 
