@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import importlib
 import math
+import operator
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 __all__ = ["Structure", "flatten", "leaves", "map", "ravel", "register", "static", "unflatten"]
 
 _STATIC_FIELD = "tracegrad.static"
+SparseAs: TypeAlias = Literal["data", "whole", "leaf"]
 
 
 class _Rules(NamedTuple):
     split: Callable[[Any], tuple[Iterable[Any], Any]]
     join: Callable[[type, Any, list[Any]], Any]
+    kind: type | None = None  # that several classes have in common in a structure
+    agree: Callable[[Any, Any], bool] = operator.eq
+
+
+class Sparse:
+    """The kind of a sparse matrix in a structure. Its one leaf is its data, and the structure has its pattern."""
+
+
+class WholeSparse:
+    """The kind of one whose indices and pointers are leaves too, as they are on the way in and out of a graph."""
 
 
 class Structure(NamedTuple):
@@ -31,6 +45,9 @@ class Structure(NamedTuple):
     def __repr__(self) -> str:
         if self.kind is None or self.kind is type(None):
             return "*" if self.kind is None else "None"
+        if self.kind in (Sparse, WholeSparse):
+            format, is_matrix, shape = getattr(self.data, "layout", self.data)
+            return f"{format}_{'matrix' if is_matrix else 'array'}{list(shape)}"
         items = [repr(child) for child in self.children]
         if self.kind in _MAPPINGS:
             items = [f"{key!r}: {item}" for key, item in zip(leaf_order(self.data[0]), items, strict=True)]
@@ -90,9 +107,28 @@ _registered: dict[type, _Rules] = {
 }
 
 
-def _rules(kind: type) -> _Rules | None:
+def is_scipy_sparse(kind: type) -> bool:
+    module = sys.modules.get("scipy.sparse")
+    return module is not None and issubclass(kind, (getattr(module, "sparray", ()), getattr(module, "spmatrix", ())))
+
+
+def register_sparse(
+    split: Callable[..., Any], join: Callable[..., Any], agree: Callable[..., bool], *whole: Callable[..., Any]
+) -> None:
+    """For `tracegrad.sparse`: as `register`, for both kinds. `agree` compares two patterns."""
+    _registered[Sparse] = _Rules(split, lambda _, data, children: join(data, children), Sparse, agree)
+    _registered[WholeSparse] = _Rules(whole[0], lambda _, data, children: whole[1](data, children), WholeSparse)
+
+
+def _rules(kind: type, sparse: SparseAs = "data") -> _Rules | None:
     if kind in _registered:
         return _registered[kind]
+    if kind is np.ndarray:
+        return None
+    if issubclass(kind, Sparse) or is_scipy_sparse(kind):
+        if Sparse not in _registered:
+            importlib.import_module("tracegrad.sparse")
+        return None if sparse == "leaf" else _registered[WholeSparse if sparse == "whole" else Sparse]
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _NAMED_TUPLE
     return _DATACLASS if dataclasses.is_dataclass(kind) else None
@@ -112,19 +148,22 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={**options.pop("metadata", {}), _STATIC_FIELD: True}, **options)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves, and the structure that `unflatten` needs. `None` is a container with no leaves."""
+def flatten(tree: Any, *, sparse: SparseAs = "data") -> tuple[list[Any], Structure]:
+    """The leaves, and the structure that `unflatten` needs. `None` is a container with no leaves.
+
+    A sparse matrix gives its "data"; or if "whole", its data, indices and pointers; or it is a "leaf" itself.
+    """
     found: list[Any] = []
-    return found, _collect(tree, found)
+    return found, _collect(tree, found, sparse)
 
 
-def _collect(tree: Any, found: list[Any]) -> Structure:
-    rules = _rules(type(tree))
+def _collect(tree: Any, found: list[Any], sparse: SparseAs) -> Structure:
+    rules = _rules(type(tree), sparse)
     if rules is None:
         found.append(tree)
         return _LEAF
     children, data = rules.split(tree)
-    return Structure(type(tree), data, tuple([_collect(child, found) for child in children]))
+    return Structure(rules.kind or type(tree), data, tuple([_collect(child, found, sparse) for child in children]))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -159,9 +198,18 @@ def paths(structure: Structure) -> list[str]:
     steps = [f"[{position}]" for position in range(len(structure.children))]
     if structure.kind in _MAPPINGS:
         steps = [f"[{key!r}]" for key in leaf_order(structure.data[0])]
+    elif structure.kind in (Sparse, WholeSparse):
+        steps = [".data", ".indices", ".indptr"][: len(steps)]
     elif (rules := _rules(structure.kind)) in (_NAMED_TUPLE, _DATACLASS):
         steps = [f".{name}" for name in (structure.data[0] if rules is _DATACLASS else structure.kind._fields)]  # type: ignore[attr-defined]
     return [step + path for step, child in zip(steps, structure.children, strict=True) for path in paths(child)]
+
+
+def sparse_parts(structure: Structure) -> list[str | None]:
+    """For each leaf of a whole sparse matrix, which of its arrays it is; and None for each other leaf."""
+    if structure.kind is WholeSparse:
+        return ["data", "indices", "indptr"]
+    return [None] if structure.kind is None else [part for child in structure.children for part in sparse_parts(child)]
 
 
 def flatten_like(structure: Structure, tree: Any) -> list[Any]:
@@ -169,15 +217,15 @@ def flatten_like(structure: Structure, tree: Any) -> list[Any]:
     if structure.kind is None:
         return [tree]
     kind = type(tree)
-    rules = _rules(kind)
+    rules = _rules(kind, "whole" if structure.kind is WholeSparse else "data")
     children: list[Any] | None = None
-    if rules is not None and kind is structure.kind:
+    if rules is not None and (rules.kind or kind) is structure.kind:
         if structure.kind in _MAPPINGS:
             keys = structure.data[0]
             children = [tree[key] for key in leaf_order(keys)] if set(keys) == set(tree) else None
         else:
             parts, data = rules.split(tree)
-            children = list(parts) if data == structure.data else None
+            children = list(parts) if rules.agree(data, structure.data) else None
     if children is None or len(children) != len(structure.children):
         raise ValueError(f"trees differ: expected {structure}, got {flatten(tree)[1]}")
     return [

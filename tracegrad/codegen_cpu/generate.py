@@ -302,7 +302,18 @@ class _ProgramWriter:
         self.work += WORK_PER_NANOSECOND * fourier.nanoseconds(call)
         self._return_on_failure(self.fn.call(fourier.ROUTINE, I32, self.context, record))
 
+    def _call_sparse(self, call: HostCall) -> None:
+        """`sparse.problem` has the convention."""
+        (entries,), (pointers,), _, (_, width) = call.shapes
+        sizes = [entries, pointers - 1, call.result_shapes[0][0], width]
+        words = [*map(self.memory.address, (*call.operands, *call.results)), *map(self.memory.integer, sizes)]
+        name = "_".join(["tg", call.node.op.name, *(short_name(call.operands[i].dtype) for i in (2, 0))])
+        self.work += (entries + pointers) * (width + _WORK_PER_SORTED_ELEMENT)
+        self._return_on_failure(self.fn.call(name, I32, self.context, self._record(words)))
+
     def _call(self, call: HostCall) -> None:
+        if isinstance(call.node.op, ops.SparseProduct):
+            return self._call_sparse(call)
         fn, memory = self.fn, self.memory
         callee: str | Reg = f"tg_{call.node.op.name}"
         shapes = call.shapes

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, contraction, following, fourier, gemm, lists, pool, sorting, winograd
+from tracegrad.codegen_cpu import (
+    allocator,
+    contraction,
+    following,
+    fourier,
+    gemm,
+    lists,
+    pool,
+    sorting,
+    sparse,
+    winograd,
+)
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -33,7 +44,9 @@ def address(name: str, machine: Machine) -> int:
         if name in lists.WRITERS:
             return _lists()[name]
         if name in sorting.WRITERS:
-            return _sorting(name, machine)[name]
+            return _routine(sorting.generate, name, machine)[name]
+        if name in sparse.WRITERS:
+            return _routine(sparse.generate, name, machine)[name]
         if name == fourier.ROUTINE:
             return _fourier()[name]
         if name.startswith("tg_driver."):
@@ -112,8 +125,8 @@ def _winograd(name: str, machine: Machine) -> Library:
 
 
 @cache
-def _sorting(name: str, machine: Machine) -> Library:
-    module = sorting.generate(name, machine)
+def _routine(generate: Callable[[str, Machine], Module], name: str, machine: Machine) -> Library:
+    module = generate(name, machine)
     return _load_for_good(machine.object_code(module), [name], imports(module, machine))
 
 

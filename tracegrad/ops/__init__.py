@@ -84,6 +84,7 @@ from tracegrad.ops.reduction import (
     reduce_sum,
 )
 from tracegrad.ops.sorting import OnRows, argsort, nonzero, ranked, search_left, search_right, sort, take_in_rows
+from tracegrad.ops.sparse import SparseProduct, csc_dot, csr_dot, sampled_dot
 from tracegrad.ops.stable import log1mexp, log_softmax, logaddexp, logsumexp, sigmoid, softmax, softplus
 from tracegrad.ops.transcendental import (
     arccos,

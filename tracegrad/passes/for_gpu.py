@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Node, Shape, Value
+from tracegrad.ir import Constant, Dim, Graph, Node, Shape, Value
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ops import Expr
 from tracegrad.ops.parallel import last_turns, parallel_scan, run_sums
@@ -36,6 +36,8 @@ def for_gpu(graph: Graph, deterministic: bool) -> Graph:
 def _rule_for(node: Node, deterministic: bool) -> Callable[[Node, Patch], Expr] | None:
     if isinstance(node.op, ops.Running):
         return None if _suits_lanes(node.outputs[0].shape, node.params["axis"]) else _scan_in_parallel
+    if node.op is ops.csc_dot and deterministic and is_float(node.outputs[0].dtype):
+        return _by_transposed_pattern
     if node.op is ops.scatter and not node.params["unique"]:
         return _write_winners if _may_race(*node.inputs[1:]) else None
     if node.op in (ops.scatter_add, ops.scatter_onto) and deterministic and is_float(node.outputs[0].dtype):
@@ -58,6 +60,20 @@ def _scan_in_parallel(node: Node, patch: Patch) -> Expr:
     return patch.builder.apply(parallel_scan, list(map(patch.expr, node.inputs)), {"of": node.op.name, **node.params})[
         0
     ]
+
+
+def _by_transposed_pattern(node: Node, patch: Patch) -> Expr:
+    """Once the entries are sorted by column, each sum belongs to one row."""
+    (indices, indptr, data, y), shape = map(patch.expr, node.inputs), patch.type(node.outputs[0]).shape
+    builder, count = patch.builder, indices.shape[0]
+    order = ops.ranked(ops.argsort, indices)
+
+    def passed(table: Expr, positions: Dim, search: ops.OnRows) -> Expr:
+        return builder.apply(search, [table, builder.iota(positions).astype(table.dtype)], {})[0]
+
+    rows = ops.gather(passed(indptr, count, ops.search_right) - 1, order)
+    pointers = passed(ops.gather(indices, order), builder.dim(lambda n: n + 1, shape[0]), ops.search_left)
+    return ops.csr_dot(rows, pointers, ops.gather(data, order), y, shape=shape)
 
 
 def _may_race(updates: Value, *indices: Value) -> bool:

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 Capture = Callable[[], Any]
 
 
-def _owner(array: np.ndarray) -> np.ndarray:
-    while isinstance(array.base, np.ndarray):
+def owner_of(array: Any) -> Any:
+    while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
     return array
 
 
 def capture(views: Iterable[Any], watched: Collection[Any]) -> list[Capture]:
     """Memory that a `watched` array keeps alive is held weakly: use the captures only while the watches hold."""
-    watched_owners = {id(_owner(value)) for value in watched if issubclass(type(value), np.ndarray)}
+    watched_owners = {id(owner_of(value)) for value in watched if issubclass(type(value), np.ndarray)}
     return [
-        _capture(x, id(_owner(x)) in watched_owners) if isinstance(x, np.ndarray) else _on_gpu(x, watched)
+        _capture(x, id(owner_of(x)) in watched_owners) if isinstance(x, np.ndarray) else _on_gpu(x, watched)
         for x in views
     ]
 
@@ -43,8 +43,8 @@ def _on_gpu(array: Any, watched: Iterable[Any]) -> Capture:
 
 def _capture(view: np.ndarray, is_watched: bool) -> Capture:
     # NumPy refuses to resize an array that is weakly referenced, so the memory stays where it is.
-    owner = weakref.ref(_owner(view))
-    offset = view.ctypes.data - _owner(view).ctypes.data
+    owner = weakref.ref(owner_of(view))
+    offset = view.ctypes.data - owner_of(view).ctypes.data
     shape, dtype, strides = view.shape, view.dtype, view.strides
 
     def rebuilt() -> np.ndarray:

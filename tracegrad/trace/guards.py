@@ -59,6 +59,7 @@ class Path:
         self.answers: list[Answer] = []
         self.is_guarded = is_guarded  # if not, the graph is right for this call alone
         self.meetings = 0
+        self.sparse_memory: set[int] = set()  # the identities of the data of SciPy's matrices that were read
         self._refutations = refutations
 
     def guard(self, x: Expr, known: np.ndarray, question: str) -> np.ndarray:

@@ -47,14 +47,25 @@ class Skeleton(NamedTuple):
         remaining = iter(values)
         return tree.unflatten(self.structure, [next(remaining) if leaf is HOLE else leaf for leaf in self.leaves])
 
+    def fill_derived(self, values: Iterable[Any], derived: Iterable[Any]) -> Any:
+        """With tangents or cotangents of `values`. A sparse one keeps its value's pattern."""
+        parts = (
+            part for part, leaf in zip(tree.sparse_parts(self.structure), self.leaves, strict=True) if leaf is HOLE
+        )
+        return self.fill(
+            x if part in ("indices", "indptr") else d for part, x, d in zip(parts, values, derived, strict=False)
+        )
+
     def pick(self, other: Any) -> list[Any]:
         """What a tree of the same structure has at the holes."""
         parts = tree.flatten_like(self.structure, other)
         return [part for part, leaf in zip(parts, self.leaves, strict=True) if leaf is HOLE]
 
 
-def split(values: Any, is_hole: Callable[[Any], bool] = is_dynamic) -> tuple[list[Any], Skeleton]:
-    leaves, structure = tree.flatten(values)
+def split(
+    values: Any, is_hole: Callable[[Any], bool] = is_dynamic, sparse: tree.SparseAs = "data"
+) -> tuple[list[Any], Skeleton]:
+    leaves, structure = tree.flatten(values, sparse=sparse)
     return [x for x in leaves if is_hole(x)], Skeleton(structure, tuple(HOLE if is_hole(x) else x for x in leaves))
 
 
@@ -125,7 +136,7 @@ def _run(
     tracers = [trace.argument(argument) for argument in arguments]
     outer_sizes = set(trace.captured_values.values())
     parameters = {value: i for i, value in enumerate(x for x in trace.inputs if x not in outer_sizes)}
-    leaves, results = split(function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float))
+    leaves, results = split(function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float), "whole")
     for leaf in results.leaves:
         if any(isinstance(part, Tracer) for part in tree.leaves(_contents(leaf))):
             raise UnsupportedError(
@@ -198,7 +209,9 @@ def traceable(function: Callable[P, Any]) -> Callable[P, Any]:
         if active_trace() is not None:
             return function(*args, **kwargs)
         with user_errors():
-            arrays, skeleton = split((args, kwargs), lambda leaf: isinstance(leaf, np.ndarray) or is_on_gpu(leaf))
+            arrays, skeleton = split(
+                (args, kwargs), lambda leaf: isinstance(leaf, np.ndarray) or is_on_gpu(leaf), "whole"
+            )
 
             def on_tracers(*tracers: Tracer) -> Any:
                 traced_args, traced_kwargs = skeleton.fill(tracers)

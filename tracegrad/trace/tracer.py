@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracegrad import tree
 from tracegrad.cuda.array import DeviceArray
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
 from tracegrad.ir.dtypes import DType, short_name
 from tracegrad.operators import Arithmetic
 from tracegrad.trace.cells import Cell
+from tracegrad.trace.scipy_sparse import declined
 
 if TYPE_CHECKING:
     from tracegrad.trace.storage import Storage, View
@@ -160,6 +162,8 @@ class Tracer(Arithmetic):
         self.flat[:] = values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, tree.Sparse) for x in args):
+            return NotImplemented  # it has rules of its own
         return _compute(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -227,6 +231,9 @@ class Tracer(Arithmetic):
         return object.__hash__(self) if self.form is Form.ARRAY else _dispatch(hash, (self,), {})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        must_stay = self.dtype.kind in "fc" or bool(self.ndim and self.owner.path)
+        if (refusal := declined(must_stay)) is not None:
+            return refusal
         return _dispatch(np.ndarray, (self, dtype, copy), {})
 
 

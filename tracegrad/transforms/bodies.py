@@ -31,7 +31,7 @@ from tracegrad.trace.recording import HOLE
 
 def values_of(values: Any) -> tuple[list[Any], Skeleton]:
     """As `split`, but a Python bool is a value too, since a loop or a branch may change it."""
-    leaves, skeleton = split(values, lambda leaf: is_value(leaf) or type(leaf) is bool)
+    leaves, skeleton = split(values, lambda leaf: is_value(leaf) or type(leaf) is bool, "whole")
     return [np.bool_(leaf) if type(leaf) is bool else leaf for leaf in leaves], skeleton
 
 

@@ -153,7 +153,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
             raise TypeError("primals and tangents must be tuples, with one entry an argument")
         derivative, arguments, recording = _linearize(_numbers_as_arrays(f), primals)
         values, derived = derivative.push_forward(arguments.pick(tuple(tangents)))
-    return recording.deliver(values), recording.results.fill(derived)
+    return recording.deliver(values), recording.results.fill_derived(values, derived)
 
 
 def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -164,6 +164,8 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         with user_errors():
+            if any(tree.sparse_parts(recording.results.structure)):  # their patterns must agree
+                tree.flatten_like(tree.flatten(recording.results.fill(values))[1], cotangent)
             return arguments.fill(pull([*recording.results.pick(cotangent), *[None] * len(recording.writes)]))
 
     return recording.deliver(values), pullback

@@ -46,7 +46,8 @@ def _put(values: Any, device: gpus.Device | None) -> Any:
             return leaf
         return moved(leaf if isinstance(leaf, np.generic) else array, device)
 
-    return tree.map(put, values)
+    leaves, structure = tree.flatten(values, sparse="whole")
+    return tree.unflatten(structure, map(put, leaves))
 
 
 def prefetch(batches: Iterable[Any], device: str | None = None, size: int = 2) -> Iterator[Any]:
@@ -62,7 +63,7 @@ def _ahead(batches: Iterator[Any], copies: Stream, size: int) -> Iterator[Any]:
         with user_errors(), copies:
             batch = _put(batch, copies.device)
         arrived = copies.record()
-        for leaf in tree.leaves(batch):
+        for leaf in tree.flatten(batch, sparse="whole")[0]:
             if type(leaf) is DeviceArray and leaf.contents.stream is copies:
                 leaf.contents.ready = arrived  # so that its user does not wait for the batches after it
         return batch

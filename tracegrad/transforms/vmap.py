@@ -119,7 +119,7 @@ def run_instances(
 
 def _stack_results(recording: Recording, outputs: list[Expr], batched: list[bool], size: Dim, out_axes: Any) -> Any:
     skeleton = recording.results
-    axes = _axes_of_leaves(out_axes, skeleton.fill([HOLE] * len(outputs)), "out_axes", "the result")
+    axes = _axes_of_leaves(out_axes, skeleton.fill([HOLE] * len(outputs)), "out_axes", "the result", "whole")
     axes = [axis for axis, leaf in zip(axes, skeleton.leaves, strict=True) if leaf is HOLE]
     results = []
     for x, differs, axis, path, form in zip(
@@ -136,14 +136,18 @@ def _stack_results(recording: Recording, outputs: list[Expr], batched: list[bool
     return skeleton.fill(results)
 
 
-def _axes_of_leaves(axes: Any, values: Any, name: str, role: str) -> list[int | None]:
+def _axes_of_leaves(axes: Any, values: Any, name: str, role: str, sparse: tree.SparseAs = "data") -> list[int | None]:
     """An axis for each leaf of `values`, from a tree that may stop short of the leaves."""
     prefix = _with_none_as_leaf(tree.flatten(axes)[1])
     try:
         parts = tree.flatten_like(prefix, values)
     except ValueError:
         raise ValueError(f"{name} is {axes!r}, which does not match {role}, {tree.flatten(values)[1]}") from None
-    return [axis for axis, part in zip(tree.flatten_like(prefix, axes), parts, strict=True) for _ in tree.leaves(part)]
+    return [
+        axis
+        for axis, part in zip(tree.flatten_like(prefix, axes), parts, strict=True)
+        for _ in tree.flatten(part, sparse=sparse)[0]
+    ]
 
 
 def _with_none_as_leaf(structure: tree.Structure) -> tree.Structure:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tracegrad import ops
 from tracegrad.codegen_ptx.plan import Launch, Routine
-from tracegrad.codegen_ptx.routines import running, searching, sorting, turns
+from tracegrad.codegen_ptx.routines import running, searching, sorting, sparse, turns
 from tracegrad.ir import Op
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.steps import HostCall
@@ -19,6 +19,9 @@ ROUTINES: dict[Op, Callable[[Module, HostCall], list[Launch | Routine]]] = {
     ops.search_left: searching.search,
     ops.search_right: searching.search,
     ops.nonzero: running.nonzero,
+    ops.csr_dot: sparse.csr_dot,
+    ops.csc_dot: sparse.csc_dot,
+    ops.sampled_dot: sparse.sampled_dot,
     parallel.parallel_scan: running.parallel_scan,
     parallel.run_sums: running.run_sums,
     parallel.last_turns: turns.last_turns,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import ops
+from tracegrad import ops, tree
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from tracegrad.numpy.rules.aliasing import overwrite
@@ -18,7 +18,7 @@ from tracegrad.numpy.rules.recipes import by_types
 from tracegrad.numpy.rules.registry import traced
 from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
-from tracegrad.trace import FUNCTIONS, Form, Tracer
+from tracegrad.trace import FUNCTIONS, Form, Tracer, scipy_sparse
 
 _UFUNCS: dict[Callable[..., Any], np.ufunc] = {
     operator.add: np.add,
@@ -103,6 +103,8 @@ def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
     if any(isinstance(x, list | tuple | range) for x in operands):
         form = next(x.form for x in operands if isinstance(x, Tracer))
         return form is Form.ARRAY or (form is Form.SCALAR and ufunc is not np.multiply)  # `[0] * n` repeats
+    if any(isinstance(x, tree.Sparse) for x in operands):
+        return False
     return all(
         isinstance(x, Tracer | int | float | complex) or hasattr(x, "__array__") or is_on_gpu(x) for x in operands
     )
@@ -111,7 +113,11 @@ def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
 def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
     def plain(*operands: Any) -> Any:
         if not _takes(ufunc, operands):
-            return NotImplemented
+            return (
+                function(*map(scipy_sparse.traced, operands))
+                if any(map(scipy_sparse.is_scipy_sparse, operands))
+                else NotImplemented
+            )
         if all(map(is_weak, operands)):
             return traced(_on_numbers(ufunc, *operands), Form.WEAK)
         return traced(_on_arrays(ufunc, *operands))

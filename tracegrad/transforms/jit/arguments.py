@@ -55,7 +55,7 @@ def static_key(value: Any, objects: list[Any]) -> Key:
         return kind, static_key((value.func, *value.args), objects)
     if kind in (tuple, list, set, frozenset):
         return kind, tuple([static_key(item, objects) for item in value])
-    leaves, structure = tree.flatten(value)
+    leaves, structure = tree.flatten(value, sparse="whole")
     if structure.kind is not None:
         return _structure_key(structure, objects), static_key(leaves, objects)
     objects.append(value)
@@ -65,7 +65,7 @@ def static_key(value: Any, objects: list[Any]) -> Key:
 
 def _structure_key(structure: tree.Structure, objects: list[Any]) -> Key:
     kind, data, children = structure
-    if kind not in _BUILT_IN:
+    if kind not in _BUILT_IN and kind is not tree.WholeSparse:
         objects.append(kind)  # its methods may read variables
     inner = tuple([child.kind and _structure_key(child, objects) for child in children])
     return id(kind), None if data is None else static_key(data, objects), inner
@@ -90,11 +90,15 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Selection, dynamic: DynamicAxes) -> None:
         self.positional, self.keywords = len(args), tuple(kwargs)
-        self._leaves, self.structure = tree.flatten(static.marked(args, kwargs))
+        self._leaves, self.structure = tree.flatten(static.marked(args, kwargs), sparse="whole")
         self.values: list[Any] = []
         self.stand_ins: list[Any] = []
         self.objects: list[Any] = []
         free = dynamic.of_leaves(self._leaves, self.structure.children, self.keywords) if dynamic else repeat(())
+        parts = zip(tree.sparse_parts(self.structure), free, strict=False)
+        free = [
+            axes if part is None else (part != "indptr",) for part, axes in parts
+        ]  # only the entries' number varies
         self.leaf_keys = tuple(map(self._leaf_key, self._leaves, free))
         self.key = (self.keywords, _structure_key(self.structure, self.objects), self.leaf_keys)
 
@@ -223,7 +227,7 @@ def _entries(table: TableWriter, mapping: Register, keys: Sequence[Any]) -> list
 
 
 def _leaves_if_like(key: Key, value: Any) -> list[Any] | None:
-    leaves, structure = tree.flatten(value)
+    leaves, structure = tree.flatten(value, sparse="whole")
     return leaves if _structure_key(structure, []) == key else None
 
 

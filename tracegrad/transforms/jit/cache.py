@@ -48,6 +48,7 @@ from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
+from tracegrad.transforms.jit.sparse_watches import sparse_watches
 from tracegrad.transforms.jit.specialisation import SETTINGS, Specialisation
 from tracegrad.transforms.jit.state import State, StateChanged
 
@@ -204,7 +205,8 @@ class Cache:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
         program = self._compile(graph, device) if key[0] == "compile" else stabilize(graph)
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
-        specialisation = Specialisation(program, device, recording, path, after.watches, captured, state)
+        watches = after.watches + sparse_watches(after.found, path.sparse_memory, views)
+        specialisation = Specialisation(program, device, recording, path, watches, captured, state)
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.
         if not disturbed and all(cell.serial < first_new_cell for cell in cells):

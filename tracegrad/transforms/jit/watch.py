@@ -39,6 +39,7 @@ from tracegrad.runtime.watches import (
     Watch,
 )
 from tracegrad.trace import Cell
+from tracegrad.trace.scipy_sparse import is_scipy_sparse
 from tracegrad.transforms.jit.bytecode import ASSIGNED_INTO, Item, Path, Reads, reads_of
 from tracegrad.transforms.jit.objects import (
     CONTAINERS,
@@ -183,7 +184,7 @@ class Walk:
 
     def _advance(self, position: int, path: Path) -> None:
         value = self.found[position]
-        if is_library(value) or issubclass(type(value), Cell) or path == (ASSIGNED_INTO,):
+        if is_library(value) or issubclass(type(value), Cell) or is_scipy_sparse(value) or path == (ASSIGNED_INTO,):
             return
         if not path:
             self._loosen(position)

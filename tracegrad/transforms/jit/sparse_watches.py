@@ -1,0 +1,69 @@
+"""Watches for the SciPy sparse matrices that a function can read without being given them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracegrad.runtime.captures import owner_of
+from tracegrad.runtime.watches import ITSELF, Expected, Reference, Watch
+from tracegrad.trace.scipy_sparse import is_scipy_sparse
+
+if TYPE_CHECKING:
+    from tracegrad.codegen_cpu.entry import Register, TableWriter
+
+
+def _arrays(matrix: Any) -> list[Any]:
+    if matrix.format in ("csr", "csc", "bsr"):
+        return [matrix.data, matrix.indices, matrix.indptr]
+    triplets = matrix.tocoo()
+    return [triplets.data, *triplets.coords]
+
+
+def _is_canonical(matrix: Any) -> bool:
+    return importlib.import_module("tracegrad.sparse.host").is_canonical(matrix)
+
+
+class _InPython(Expected):
+    def write(self, table: TableWriter, register: Register, registers: Sequence[Register]) -> None:
+        table.require_value(register, object(), lambda value: self.holds(value, ()))
+
+
+class ReadInPlace(_InPython):
+    """Its three arrays are hidden inputs. It must still have those, and they must still be safe to index by."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.shape, self.arrays = matrix.shape, [(Reference(x), x.dtype, x.shape) for x in _arrays(matrix)]
+
+    def holds(self, value: Any, found: Sequence[Any]) -> bool:
+        pairs = zip(_arrays(value), self.arrays, strict=True)
+        is_same = all(x is was.get() and x.dtype == dtype and x.shape == shape for x, (was, dtype, shape) in pairs)
+        return is_same and value.shape == self.shape and _is_canonical(value)
+
+
+class Unchanged(_InPython):
+    """The trace may have kept something that SciPy made from it."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.contents = self._contents(matrix)
+
+    @staticmethod
+    def _contents(matrix: Any) -> list[Any]:
+        return [matrix.shape, *((x.dtype, x.shape, x.tobytes()) for x in map(np.asarray, _arrays(matrix)))]
+
+    def holds(self, value: Any, found: Sequence[Any]) -> bool:
+        return self._contents(value) == self.contents
+
+
+def sparse_watches(found: Sequence[Any], used: set[int], views: Iterable[Any]) -> list[Watch]:
+    """`used` has the identities of the memory of the matrices that entered the trace, and `views` its hidden inputs."""
+    places = {id(x): position for position, x in reversed(list(enumerate(found))) if is_scipy_sparse(x)}
+    memory = {position: id(owner_of(getattr(found[position], "data", None))) for position in places.values()}
+    live = {id(owner_of(view)) for view in views} & used if used <= set(memory.values()) else set()
+    return [
+        Watch(i, ITSELF, None, (ReadInPlace if owner in live and _is_canonical(found[i]) else Unchanged)(found[i]))
+        for i, owner in memory.items()
+    ]
