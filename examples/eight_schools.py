@@ -11,6 +11,7 @@ import time
 import numpy as np
 
 import tracegrad as tg
+from tracegrad.stats import halfcauchy, norm
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -27,8 +28,8 @@ def parameters(position):
 
 def log_density(position):
     mu, tau, theta = parameters(position)
-    prior = -((mu / 5) ** 2) / 2 - np.log1p((tau / 5) ** 2) + position[1] - np.sum(position[2:] ** 2) / 2
-    return prior - np.sum(((EFFECTS - theta) / ERRORS) ** 2) / 2
+    prior = norm.logpdf(mu, 0, 5) + halfcauchy.logpdf(tau, 0, 5) + np.sum(norm.logpdf(position[2:]))
+    return prior + position[1] + np.sum(norm.logpdf(EFFECTS, theta, ERRORS))  # position[1] is the log-Jacobian
 
 
 def energy(position, momentum):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,24 @@ log1mexp = elementwise(
     FLOATS,
     lambda t, out, x: t * (-exp(x) / (0 - expm1(x))),
     evaluate=lambda x: np.where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x))),
+)
+
+
+def _log1p_less_linear(u: Any) -> Any:
+    """By the series of `log1p(u) = 2 arctanh(v)`, on arrays or expressions."""
+    v, series = u / (2 + u), 2 / 21
+    for n in range(19, 1, -2):
+        series = series * (v * v) + 2 / n
+    return v * (v * v * series - u)
+
+
+# `log1p(u) - u`, for `abs(u)` up to 1/4.
+log1p_less_linear = elementwise(
+    "log1p_less_linear",
+    FLOATS,
+    lambda t, out, u: t * (-u / (1 + u)),
+    evaluate=_log1p_less_linear,
+    decompose=_log1p_less_linear,
 )
 
 

@@ -1,0 +1,72 @@
+"""The table of discrete distributions, at `loc=0`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracegrad import special
+from tracegrad.stats.distribution import where
+from tracegrad.stats.logarithms import log_beta_density, log_complement_power, log_gamma_density, log_power
+from tracegrad.stats.univariate import CHANCE, COUNT, NONNEGATIVE, POSITIVE, POSITIVE_CHANCE, univariate
+from tracegrad.transforms.markers import stop_gradient
+
+_discrete = partial(univariate, is_discrete=True, support=(0, np.inf))
+
+
+def _log_binomial(k: Any, n: Any, p: Any) -> Any:
+    return log_beta_density(p, k + 1, n - k + 1, fewer=1)
+
+
+def _log_beta_binomial(k: Any, n: Any, a: Any, b: Any) -> Any:
+    """By Bayes' rule, which holds at any chance. At the posterior's mean, no term is much larger than the sum."""
+    limits = np.finfo(k.dtype)
+    p = stop_gradient(np.clip((k + a) / (n + a + b), limits.tiny, 1 - limits.epsneg))
+    return _log_binomial(k, n, p) + (log_beta_density(p, a, b) - log_beta_density(p, k + a, n - k + b))
+
+
+bernoulli = _discrete(
+    "bernoulli",
+    {"p": CHANCE},
+    lambda k, p: where(k == 1, log_power(p, 1), log_complement_power(p, 1)),
+    support=(0, 1),
+    powers=lambda k, p: [(p, k), (1 - p, 1 - k)],
+    cdf=lambda k, p: 1 - p,
+    sf=lambda k, p: p,
+)
+binom = _discrete(
+    "binom",
+    {"n": COUNT, "p": CHANCE},
+    _log_binomial,
+    support=lambda n, p: (0, n),
+    powers=lambda k, n, p: [(p, k), (1 - p, n - k)],
+)
+betabinom = _discrete(
+    "betabinom", {"n": COUNT, "a": POSITIVE, "b": POSITIVE}, _log_beta_binomial, support=lambda n, a, b: (0, n)
+)
+poisson = _discrete(
+    "poisson",
+    {"mu": NONNEGATIVE},
+    lambda k, mu: log_gamma_density(mu, k + 1),
+    powers=lambda k, mu: [(mu, k)],
+    cdf=lambda k, mu: special.gammaincc(k + 1, mu),
+    sf=lambda k, mu: special.gammainc(k + 1, mu),
+)
+nbinom = _discrete(
+    "nbinom",
+    {"n": POSITIVE, "p": POSITIVE_CHANCE},
+    lambda k, n, p: log_beta_density(p, n, k + 1, fewer=1) + np.log(p),
+    powers=lambda k, n, p: [(1 - p, k)],
+)
+geom = _discrete(
+    "geom",
+    {"p": POSITIVE_CHANCE},
+    lambda k, p: log_complement_power(p, k - 1) + np.log(p),
+    support=(1, np.inf),
+    powers=lambda k, p: [(1 - p, k - 1)],
+    cdf=lambda k, p: where(p == 1, 1 - (1 - p) ** k, -np.expm1(log_complement_power(p, k))),
+    sf=lambda k, p: where(p == 1, (1 - p) ** k, np.exp(log_complement_power(p, k))),
+    logsf=lambda k, p: where(p == 1, -np.inf, log_complement_power(p, k)),
+)

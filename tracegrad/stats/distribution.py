@@ -1,0 +1,92 @@
+"""The objects that users call: their signatures, frozen parameters, and the dtype of a result."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_float
+from tracegrad.numpy.rules.operands import cast, common_dtype, operand, promotable
+from tracegrad.trace import traceable, wrap
+from tracegrad.trace.tracer import operands
+
+Formula = Callable[..., Any]
+REQUIRED = inspect.Parameter.empty
+
+
+def as_floats(*values: Any) -> tuple[DType, list[Any]]:
+    """The dtype of the result, and the values as tracers of the one to compute in."""
+    values = tuple(map(operand, operands(values)))
+    dtype = common_dtype(*dict.fromkeys(map(promotable, values)))
+    if dtype.kind == "c":
+        raise TypeError(f"a distribution takes real numbers, not {dtype}")
+    dtype = dtype if is_float(dtype) else FLOAT64
+    return dtype, [wrap(cast(x, accumulator(dtype))) for x in values]
+
+
+def where(condition: Any, chosen: Any, other: Any) -> Any:
+    return np.where(condition, chosen, other)[()]
+
+
+class Distribution:
+    """Has a function for each of its `methods`. Calling it fixes the parameters, as in SciPy."""
+
+    def __init__(self, name: str, parameters: dict[str, Any], methods: dict[str, Formula], point: str = "x") -> None:
+        """`parameters` are names with their defaults, or with `REQUIRED`."""
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        listed = [inspect.Parameter(name, kind, default=default) for name, default in parameters.items()]
+        self.name, self.__signature__ = name, inspect.Signature(listed)
+        signature = inspect.Signature([inspect.Parameter(point, kind), *listed])
+        self._methods = {key: _method(f"{name}.{key}", signature, formula) for key, formula in methods.items()}
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        if method not in self._methods:
+            raise AttributeError(f"{self!r} has no {method}; it has {', '.join(self._methods)}")
+        return self._methods[method]
+
+    def __dir__(self) -> list[str]:
+        return ["name", *self._methods]
+
+    def __repr__(self) -> str:
+        return f"tracegrad.stats.{self.name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Frozen:
+        return Frozen(self, _bound(self.name, self.__signature__, args, kwargs))
+
+
+class Frozen:
+    """A distribution with its parameters."""
+
+    def __init__(self, distribution: Distribution, parameters: Sequence[Any]) -> None:
+        self.distribution, self.parameters = distribution, parameters
+
+    def __getattr__(self, method: str) -> Callable[[Any], Any]:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        function = getattr(self.distribution, method)
+        return lambda x: function(x, *self.parameters)
+
+
+def _bound(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}{signature}: {error}") from None
+    bound.apply_defaults()
+    return bound.args
+
+
+def _method(name: str, signature: inspect.Signature, formula: Formula) -> Callable[..., Any]:
+    anywhere = traceable(lambda *args: formula(*args))
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return anywhere(*_bound(name, signature, args, kwargs))
+
+    method.__name__ = method.__qualname__ = name
+    method.__signature__ = signature  # type: ignore[attr-defined]
+    return method
