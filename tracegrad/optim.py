@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import tree
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
-from tracegrad.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
+from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_complex, is_inexact, real_dtype
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared, shared, update
@@ -38,11 +38,15 @@ Rule = Callable[..., tuple[Any, ...]]
 
 @dataclass(frozen=True, eq=False)
 class Optimizer:
-    """A rule that is applied leaf by leaf, and that keeps the named `moments` for each."""
+    """A rule that is applied leaf by leaf, and that keeps the named `moments` for each.
+
+    Those among the `real_moments` are real for a complex parameter too.
+    """
 
     rule: Rule
     learning_rate: Any
     moments: tuple[str, ...] = ()
+    real_moments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         rate = self.learning_rate
@@ -56,7 +60,10 @@ class Optimizer:
         with user_errors():
             leaves, skeleton = _trained(params)
             device = next((leaf.device for leaf in leaves if isinstance(leaf, Shared)), None)
-            moments = {name: skeleton.fill(map(_new_moment, leaves)) for name in self.moments}
+            moments = {
+                name: skeleton.fill(_new_moment(leaf, name in self.real_moments) for leaf in leaves)
+                for name in self.moments
+            }
             return {"step": shared(0, device=device) if device else np.int64(0), **moments}
 
     def update(self, grads: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
@@ -90,7 +97,10 @@ class Optimizer:
                 raise ValueError(f"{role} has shape {np.shape(x)}, but its parameter has {np.shape(param)}")
         if np.ndim(rate):
             raise ValueError(f"the learning rate must be a scalar, but has shape {np.shape(rate)}")
-        rate, value, gradient = (_array(x).astype(_working_dtype(param)) for x in (rate, param, gradient))
+        if is_complex(_dtype(gradient)) and not is_complex(_dtype(param)):
+            raise TypeError(f"a gradient has dtype {_dtype(gradient)}, but its parameter has {_dtype(param)}")
+        value, gradient = (_array(x).astype(_working_dtype(param)) for x in (param, gradient))
+        rate = _array(rate).astype(real_dtype(value.dtype))
         news = self.rule(rate, step, value, gradient, *moments)
         return [new.astype(_dtype(old)) for new, old in zip(news, (param, *moments), strict=True)]
 
@@ -100,7 +110,7 @@ def _dtype(leaf: Any) -> DType:
 
 
 def _is_trained(leaf: Any) -> bool:
-    return is_value(leaf) and is_float(_dtype(leaf))
+    return is_value(leaf) and is_inexact(_dtype(leaf))
 
 
 def _trained(params: Any) -> tuple[list[Any], Skeleton]:
@@ -116,7 +126,7 @@ def _trained(params: Any) -> tuple[list[Any], Skeleton]:
 
 def _working_dtype(leaf: Any) -> DType:
     """Half precision could hold neither a squared gradient nor Adam's epsilon."""
-    return FLOAT64 if _dtype(leaf) == FLOAT64 else FLOAT32
+    return accumulator(_dtype(leaf))
 
 
 def _array(x: Any) -> Any:
@@ -127,10 +137,11 @@ def _array(x: Any) -> Any:
     return x if isinstance(x, Tracer) else as_device_array(x) if is_on_gpu(x) else np.asarray(x)
 
 
-def _new_moment(leaf: Any) -> Any:
+def _new_moment(leaf: Any, is_real: bool) -> Any:
+    dtype = real_dtype(_working_dtype(leaf)) if is_real else _working_dtype(leaf)
     if isinstance(leaf, Shared):
-        return shared(np.zeros(leaf.shape, _working_dtype(leaf)), borrow=True, device=leaf.device)
-    return np.zeros_like(leaf, _working_dtype(leaf))
+        return shared(np.zeros(leaf.shape, dtype), borrow=True, device=leaf.device)
+    return np.zeros_like(leaf, dtype)
 
 
 def _require_fractions(**numbers: Any) -> None:
@@ -156,7 +167,7 @@ def momentum(lr: Any, beta: Any = 0.9, *, nesterov: bool = False) -> Optimizer:
 
 
 def adam(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> Optimizer:
-    """Adam: `p -= lr * m / (sqrt(v) + eps)`, where `m` and `v` are unbiased running means of `g` and `g**2`."""
+    """Adam: `p -= lr * m / (sqrt(v) + eps)`, where `m` and `v` are unbiased running means of `g` and `abs(g)**2`."""
     return adamw(lr, b1, b2, eps, weight_decay=None)
 
 
@@ -166,20 +177,22 @@ def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weigh
 
     def rule(rate: Any, step: Any, param: Any, gradient: Any, mean: Any, square: Any) -> tuple[Any, ...]:
         mean = b1 * _array(mean) + (1 - b1) * gradient
-        square = b2 * _array(square) + (1 - b2) * (gradient * gradient)
+        square = b2 * _array(square) + (1 - b2) * (gradient * gradient.conj()).real
         # The corrections for the zero start go into scalars, which leaves one division for each element.
-        first, second = ((1 / (1 - b ** step.astype(FLOAT64))).astype(param.dtype) for b in (b1, b2))
+        first, second = ((1 / (1 - b ** step.astype(FLOAT64))).astype(rate.dtype) for b in (b1, b2))
         size = np.where(square > 0, np.sqrt(square * second), square)  # the root's slope at 0 would make a NaN
         change = (rate * first) * mean / (size + eps)
         return param - (change if weight_decay is None else change + (rate * weight_decay) * param), mean, square
 
-    return Optimizer(rule, lr, ("mean", "square"))
+    return Optimizer(rule, lr, ("mean", "square"), ("square",))
 
 
 def global_norm(grads: Any) -> Any:
     """The Euclidean norm of all the leaves together. It is summed in float64, where float32 cannot overflow."""
     require_no_lists(grads, "global_norm")
-    leaves = [_array(leaf).astype(FLOAT64) for leaf in split(grads, _is_trained)[0]]
+    leaves = [
+        _array(leaf).astype(np.promote_types(_working_dtype(leaf), FLOAT64)) for leaf in split(grads, _is_trained)[0]
+    ]
     return np.linalg.norm(np.stack([np.linalg.norm(np.ravel(leaf)) for leaf in leaves])) if leaves else np.float64(0)
 
 

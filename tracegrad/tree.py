@@ -244,7 +244,7 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     items, structure = flatten(tree)
     parts = [np.ravel(item) for item in items]
     layout = [(np.shape(item), part.dtype) for item, part in zip(items, parts, strict=True)]
-    total = sum(part.size for part in parts)
+    total, is_complex = sum(part.size for part in parts), any(dtype.kind == "c" for _, dtype in layout)
 
     def unravel(vector: Any) -> Any:
         if np.shape(vector) != (total,):
@@ -252,7 +252,8 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
         pieces, start = [], 0
         for shape, dtype in layout:
             stop = start + math.prod(shape)
-            pieces.append(np.reshape(vector[start:stop], shape).astype(dtype))
+            piece = np.reshape(vector[start:stop], shape)
+            pieces.append((piece.real if is_complex and dtype.kind != "c" else piece).astype(dtype))
             start = stop
         return unflatten(structure, pieces)
 

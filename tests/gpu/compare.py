@@ -23,6 +23,8 @@ def assert_near(got, want, tolerance=None):
     for ours, theirs in zip(tg.tree.leaves(got), tg.tree.leaves(want), strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if ours.dtype.kind == "c":
+            ours, theirs = (np.stack([z.real, z.imag]) for z in (ours, theirs))
         usual = {"float64": 1e-12, "float32": 5e-6, "float16": 2e-3, "bfloat16": 2e-2}.get(ours.dtype.name)
         if usual is None or tolerance == 0:
             np.testing.assert_array_equal(ours, theirs)

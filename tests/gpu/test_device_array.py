@@ -150,7 +150,7 @@ def test_device_put_moves_the_arrays_of_a_tree():
     back = tg.device_put(values, "cpu")
     assert (type(back["x"]), back["flag"] is np.True_) == (np.ndarray, True)
     with pytest.raises(tg.UnsupportedError, match="complex"):
-        tg.device_put(X * 1j)
+        tg.device_put(X.astype(np.clongdouble))
     with pytest.raises(tg.TracerError, match="one device"):
         tg.jit(tg.device_put)(X)
 

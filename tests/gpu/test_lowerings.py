@@ -14,6 +14,8 @@ ON_THE_HOST |= {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.OnMat
 # `loops.lower`, `loops.elementwise` and `codegen_ptx.lanes` treat these by name.
 BY_NAME = {ops.cond, ops.scan, ops.dot, ops.contract, ops.check, ops.scatter_add, *ops.UPDATES}
 BY_NAME |= {ops.select, ops.convert, ops.reinterpret, ops.multiply_add, ops.philox32, ops.philox64}
+# `passes.complex` leaves none of the first four, and the other two share their operand's buffer.
+BY_NAME |= {ops.real, ops.imag, ops.conjugate, ops.make_complex, ops.as_pairs, ops.from_pairs}
 
 
 def has_lowering(op):

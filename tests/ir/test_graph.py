@@ -81,7 +81,7 @@ def test_dtypes():
     assert canonical(">f8") is FLOAT64
     assert canonical(np.longlong) is INT64
     assert canonical(ml_dtypes.bfloat16).name == "bfloat16"
-    for dtype in (complex, object, "U3", "M8[s]"):
+    for dtype in (np.clongdouble, object, "U3", "M8[s]"):
         with pytest.raises(UnsupportedError, match="not supported"):
             canonical(dtype)
 

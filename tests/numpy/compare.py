@@ -24,6 +24,10 @@ def assert_same(got, want, context="", exact=False):
         assert isinstance(ours, np.ndarray) == isinstance(theirs, np.ndarray), where
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
+        if ours.dtype.kind == "c" and not exact:  # the error is measured against the modulus
+            tolerance = _TOLERANCES[ours.real.dtype.name]
+            np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 10, err_msg=where)
+            continue
         tolerance = _TOLERANCES.get(ours.dtype.name)
         if tolerance is None:
             np.testing.assert_array_equal(ours, theirs, where)

@@ -89,7 +89,6 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
         (lambda x: np.linalg.norm(x, 2), "singular values"),
         (lambda x: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]), "'axes'"),
         (lambda x: x.ravel("K"), "order='K'"),
-        (lambda x: x * 1j, "complex"),
         (lambda x: x.astype(str), "not supported"),
     ],
 )

@@ -136,7 +136,7 @@ class TestErrors:
         with pytest.raises(ValueError, match=r"^mine$"):
             tg.jit(tg.grad(f))(1.0)
 
-    @pytest.mark.parametrize("argument", [np.ones(2, complex), 1j, np.array(["a"]), np.ma.ones(2)])
+    @pytest.mark.parametrize("argument", [np.ones(2, np.clongdouble), np.array(["a"]), np.ma.ones(2)])
     def test_unsupported_arguments(self, argument):
         with pytest.raises(tg.UnsupportedError):
             tg.jit(lambda x: x)(argument)

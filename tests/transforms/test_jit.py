@@ -365,7 +365,7 @@ def test_a_failure_in_compiled_code_names_the_line():
 def test_bad_arguments():
     f = tg.jit(lambda x: x * 2)
     twice(f, X)
-    for bad in (np.ma.masked_less(X, 0), X.astype(complex), X.astype(object)):
+    for bad in (np.ma.masked_less(X, 0), X.astype(np.clongdouble), X.astype(object)):
         with pytest.raises(tg.UnsupportedError, match=r"test_jit\.py"):
             f(bad)
     with pytest.raises(TypeError, match="positional"):

@@ -19,6 +19,7 @@ from tracegrad.codegen_ptx.target import new_module
 from tracegrad.codegen_ptx.thread_loops import write_loop
 from tracegrad.codegen_ptx.tiles import tiling, write_tiled
 from tracegrad.ir import Graph
+from tracegrad.ir.dtypes import is_complex
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.lower import lower
@@ -33,7 +34,9 @@ def generate(graph: Graph) -> Plan:
     program, context = lower(graph), Context(new_module(), bool(graph.effect), [], {})
     steps = _block(context, program.steps)
     buffers = (program.inputs, program.constants, program.outputs)
-    return Plan(context.module, *buffers, program.output_shapes, steps, context.checks, program.foreseen)
+    ends = zip((*program.inputs, *program.outputs), (*graph.inputs, *graph.outputs), strict=True)
+    dtypes = {buffer: value.dtype for buffer, value in ends if is_complex(value.dtype)}
+    return Plan(context.module, *buffers, program.output_shapes, steps, context.checks, program.foreseen, dtypes)
 
 
 def _block(context: Context, steps: Sequence[Step]) -> list[Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracegrad.ir import Node
+from tracegrad.ir.dtypes import DType
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.scalars import Buffer, Scalar
@@ -61,3 +62,4 @@ class Plan(NamedTuple):
     steps: list[Any]
     checks: list[Node]
     foreseen: Mapping[Buffer, Scalar] = {}  # the sizes that are formulas of the inputs
+    complex_dtypes: Mapping[Buffer, DType] = {}  # of the inputs and outputs whose buffers hold pairs

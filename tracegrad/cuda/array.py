@@ -135,7 +135,7 @@ class DeviceArray(Arithmetic):
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))
     __getitem__, __setitem__ = _operator(operator.getitem), _operator(operator.setitem)
     __bool__, __index__, __int__, __float__ = map(_operator, (bool, operator.index, int, float))
-    __round__, __divmod__ = _operator(round), _operator(divmod)
+    __complex__, __round__, __divmod__ = map(_operator, (complex, round, divmod))
     __hash__ = None  # type: ignore[assignment]
 
     def __rdivmod__(self, other: Any) -> Any:

@@ -16,7 +16,7 @@ from tracegrad.ir.dtypes import DType, kind
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 VERSION = (1, 0)
 _READ_ONLY, _IS_COPIED = 1, 2
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 # A capsule keeps the address of its name, so these must live for ever.
 _LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
 _USED = {_LEGACY: b"used_dltensor", _VERSIONED: b"used_dltensor_versioned"}

@@ -19,7 +19,7 @@ from tracegrad.ir.dtypes import canonical
 
 _ALIGNMENT = 16  # kernels read this many bytes at once
 _INTERFACE = "__cuda_array_interface__"
-_ON_HOST = (np.ndarray, np.generic, int, float)
+_ON_HOST = (np.ndarray, np.generic, int, float, complex)
 _COPY = "a copy of another library's array, which was strided or not aligned to 16 bytes; make that contiguous"
 
 

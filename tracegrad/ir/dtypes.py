@@ -82,6 +82,11 @@ def accumulator(dtype: DType) -> DType:
     return FLOAT32 if is_float(dtype) and dtype.itemsize == 2 else dtype
 
 
+def as_bits(array: np.ndarray) -> np.ndarray:
+    """A view whose elements are equal just where their bits are."""
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+
+
 def bounds(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
     if is_integer(dtype):

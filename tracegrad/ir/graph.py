@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tracegrad.ir.dtypes import HANDLE, INT64, DType
+from tracegrad.ir.dtypes import HANDLE, INT64, DType, as_bits
 from tracegrad.ir.maps import EMPTY
 
 # A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
@@ -92,7 +92,7 @@ class Constant(Value):
     def of(cls, array: np.ndarray) -> Constant:
         """Keeps `array` itself where it can: nobody may write to it afterwards."""
         type = Type(array.dtype, array.shape)
-        bits = array.view(f"u{array.itemsize}" if array.itemsize <= 8 else "V16")
+        bits = as_bits(array)
         if array.size == 0 or (bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all()):
             return cls.full(type, array.flat[0] if array.size else 0)
         return cls(type, np.require(array, requirements=["C", "A"]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.numpy.rules.operands import array, cast, floating
+from tracegrad.numpy.rules.operands import array, cast, floating, require_real
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, traceable, wrap
 
@@ -15,7 +15,7 @@ from tracegrad.trace import Tracer, traceable, wrap
 @traceable
 def relu(x: Any) -> Tracer:
     """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0."""
-    x = array(x)
+    require_real("relu", x := array(x))
     return wrap(ops.select(x <= 0, 0, x))
 
 

@@ -13,7 +13,7 @@ from tracegrad.ir.dtypes import INT64, DType, accumulator, bounds, is_float
 from tracegrad.nn.arguments import require_choice
 from tracegrad.nn.geometry import margins, per_axis, require_size, require_windows_fit, whole_windows, window_shape
 from tracegrad.numpy.rules.formulas import flat_at_zero
-from tracegrad.numpy.rules.operands import along, array, floating, positions
+from tracegrad.numpy.rules.operands import along, array, floating, positions, require_real
 from tracegrad.numpy.rules.reductions import in_loop_dtype
 from tracegrad.ops import Expr
 from tracegrad.ops.labels import Pooling
@@ -34,6 +34,8 @@ def pool(
     """
     require_choice(mode, _MODES, "mode")
     x = array(x)
+    if mode != "sum":
+        require_real(f"{mode} pooling", x)
     if mode != "max":
         x = in_loop_dtype(np.add.reduce, x, None) if mode == "sum" else floating(x)
     how = _plan(x, window, stride, padding, mode, ceil_mode)
@@ -43,7 +45,7 @@ def pool(
 @traceable
 def pool_argmax(x: Any, window: Any, stride: Any = None, *, padding: Any = 0, ceil_mode: bool = False) -> Tracer:
     """Where the first maximum of each of `pool`'s windows is, as an index into the pooled axes of `x`, flattened."""
-    x = array(x)
+    require_real("pool_argmax", x := array(x))
     how = _plan(x, window, stride, padding, "max", ceil_mode)
     counts = _counts(x, how)
     sizes, nowhere = x.shape[x.ndim - len(counts) :], bounds(INT64)[1]

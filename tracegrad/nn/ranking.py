@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tracegrad import ops
-from tracegrad.numpy.rules.operands import array, one_axis
+from tracegrad.numpy.rules.operands import array, one_axis, require_real
 from tracegrad.numpy.rules.shapes import flipped
 from tracegrad.numpy.rules.sizes import fixed_or_traced
 from tracegrad.ops.index_maps import span
@@ -18,7 +18,7 @@ def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tracer, Tracer]:
 
     NaN is the largest of all, and of equal elements the earlier comes first. It takes O(n + k log k) a row.
     """
-    x = array(x)
+    require_real("top_k", x := array(x))
     axis, last, count = one_axis(axis, x.ndim), x.ndim - 1, fixed_or_traced(k)
     length, message = x.shape[axis], f"cannot take the top {{}} along axis {axis} of shape {x.shape}"
     if isinstance(count, int) and (count < 0 or (isinstance(length, int) and count > length)):

@@ -53,7 +53,7 @@ def _stable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Info:
-    """What `__array_namespace_info__()` gives inside a trace, where there are no complex dtypes."""
+    """What `__array_namespace_info__()` gives inside a trace."""
 
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
@@ -71,8 +71,7 @@ class Info:
         return {"real floating": real, "complex floating": complex_, "integral": integral, "indexing": integral}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
-        known: dict[str, Any] = np.__array_namespace_info__().dtypes(device=device, kind=kind)
-        return {name: dtype for name, dtype in known.items() if dtype.kind != "c"}
+        return np.__array_namespace_info__().dtypes(device=device, kind=kind)
 
 
 def namespace_info() -> Any:

@@ -12,8 +12,17 @@ import numpy as np
 from tracegrad.numpy.calls import call, leaves, replaces
 from tracegrad.trace import Cell, Form, Tracer, active_trace
 
-_ABSTRACT = ("generic", "number", "integer", "signedinteger", "unsignedinteger", "inexact", "floating")
-_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+_ABSTRACT = (
+    "generic",
+    "number",
+    "integer",
+    "signedinteger",
+    "unsignedinteger",
+    "inexact",
+    "floating",
+    "complexfloating",
+)
+_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefdFD"}
 
 
 class StandIn(type):

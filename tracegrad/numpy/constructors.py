@@ -158,7 +158,7 @@ def _register_spaced(function: Callable[..., Any], dtype_position: int) -> None:
         require_host(kwargs.get("device"))
         ends = (args[:2], kwargs.get("start", 0), kwargs.get("stop", 0))
         if len(args) <= dtype_position and kwargs.get("dtype") is None and all(map(is_weak, leaves(ends))):
-            kwargs["dtype"] = float_or(None)
+            kwargs["dtype"] = natural_dtype((ends, 0.0))
         return (by_rule if function is np.linspace else unreplaced)(function, args, kwargs)
 
     REPLACEMENTS[function] = spaced

@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir.dtypes import FLOAT64, DType, canonical
+from tracegrad.ir.dtypes import FLOAT64, DType, canonical, complex_dtype, is_complex
 from tracegrad.numpy.array_api import require_host
 from tracegrad.numpy.calls import (
     REPLACEMENTS,
@@ -24,12 +24,12 @@ from tracegrad.numpy.calls import (
     unreplaced,
 )
 from tracegrad.numpy.rules.attributes import in_order
-from tracegrad.numpy.rules.operands import cast, common_dtype, integer, is_weak, require_all
+from tracegrad.numpy.rules.operands import common_dtype, converted, integer, is_weak, require_all
 from tracegrad.numpy.rules.registry import require_option
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, lift, wrap
 
-_LITERALS = (*SEQUENCES, range, int, float, np.generic)
+_LITERALS = (*SEQUENCES, range, int, float, complex, np.generic)
 
 
 def _holds_arrays(x: Any) -> bool:
@@ -37,7 +37,7 @@ def _holds_arrays(x: Any) -> bool:
 
 
 def natural_dtype(x: Any) -> DType:
-    """That of `np.array(x)`, except that Python's floats count as `default_float`."""
+    """That of `np.array(x)`, except that Python's floats, and the parts of its complex numbers, are `default_float`."""
     numbers: set[DType] = set()
     dtypes: set[DType] = set()
     for leaf in leaves(x):
@@ -45,7 +45,9 @@ def natural_dtype(x: Any) -> DType:
         (numbers if is_weak(leaf) else dtypes).add(canonical(dtype))
     if numbers:
         dtype = common_dtype(*numbers)
-        dtypes.add(float_or(None) if dtype == FLOAT64 else dtype)
+        dtypes.add(
+            float_or(None) if dtype == FLOAT64 else complex_dtype(float_or(None)) if is_complex(dtype) else dtype
+        )
     return common_dtype(*dtypes) if dtypes else float_or(None)
 
 
@@ -53,7 +55,7 @@ def _assembled(x: Any, dtype: DType) -> Expr:
     if not _holds_arrays(x):
         return lift(fresh(np.array(x, dtype)))
     if not isinstance(x, SEQUENCES):
-        return cast(x if isinstance(x, Tracer) else np.asarray(x), dtype)
+        return converted(x if isinstance(x, Tracer) else np.asarray(x), dtype)
     items = [_assembled(item, dtype) for item in x]
     shape = ops.common_shape(*(item.shape for item in items))
     if shape is None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.errors import UnsupportedError
+from tracegrad.ir.dtypes import complex_dtype
 from tracegrad.numpy.calls import REPLACEMENTS, call, float_or, leaves
 from tracegrad.numpy.constructors import arange, range_dtype, steps_between
 from tracegrad.numpy.conversion import array
@@ -69,8 +70,8 @@ def _joined(key: Any, axis: int, rank: int, position: int) -> Any:
 
     pieces = [_span(item) if isinstance(item, slice) else item if is_weak(item) else array(item) for item in items]
     dtype = np.result_type(*pieces)
-    if dtype.kind == "f" and not any(hasattr(leaf, "dtype") and not is_weak(leaf) for leaf in leaves(items)):
-        dtype = float_or(None)
+    if dtype.kind in "fc" and not any(hasattr(leaf, "dtype") and not is_weak(leaf) for leaf in leaves(items)):
+        dtype = float_or(None) if dtype.kind == "f" else complex_dtype(float_or(None))
 
     def raised(x: Tracer) -> Tracer:
         missing = max(rank - x.ndim, 0)

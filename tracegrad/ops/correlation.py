@@ -29,7 +29,7 @@ def _infer(x: Value, taps: Value, starts: Shape, shape: Shape) -> Type:
 def _slide(x: np.ndarray, taps: np.ndarray, first: int, count: int) -> Any:
     before, needed = max(-first, 0), first + count + len(taps) - 1
     if np.isfinite(taps).all():  # zeros around `x` then change nothing
-        return np.correlate(np.pad(x, (before, max(needed - len(x), 0)))[first + before : needed + before], taps)
+        return np.correlate(np.pad(x, (before, max(needed - len(x), 0)))[first + before : needed + before], taps.conj())
     overlaps = (x[max(start, 0) : start + len(taps)] for start in range(first, first + count))
     return [part @ taps[max(-start, 0) :][: len(part)] for start, part in enumerate(overlaps, first)]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
-from tracegrad.ir.dtypes import accumulator
+from tracegrad.ir.dtypes import accumulator, as_bits
 from tracegrad.ops import index_maps
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import maximum
@@ -45,7 +45,7 @@ def _view(x: np.ndarray, axis: int, stride: int, dilation: int, shape: Ints, wri
     step = x.strides[axis]
     strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
     # As integers, since strided views cannot describe every dtype.
-    return np.lib.stride_tricks.as_strided(x.view(f"u{x.itemsize}"), shape, strides, writeable=writeable).view(x.dtype)
+    return np.lib.stride_tricks.as_strided(as_bits(x), shape, strides, writeable=writeable).view(x.dtype)
 
 
 def _infer_fold(parts: Value, axis: int, stride: int, dilation: int, shape: Shape) -> Type:

@@ -25,6 +25,7 @@ Guards = dict[Node, dict[int, Lanes]]
 _FINITE_SLOPES = frozenset(
     {ops.add, ops.subtract, ops.negative, ops.maximum, ops.minimum, ops.select, ops.convert, ops.copy, ops.perturb}
     | {ops.broadcast, ops.reshape, ops.transpose, ops.slice, ops.pad, ops.concatenate, ops.reduce_sum}
+    | {ops.real, ops.imag, ops.conjugate, ops.make_complex}
 )
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tracegrad import ops
 from tracegrad.ir import Graph, Node
-from tracegrad.ir.dtypes import BOOL, is_float
+from tracegrad.ir.dtypes import BOOL, is_inexact
 from tracegrad.ops import Builder, Copy
 
 
 def _overwrites_a_formula(node: Node) -> bool:
     """Only the first write to a result: it has just cost a pass over the array, so a mask costs no more."""
-    if node.op not in (ops.update, ops.scatter) or not is_float(node.outputs[0].dtype):
+    if node.op not in (ops.update, ops.scatter) or not is_inexact(node.outputs[0].dtype):
         return False
     source = node.inputs[0].node
     while source and source.op in (ops.copy, ops.reshape, ops.transpose):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ir.dtypes import canonical
+from tracegrad.ir.dtypes import as_bits, canonical
 from tracegrad.ops.index_maps import inverse_order
 
 _SMALL = 1 << 15  # bytes, which are compared sooner than NumPy can start
@@ -37,8 +37,7 @@ class CapturedArray:
         now = self.live().astype(self.snapshot.dtype, copy=False)
         if now.nbytes <= _SMALL:
             return now.shape == self.snapshot.shape and now.tobytes() == self.snapshot.tobytes()
-        bits = f"u{self.snapshot.itemsize}"
-        return np.array_equal(now.view(bits), self.snapshot.view(bits))
+        return np.array_equal(as_bits(now), as_bits(self.snapshot))
 
     def is_private(self) -> bool:
         """Whether nothing else refers to its memory."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import GuardFailed
-from tracegrad.ir.dtypes import INT64, is_float
+from tracegrad.ir.dtypes import INT64, is_complex, is_float, is_inexact
 from tracegrad.ops import Expr
 from tracegrad.trace.source import user_line
 
@@ -68,7 +68,7 @@ class Path:
         if not self.is_guarded:
             return known
         number, where = len(self.answers), user_line()
-        if x.ndim or is_float(x.dtype):
+        if x.ndim or is_inexact(x.dtype):
             digest = hashlib.sha256(repr(known.shape).encode() + known.tobytes()).digest()
             self.answers.append(Answer(question, where, self.meetings, digest))
             _check(number, x.builder.size(0), _has_bits_of(x, known))
@@ -84,6 +84,8 @@ class Path:
 
 
 def _has_bits_of(x: Expr, known: np.ndarray) -> Expr:
+    if is_complex(x.dtype):
+        return _has_bits_of(x.real, known.real) & _has_bits_of(x.imag, known.imag)
     expected = x.builder.constant(np.array(known))
     same = ops.equal(x, expected)
     if is_float(x.dtype):

@@ -136,7 +136,9 @@ def _run(
     tracers = [trace.argument(argument) for argument in arguments]
     outer_sizes = set(trace.captured_values.values())
     parameters = {value: i for i, value in enumerate(x for x in trace.inputs if x not in outer_sizes)}
-    leaves, results = split(function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float), "whole")
+    leaves, results = split(
+        function(*tracers), lambda leaf: is_value(leaf) and type(leaf) not in (int, float, complex), "whole"
+    )
     for leaf in results.leaves:
         if any(isinstance(part, Tracer) for part in tree.leaves(_contents(leaf))):
             raise UnsupportedError(

@@ -14,7 +14,7 @@ from tracegrad.ops.index_maps import inverse_order
 if TYPE_CHECKING:
     from tracegrad.trace.trace import Trace
 
-_INDEX_MAPS = (ops.slice, ops.transpose, ops.reshape, ops.broadcast, ops.gather)
+_INDEX_MAPS = (ops.slice, ops.transpose, ops.reshape, ops.broadcast, ops.gather, ops.real, ops.imag)
 
 
 class Storage:
@@ -118,6 +118,10 @@ def _outwards(patch: _Patch, stage: Expr, unique: bool) -> _Patch:
         windows = list(zip(node.params["starts"], node.params["steps"], patch.starts, patch.steps, strict=True))
         starts = (_moved(builder, first, start, step) for first, step, start, _ in windows)
         return _Patch(patch.new, tuple(starts), tuple(outer * inner for _, outer, _, inner in windows))
+    if node.op is ops.real or node.op is ops.imag:
+        old = ops.slice(source, starts=patch.starts, steps=patch.steps, shape=patch.new.shape)
+        parts = (patch.new, old.imag) if node.op is ops.real else (old.real, patch.new)
+        return patch._replace(new=ops.make_complex(*parts))
     if node.op is ops.transpose:
         return _rearranged(patch, inverse_order(node.params["order"]))
     if node.op is ops.gather and not indices[0].ndim:

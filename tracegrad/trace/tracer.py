@@ -17,7 +17,7 @@ from tracegrad import tree
 from tracegrad.cuda.array import DeviceArray
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
-from tracegrad.ir.dtypes import DType, short_name
+from tracegrad.ir.dtypes import DType, is_complex, short_name
 from tracegrad.operators import Arithmetic
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.scipy_sparse import declined
@@ -102,6 +102,15 @@ def _operator(function: Any) -> Callable[..., Any]:
     return lambda *args: _dispatch(function, args, {})
 
 
+def _part(name: str) -> property:
+    def assign(self: Tracer, values: Any) -> None:
+        if name == "imag" and not is_complex(self.dtype):
+            raise TypeError(f"an array of dtype {self.dtype} has no imaginary part to set")
+        getattr(self, name)[...] = values
+
+    return property(lambda self: self.__getattr__(name), assign)
+
+
 class Tracer(Arithmetic):
     """An array whose operations are recorded. One with a `storage` can be written to, and a view has a `route` from it.
 
@@ -160,6 +169,8 @@ class Tracer(Arithmetic):
     @flat.setter
     def flat(self, values: Any) -> None:
         self.flat[:] = values
+
+    real, imag = _part("real"), _part("imag")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, tree.Sparse) for x in args):
@@ -226,6 +237,9 @@ class Tracer(Arithmetic):
 
     __bool__, __index__, __int__, __float__ = map(_operator, (bool, operator.index, int, float))
     __floor__, __ceil__, __trunc__ = map(_operator, (math.floor, math.ceil, math.trunc))
+
+    def __complex__(self) -> complex:
+        return complex(float(self.real), float(self.imag) if is_complex(self.dtype) else 0)
 
     def __hash__(self) -> int:
         return object.__hash__(self) if self.form is Form.ARRAY else _dispatch(hash, (self,), {})

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.ir import Type
-from tracegrad.ir.dtypes import HANDLE, INT64, DType, bounds, is_float, is_integer, kind, short_name
+from tracegrad.ir.dtypes import HANDLE, INT64, DType, bounds, is_complex, is_float, is_integer, kind, short_name
 from tracegrad.ops import Expr
 from tracegrad.trace import (
     Form,
@@ -61,14 +61,18 @@ def record_body(
         for storage in carried:
             trace.read(storage)
         leaves, skeleton = values_of(function(*tracers))
-        return skeleton.fill(wrap(lift(x), Form.WEAK) if type(x) in (int, float) else x for x in leaves)
+        return skeleton.fill(wrap(lift(x), Form.WEAK) if type(x) in (int, float, complex) else x for x in leaves)
 
     return record(with_numbers_traced, arguments)
 
 
 def adopts(weak: DType, other: DType) -> bool:
     """Whether a Python number of this dtype can become an element of the `other`, as in NumPy's promotion."""
-    return is_float(other) or (kind(weak) == "int" and kind(other) in ("int", "uint"))
+    return (
+        is_complex(other)
+        or (is_float(other) and not is_complex(weak))
+        or (kind(weak) == "int" and kind(other) in ("int", "uint"))
+    )
 
 
 def adopted(number: Expr, dtype: DType) -> Expr:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir import Type
-from tracegrad.ir.dtypes import INT64, is_float
+from tracegrad.ir.dtypes import INT64, is_complex, is_float, is_inexact
 from tracegrad.ir.graph import replace_sizes
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.nested import missing_sizes, nested_graph, outer_types
@@ -56,7 +56,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
     """`branches[index](*operands)`, for a traced index, which is clamped into range. See `cond`."""
     with user_errors():
         dtype, shape = describe(index)[0]
-        if shape or is_float(dtype):
+        if shape or is_inexact(dtype):
             raise TypeError(f"the index must be an integer scalar, not {type_name(Type(dtype, shape))}")
         if not branches:
             raise ValueError("switch needs at least one branch")
@@ -108,7 +108,10 @@ def _choose(index: Expr, functions: dict[str, Callable[..., Any]], arguments: Se
 
 def _agree(options: Sequence[tuple[Type, Form]], names: Sequence[str], path: str) -> tuple[Type, Form]:
     """The type of one result. A Python number takes the dtype that another branch gives."""
-    leader = max(range(len(options)), key=lambda i: (options[i][1] is not Form.WEAK, is_float(options[i][0].dtype)))
+    leader = max(
+        range(len(options)),
+        key=lambda i: (options[i][1] is not Form.WEAK, is_complex(options[i][0].dtype), is_float(options[i][0].dtype)),
+    )
     agreed = options[leader][0]
     for name, (type, form) in zip(names, options, strict=True):
         if type == agreed or (form is Form.WEAK and not agreed.shape and adopts(type.dtype, agreed.dtype)):

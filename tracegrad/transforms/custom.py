@@ -24,6 +24,7 @@ from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.passes.custom_rules import from_jvp, linear_map
 from tracegrad.passes.linearity import transposed
 from tracegrad.passes.stabilize import stabilize
+from tracegrad.passes.transpose import conjugated
 from tracegrad.trace import (
     Recording,
     Tracer,
@@ -132,7 +133,7 @@ class _Call:
 
     def _run_function(self, *primals: Tracer) -> Any:
         result = self.function.function(*self.function.merged(self.nondiff, self.arguments.fill(primals)))
-        numbers, skeleton = split(result, lambda leaf: type(leaf) in (int, float))
+        numbers, skeleton = split(result, lambda leaf: type(leaf) in (int, float, complex))
         return skeleton.fill(traced(numbers)[0])
 
     def like_results(self, values: Any, role: str) -> list[Tracer]:
@@ -283,6 +284,7 @@ class _CustomVjp(_CustomFunction):
         closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
         fixed, directions = closure.operands(), [lift(t) for t in tangents]
         backward = stabilize(closure.graph(pulled, [*fixed, *(lift(slot.zeros()) for slot in slots)]))
+        backward = conjugated(backward, len(slots))  # `bwd` is the adjoint
         # A Hessian takes the forward derivative of `fwd` and `bwd`, and so of any such function that they call.
         forward = transposed(backward, len(slots)) if call.is_inside_rule else None
         forward = forward or closure.graph(pushed, [*fixed, *directions])

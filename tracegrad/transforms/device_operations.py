@@ -26,7 +26,7 @@ from tracegrad.transforms.jit.selection import Static
 MOST_OPERATIONS = 256  # each keeps as many specialisations as any jitted function
 
 Function = Callable[..., Any]
-_ON_HOST = {np.asarray, bool, int, float, operator.index, *map(Member, ("item", "tolist", "tobytes"))}
+_ON_HOST = {np.asarray, bool, int, float, complex, operator.index, *map(Member, ("item", "tolist", "tobytes"))}
 _ABOUT_TYPE = {np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj}
 _RESHAPES = {np.reshape, np.ravel, np.squeeze, np.expand_dims, *map(Member, ("reshape", "ravel", "squeeze"))}
 _POWERS = {np.power, np.float_power, operator.pow, operator.ipow}
@@ -166,7 +166,7 @@ def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], like
     for position, leaf in enumerate(leaves):
         if type(leaf) in (DeviceArray, np.ndarray) and first.setdefault(id(leaf), position) != position:
             leaf = _operand(first[id(leaf)])  # as two arguments, neither could be written to
-        elif isinstance(leaf, int | float | np.generic) and id(leaf) not in numbers:
+        elif isinstance(leaf, int | float | complex | np.generic) and id(leaf) not in numbers:
             leaf = Static(leaf)
         marked.append(leaf)
     args, kwargs = tree.unflatten(structure, marked)
@@ -189,7 +189,7 @@ def _numbers_that_vary(function: Function, args: tuple[Any, ...]) -> set[int]:
     else:
         is_elementwise = isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "_operator"
         values = [*args] if is_elementwise or function in _TAKE_NUMBERS or function is _filled else []
-    return {id(x) for x in values if isinstance(x, float | np.number) or (type(x) is int and abs(x) < 2**63)}
+    return {id(x) for x in values if isinstance(x, float | complex | np.number) or (type(x) is int and abs(x) < 2**63)}
 
 
 @lru_cache(MOST_OPERATIONS)

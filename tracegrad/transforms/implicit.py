@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.ir import Graph
-from tracegrad.ir.dtypes import FLOAT64, is_float
+from tracegrad.ir.dtypes import FLOAT64, complex_dtype, is_complex, is_inexact
 from tracegrad.passes.custom_rules import System, linear_solve, root
 from tracegrad.passes.linearity import degrees, dependences, transposed, why_not_linear
 from tracegrad.passes.stabilize import stabilize
@@ -43,7 +43,7 @@ class _Unknowns:
 
     def __init__(self, skeleton: Skeleton, slots: Sequence[Slot], name: str) -> None:
         self.skeleton, self.slots, self.name = skeleton, slots, name
-        if not slots or not all(is_float(slot.type.dtype) for slot in slots):
+        if not slots or not all(is_inexact(slot.type.dtype) for slot in slots):
             raise TypeError(f"{name} must be a float array, or a tree of them")
 
     def record(self, function: Callable[..., Any], role: str, arguments: int = 1) -> Recording:
@@ -106,7 +106,8 @@ def custom_linear_solve(matvec: Operator, b: Any, solve: Solver, transpose_solve
         unknowns = _Unknowns(skeleton, [Slot.of(side) for side in sides], "b")
 
         def vecmat(v: Any) -> Any:
-            return vjp(matvec, skeleton.fill(slot.zeros() for slot in unknowns.slots))[1](v)[0]
+            adjoint = vjp(matvec, skeleton.fill(slot.zeros() for slot in unknowns.slots))[1]
+            return _conjugated(adjoint(_conjugated(v))[0])
 
         product = unknowns.record(matvec, "matvec")
         solver = unknowns.record(functools.partial(solve, matvec), "solve")
@@ -124,13 +125,20 @@ def custom_linear_solve(matvec: Operator, b: Any, solve: Solver, transpose_solve
         return skeleton.fill(wrap(x, side.form) for x, side in zip(solution, sides, strict=True))
 
 
+def _conjugated(values: Any) -> Any:
+    return tree.map(lambda x: np.conj(x) if np.iscomplexobj(x) else x, values)
+
+
 def _promoted(sides: list[Tracer], product: Recording) -> list[Tracer]:
     """The right-hand side, in floats that are as wide as the operator's."""
-    widest = [value.dtype for value in product.graph.outputs if is_float(value.dtype)] or [FLOAT64]
+    widest = [value.dtype for value in product.graph.outputs if is_inexact(value.dtype)] or [FLOAT64]
     if len(widest) != len(sides):
         widest = [np.result_type(*widest)] * len(sides)
     return [
-        wrap(lift(side).astype(dtype), Form.SCALAR if side.form is Form.WEAK else side.form)
+        wrap(
+            lift(side).astype(complex_dtype(dtype) if is_complex(side.dtype) else dtype),
+            Form.SCALAR if side.form is Form.WEAK else side.form,
+        )
         for side, dtype in zip(sides, widest, strict=True)
     ]
 
@@ -174,7 +182,21 @@ def _refining(solve: Solver) -> Solver:
     return refined
 
 
+def _solve_for_parts(operator: Operator, b: Any) -> Any:
+    """The operator may conjugate, and so be linear over the real numbers only."""
+
+    def parts(values: Any) -> Any:
+        return tree.map(lambda x: wrap(ops.as_pairs(lift(x))) if np.iscomplexobj(x) else x, values)
+
+    def whole(values: Any) -> Any:
+        return tree.map(lambda like, x: wrap(ops.from_pairs(lift(x))) if np.iscomplexobj(like) else x, b, values)
+
+    return whole(_solve_densely(lambda v: parts(operator(whole(v))), parts(b)))
+
+
 def _solve_densely(operator: Operator, b: Any) -> Any:
+    if any(map(np.iscomplexobj, tree.leaves(b))):
+        return _solve_for_parts(operator, b)
     vector, unravel = tree.ravel(b)
 
     def column(direction: Any) -> Any:

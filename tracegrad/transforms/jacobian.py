@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracegrad import ops
-from tracegrad.ir import Dim
+from tracegrad.ir import Dim, Shape
+from tracegrad.ir.dtypes import complex_dtype, is_complex, real_dtype
 from tracegrad.ops import Expr
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
@@ -21,6 +22,11 @@ Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 # (derivative, variables, count) -> all results, and a block for each of the first `count` results and each variable
 Mode = Callable[[Derivative, list[Expr], int], tuple[list[Any], list[list[Expr]]]]
+
+_COMPLEX_BY_COMPLEX = (
+    "no one matrix holds the derivative of a complex result by a complex argument; use tg.jvp or tg.vjp, or pass the "
+    "real and imaginary parts as arguments. A holomorphic f has the Jacobian of lambda x: f(z + x) at real zeros"
+)
 
 
 def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -87,6 +93,8 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
         require_no_lists((point, result), "a Jacobian")
         arrays, skeleton = split(result, is_value)
         count = len(arrays)
+        if all(any(is_complex(lift(x).dtype) for x in side) for side in (tracers, arrays)):
+            raise TypeError(_COMPLEX_BY_COMPLEX)
         return skeleton.fill(wrap(lift(x)) for x in arrays), aux
 
     recording = record(traced, leaves)
@@ -124,12 +132,16 @@ def _rotated(x: Expr, count: int) -> Expr:
     return x.transpose([*range(count, x.ndim), *range(count)])
 
 
+def _real_shape(x: Expr) -> Shape:
+    return (*x.shape, 2) if is_complex(x.dtype) else x.shape
+
+
 class _Basis:
-    """The unit vectors of the space that some arrays span together: one for each of their elements."""
+    """The unit vectors of the space that some arrays span together: one a real element, two a complex one."""
 
     def __init__(self, arrays: Sequence[Expr]) -> None:
         self._trace, self._arrays = current_trace(), arrays
-        self._counts = [ops.element_count(self._trace, x.shape) for x in arrays]
+        self._counts = [ops.element_count(self._trace, _real_shape(x)) for x in arrays]
         self._starts: list[Dim] = [
             0,
             *itertools.accumulate(self._counts, functools.partial(self._trace.dim, operator.add)),
@@ -145,12 +157,17 @@ class _Basis:
 
     def cut(self, stacked: Expr) -> list[Expr]:
         """For each array, the part of a stacked result that belongs to its elements, with its axes first."""
-        return [
-            ops.slice_axis(stacked, 0, start, count).reshape((*x.shape, *stacked.shape[1:]))
-            for x, start, count in zip(self._arrays, self._starts, self._counts, strict=True)
-        ]
+        parts = []
+        for x, start, count in zip(self._arrays, self._starts, self._counts, strict=True):
+            part = ops.slice_axis(stacked, 0, start, count).reshape((*_real_shape(x), *stacked.shape[1:]))
+            if is_complex(x.dtype):
+                pairs = part.move_axis(x.ndim, part.ndim - 1)
+                part = ops.from_pairs(pairs.astype(real_dtype(complex_dtype(part.dtype))))
+            parts.append(part)
+        return parts
 
     def _units(self, like: Expr, start: Dim, count: Dim) -> Expr:
         trace = self._trace
         is_one = ops.equal(trace.iota(self._size).reshape((self._size, 1)), trace.iota(count) + trace.size(start))
-        return is_one.astype(like.dtype).reshape((self._size, *like.shape))
+        units = is_one.astype(real_dtype(like.dtype)).reshape((self._size, *_real_shape(like)))
+        return ops.from_pairs(units) if is_complex(like.dtype) else units

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,19 @@ import numpy as np
 from tracegrad import ops, tree
 from tracegrad.errors import TracerError
 from tracegrad.ir import Dim
-from tracegrad.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, DType, canonical, is_float, is_integer, short_name
+from tracegrad.ir.dtypes import (
+    BOOL,
+    COMPLEX128,
+    FLOAT64,
+    HANDLE,
+    INT64,
+    DType,
+    canonical,
+    is_complex,
+    is_inexact,
+    is_integer,
+    short_name,
+)
 from tracegrad.ir.maps import EMPTY, ArrayMap, dims_of, elements_of
 from tracegrad.ops import Expr, lists
 from tracegrad.trace import Form, Tracer, current_trace, describe, is_value, lift, traceable, wrap
@@ -66,6 +78,8 @@ class List:
         if not isinstance(self._handle, ArrayMap):
             return (self[i] for i in range(len(self)))
         arrays = (elements_of(entry).view(self._wide).reshape(dims_of(entry)) for entry in self._handle.entries())
+        if is_complex(self.dtype):
+            arrays = (array.view(COMPLEX128)[..., 0] for array in arrays)
         return (array.astype(self.dtype)[()] for array in arrays)
 
     @traceable
@@ -75,7 +89,7 @@ class List:
         position = ops.check(position, ok, error=IndexError, message="list index {} is out of range")
         key = ops.select(position < 0, position + length, position)
         dims = self._dims(key)
-        return wrap(self._read(key, dims).astype(self.dtype).reshape(_sizes(dims)))
+        return wrap(self._restored(self._read(key, dims), _sizes(dims)[: self.ndim]))
 
     @traceable
     def count(self, x: Any) -> Any:
@@ -99,7 +113,9 @@ class List:
         if axis is not None and (axis != 0 or not self.ndim):
             raise ValueError(f"a List of rank {self.ndim} cannot be concatenated along axis {axis}; use axis=None")
         handle = self._lifted()
-        flat = lists.flatten(handle, handle, dtype=self._wide, shape=(lists.element_total(handle),)).astype(self.dtype)
+        flat = lists.flatten(handle, handle, dtype=self._wide, shape=(lists.element_total(handle),))
+        count = ops.right_shift(flat.builder.size(flat.shape[0]), 1).value if is_complex(self.dtype) else flat.shape[0]
+        flat = self._restored(flat, [count])
         if axis is None or self.ndim == 1:
             return wrap(flat)
         length = self._length()
@@ -107,13 +123,13 @@ class List:
 
         def add_rows(key: Expr, total: Expr) -> Expr:
             dims = self._dims(key)
-            fits = ops.equal(dims, self._dims(_index(0))) | (dims.builder.iota(self.ndim) < 1)
+            fits = ops.equal(dims, self._dims(_index(0))) | (dims.builder.iota(dims.shape[0]) < 1)
             message = "array {} of the List differs from the first beyond axis 0"
             ops.check(key, _all(fits), error=ValueError, message=message)
             return total + dims.builder.size(_sizes(dims)[0])
 
         rows = lift(self._fold(add_rows, _index(0)))
-        return wrap(flat.reshape((rows.value, *_sizes(self._dims(_index(0)))[1:])))
+        return wrap(flat.reshape((rows.value, *_sizes(self._dims(_index(0)))[1 : self.ndim])))
 
     # New lists
 
@@ -165,7 +181,12 @@ class List:
     @property
     def _wide(self) -> DType:
         """The dtype that elements are kept in, which holds them exactly."""
-        return FLOAT64 if is_float(self.dtype) else INT64
+        return FLOAT64 if is_inexact(self.dtype) else INT64
+
+    def _restored(self, kept: Expr, shape: Sequence[Dim]) -> Expr:
+        """From a vector of kept elements. A complex array is kept with a last axis of 2."""
+        array = ops.from_pairs(kept.reshape((*shape, 2))) if is_complex(self.dtype) else kept.reshape(shape)
+        return array.astype(self.dtype)
 
     def _lifted(self) -> Expr:
         handle = lift(self._handle)
@@ -180,8 +201,8 @@ class List:
         return lists.length(self._lifted(), dtype=INT64)
 
     def _dims(self, key: Expr) -> Expr:
-        zeros = key.builder.full((self.ndim,), 0, INT64)
-        return lists.dims(self._lifted(), key, zeros, dtype=INT64, shape=zeros.shape) if self.ndim else zeros
+        zeros = key.builder.full((self.ndim + is_complex(self.dtype),), 0, INT64)
+        return lists.dims(self._lifted(), key, zeros, dtype=INT64, shape=zeros.shape) if zeros.shape[0] else zeros
 
     def _read(self, key: Expr, dims: Expr) -> Expr:
         count = ops.element_count(key.builder, _sizes(dims))
@@ -192,7 +213,8 @@ class List:
         converts = adopts(item.dtype, self.dtype) if is_weak else np.can_cast(item.dtype, self.dtype)
         if item.ndim != self.ndim or not (converts or item.dtype == self.dtype):
             raise TypeError(f"a {self._kind} cannot hold {type_name(item.value.type)}")
-        return (adopted(item, self.dtype) if is_weak else item).astype(self.dtype).astype(self._wide)
+        item = (adopted(item, self.dtype) if is_weak else item).astype(self.dtype)
+        return (ops.as_pairs(item) if is_complex(self.dtype) else item).astype(self._wide)
 
     def _entry(self, key: Expr, x: Any) -> Expr:
         item = self._item(x)

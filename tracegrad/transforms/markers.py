@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops, tree
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ir.dtypes import is_differentiable, real_dtype
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, lift, wrap
 from tracegrad.transforms.bodies import require_no_lists
@@ -31,8 +31,13 @@ def stop_gradient(x: Any) -> Any:
 
 
 def grad_clip(x: Any, low: Any, high: Any) -> Any:
-    """The tree `x`. The gradient that flows back through it is clipped to `[low, high]`."""
+    """The tree `x`. The gradient that flows back through it is clipped to `[low, high]`, part by part if complex."""
     if all(isinstance(bound, int | float | np.ndarray | np.number) for bound in (low, high)) and np.any(low > high):
         raise ValueError(f"grad_clip needs low <= high, not {low} and {high}")
     require_no_lists(x, "grad_clip")
-    return _mark(x, lambda e: ops.grad_clip(e, *(lift(b).astype(e.dtype).broadcast_to(e.shape) for b in (low, high))))
+
+    def clipped(e: Expr) -> Expr:
+        bounds = (lift(bound).astype(real_dtype(e.dtype)).astype(e.dtype) for bound in (low, high))
+        return ops.grad_clip(e, *(bound.broadcast_to(e.shape) for bound in bounds))
+
+    return _mark(x, clipped)

@@ -42,7 +42,7 @@ def _put(values: Any, device: gpus.Device | None) -> Any:
     def put(leaf: Any) -> Any:
         if isinstance(leaf, Tracer):
             raise TracerError("a traced function runs on one device; use device_put outside it, or jit(device=...)")
-        if type(leaf) in (int, float) or not is_dynamic(leaf) or (array := as_resident(leaf)).dtype == HANDLE:
+        if type(leaf) in (int, float, complex) or not is_dynamic(leaf) or (array := as_resident(leaf)).dtype == HANDLE:
             return leaf
         return moved(leaf if isinstance(leaf, np.generic) else array, device)
 

@@ -18,7 +18,7 @@ from tracegrad.cuda.array import DeviceArray, moved, part_of
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
-from tracegrad.ir.dtypes import DType, canonical, is_differentiable, is_float, is_integer
+from tracegrad.ir.dtypes import DType, canonical, is_complex, is_differentiable, is_inexact, is_integer
 from tracegrad.operators import Arithmetic
 from tracegrad.runtime.residence import home_of, named
 from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
@@ -157,7 +157,7 @@ class Shared(Cell, Arithmetic):
     __lt__, __le__, __gt__, __ge__ = map(_reading, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__, __contains__ = _reading(operator.eq), _reading(operator.ne), _reading(operator.contains)
     __neg__, __pos__, __abs__, __invert__ = map(_reading, (operator.neg, operator.pos, operator.abs, operator.invert))
-    __bool__, __int__, __float__, __index__ = map(_reading, (bool, int, float, operator.index))
+    __bool__, __int__, __float__, __complex__, __index__ = map(_reading, (bool, int, float, complex, operator.index))
     __len__, __iter__, __divmod__ = map(_reading, (len, iter, divmod))
     __rdivmod__ = _reading(lambda self, other: divmod(other, self))
     __round__ = _reading(lambda self, *digits: round(self[()], *digits))
@@ -166,8 +166,8 @@ class Shared(Cell, Arithmetic):
 
 def _numbers_fit(numbers: Tracer | np.ndarray, dtype: DType) -> bool:
     """Python's numbers may be rounded to any float. Other dtypes must hold them exactly, which a traced int checks."""
-    if is_float(dtype):
-        return True
+    if is_complex(numbers.dtype) or is_inexact(dtype):
+        return is_complex(dtype) or not is_complex(numbers.dtype)
     if isinstance(numbers, Tracer):
         return np.can_cast(numbers.dtype, dtype) or (is_integer(numbers.dtype) and is_integer(dtype))
     with np.errstate(invalid="ignore"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.errors import GradientError
-from tracegrad.ir.dtypes import DType, is_differentiable
+from tracegrad.ir.dtypes import DType, is_differentiable, real_dtype
 from tracegrad.trace import as_array, describe, is_value, lift, split, traceable, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.differentiate import grad
@@ -57,25 +57,39 @@ def verify_grad(
     if not point or not results:
         raise TypeError("verify_grad needs a float among the arguments, and one among the results")
     dtypes: list[DType] = [np.asarray(x).dtype for x in (*point, *results)]
-    step, tolerance = _DEFAULTS[min(dtype.itemsize for dtype in dtypes)]
+    step, tolerance = _DEFAULTS[min(real_dtype(dtype).itemsize for dtype in dtypes)]
     limits = (tolerance if abs_tol is None else abs_tol, tolerance if rel_tol is None else rel_tol)
     rng = np.random.default_rng(0)
     for _ in range(n_tests):
         function: Callable[[list[Any]], list[Any]] = flat
         for level in range(1, order + 1):
-            cost = _projected(function, [rng.uniform(0.5, 1.5, np.shape(x)) for x in traceable(function)(point)])
+            cost = _projected(function, [_weights(rng, x) for x in traceable(function)(point)])
             function = grad(cost)
             for position, analytic in enumerate(function(point)):
                 numeric = _central_differences(traceable(cost), point, position, step if eps is None else eps)
-                _compare(np.asarray(analytic, float), numeric, *limits, f"order {level}, float argument {position}")
+                _compare(
+                    np.asarray(analytic, numeric.dtype), numeric, *limits, f"order {level}, float argument {position}"
+                )
+
+
+def _weights(rng: np.random.Generator, like: Any) -> np.ndarray:
+    real = rng.uniform(0.5, 1.5, np.shape(like))
+    return real + 1j * rng.uniform(0.5, 1.5, real.shape) if np.iscomplexobj(like) else real
 
 
 def _projected(function: Callable[[list[Any]], list[Any]], weights: list[np.ndarray]) -> Callable[[list[Any]], Any]:
-    return lambda arrays: sum(np.sum(x * w) for x, w in zip(function(arrays), weights, strict=True))
+    return lambda arrays: sum(np.sum(x * w).real for x, w in zip(function(arrays), weights, strict=True))
 
 
 def _central_differences(cost: Callable[..., Any], point: list[np.ndarray], position: int, step: float) -> np.ndarray:
-    array = point[position]
+    whole = point[position]
+    if np.iscomplexobj(whole):
+        return _slopes(cost, point, whole.real, step) + 1j * _slopes(cost, point, whole.imag, step)
+    return _slopes(cost, point, whole, step)
+
+
+def _slopes(cost: Callable[..., Any], point: list[np.ndarray], array: np.ndarray, step: float) -> np.ndarray:
+    """By each element of an `array` that shares memory with the `point`."""
     slopes = np.empty(array.shape)
     for index in np.ndindex(array.shape):
         centre, samples = array[index], []

@@ -51,6 +51,7 @@ xp.result_type(k, u, xp.int8, 1) == xp.int16; xp.result_type(s, 1.0) == xp.float
 xp.finfo(s).eps; xp.finfo(x).smallest_normal; xp.finfo(xp.float32).bits; xp.iinfo(k).min; xp.iinfo(xp.uint8).max
 xp.clip(x, min=0.0, max=0.6); xp.clip(k, max=2); xp.clip(x, x[0, :]); xp.clip(u); xp.clip(s, 0, 1); xp.clip(u, -1, 300)
 xp.take(x, i, axis=1); xp.take(s, i); xp.take_along_axis(x, xp.argsort(x)); xp.take_along_axis(k, i[None, 1:2], axis=1)
+xp.imag(xp.astype(s, xp.complex64) * 2j); xp.conj(xp.asarray([1j, 2])); xp.real(xp.exp(xp.full((2,), 1j)))
 xp.matmul(x, s); xp.matrix_transpose(x); xp.tensordot(x, x, axes=([0], [0])); xp.vecdot(x, x, axis=-2); x @ x.mT; x.T
 xp.concat([x, x], axis=None); xp.concat((k, u[None, :])); xp.expand_dims(x, axis=-1); xp.flip(x, axis=(0,))
 xp.moveaxis(x, 0, -1); xp.permute_dims(x, axes=(1, 0)); xp.repeat(x, 2, axis=0); xp.repeat(s, u); xp.tile(s, (2, 1))
@@ -121,7 +122,7 @@ def test_no_function_is_left_out():
     later_versions = {"broadcast_shapes", "isin"}
     functions = {name for name in strict.__all__ if inspect.isfunction(getattr(strict, name)) and "_flags" not in name}
     tested = {name for name in functions if name in UNARY + BINARY or any(f"xp.{name}(" in call for call in CALLS)}
-    assert functions - tested - later_versions == {"__array_namespace_info__", "imag"}  # it takes only complex numbers
+    assert functions - tested - later_versions == {"__array_namespace_info__"}
 
 
 def test_the_namespace_describes_itself():
@@ -134,7 +135,7 @@ def test_the_namespace_describes_itself():
         assert info.default_dtypes(device=x.device).keys() == theirs.default_dtypes().keys()
         assert info.default_dtypes()["real floating"] == xp.zeros(1).dtype == xp.float32
         assert info.dtypes(kind="integral").keys() == theirs.dtypes(kind="integral").keys()
-        assert theirs.dtypes().keys() - info.dtypes().keys() == {"complex64", "complex128"}
+        assert theirs.dtypes().keys() == info.dtypes().keys()
         return x
 
     with tg.config(default_float="float32"):
@@ -148,7 +149,6 @@ def test_the_namespace_describes_itself():
         (lambda x: x.to_device("cuda"), ValueError, "cpu"),
         (lambda x: x.to_device("cpu", stream=1), ValueError, "stream"),
         (lambda x: tnp.ones_like(x, device="cuda"), ValueError, "cpu"),
-        (lambda x: tnp.astype(x, tnp.complex64), tg.UnsupportedError, "complex64"),
     ],
 )
 def test_what_is_missing_raises(function, error, message):

@@ -108,9 +108,9 @@ def test_errors_are_numpys(expression, error):
 @pytest.mark.parametrize(
     "expression",
     [
-        "np.array(['a', 'b']), np.zeros(2, complex), np.empty(2, object), np.zeros(2, 'f8,i4'), np.array([1, None])",
+        "np.array(['a', 'b']), np.empty(2, object), np.zeros(2, 'f8,i4'), np.array([1, None])",
         "np.asanyarray(np.ma.ones(2)), np.arange('2020-01', '2020-03', dtype='M8')",
-        "np.sqrt(2), np.float32(1), np.prod((2, 3)), np.shape(G), np.result_type(G, 1), np.r_[1j, 2], np.full(2, 'a')",
+        "np.sqrt(2), np.float32(1), np.prod((2, 3)), np.shape(G), np.result_type(G, 1), np.full(2, 'a')",
     ],
 )
 def test_other_results_stay_numpys(expression):
@@ -121,7 +121,7 @@ def test_other_results_stay_numpys(expression):
 
 @pytest.mark.parametrize(
     "expression",
-    ["np.roots(x)", "np.shares_memory(np.ones(2), np.ones(2))", "1j * x", "np.array(x, complex)"],
+    ["np.roots(x)", "np.shares_memory(np.ones(2), np.ones(2))"],
 )
 def test_numpy_never_stands_in_for_a_traced_value(expression):
     with pytest.raises(tg.UnsupportedError):

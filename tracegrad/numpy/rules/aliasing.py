@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.errors import TracerError
+from tracegrad.numpy.rules.operands import converted
 from tracegrad.numpy.rules.strides import reshapes_in_place
 from tracegrad.ops import Expr
 from tracegrad.trace import Form, Tracer, current_trace, lift, wrap
@@ -82,7 +83,7 @@ def overwrite(target: Any, result: Expr, casting: Any = "same_kind") -> Tracer:
     if not np.can_cast(result.dtype, target.dtype, casting):
         raise TypeError(f"cannot cast a result from {result.dtype} to {target.dtype} by the rule {casting!r}")
     try:
-        stretched = result.astype(target.dtype).broadcast_to(shape)
+        stretched = converted(result, target.dtype).broadcast_to(shape)
     except ValueError:
         raise ValueError(f"a result of shape {result.shape} cannot be stored in an array of shape {shape}") from None
     current_trace().store(target, stretched)

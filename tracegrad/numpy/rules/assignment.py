@@ -17,7 +17,7 @@ from tracegrad.numpy.rules.indexing import getitem, mask_of, selected, take, tak
 from tracegrad.numpy.rules.operands import (
     array,
     boolean,
-    cast,
+    converted,
     holds,
     is_weak,
     operand,
@@ -40,7 +40,7 @@ def _converted(value: Any, dtype: DType) -> Expr:
     """As assignment casts: anything goes, but a Python integer must fit, in a list too."""
     if isinstance(value, list | tuple) and not holds(value, Tracer | np.ndarray):
         return current_trace().constant(np.array(value, dtype))
-    return cast(value, dtype)
+    return converted(value, dtype)
 
 
 def _stretched(value: Expr, shape: Shape) -> Expr:
@@ -160,12 +160,16 @@ def _mask_for(x: Expr, mask: Any) -> Expr:
     return given.fitted(flat(x).shape).reshape(x.shape)
 
 
+def _safely_converted(values: Any, dtype: DType) -> Expr:
+    if isinstance(values, Tracer | np.ndarray) and not is_weak(values) and not np.can_cast(values.dtype, dtype):
+        raise TypeError(f"cannot cast {values.dtype} to {dtype} according to the rule 'safe'")
+    return _converted(values, dtype)
+
+
 @implements(np.putmask)
 def putmask(a: Any, mask: Any, values: Any) -> None:
     x = lift(writable(a))
-    if isinstance(values, Tracer | np.ndarray) and not is_weak(values) and not np.can_cast(values.dtype, x.dtype):
-        raise TypeError(f"cannot cast {values.dtype} to {x.dtype} according to the rule 'safe'")
-    chosen, new = _mask_for(x, mask), _converted(values, x.dtype)
+    chosen, new = _mask_for(x, mask), _safely_converted(values, x.dtype)
     if _has_elements(new):
         _store_where(a, chosen, _cycled(new, x.shape))
 
@@ -173,7 +177,7 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 @implements(np.place)
 def place(arr: Any, mask: Any, vals: Any) -> None:
     x = lift(writable(arr))
-    chosen, new = flat(_mask_for(x, mask)), flat(_converted(vals, x.dtype))
+    chosen, new = flat(_mask_for(x, mask)), flat(_safely_converted(vals, x.dtype))
     if new.shape == (0,):
         require_all(~chosen, ValueError, "cannot insert from an empty array")
         return
@@ -253,7 +257,7 @@ def _one_by_one(ufunc: np.ufunc, x: Expr, places: Expr, others: list[Expr]) -> E
 
     def step(builder: Builder, carries: list[Expr], rows: list[Expr], consts: list[Expr]) -> list[Expr]:
         (now,), (place, *given) = carries, rows
-        new = LOOPS[ufunc](*map(Expr.astype, [ops.gather(now, place), *given], dtypes)).astype(x.dtype)
+        new = converted(LOOPS[ufunc](*map(Expr.astype, [ops.gather(now, place), *given], dtypes)), x.dtype)
         return [ops.scatter(now, new, place, unique=True)]
 
     rows = [places, *(b.reshape(places.shape) for b in others)]

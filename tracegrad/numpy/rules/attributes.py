@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad import ops
 from tracegrad.ir.dtypes import canonical, is_complex
-from tracegrad.numpy.rules.operands import array, cast, converted, is_weak, require_castable, some_axes
+from tracegrad.numpy.rules.aliasing import view
+from tracegrad.numpy.rules.operands import array, converted, is_weak, require_castable, some_axes
 from tracegrad.numpy.rules.registry import implements, require_option
 from tracegrad.numpy.rules.shapes import counts
 from tracegrad.numpy.rules.sizes import product
@@ -83,15 +85,19 @@ def copy(a: Any, order: str = "K") -> Expr:
 implements(method="copy")(lambda a, order="C": _same_form(a, copy(a, order)))
 
 
+def _part(z: Tracer, take: Callable[[Expr], Expr]) -> Tracer:
+    return view(z, take(array(z))) if z.form is Form.ARRAY else wrap(take(array(z)), z.form)
+
+
 @implements(np.real)
 def real(val: Any) -> Any:
-    return wrap(array(val).real, val.form) if is_complex(val.dtype) else val
+    return _part(val, ops.real) if is_complex(val.dtype) else val
 
 
 @implements(np.imag)
 def imag(val: Any) -> Tracer:
     if is_complex(val.dtype):
-        return wrap(array(val).imag, val.form)
+        return _part(val, ops.imag)
     zeros = _same_form(val, array(val).full_like(0))
     if zeros.storage:
         zeros.storage.read_only = "the imaginary part of a real array"
@@ -114,7 +120,7 @@ PROPERTIES.update(
 @implements(np.full_like, form=Form.ARRAY)
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Expr:
     x = array(a)
-    filling = cast(fill_value, x.dtype if dtype is None else canonical(dtype))
+    filling = converted(fill_value, x.dtype if dtype is None else canonical(dtype))
     return in_order(filling.broadcast_to(x.shape if shape is None else counts(shape)), order, x)
 
 

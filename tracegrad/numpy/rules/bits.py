@@ -8,7 +8,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir.dtypes import BOOL, DType, canonical, is_float
+from tracegrad.ir.dtypes import BOOL, DType, canonical, is_complex, is_inexact, real_dtype
 from tracegrad.numpy.rules.aliasing import reinterpretation, view
 from tracegrad.numpy.rules.lengths import at_least, longer, quotient
 from tracegrad.numpy.rules.operands import array, one_axis, truth
@@ -19,6 +19,7 @@ from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, current_trace
 
 _BYTE = np.dtype(np.uint8)
+_NO_AXES = "an array with no axes can be viewed only as a dtype of the same size"
 
 
 def _shifts(bitorder: str) -> Expr:
@@ -37,7 +38,7 @@ def _last(x: Expr, axis: int | None) -> tuple[Expr, int]:
 
 @implements(np.packbits)
 def packbits(a: Any, axis: int | None = None, bitorder: str = "big") -> Expr:
-    if is_float(array(a).dtype):
+    if is_inexact(array(a).dtype):
         raise TypeError(f"only integers and booleans can be packed, not {array(a).dtype}")
     bits, axis = _last(truth(a).astype(_BYTE), axis)
     last, length = bits.ndim - 1, quotient(plus(bits.shape[-1], 7), 8)
@@ -73,7 +74,7 @@ def _as_unsigned(x: Expr) -> Expr:
 def _regrouped(words: Expr, dtype: DType) -> Expr:
     """The last axis, as unsigned words of another size. The low part of a word comes first in memory."""
     if words.ndim == 0:
-        raise ValueError("an array with no axes can be viewed only as a dtype of the same size")
+        raise ValueError(_NO_AXES)
     *rows, length = words.shape
     narrow, wide = sorted((words.dtype, dtype), key=lambda each: each.itemsize)
     parts = wide.itemsize // narrow.itemsize
@@ -81,9 +82,14 @@ def _regrouped(words: Expr, dtype: DType) -> Expr:
     if dtype == narrow:
         pieces = ops.right_shift(words.reshape((*words.shape, 1)), shifts)
         return pieces.astype(dtype).reshape((*rows, product([length, parts])))
-    message = f"the last axis of shape {words.shape} does not hold a whole number of {dtype.itemsize}-byte items"
+    return ops.left_shift(_in_groups(words, parts).astype(dtype), shifts).sum([words.ndim])
+
+
+def _in_groups(x: Expr, parts: int) -> Expr:
+    *rows, length = x.shape
+    message = f"the last axis of shape {x.shape} does not hold a whole number of {parts * x.dtype.itemsize}-byte items"
     count = at_least(quotient(length, parts), quotient(plus(length, parts - 1), parts), message)
-    return ops.left_shift(words.reshape((*rows, count, parts)).astype(dtype), shifts).sum([words.ndim])
+    return x.reshape((*rows, count, parts))
 
 
 @implements(method="view")
@@ -97,7 +103,22 @@ def _view(a: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
         raise UnsupportedError(f"a view as {dtype.str} cannot be traced; use the native byte order")
     if canonical(dtype) == x.dtype:
         return view(a, x)
+    return reinterpretation(a, _viewed(x, canonical(dtype)))
+
+
+def _viewed(x: Expr, dtype: DType) -> Expr:
+    """Between a complex dtype and that of its parts, derivatives pass."""
+    if x.dtype == dtype:
+        return x
+    if x.ndim == 0 and (is_complex(x.dtype) or is_complex(dtype)):
+        if x.dtype.itemsize != dtype.itemsize:
+            raise ValueError(_NO_AXES)
+        return _viewed(x.reshape((1,)), dtype).reshape(())
+    if is_complex(x.dtype):
+        return _viewed(ops.as_pairs(x).reshape((*x.shape[:-1], product([x.shape[-1], 2]))), dtype)
+    if is_complex(dtype):
+        return ops.from_pairs(_in_groups(_viewed(x, real_dtype(dtype)), 2))
     words = _as_unsigned(x)
     if dtype.itemsize != x.dtype.itemsize:
         words = _regrouped(words, np.dtype(f"u{dtype.itemsize}"))
-    return reinterpretation(a, words.astype(BOOL) if dtype == BOOL else ops.reinterpret(words, dtype=canonical(dtype)))
+    return words.astype(BOOL) if dtype == BOOL else ops.reinterpret(words, dtype=dtype)

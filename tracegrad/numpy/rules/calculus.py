@@ -11,7 +11,7 @@ from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, is_integer
 from tracegrad.numpy.rules.joining import joined
 from tracegrad.numpy.rules.lengths import at_least
-from tracegrad.numpy.rules.operands import array, floating, is_weak, one_axis, require_castable, some_axes
+from tracegrad.numpy.rules.operands import array, inexact, is_weak, one_axis, require_castable, some_axes
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat
 from tracegrad.ops import Expr
@@ -54,7 +54,7 @@ def _slopes(x: Expr, axis: int, spacing: Any, edge_order: int) -> Expr:
     if np.ndim(gaps):
         if gaps.ndim > 1 or ops.common_shape(gaps.value.shape, (x.shape[axis],)) is None:
             raise ValueError(f"coordinates of shape {gaps.shape} do not fit axis {axis} of shape {x.shape}")
-        gaps = np.diff(wrap(floating(gaps).fitted((x.shape[axis],))))
+        gaps = np.diff(wrap(inexact(gaps).fitted((x.shape[axis],))))
     f: Any = wrap(x.move_axis(axis, x.ndim - 1))
     first = _edge_slope(f, gaps, edge_order)
     last = _edge_slope(f[..., ::-1], -(gaps[::-1] if np.ndim(gaps) else 1.0 * gaps), edge_order)
@@ -74,7 +74,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
         raise TypeError(f"np.gradient along {len(axes)} axes was given {len(varargs)} spacings")
     if edge_order not in (1, 2):
         raise ValueError(f"edge_order must be 1 or 2, not {edge_order}")
-    slopes = tuple(_slopes(floating(x), *pair, edge_order) for pair in zip(axes, varargs, strict=True))
+    slopes = tuple(_slopes(inexact(x), *pair, edge_order) for pair in zip(axes, varargs, strict=True))
     return slopes[0] if len(slopes) == 1 else slopes
 
 

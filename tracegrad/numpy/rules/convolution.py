@@ -50,7 +50,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Expr:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Expr:
-    x, taps = _vectors(array(a), array(v))
+    x, taps = _vectors(array(a), array(v).conj())
     if isinstance(x.shape[0], int) and isinstance(taps.shape[0], int) and x.shape[0] < taps.shape[0]:
         return flipped(_sliding(taps, x, mode), [0])
     return _sliding(x, taps, mode, rounds_up=shorter(excess(taps.shape[0], x.shape[0]), 1))

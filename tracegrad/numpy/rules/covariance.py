@@ -9,6 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import FLOAT64, canonical
+from tracegrad.numpy.rules.formulas import by_parts
 from tracegrad.numpy.rules.joining import concatenate
 from tracegrad.numpy.rules.operands import array, common_dtype, require_all
 from tracegrad.numpy.rules.registry import implements
@@ -56,7 +57,7 @@ def _covariances(x: Expr, ddof: Any, fweights: Any = None, aweights: Any = None)
         deviations = (table - np.average(table, 1, weights, keepdims=True)).astype(x.dtype)
         weighted, total = deviations * weights, weights.sum()
         freedom = total - ddof * (1 if aweights is None else np.sum(weights * reliability) / total)
-    products = deviations @ weighted.T
+    products = deviations @ weighted.T.conj()
     return (products / np.maximum(wrap(array(freedom)), 0.0)).astype(products.dtype)
 
 
@@ -85,5 +86,6 @@ def cov(
 @implements(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Expr:
     covariances = _covariances(_variables(x, y, rowvar, dtype), 1)
-    deviations = np.sqrt(np.diagonal(covariances))
-    return array(_squeezed(np.clip(covariances / deviations[:, None] / deviations, -1, 1)))
+    deviations = np.sqrt(np.diagonal(covariances).real)
+    ratios = array(_squeezed(covariances / deviations[:, None] / deviations))
+    return by_parts(lambda part: array(np.clip(wrap(part), -1, 1)), ratios)

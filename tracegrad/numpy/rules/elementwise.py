@@ -9,8 +9,9 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, bounds, is_float, is_integer
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, bounds, is_complex, is_float, is_inexact, is_integer
 from tracegrad.numpy.rules.aliasing import overwrite
+from tracegrad.numpy.rules.formulas import by_parts
 from tracegrad.numpy.rules.operands import (
     array,
     cast,
@@ -82,6 +83,8 @@ def clip(
 @implements(np.round, np.around, method="round")
 def around(a: Any, decimals: int = 0, out: None = None) -> Expr:
     x, decimals = array(a), integer(decimals)
+    if is_complex(x.dtype):
+        return by_parts(lambda part: around(part, decimals), x)
     if is_integer(x.dtype) and decimals >= 0:
         return x
     if decimals == 0:
@@ -102,22 +105,24 @@ def _round_builtin(number: Tracer, ndigits: int | None = None) -> Any:
             raise UnsupportedError("round(x, ndigits) of a Python number cannot be traced; use np.round")
         return around(number, ndigits)
     x = array(number)
-    whole = ops.rint(x.astype(FLOAT64)) if is_float(x.dtype) else x
+    whole = ops.rint(x.astype(FLOAT64)) if is_inexact(x.dtype) else x
     fits = apply(np.greater_equal, whole, -(2**63)) & apply(np.less, whole, 2**63)
     message = "a rounded number does not fit in int64"
     return wrap(ops.check(whole.astype(INT64), fits, error=OverflowError, message=message), Form.WEAK)
 
 
 implements(np.fix)(lambda x, out=None: apply(np.trunc, x))
-implements(np.isposinf)(lambda x, out=None: apply(np.isinf, x) & apply(np.greater, x, 0))
-implements(np.isneginf)(lambda x, out=None: apply(np.isinf, x) & apply(np.less, x, 0))
+implements(np.isposinf)(lambda x, out=None: apply(np.isinf, x) & ~apply(np.signbit, x))
+implements(np.isneginf)(lambda x, out=None: apply(np.isinf, x) & apply(np.signbit, x))
 
 
 @implements(np.nan_to_num)
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if not copy and isinstance(x, Tracer) and x.form is Form.ARRAY:
-        return overwrite(x, nan_to_num(x, True, nan, posinf, neginf)) if is_float(x.dtype) else x
+        return overwrite(x, nan_to_num(x, True, nan, posinf, neginf)) if is_inexact(x.dtype) else x
     x = result = array(x)
+    if is_complex(x.dtype):
+        return by_parts(lambda part: nan_to_num(part, True, nan, posinf, neginf), x)
     if not is_float(x.dtype):
         return x
     largest = float(np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype)))

@@ -21,6 +21,17 @@ def on_floats(primitive: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: primitive(x) if is_float(x.dtype) else x
 
 
+def by_parts(function: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """`function` of a real array, or of each part of a complex one."""
+    return ops.make_complex(function(x.real), function(x.imag)) if is_complex(x.dtype) else function(x)
+
+
+def squared_size(x: Expr) -> Expr:
+    """`abs(x) ** 2`, which is smooth at 0."""
+    square = ops.integer_power(x.real, exponent=2)
+    return square + ops.integer_power(x.imag, exponent=2) if is_complex(x.dtype) else square
+
+
 def flat_at_zero(function: Callable[[Expr], Expr], x: Expr) -> Expr:
     """`function(x)`, for one that is 0 at 0 but infinitely steep there."""
     zero = ops.equal(x, 0)

@@ -16,6 +16,7 @@ from tracegrad.numpy.rules.operands import (
     array,
     cast,
     common_dtype,
+    converted,
     integer,
     one_axis,
     operand,
@@ -63,7 +64,7 @@ def _spaced(first: Expr, last: Expr, num: Any, endpoint: bool) -> tuple[Expr, Ex
 
 def _laid_out(samples: Expr, axis: int, dtype: Any) -> Expr:
     samples = samples.move_axis(0, one_axis(axis, samples.ndim))
-    return samples if dtype is None else samples.astype(canonical(dtype))
+    return samples if dtype is None else converted(samples, canonical(dtype))
 
 
 @implements(np.linspace)
@@ -100,9 +101,9 @@ def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype
     first, last = _ends(array(start), array(stop), canonical(dtype))
     require_all(ops.not_equal(first, 0) & ops.not_equal(last, 0), ValueError, "a geometric sequence cannot include 0")
     sign = ops.sign(first)
-    exponents, _ = _spaced(ops.log10(first * sign), ops.log10(last * sign), num, endpoint)
+    exponents, _ = _spaced(ops.log10(first * sign.conj()), ops.log10(last * sign.conj()), num, endpoint)
     samples = ops.select(ops.equal(positions(exponents.shape, 0), 0), first, sign * ops.power(10, exponents))
-    return _laid_out(_pinned(samples, last * abs(sign)) if endpoint else samples, axis, dtype)
+    return _laid_out(_pinned(samples, last * abs(sign).astype(last.dtype)) if endpoint else samples, axis, dtype)
 
 
 @implements(np.meshgrid)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import FLOAT64
+from tracegrad.ir.dtypes import FLOAT64, is_complex
 from tracegrad.numpy.rules.operands import array, cast, require_all
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.sizes import plus
@@ -31,6 +32,12 @@ def _unrolled(knots: Expr, values: Expr, period: Expr) -> list[Expr]:
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Expr:
+    if is_complex((given := array(fp)).dtype):
+        real, imag = (
+            interp(x, xp, part(given), *(None if end is None else part(array(end)) for end in (left, right)), period)
+            for part in map(attrgetter, ("real", "imag"))
+        )
+        return ops.make_complex(real, imag)
     x, knots, values = (each.astype(FLOAT64) for each in (array(x), vector(xp, "xp"), vector(fp, "fp")))
     if ops.common_shape(knots.shape, values.shape) is None:
         raise ValueError(f"xp of shape {knots.shape} and fp of shape {values.shape} differ in length")

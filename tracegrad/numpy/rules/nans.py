@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.dtypes import is_inexact
 from tracegrad.numpy.rules.formulas import isnan
 from tracegrad.numpy.rules.operands import array, require_all
 from tracegrad.numpy.rules.reductions import accumulate, position_of, reduce
@@ -18,7 +18,7 @@ from tracegrad.ops import Expr
 
 def _filled(a: Any, filler: float) -> Expr:
     x = array(a)
-    return ops.select(ops.isnan(x), filler, x) if is_float(x.dtype) else x
+    return ops.select(ops.isnan(x), filler, x) if is_inexact(x.dtype) else x
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:

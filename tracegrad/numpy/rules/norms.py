@@ -9,8 +9,8 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir.dtypes import accumulator
-from tracegrad.numpy.rules.formulas import flat_at_zero
+from tracegrad.ir.dtypes import accumulator, is_complex, real_dtype
+from tracegrad.numpy.rules.formulas import flat_at_zero, squared_size
 from tracegrad.numpy.rules.operands import Ints, array, cast, dtype_given_by, some_axes, truth
 from tracegrad.numpy.rules.reductions import kept, reduce
 from tracegrad.numpy.rules.registry import implements
@@ -26,12 +26,12 @@ def _vector_norm(x: Expr, order: Any, axes: Ints) -> Expr:
     if order == -np.inf:
         return reduce(np.minimum, abs(x), axes)
     if order == 0:
-        return reduce(np.add, truth(x), axes, x.dtype)
+        return reduce(np.add, truth(x), axes, real_dtype(x.dtype))
     if order == 1:
         return reduce(np.add, abs(x), axes)
     if order == 2:
-        return flat_at_zero(ops.sqrt, reduce(np.add, ops.integer_power(x, exponent=2), axes))
-    exponent = cast(order, x.dtype)
+        return flat_at_zero(ops.sqrt, reduce(np.add, squared_size(x), axes))
+    exponent = cast(order, real_dtype(x.dtype))
     if order < 0:  # one zero makes the norm zero
         has_zero = reduce(np.logical_or, ops.equal(x, 0), axes)
         total = reduce(np.add, apply(np.power, ops.select(ops.equal(x, 0), 1, abs(x)), exponent), axes)
@@ -53,7 +53,9 @@ def _matrix_norm(x: Expr, order: Any, axes: Ints) -> Expr:
 
 def _norm(formula: Callable[[Expr, Any, Ints], Expr], x: Expr, order: Any, axes: Ints, keepdims: bool) -> Expr:
     dtype = dtype_given_by(np.linalg.norm, x.dtype)
-    return kept(formula(x.astype(accumulator(dtype)), order, axes).astype(dtype), axes, keepdims)
+    return kept(
+        formula((x if is_complex(x.dtype) else x.astype(accumulator(dtype))), order, axes).astype(dtype), axes, keepdims
+    )
 
 
 @implements(np.linalg.norm, typed=1)

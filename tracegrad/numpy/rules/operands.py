@@ -72,7 +72,7 @@ def promotable(x: Any) -> Promotable:
     if isinstance(x, Expr):
         return x.dtype
     if isinstance(x, Tracer):
-        return BOOL if x.dtype == BOOL else type(x.dtype.type().item())
+        return BOOL if x.dtype == BOOL else float if is_float(x.dtype) else complex if is_complex(x.dtype) else int
     return BOOL if type(x) is bool else type(x)
 
 
@@ -80,13 +80,14 @@ def scalar(number: Any, dtype: DType) -> Expr:
     return current_trace().full((), number, dtype)
 
 
-def converted(x: Expr, dtype: DType) -> Expr:
-    """A cast that the user asked for. It drops an imaginary part with a warning, as NumPy's does."""
+def converted(x: Any, dtype: DType) -> Expr:
+    """A `cast` that the user asked for. It drops an array's imaginary part with a warning, as NumPy's does."""
+    if is_weak(x):
+        return cast(x, dtype)
+    x = array(x)
     if is_complex(x.dtype) and not is_complex(dtype) and dtype != BOOL:
-        message, (file, line, _) = (
-            "Casting complex values to real discards the imaginary part",
-            x.builder.current_origin(),
-        )
+        file, line, _ = x.builder.current_origin()
+        message = "Casting complex values to real discards the imaginary part"
         warnings.warn_explicit(message, np.exceptions.ComplexWarning, file, line)
         x = x.real
     return x.astype(dtype)
@@ -126,6 +127,11 @@ def dtype_given_by(function: Callable[..., Any], *types: Promotable) -> DType:
 def require_castable(source: DType, target: DType, casting: Any) -> None:
     if not np.can_cast(source, target, casting):
         raise TypeError(f"cannot cast {source} to {target} according to the rule {casting!r}")
+
+
+def require_real(name: str, *operands: Expr) -> None:
+    if any(is_complex(x.dtype) for x in operands):
+        raise TypeError(f"{name} takes no complex numbers; take .real or abs() first")
 
 
 def floating(x: Any) -> Expr:

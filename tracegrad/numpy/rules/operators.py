@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.cuda.foreign import is_on_gpu
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_inexact
 from tracegrad.numpy.rules.aliasing import overwrite
 from tracegrad.numpy.rules.operands import array, is_literal, is_weak, promotable
 from tracegrad.numpy.rules.products import matmul
@@ -63,7 +63,7 @@ def _on_arrays(ufunc: np.ufunc, *operands: Any) -> Any:
         base, exponent = operands
         if exponent == 2 and type(exponent) is int:
             return apply(np.square, base)
-        if exponent == 0.5 and base.dtype.kind == "f":
+        if exponent == 0.5 and type(exponent) is float and base.dtype.kind in "fc":
             return apply(np.sqrt, base)
     return apply(ufunc, *operands)
 
@@ -73,12 +73,16 @@ def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
         return _on_numbers(np.floor_divide, *numbers), _on_numbers(np.remainder, *numbers)
     if ufunc is np.matmul:
         return NotImplemented
+    if ufunc in (np.less, np.less_equal, np.greater, np.greater_equal) and any(
+        promotable(x) is complex for x in numbers
+    ):
+        raise TypeError("Python's complex numbers have no order")
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         numbers = tuple(array(x).astype(INT64) if promotable(x) is BOOL else x for x in numbers)
-    if ufunc is np.power and is_literal(numbers[1]) and numbers[1] < 0:
+    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
         numbers = (numbers[0], float(numbers[1]))
     result = apply(ufunc, *numbers)
-    if is_float(result.dtype) or result.dtype == BOOL:
+    if is_inexact(result.dtype) or result.dtype == BOOL:
         return result
     return _checked_integer(ufunc, result, [array(x) for x in numbers])
 

@@ -14,7 +14,7 @@ from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import BOOL, INT64, is_float, is_integer
 from tracegrad.numpy.rules.joining import joined
 from tracegrad.numpy.rules.lengths import as_value, shorter, total
-from tracegrad.numpy.rules.operands import along, array, floating, frozen, one_axis, require_all
+from tracegrad.numpy.rules.operands import along, array, frozen, inexact, one_axis, require_all
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import counts, flipped
 from tracegrad.numpy.rules.ufuncs import apply
@@ -83,7 +83,7 @@ def _mirror(skip: int, side: Side, reflect_type: str) -> Expr:
 
 
 def _linear_ramp(side: Side, end_value: Any) -> Expr:
-    edge = floating(_edge(side))
+    edge = inexact(_edge(side))
     end = array(end_value).astype(edge.dtype)
     step = (edge - end) / as_value(side.width).astype(edge.dtype)
     ramp = side.spread(as_value(side.width) - 1 - side.steps_out).astype(edge.dtype) * step + end

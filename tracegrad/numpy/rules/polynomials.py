@@ -8,11 +8,11 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError
-from tracegrad.ir.dtypes import FLOAT32, FLOAT64, INT64
+from tracegrad.ir.dtypes import FLOAT32, FLOAT64, INT64, is_complex, real_dtype
 from tracegrad.numpy.rules.convolution import convolve
 from tracegrad.numpy.rules.joining import concatenate
 from tracegrad.numpy.rules.lengths import as_value, at_least, excess, longer
-from tracegrad.numpy.rules.operands import along, array, common_dtype, floating, integer, positions, promote
+from tracegrad.numpy.rules.operands import along, array, common_dtype, inexact, integer, positions, promote
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import counts, flipped, with_rank
 from tracegrad.numpy.rules.sizes import fixed_or_traced, is_one, plus
@@ -73,7 +73,7 @@ def poly(seq_of_zeros: Any) -> Any:
     roots = with_rank(array(seq_of_zeros), 1)
     if roots.ndim == 2 and ops.common_shape(roots.shape[:1], roots.shape[1:]):
         roots = array(np.linalg.eigvals(wrap(roots)))
-    roots = _coefficients(roots).astype(FLOAT32 if roots.dtype == FLOAT32 else FLOAT64)
+    roots = _coefficients(roots).astype(roots.dtype if real_dtype(roots.dtype) in (FLOAT32, FLOAT64) else FLOAT64)
     if roots.shape == (0,):
         return 1.0
 
@@ -84,7 +84,10 @@ def poly(seq_of_zeros: Any) -> Any:
 
     (degree,) = roots.shape
     one = ops.equal(roots.builder.iota(plus(degree, 1)), 0).astype(roots.dtype)
-    return run_scan(roots.builder, step, [one], [roots, roots.builder.iota(degree)], [], degree).carries[0]
+    result = run_scan(roots.builder, step, [one], [roots, roots.builder.iota(degree)], [], degree).carries[0]
+    # Roots in conjugate pairs give a real dtype, which depends on the values as a branch in Python does.
+    is_paired = is_complex(roots.dtype) and np.all(np.sort(wrap(roots)) == np.sort(wrap(roots.conj())))
+    return result.real if is_paired else result
 
 
 def _register_sum(function: Any, ufunc: np.ufunc) -> None:
@@ -119,7 +122,7 @@ def polymul(a1: Any, a2: Any) -> Expr:
 @implements(np.polydiv)
 def polydiv(u: Any, v: Any) -> tuple[Expr, Expr]:
     _no_poly1d(u, v)
-    dividend, divisor = promote(*(floating(_coefficients(p)) for p in (u, v)))
+    dividend, divisor = promote(*(inexact(_coefficients(p)) for p in (u, v)))
     terms, width = (at_least(p.shape[0], 1, "a polynomial has no terms", IndexError) for p in (dividend, divisor))
     dividend, divisor = ops.slice_axis(dividend, 0, 0, terms), ops.slice_axis(divisor, 0, 0, width)
 

@@ -50,13 +50,14 @@ def matmul(x1: Any, x2: Any, *, dtype: Any = None, casting: str = "same_kind") -
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None, casting: str = "same_kind") -> Expr:
     a, b = (moved(x, [one_axis(axis, x.ndim)], [x.ndim - 1]) for x in (array(x1), array(x2)))
-    return _stacked_product(np.vecdot, a, b, "k", "k", dtype, casting)
+    return _stacked_product(np.vecdot, a.conj(), b, "k", "k", dtype, casting)
 
 
 def _register_matrix_and_vector(ufunc: np.ufunc, a_core: str, b_core: str) -> None:
     @implements(ufunc)
     def multiply(x1: Any, x2: Any, *, dtype: Any = None, casting: str = "same_kind") -> Expr:
-        return _stacked_product(ufunc, array(x1), array(x2), a_core, b_core, dtype, casting)
+        a = array(x1).conj() if a_core == "k" else array(x1)
+        return _stacked_product(ufunc, a, array(x2), a_core, b_core, dtype, casting)
 
 
 if hasattr(np, "matvec"):  # since NumPy 2.2
@@ -97,7 +98,7 @@ def inner(a: Any, b: Any) -> Expr:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Expr:
-    return _paired_product("vdot", flat(array(a)), flat(array(b)), [0], [0])
+    return _paired_product("vdot", flat(array(a)).conj(), flat(array(b)), [0], [0])
 
 
 @implements(np.tensordot, np.linalg.tensordot, form=Form.ARRAY)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 import operator
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import TracerError
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_float, is_integer
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_inexact, is_integer
 from tracegrad.numpy.rules.operands import truth
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.ops import Expr
@@ -58,7 +59,7 @@ def _register_rounding(function: Callable[[Any], int], rounded: Callable[[Expr],
     @implements(function)
     def to_integer(a: Tracer) -> int:
         x = _only_element(a)
-        if not is_float(x.dtype):
+        if not is_inexact(x.dtype):
             return _index(a) if is_integer(x.dtype) else int(_bool(a))
         whole = rounded(x.astype(FLOAT64))
         fits = abs(whole) < 2.0**63
@@ -113,8 +114,8 @@ def _hash(a: Tracer) -> int:
     """A number is looked up in a dict or a set by its value. But a float that varies is a key of `known_grads`."""
     if is_integer(a.dtype) or a.dtype == BOOL:
         return hash(int(a))
-    is_constant = is_float(a.dtype) and _is_open(a) and not _depends(lift(a), ~0)
-    return hash(number) if is_constant and not math.isnan(number := float(a)) else object.__hash__(a)
+    is_constant = is_inexact(a.dtype) and _is_open(a) and not _depends(lift(a), ~0)
+    return hash(number) if is_constant and not cmath.isnan(number := complex(a)) else object.__hash__(a)
 
 
 @implements(format)

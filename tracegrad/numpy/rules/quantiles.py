@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import FLOAT64, INT64, accumulator, is_float
+from tracegrad.ir.dtypes import FLOAT64, INT64, accumulator, is_float, is_inexact
 from tracegrad.ir.graph import as_dim
-from tracegrad.numpy.rules.operands import Ints, array, common_dtype, floating, is_weak, require_all, some_axes
+from tracegrad.numpy.rules.operands import (
+    Ints,
+    array,
+    common_dtype,
+    floating,
+    is_weak,
+    require_all,
+    require_real,
+    some_axes,
+)
 from tracegrad.numpy.rules.reductions import kept
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat
@@ -71,7 +80,7 @@ def _number_count(rows: Expr) -> Expr:
 
 def _or_nan(result: Expr, rows: Expr) -> Expr:
     """NaN for the rows that hold one."""
-    if not is_float(rows.dtype):
+    if not is_inexact(rows.dtype):
         return result
     has_nan = ops.reduce_max(ops.isnan(rows), axes=(rows.ndim - 1,))
     return ops.select(has_nan.expand(result.shape, range(has_nan.ndim, result.ndim)), np.nan, result)
@@ -101,7 +110,7 @@ def nanmedian(
     a: Any, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Expr:
     x = array(a)
-    if not is_float(x.dtype):
+    if not is_inexact(x.dtype):
         return median(x, axis, keepdims=keepdims)
     axes = tuple(sorted(some_axes(axis, x.ndim)))
     rows = _as_rows(x, axes)
@@ -189,6 +198,7 @@ def _register_quantile(function: Callable[..., Any], whole: int, ignores_nan: bo
         require_all((shares >= 0) & (shares <= 1), ValueError, f"q must be in the range [0, {whole}]")
         if ignores_nan and 0 in x.shape:
             return mean(x, axis, keepdims=keepdims)
+        require_real("a quantile", x)
         axes, skips_nan = tuple(sorted(some_axes(axis, x.ndim))), ignores_nan and is_float(x.dtype)
         rows = _as_rows(x, axes)
         if weights is None:

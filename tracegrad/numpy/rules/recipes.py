@@ -42,6 +42,8 @@ def _literal(x: Any) -> tuple[type, Any] | None:
     kind = type(x)
     if kind is float:
         return (kind, x) if x and x == x else (kind, np.float64(x).tobytes())
+    if kind is complex:
+        return kind, np.complex128(x).tobytes()
     if kind is int or kind is bool or kind is str or x is None or x is Ellipsis:
         return kind, x
     if kind is tuple or kind is slice:
@@ -89,7 +91,8 @@ class _Use:
         nodes = self.trace.nodes[self.start :]
         if None in self.parts or not nodes or result.node is not nodes[-1]:
             return
-        if any(node.sizes or isinstance(node.op, ops.ManyResults) for node in nodes):
+        # A cast that takes the real part has warned, and must do so each time.
+        if any(node.sizes or isinstance(node.op, ops.ManyResults) or node.op is ops.real for node in nodes):
             return
         used = dict.fromkeys(value for node in nodes for value in node.inputs)
         constants = [value for value in used if isinstance(value, Constant) and not value.data.ndim]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_float
+from tracegrad.ir.dtypes import BOOL, INT64, DType, canonical, is_inexact, real_dtype
 from tracegrad.numpy.rules import folds
 from tracegrad.numpy.rules.operands import (
     Ints,
     array,
     cast,
+    converted,
     one_axis,
     positions,
     require_all,
@@ -31,11 +32,11 @@ from tracegrad.ops.index_maps import replaced
 from tracegrad.ops.reduction import identity
 
 
-def _ignoring_nan(extremum: Callable[..., Expr], neutral: float) -> Callable[..., Expr]:
+def _ignoring_nan(extremum: ops.Reduction) -> Callable[..., Expr]:
     def reduction(x: Expr, axes: Ints) -> Expr:
-        if not is_float(x.dtype):
+        if not is_inexact(x.dtype):
             return extremum(x, axes=axes)
-        best = extremum(ops.select(ops.isnan(x), neutral, x), axes=axes)
+        best = extremum(ops.select(ops.isnan(x), identity(extremum.combine, x.dtype), x), axes=axes)
         return ops.select(ops.reduce_min(ops.isnan(x), axes=axes), np.nan, best)
 
     return reduction
@@ -46,8 +47,8 @@ _PRIMITIVES: dict[np.ufunc, Callable[..., Expr]] = {
     np.multiply: ops.reduce_prod,
     np.maximum: ops.reduce_max,
     np.minimum: ops.reduce_min,
-    np.fmax: _ignoring_nan(ops.reduce_max, -np.inf),
-    np.fmin: _ignoring_nan(ops.reduce_min, np.inf),
+    np.fmax: _ignoring_nan(ops.reduce_max),
+    np.fmin: _ignoring_nan(ops.reduce_min),
     np.logical_or: ops.reduce_max,
     np.logical_and: ops.reduce_min,
     np.logaddexp: ops.logsumexp,
@@ -71,15 +72,15 @@ def kept(result: Expr, axes: Ints, keepdims: bool) -> Expr:
 
 @cache
 def _loop_dtype(method: Callable[..., Any], operand: DType, requested: DType | None) -> DType:
-    return canonical(method(np.ones(1, operand), dtype=requested).dtype)
+    return canonical(method(np.ones(1, operand if requested is None else real_dtype(operand)), dtype=requested).dtype)
 
 
 def in_loop_dtype(method: Callable[..., Any], x: Expr, dtype: Any) -> Expr:
-    return x.astype(_loop_dtype(method, x.dtype, None if dtype is None else canonical(dtype)))
+    return converted(x, _loop_dtype(method, x.dtype, None if dtype is None else canonical(dtype)))
 
 
 def _neutral(ufunc: np.ufunc, dtype: DType) -> Any:
-    if ufunc in (np.fmax, np.fmin) and is_float(dtype):
+    if ufunc in (np.fmax, np.fmin) and is_inexact(dtype):
         return np.nan
     if ufunc.identity is None:
         return identity("maximum" if ufunc in (np.maximum, np.fmax) else "minimum", dtype)
@@ -142,7 +143,7 @@ def position_of(extremum: np.ufunc, whole: Expr, axis: int | None, keepdims: boo
     x = flat(whole) if axis is None else with_rank(whole, 1)
     along = one_axis(axis or 0, x.ndim)
     found = ops.equal(x, reduce(extremum, x, along).expand(x.shape, [along]))
-    if is_float(x.dtype):
+    if is_inexact(x.dtype):
         found |= ops.isnan(x)
     first = ops.reduce_min(ops.select(found, positions(x.shape, along), np.iinfo(INT64).max), axes=(along,))
     return kept(first, reduced_axes(whole, axis), keepdims)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import BOOL, INT64, is_float
+from tracegrad.ir.dtypes import BOOL, INT64, is_inexact
 from tracegrad.numpy.rules.operands import array, one_axis, promote
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.selection import flat_positions
@@ -33,7 +33,7 @@ def _begins_run(ordered: Expr, equal_nan: bool = False) -> Expr:
     differs = ops.not_equal(ordered, before)
     if ordered.ndim > 1:
         differs = ops.reduce_max(differs, axes=tuple(range(1, ordered.ndim)))
-    elif equal_nan and is_float(ordered.dtype):
+    elif equal_nan and is_inexact(ordered.dtype):
         differs &= ~ops.isnan(before)
     return differs | (ordered.builder.iota(ordered.shape[0]) < 1)
 

@@ -10,7 +10,15 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import BOOL, INT64, is_float, is_integer
-from tracegrad.numpy.rules.operands import array, one_axis, positions, promote, require_all
+from tracegrad.numpy.rules.operands import (
+    array,
+    dtype_given_by,
+    one_axis,
+    positions,
+    promote,
+    require_all,
+    require_real,
+)
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat, flipped, with_rank
 from tracegrad.numpy.rules.sizes import product
@@ -46,6 +54,12 @@ def _is_stable(kind: Any, order: Any, stable: Any) -> bool:
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Expr:
     return on_rows(lambda x: sorted_rows(x, stable=_is_stable(kind, order, stable)), array(a), axis)
+
+
+@implements(np.sort_complex)
+def sort_complex(a: Any) -> Expr:
+    x = sort(a)
+    return x.astype(dtype_given_by(np.sort_complex, x.dtype))
 
 
 @implements(np.argsort, method="argsort")
@@ -166,6 +180,7 @@ def neighbours(x: Expr) -> tuple[Expr, Expr]:
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Expr:
     edges = vector(bins, "bins")
+    require_real("digitize", edges, array(x))
     before, after = neighbours(edges)
     rises, falls = (ops.reduce_max(step, axes=(0,)) for step in (before < after, before > after))
     require_all(~(rises & falls), ValueError, "bins must be monotonically increasing or decreasing")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_float
-from tracegrad.numpy.rules.formulas import flat_at_zero
-from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, floating, require_all, some_axes
+from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator, canonical, is_complex, is_inexact, real_dtype
+from tracegrad.numpy.rules.formulas import by_parts, flat_at_zero, squared_size
+from tracegrad.numpy.rules.operands import Ints, array, cast, common_dtype, converted, floating, require_all, some_axes
 from tracegrad.numpy.rules.reductions import kept, reduce, reduced_axes, selected
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.sizes import product
@@ -28,22 +28,22 @@ def _average_of(x: Expr, axes: Ints, where: Any, ddof: Any = 0, if_too_few: floa
     """The sum of `x` over its count less `ddof`, or over `if_too_few` where that is not positive."""
     total = reduce(np.add, x, axes, x.dtype, where=where)
     count = _count(x, axes) if where is True else selected(where, x).astype(INT64).sum(axes)
-    dtype = x.dtype if is_float(x.dtype) else FLOAT64
+    dtype = real_dtype(x.dtype) if is_inexact(x.dtype) else FLOAT64
     if isinstance(count, int) and isinstance(ddof, int | float):
         divisor = cast(count - ddof if count > ddof else if_too_few, dtype)
     else:
         freedom = apply(np.subtract, count, ddof).astype(dtype)
         divisor = ops.select(freedom <= 0, if_too_few, freedom)
-    return (total.astype(dtype) / divisor).astype(x.dtype)
+    return by_parts(lambda part: part.astype(dtype) / divisor, total).astype(x.dtype)
 
 
 def _numbers_among(x: Expr, where: Any) -> Any:
     """`where`, less the elements that are NaN."""
-    return selected(where, x) & ~ops.isnan(x) if is_float(x.dtype) else where
+    return selected(where, x) & ~ops.isnan(x) if is_inexact(x.dtype) else where
 
 
 def _float_dtype(x: Expr, dtype: Any) -> DType:
-    return canonical(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
+    return canonical(dtype) if dtype is not None else x.dtype if is_inexact(x.dtype) else FLOAT64
 
 
 @implements(np.mean, method="mean", typed=1, accumulates=True)
@@ -52,7 +52,7 @@ def mean(
 ) -> Expr:
     x = array(a)
     axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
-    return kept(_average_of(x.astype(accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
+    return kept(_average_of(converted(x, accumulator(dtype)), axes, where).astype(dtype), axes, keepdims)
 
 
 @implements(np.nanmean, accumulates=True)
@@ -65,7 +65,7 @@ def nanmean(
 
 
 def _require_float_result(x: Expr, dtype: Any) -> None:
-    if is_float(x.dtype) and not is_float(_float_dtype(x, dtype)):
+    if is_inexact(x.dtype) and not is_inexact(_float_dtype(x, dtype)):
         raise TypeError(f"a statistic that skips NaN needs a float dtype, not {np.dtype(dtype)}")
 
 
@@ -89,14 +89,16 @@ def _register_spread(name: str, from_variance: Callable[[Expr], Expr], skips_nan
         if skips_nan:
             _require_float_result(x, dtype)
             where = _numbers_among(x, where)
-        axes, dtype = reduced_axes(x, axis), _float_dtype(x, dtype)
-        wide = accumulator(dtype)
-        centre = _average_of(x.astype(wide), axes, where).expand(x.shape, axes) if mean is None else mean
+        axes, wide = reduced_axes(x, axis), accumulator(_float_dtype(x, dtype))
+        dtype = _float_dtype(x, dtype) if dtype is not None else real_dtype(_float_dtype(x, None))
+        centre = _average_of(converted(x, wide), axes, where).expand(x.shape, axes) if mean is None else mean
         deviations = apply(np.subtract, x, centre)
+        if is_complex(deviations.dtype) and not is_complex(x.dtype) and mean is not None:
+            raise TypeError("real numbers cannot have a complex mean")
         if where is not True:
             deviations = ops.select(selected(where, x), deviations, 0)
-        squares = ops.integer_power(deviations, exponent=2).astype(wide)
-        if_too_few = np.nan if skips_nan and is_float(x.dtype) else 0
+        squares = squared_size(deviations).astype(real_dtype(wide))
+        if_too_few = np.nan if skips_nan and is_inexact(x.dtype) else 0
         variance = _average_of(squares, axes, where, ddof if correction is None else correction, if_too_few)
         return kept(from_variance(variance).astype(dtype), axes, keepdims)
 

@@ -43,6 +43,8 @@ def _contiguous(shape: Sequence[int]) -> list[int]:
 
 def _after(node: Node, strides: Strides, sizes: _Sizes) -> Strides | None:
     old, new = sizes.of(node.inputs[0].shape), sizes.of(node.outputs[0].shape)
+    if node.op is ops.real or node.op is ops.imag:
+        return [2 * stride for stride in strides]
     if node.op is ops.transpose:
         return [strides[axis] for axis in node.params["order"]]
     if node.op is ops.slice:

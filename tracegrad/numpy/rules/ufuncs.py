@@ -21,7 +21,7 @@ from tracegrad.numpy.rules.operands import (
     Promotable,
     array,
     boolean,
-    cast,
+    converted,
     operand,
     promotable,
     require_castable,
@@ -101,7 +101,7 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, casting: str = "same
     if ufunc in _COMPARISONS and dtype is None and all(map(_is_integral, types)):
         return _compare_integers(ufunc, *operands)
     dtypes = loop_dtypes(ufunc, types, None if dtype is None else canonical(dtype), casting)
-    return LOOPS[ufunc](*map(cast, operands, dtypes))
+    return LOOPS[ufunc](*map(converted, operands, dtypes))
 
 
 def _is_integral(promoted: Promotable) -> bool:
@@ -132,7 +132,7 @@ def _deliver(result: Expr, target: Any, where: Any, casting: Any) -> Tracer:
         return wrap(result if where is True else ops.select(boolean(where), result, 0))
     if where is not True:
         require_castable(result.dtype, writable(target).dtype, casting)
-        result = ops.select(boolean(where), result.astype(target.dtype), lift(target))
+        result = ops.select(boolean(where), converted(result, target.dtype), lift(target))
     return overwrite(target, result, casting)
 
 

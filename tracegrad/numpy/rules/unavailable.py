@@ -20,7 +20,6 @@ _FUNCTIONS = {
     "may_share_memory shares_memory": _NO_MEMORY,
     "busday_count busday_offset datetime_as_string is_busday isnat": "dates and times are not traced",
     "min_scalar_type": "a dtype cannot depend on values",
-    "sort_complex": _NO_COMPLEX,
     "polyfit roots": _NO_DECOMPOSITIONS,
 }
 _METHODS = {

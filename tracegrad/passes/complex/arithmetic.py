@@ -40,12 +40,12 @@ def divide(a: Expr, b: Expr) -> Expr:
     """Smith's method, which never squares a part."""
     is_wide = b.builder.full(b.shape, True, BOOL) if b.imag.uniform == 0 else abs(b.real) >= abs(b.imag)
     large, small = select(is_wide, b.real, b.imag), select(is_wide, b.imag, b.real)
-    is_zero = ops.equal(large, 0)
-    ratio = small / select(is_zero, 1, large)
+    is_zero = ops.equal(b, 0)
+    ratio = small / large
     scale = 1 / select(is_zero, 0, large + small * ratio)
     real = select(is_wide, a.real + a.imag * ratio, a.real * ratio + a.imag)
     imag = select(is_wide, a.imag - a.real * ratio, a.imag * ratio - a.real)
-    return make_complex(real * scale, imag * scale)
+    return make_complex(select(is_zero, a.real, real) * scale, select(is_zero, a.imag, imag) * scale)
 
 
 @RULES.on(ops.absolute)

@@ -71,7 +71,8 @@ def exp(z: Expr) -> Expr:
 
 @RULES.on(ops.exp2)
 def exp2(z: Expr) -> Expr:
-    whole = ops.rint(ops.maximum(ops.minimum(z.real, math.log2(_largest(z.real)) - 2), -100))
+    limits = np.finfo(z.dtype)
+    whole = ops.rint(ops.maximum(ops.minimum(z.real, limits.maxexp - 1), limits.minexp))
     return _scaled(exp(_scaled(make_complex(z.real - whole, z.imag), math.log(2))), ops.exp2(whole))
 
 

@@ -26,7 +26,7 @@ class Term(NamedTuple):
 def is_zero(value: Value) -> bool:
     if node := made_by(value, ops.broadcast):
         value = node.inputs[0]
-    return isinstance(value, Constant) and value.data.ndim == 0 and value.data == 0 and not np.signbit(value.data)
+    return isinstance(value, Constant) and value.data.ndim == 0 and value.data == 0 and not np.signbit(value.data.real)
 
 
 def add_up(total: Expr, terms: Iterable[Term], copy: Copy) -> Expr:

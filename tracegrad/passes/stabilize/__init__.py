@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Op, Value
-from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.dtypes import is_complex, is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
@@ -43,6 +43,8 @@ def is_subject(op: Op) -> bool:
 def can_steer(constant: Constant) -> bool:
     """Whether a rule may treat it otherwise than an input: it is a number, positive weights, or a count."""
     data = constant.data
+    if is_complex(data.dtype):
+        return False
     if is_float(data.dtype):
         return not data.ndim or bool(data.min() > 0)
     return not data.ndim or any(data.flat[-1] == n - 1 and counts(data, axis) for axis, n in enumerate(data.shape))
@@ -91,7 +93,7 @@ class Stabilizer(Rewriter):
         used = {value for node in graph.nodes if node.op not in LOGARITHMS for value in node.inputs}
         found: set[Value] = set()
         for node in graph.nodes:
-            if node.op in (ops.add, ops.subtract) and node.outputs[0] in used:
+            if node.op in (ops.add, ops.subtract) and node.outputs[0] in used and not is_complex(node.outputs[0].dtype):
                 parts = differences.two_terms(node.op, *(Expr(self, value) for value in node.inputs))
                 if any(part.seen.number == 1 for part in parts) and parts[0].inverse != parts[1].inverse:
                     found.update(part.seen.core.value for part in parts)

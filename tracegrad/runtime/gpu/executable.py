@@ -15,7 +15,7 @@ from tracegrad.cuda.devices import Device
 from tracegrad.cudnn.claims import Policy, claimed
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Node, Origin
-from tracegrad.ir.dtypes import FLOAT64, HANDLE
+from tracegrad.ir.dtypes import FLOAT64, HANDLE, real_dtype
 from tracegrad.loops.steps import HostCall, all_steps
 from tracegrad.passes.addresses import has_handles
 from tracegrad.runtime.executable import compile_graph
@@ -118,7 +118,7 @@ def _has_list(node: Node) -> bool:
 
 
 def _is_wide(node: Node) -> bool:
-    return bool(node.origin.file) and any(value.dtype == FLOAT64 and value.shape for value in node.outputs)
+    return bool(node.origin.file) and any(real_dtype(value.dtype) == FLOAT64 and value.shape for value in node.outputs)
 
 
 def _warn(message: str, origin: Origin) -> None:

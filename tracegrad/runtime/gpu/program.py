@@ -58,6 +58,7 @@ class Program:
         self._layout = Layout(plan)
         self._kernels = _Kernels(Module(device, to_ptx(plan.module, device.architecture)) if plan.steps else None)
         self._inputs, self._checks = plan.inputs, plan.checks
+        self._dtypes = {x: plan.complex_dtypes.get(x, x.dtype) for x in (*plan.inputs, *plan.outputs)}
         self._outputs = list(zip(plan.outputs, plan.output_shapes, strict=True))
         self._numbers = [slot for slot, buffer in enumerate(plan.inputs) if (buffer.dtype, buffer.shape) == (INT64, ())]
         self._constants, self._constant_addresses = self._load_constants(plan.constants)
@@ -134,7 +135,7 @@ class Program:
         addresses, residents, small = [], [], {}
         for slot, array in enumerate(arrays):
             if type(array) is not DeviceArray and array.nbytes <= _SMALL:
-                small[slot] = array.astype(self._inputs[slot].dtype, copy=False)
+                small[slot] = array.astype(self._dtypes[self._inputs[slot]], copy=False)
                 addresses.append(0)
             else:
                 residents.append(moved(array, self.device).contents)
@@ -145,4 +146,4 @@ class Program:
         if buffer not in memory.blocks:  # an empty output has no step
             memory.place([buffer])
         block = memory.blocks[buffer]
-        return DeviceArray(Contents(block, block.address, memory.stream), buffer.dtype, memory.shape(shape))
+        return DeviceArray(Contents(block, block.address, memory.stream), self._dtypes[buffer], memory.shape(shape))

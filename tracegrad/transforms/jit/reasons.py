@@ -74,4 +74,4 @@ def _kind(kind: Any, *details: Any) -> str:
     dtype, shape = details
     dims = ", ".join("?" if size is None else str(size) for size in shape)
     name = f"on {kind.device}, {'a scalar' if kind.is_scalar else 'an array'}" if type(kind) is OnGpu else kind.__name__
-    return name if kind in (int, float) else f"{name} {short_name(dtype)}[{dims}]"
+    return name if kind in (int, float, complex) else f"{name} {short_name(dtype)}[{dims}]"
