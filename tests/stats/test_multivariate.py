@@ -65,6 +65,12 @@ def test_stacks_broadcast_at_run_time_sizes():
             close(wishart[i], scipy.stats.wishart.logpdf(covs[0], 5, cov))
 
 
+def test_a_vector_is_one_point_or_in_one_dimension_many():
+    function = tg.jit(tg.stats.multivariate_normal.logpdf, dynamic=True)
+    for mean in (X[:, 1], MEAN[:1]):
+        close(function(X[:, 0], mean), scipy.stats.multivariate_normal.logpdf(X[:, 0], mean))
+
+
 def test_invalid_parameters_give_nan():
     stats, covs = tg.stats, np.array([-COVS[0], COVS[0]])
     for pair in [

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -119,7 +120,8 @@ def test_derivatives_at_edges(function, at, first, second):
 
 
 def test_signatures_frozen_parameters_and_dtypes():
-    assert {*SHAPES} <= {*tg.stats.__all__}
+    frozen = pickle.loads(pickle.dumps(tg.stats.norm(1.0, scale=2.0)))
+    assert tg.jit(tg.grad(lambda prior: prior.logpdf(0)))(frozen).parameters == {"loc": -0.25, "scale": -0.375}
     assert str(inspect.signature(tg.stats.gamma.logpdf)) == "(x, a, loc=0, scale=1)"
     np.testing.assert_allclose(tg.stats.gamma(2, scale=[1, 3]).sf(1.5), scipy.stats.gamma(2, scale=[1, 3]).sf(1.5))
     assert type(tg.stats.poisson.logpmf(k=2, mu=3)) is np.float64

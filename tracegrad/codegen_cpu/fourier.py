@@ -183,7 +183,7 @@ class _Ufunc(ctypes.Structure):
 def fill_loops(address: int) -> None:
     """Fills in the loaded table."""
     home = importlib.import_module("numpy.fft._pocketfft_umath")
-    words: list[int] = []
+    words: list[Any] = []
     for name, double in _UFUNCS.items():
         for types in (double.replace("d", "f").replace("D", "F"), double):
             words += _loop(getattr(home, name, None), f"{types[:2]}->{types[2]}")

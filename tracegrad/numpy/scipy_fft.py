@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
-from tracegrad.ir.dtypes import FLOAT32, FLOAT64, is_float
+from tracegrad.ir.dtypes import FLOAT32, FLOAT64
 from tracegrad.numpy.rules.fourier import KINDS, given_lengths, over_axes
 from tracegrad.numpy.rules.operands import array, holds, some_axes
 from tracegrad.trace import Cell, Tracer, active_trace, wrap
@@ -31,7 +31,7 @@ def _along_any(
         raise NotImplementedError("a transform of a traced array takes no plan")
     x, s = array(x), s if s is None or np.iterable(s) else [s]
     if x.dtype.kind != "c":
-        x = x.astype(np.promote_types(x.dtype, FLOAT32) if is_float(x.dtype) else FLOAT64)
+        x = x.astype(np.promote_types(x.dtype, FLOAT32) if x.dtype.kind == "f" else FLOAT64)
     axes = some_axes(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     return wrap(over_axes(kind, x, given_lengths(x, s, axes), axes, norm))
 
@@ -46,11 +46,8 @@ def _along_one(kind: str, x: Any, n: Any = None, axis: Any = -1, *args: Any, **k
     return _along_any(kind, x, [n], [axis], *args, **kwargs)
 
 
-_RULES = {
-    kind + ending: partial(rule, kind)
-    for kind in KINDS
-    for ending, rule in {"": _along_one, "2": _along_two, "n": _along_any}.items()
-}
+_BY_ENDING: dict[str, Callable[..., Tracer]] = {"": _along_one, "2": _along_two, "n": _along_any}
+_RULES = {kind + ending: partial(rule, kind) for kind in KINDS for ending, rule in _BY_ENDING.items()}
 
 
 class _Backend:

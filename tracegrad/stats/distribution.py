@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tracegrad import tree
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_float
 from tracegrad.numpy.rules.operands import cast, common_dtype, operand, promotable
 from tracegrad.trace import traceable, wrap
@@ -55,21 +59,29 @@ class Distribution:
     def __repr__(self) -> str:
         return f"tracegrad.stats.{self.name}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Frozen:
-        return Frozen(self, _bound(self.name, self.__signature__, args, kwargs))
+        _bound(self.name, self.__signature__, args, kwargs)
+        return Frozen(self, dict(self.__signature__.bind(*args, **kwargs).arguments))
 
 
+def _named(name: str) -> Distribution:
+    return getattr(importlib.import_module("tracegrad.stats"), name)
+
+
+@dataclass(frozen=True, eq=False)
 class Frozen:
-    """A distribution with its parameters."""
+    """A distribution with the parameters that were given, which are its leaves as a tree."""
 
-    def __init__(self, distribution: Distribution, parameters: Sequence[Any]) -> None:
-        self.distribution, self.parameters = distribution, parameters
+    distribution: Distribution = tree.static()  # noqa: RUF009 (it makes a field)
+    parameters: dict[str, Any]
 
     def __getattr__(self, method: str) -> Callable[[Any], Any]:
         if method.startswith("_"):
             raise AttributeError(method)
-        function = getattr(self.distribution, method)
-        return lambda x: function(x, *self.parameters)
+        return partial(getattr(self.distribution, method), **self.parameters)
 
 
 def _bound(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -82,7 +94,7 @@ def _bound(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs:
 
 
 def _method(name: str, signature: inspect.Signature, formula: Formula) -> Callable[..., Any]:
-    anywhere = traceable(lambda *args: formula(*args))
+    anywhere = traceable(formula)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         return anywhere(*_bound(name, signature, args, kwargs))

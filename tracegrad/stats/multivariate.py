@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tracegrad import linalg
+from tracegrad.ir import Dim
 from tracegrad.numpy.rules.operands import require_all
-from tracegrad.numpy.rules.sizes import product
+from tracegrad.numpy.rules.sizes import is_one, product
 from tracegrad.ops.linalg.triangular import solve_triangular
 from tracegrad.stats.distribution import REQUIRED, Distribution, Formula, as_floats, where
 from tracegrad.stats.edges import flat_exp, vanishing_factor
@@ -29,8 +30,12 @@ def _require(ok: Any, message: str) -> None:
         raise ValueError(message)
 
 
+def _dim(length: Any) -> Dim:
+    return length if isinstance(length, int) else lift(length).value
+
+
 def _range(like: Any, length: Any) -> Any:
-    return wrap(current_trace().iota(length if isinstance(length, int) else lift(length).value).astype(like.dtype))
+    return wrap(current_trace().iota(_dim(length)).astype(like.dtype))
 
 
 def _as_matrix(spread: Any, d: Any, name: str) -> Any:
@@ -65,7 +70,7 @@ def _whitened(factor: Any, vectors: Any) -> Any:
 def _elliptical(x: Any, centre: Any, spread: Any, name: str) -> tuple[Any, Any, Any]:
     """The squared Mahalanobis distance, half the log-determinant of `spread`, and the number of dimensions."""
     d = centre.shape[-1] if centre.ndim else spread.shape[-1] if spread.ndim else 1
-    if isinstance(d, int) and d == 1 and x.ndim < 2:
+    if x.ndim < 2 and is_one(_dim(d)):
         x = x[..., None]
     if x.ndim:
         _require(x.shape[-1] == d, f"x has shape {x.shape}, but the distribution has {d} dimensions")
@@ -98,7 +103,7 @@ def _log_t(x: Any, loc: Any, shape: Any, df: Any) -> Any:
 def _log_wishart(x: Any, df: Any, scale: Any) -> Any:
     """By Bartlett's decomposition: the whitened factor of `x` has chi-distributed diagonal, and is normal below it."""
     d = scale.shape[-1] if scale.ndim else 1
-    if x.ndim < 2 and isinstance(d, int) and d == 1:
+    if x.ndim < 2 and is_one(_dim(d)):
         x = x[None, None]
     message = f"x has shape {x.shape}, but its first two axes must have the length {d}"
     _require(x.ndim > 1, message)
@@ -117,12 +122,12 @@ def _log_wishart(x: Any, df: Any, scale: Any) -> Any:
     return where(valid & (log == log) & ~np.isnan(x).any((-2, -1)), where(inside, log, -np.inf), np.nan)
 
 
-def _is_one(total: Any) -> Any:
-    return abs(total - 1) <= math.sqrt(np.finfo(total.dtype).eps)
+def _sums_to_one(shares: Any) -> Any:
+    return abs(shares.sum(-1) - 1) <= math.sqrt(np.finfo(shares.dtype).eps)
 
 
 def _on_simplex(is_log: bool, shares: Any, shapes: Any, size: Any, whole: Any) -> Any:
-    """A density of `shares` that sum to 1, as that of gamma variables `size * shares` over the `whole`'s, a logarithm.
+    """The density of gamma variables `size * shares`, given their sum, whose own log density is `whole`.
 
     The last term is zero. Its slope makes the gradient by `shares` that of the usual formula, off the simplex too.
     """
@@ -141,7 +146,7 @@ def _dirichlet(is_log: bool, x: Any, alpha: Any) -> Any:
     if (x.shape[-1] == alpha.shape[-1]) is not True and x.shape[-1] + 1 == alpha.shape[-1]:
         x = np.concatenate([x, 1 - x.sum(-1, keepdims=True)], -1)
     _require(x.shape[-1] == alpha.shape[-1], message)
-    valid, inside = (alpha > 0).all(-1) & ~np.isnan(x).any(-1), (x >= 0).all(-1) & _is_one(x.sum(-1))
+    valid, inside = (alpha > 0).all(-1) & ~np.isnan(x).any(-1), (x >= 0).all(-1) & _sums_to_one(x)
     alpha, x = where(alpha > 0, alpha, 1), where(inside[..., None], x, 1)
     size = alpha.sum(-1)
     result = _on_simplex(is_log, x, alpha, size, log_gamma_density(size, size) - (x.shape[-1] - 1) * np.log(size))
@@ -152,7 +157,7 @@ def _multinomial(is_log: bool, x: Any, n: Any, p: Any) -> Any:
     message = f"x has shape {x.shape} and p {p.shape}, but their last axes must have one length"
     _require(x.ndim > 0 and p.ndim > 0, message)
     _require(x.shape[-1] == p.shape[-1], message)
-    valid = COUNT.holds(n) & CHANCE.holds(p).all(-1) & _is_one(p.sum(-1)) & ~np.isnan(x).any(-1)
+    valid = COUNT.holds(n) & CHANCE.holds(p).all(-1) & _sums_to_one(p) & ~np.isnan(x).any(-1)
     inside = COUNT.holds(x).all(-1) & (x.sum(-1) == n)
     x, n, p = where(inside[..., None], x, 0), where(COUNT.holds(n), n, 0), where(CHANCE.holds(p), p, 1)
     result = _on_simplex(is_log, p, x + 1, n, log_gamma_density(n, n + 1))
