@@ -85,8 +85,6 @@ def test_errors_at_run_time(function, good, bad, error, message, mode):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.linalg.svd, "svd"),
-        (lambda x: np.linalg.norm(x, 2), "singular values"),
         (lambda x: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]), "'axes'"),
         (lambda x: x.ravel("K"), "order='K'"),
         (lambda x: x.astype(str), "not supported"),

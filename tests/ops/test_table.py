@@ -164,5 +164,10 @@ def test_every_derivative_rule_is_in_the_table(monkeypatch):
         point = [x.astype(np.float32) for x in problem.point]  # so that conversions are differentiated too
         tg.grad(lambda xs, problem=problem: problem.slope(xs) + inner(problem.gradient(xs), problem.direction))(point)
     unused.discard(("copy", "jvp"))  # copies are dropped before any derivative is taken
-    unused.discard(("undefined", "jvp"))  # it only refuses
+    unused -= {
+        ("undefined", "jvp"),
+        ("no_tangent", "jvp"),
+        ("no_tangent", "transpose"),
+        ("reflectors", "jvp"),
+    }  # refuse
     assert not unused, sorted(unused)

@@ -2,7 +2,9 @@
 
 from tracegrad.linalg.blocks import block_diag
 from tracegrad.linalg.factors import cho_factor, cholesky, lu, lu_factor
+from tracegrad.linalg.functions import expm, sqrtm
 from tracegrad.linalg.solvers import cho_solve, det, inv, lu_solve, solve, solve_triangular
+from tracegrad.linalg.spectra import eig, eigh, eigvals, eigvalsh, lstsq, pinv, qr, svd, svdvals
 
 __all__ = [
     "block_diag",
@@ -10,10 +12,21 @@ __all__ = [
     "cho_solve",
     "cholesky",
     "det",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "expm",
     "inv",
+    "lstsq",
     "lu",
     "lu_factor",
     "lu_solve",
+    "pinv",
+    "qr",
     "solve",
     "solve_triangular",
+    "sqrtm",
+    "svd",
+    "svdvals",
 ]

@@ -11,6 +11,9 @@ from tracegrad.ir import Constant, Graph, Node, Op, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import Layout
+from tracegrad.ops.spectral.complement import any_complement
+from tracegrad.ops.spectral.functions import lyapunov
+from tracegrad.ops.vanishing import vanishing_dot
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.transpose import transpose
@@ -31,6 +34,9 @@ Dependence: TypeAlias = Degree | Node
 _FACTORS: dict[Op, tuple[int, ...]] = {
     ops.multiply: (0, 1),
     ops.dot: (0, 1),
+    vanishing_dot: (0, 1),
+    lyapunov: (0,),
+    any_complement: (0,),
     ops.correlate: (0, 1),
     **dict.fromkeys(ops.CONVOLUTIONS, (0, 1)),
     ops.divide: (0,),

@@ -15,8 +15,10 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.ops import Builder, Copy, Expr, Linearized
+from tracegrad.passes.couple import couple
 from tracegrad.passes.lanes import ALL, LaneAlgebra, Lanes, Masks, can_trace_back
+from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_overwritten import mask_overwritten
 
 # For each node, the lanes to guard its operands by, by their position.
@@ -31,7 +33,7 @@ _FINITE_SLOPES = frozenset(
 
 def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) -> Graph:
     """The same function, guarded. Outputs that are not `differentiated` need no lanes, and keep their derivatives."""
-    graph = mask_overwritten(graph)
+    graph = mask_overwritten(couple(graph, _by_first_input))
     if not any(node.op is ops.select or isinstance(node.op, ops.Control) for node in graph.nodes):
         return graph
     wanted = [True] * len(graph.outputs) if differentiated is None else differentiated
@@ -40,6 +42,10 @@ def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) ->
     if not guards and not any(isinstance(node.op, ops.Control) for node in graph.nodes):
         return graph
     return _Guarded(graph, needs, guards).finish(wanted)
+
+
+def _by_first_input(graph: Graph) -> Linearized:
+    return linearize(mask_branches(graph), [value is graph.inputs[0] for value in graph.inputs])
 
 
 class _Needs:

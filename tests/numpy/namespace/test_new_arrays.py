@@ -121,7 +121,7 @@ def test_other_results_stay_numpys(expression):
 
 @pytest.mark.parametrize(
     "expression",
-    ["np.roots(x)", "np.shares_memory(np.ones(2), np.ones(2))"],
+    ["np.min_scalar_type(x)", "np.shares_memory(np.ones(2), np.ones(2))"],
 )
 def test_numpy_never_stands_in_for_a_traced_value(expression):
     with pytest.raises(tg.UnsupportedError):

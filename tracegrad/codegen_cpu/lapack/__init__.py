@@ -5,4 +5,4 @@ Importing a module of drivers enters them in the table.
 """
 
 # ruff: noqa: F401
-from tracegrad.codegen_cpu.lapack import cholesky, lu, triangular
+from tracegrad.codegen_cpu.lapack import cholesky, lu, spectral, triangular

@@ -23,16 +23,19 @@ _LONG = 1 << 30  # nanoseconds, or products, beyond which estimates need not gro
 _SHARES_ITSELF = 1 << 24  # products in a matrix that has enough tasks of its own, if its driver makes any
 _ONE_PANEL = 160
 _WRITERS: dict[str, Callable[..., None]] = {}
+_TAKE_EMPTY: set[str] = set()
 
 
-def driver(name: str) -> Callable[[Writer], Writer]:
+def driver(name: str, takes_empty: bool = False) -> Callable[[Writer], Writer]:
     """Registers `write(job, *operands, *results, **params)`, which treats one matrix for the primitive of this name.
 
-    It must write all of every result, and leave the operands as they are.
+    It must write all of every result, and leave the operands as they are. Unless it `takes_empty` matrices, their
+    results are zeros.
     """
 
     def register(write: Writer) -> Writer:
         _WRITERS[name] = write
+        _TAKE_EMPTY.update([name] * takes_empty)
         return write
 
     return register
@@ -50,7 +53,7 @@ def generate(symbol: str, machine: Machine) -> Module:
         _, arguments, number = fn.args
         job = Job(fn, variant.operands[0])
         arrays = [x._replace(address=x.at(x.rows * number)) for x in _stacks(arguments, variant)]
-        with fn.when(arrays[0].size == 0):
+        with fn.when((arrays[0].size == 0) & (variant.name not in _TAKE_EMPTY)):
             for result in arrays[len(variant.operands) :]:
                 job.clear(result.address, result.size, result.dtype)
             job.finish()

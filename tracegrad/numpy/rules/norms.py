@@ -1,4 +1,4 @@
-"""Vector norms, and the matrix norms that need no singular values. Each has gradient 0 at 0."""
+"""Norms of vectors and matrices. Each has gradient 0 at 0."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import accumulator, is_complex, real_dtype
 from tracegrad.numpy.rules.formulas import flat_at_zero, squared_size
 from tracegrad.numpy.rules.operands import Ints, array, cast, dtype_given_by, some_axes, truth
 from tracegrad.numpy.rules.reductions import kept, reduce
 from tracegrad.numpy.rules.registry import implements
+from tracegrad.numpy.rules.spectra import singular_values
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Expr
 
@@ -44,7 +44,8 @@ def _matrix_norm(x: Expr, order: Any, axes: Ints) -> Expr:
     if order in ("fro", "f"):
         return _vector_norm(x, 2, axes)
     if order in (2, -2, "nuc"):
-        raise UnsupportedError(f"the matrix norm of order {order!r} needs singular values, and cannot be traced")
+        s = singular_values(x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes]))
+        return _vector_norm(s, 1 if order == "nuc" else order * np.inf, (s.ndim - 1,))
     if order not in (1, -1, np.inf, -np.inf):
         raise ValueError(f"invalid norm order {order!r} for matrices")
     summed, compared = axes if abs(order) == 1 else axes[::-1]

@@ -16,6 +16,7 @@ from tracegrad.numpy.rules.operands import along, array, common_dtype, inexact, 
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import counts, flipped, with_rank
 from tracegrad.numpy.rules.sizes import fixed_or_traced, is_one, plus
+from tracegrad.numpy.rules.spectra import complex_spectrum
 from tracegrad.numpy.rules.ufuncs import apply
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import run_scan
@@ -71,8 +72,10 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Expr:
 @implements(np.poly)
 def poly(seq_of_zeros: Any) -> Any:
     roots = with_rank(array(seq_of_zeros), 1)
-    if roots.ndim == 2 and ops.common_shape(roots.shape[:1], roots.shape[1:]):
-        roots = array(np.linalg.eigvals(wrap(roots)))
+    is_of_real_matrix = False
+    if roots.ndim == 2 and 0 not in roots.shape and ops.common_shape(roots.shape[:1], roots.shape[1:]):
+        is_of_real_matrix = not is_complex(roots.dtype)
+        (roots,) = complex_spectrum(roots, vectors=False)
     roots = _coefficients(roots).astype(roots.dtype if real_dtype(roots.dtype) in (FLOAT32, FLOAT64) else FLOAT64)
     if roots.shape == (0,):
         return 1.0
@@ -85,6 +88,8 @@ def poly(seq_of_zeros: Any) -> Any:
     (degree,) = roots.shape
     one = ops.equal(roots.builder.iota(plus(degree, 1)), 0).astype(roots.dtype)
     result = run_scan(roots.builder, step, [one], [roots, roots.builder.iota(degree)], [], degree).carries[0]
+    if is_of_real_matrix:
+        return result.real
     # Roots in conjugate pairs give a real dtype, which depends on the values as a branch in Python does.
     is_paired = is_complex(roots.dtype) and np.all(np.sort(wrap(roots)) == np.sort(wrap(roots.conj())))
     return result.real if is_paired else result

@@ -13,14 +13,12 @@ from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES
 _NO_MEMORY = "a traced array has no place in memory to ask about"
 _NO_CONTENTS = "a traced array has no contents until the program runs; return it, and print or save the result"
 _NO_COMPLEX = "complex numbers are not supported yet"
-_NO_DECOMPOSITIONS = "matrix decompositions and solves are not supported yet"
 
 _FUNCTIONS = {
     "array2string array_repr array_str save savetxt savez savez_compressed": _NO_CONTENTS,
     "may_share_memory shares_memory": _NO_MEMORY,
     "busday_count busday_offset datetime_as_string is_busday isnat": "dates and times are not traced",
     "min_scalar_type": "a dtype cannot depend on values",
-    "polyfit roots": _NO_DECOMPOSITIONS,
 }
 _METHODS = {
     "dump dumps tobytes tofile": _NO_CONTENTS,
@@ -50,7 +48,6 @@ def _refuse(module: Any, names: list[str], reason: str) -> None:
 # A rule always wins over a refusal, whichever module loads first.
 for _names, _reason in _FUNCTIONS.items():
     _refuse(np, _names.split(), _reason)
-_refuse(np.linalg, np.linalg.__all__, _NO_DECOMPOSITIONS)
 for _names, _reason in _METHODS.items():
     for _name in _names.split():
         METHODS.setdefault(_name, Refusal(f"ndarray.{_name}", _reason))

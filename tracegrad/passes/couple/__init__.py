@@ -1,0 +1,198 @@
+"""Before differentiation, makes functions of a spectrum right where its values are repeated.
+
+In `v * f(w) @ v.T` and `sum(f(w))`, `w` stands for a diagonal matrix. Where values are equal, that matrix gains
+elements off its diagonal as soon as the operand moves: the coupling of `ops.spectral`. This pass follows the values and
+the vectors through the graph, and adds the coupling's terms, which are zero but have derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracegrad import ops
+from tracegrad.ir import Graph, Node, Op, Value
+from tracegrad.ir.dtypes import is_complex, is_inexact
+from tracegrad.ir.graph import Params
+from tracegrad.ops import Builder, Expr, spectral
+from tracegrad.ops.linalg.matrices import diagonal
+from tracegrad.ops.spectral.factorisation import Factorisation, as_column, as_row
+from tracegrad.ops.vanishing import vanish
+from tracegrad.passes.couple import terms
+from tracegrad.passes.couple.axes import INDEX_MAPS, is_diagonal_mask, is_uniform, source_axes
+from tracegrad.passes.couple.terms import SPECTRUM, Differentiate, Factors, Role, Track
+
+_LINEAR = (ops.negative, ops.convert, ops.copy, ops.conjugate, ops.add, ops.subtract)
+
+
+def couple(graph: Graph, differentiate: Differentiate) -> Graph:
+    """The same function. A factorisation that is `coupled` has been through here already."""
+    if not any(_is_new(node.op, node.params) for node in graph.nodes):
+        return graph
+    builder = _Coupler(differentiate)
+    return builder.finish(builder.inline(graph, builder.inputs_like(graph.inputs)))
+
+
+def _is_new(op: Op, params: Params) -> bool:
+    return isinstance(op, Factorisation) and "vectors" in params and not params.get("coupled")
+
+
+class _Coupler(Builder):
+    def __init__(self, differentiate: Differentiate) -> None:
+        super().__init__()
+        self._differentiate = differentiate
+        self._tracks: dict[Value, Track] = {}
+        self._untracked = Builder()  # for the new terms themselves
+        self._untracked.nodes = self.nodes
+
+    def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
+        self._untracked.origin = self.origin
+        if _is_new(op, params):
+            return self._factorise(op, inputs, params)
+        tracks = [self._tracks.get(value) for value in inputs]
+        if any(tracks) and (respelled := self._respelled(op, [Expr(self, x) for x in inputs], tracks, params)):
+            return [respelled[0].value]
+        results = super().emit(op, inputs, params)
+        if not any(tracks) or len(results) != 1 or op.effect(params):
+            return results
+        node, out = self.nodes[-1], self._plain(results[0])
+        track, term = self._follow(node, tracks, out)
+        if term is not None:
+            out -= vanish(-term)  # which keeps the sign of a zero
+        if track:
+            self._tracks[out.value] = track
+        return [out.value]
+
+    def _plain(self, value: Value) -> Expr:
+        return Expr(self._untracked, value)
+
+    def _factorise(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
+        """The derivative needs the vectors, so they are found at once."""
+        count, coupled = len(op.result_types(inputs, params)) - 1, {} if op is spectral.qr else {"coupled": True}
+        *results, status = super().emit(op, inputs, {**params, "vectors": True, **coupled})
+        if coupled:
+            values, left, *rest = results
+            coupling, *outside = rest[op is spectral.svd :]
+            factors = Factors(
+                values, coupling, tuple(x for x in outside if x.shape != coupling.shape), op is not spectral.eig
+            )
+            stack = [None if dim == 1 else axis for axis, dim in enumerate(values.shape[:-1])]
+            self._tracks[values] = Track(Role.VALUES, factors, (*stack, SPECTRUM), (0, 1, values.shape[-1]))
+            self._tracks[left] = Track(Role.VECTORS, factors, (*stack, None, SPECTRUM), (0, 1, left.shape[-1]))
+            if op is spectral.svd:
+                window = (0, 1, rest[0].shape[-2])
+                self._tracks[rest[0]] = Track(Role.VECTORS, factors, (*stack, SPECTRUM, None), window, transposed=True)
+        return [*results[:count], status]
+
+    def _respelled(self, op: Op, operands: list[Expr], tracks: list[Any], params: Params) -> tuple[Expr] | None:
+        """The same value from elementwise operations and sums, if this is another way to write those."""
+        x, track = operands[0], tracks[0]
+        if not all(each and each.role is Role.VALUES for each in tracks):
+            return None
+        if op is ops.dot and x.shape[-2] == operands[1].shape[-1] == 1:
+            return (as_column((x * ops.swap_last(operands[1])).sum([x.ndim - 1])),)
+        if (op is ops.softmax or op is ops.log_softmax) and track.axis in params["axes"]:
+            logarithms = x - ops.logsumexp(x, **params).expand(x.shape, params["axes"])
+            return (ops.exp(logarithms) if op is ops.softmax else logarithms,)
+        return None
+
+    def _follow(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
+        """How the node's result follows from a factorisation, and the term that it lacks."""
+        if node.op in INDEX_MAPS:
+            return _moved(node, tracks[0]), None
+        if node.op is ops.dot:
+            return self._product(node, tracks, out)
+        if isinstance(node.op, ops.Elementwise):
+            return self._elementwise(node, tracks, out)
+        if node.op in (ops.reduce_sum, ops.reduce_prod, ops.logsumexp) and tracks[0].role is Role.VALUES:
+            return None, self._total(node, tracks[0], out)
+        return None, None
+
+    def _slopes(self, function: Value) -> tuple[Expr, Expr]:
+        """The first two derivatives of a function of the values."""
+        values = self._tracks[function].factors.values
+        own = {x for x, track in self._tracks.items() if track.role is Role.VALUES and track.factors.values is values}
+        graph, operands = terms.formula(function, values, own)
+        first = terms.derivative(graph, self._differentiate)
+        inputs, graphs = [*map(self._plain, operands)], (first, terms.derivative(first, self._differentiate))
+        slopes = terms.finite_slopes(*(self._untracked.inline(each, inputs)[0] for each in graphs))
+        self._untracked.origin = self.origin
+        return slopes
+
+    def _total(self, node: Node, track: Track, out: Expr) -> Expr | None:
+        x, axes = Expr(self, node.inputs[0]), node.params["axes"]
+        if (
+            track.axis not in axes
+            or not is_inexact(x.dtype)
+            or (node.op is ops.reduce_sum and x.value in track.factors)
+        ):
+            return None
+        if node.op is ops.logsumexp:
+            x = ops.exp(x - ops.stop_gradient(Expr(self, out.value)).expand(x.shape, axes))
+        elif node.op is ops.reduce_prod:
+            x = ops.log(x if is_complex(x.dtype) else abs(x))
+        term = terms.of_total(track, self._slopes(x.value)[1]).sum(axes)
+        return term * ops.stop_gradient(out) if node.op is ops.reduce_prod else term
+
+    def _product(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
+        for position, (track, other) in enumerate((tracks, tracks[::-1])):
+            if not track or track.role is not Role.VECTORS:
+                continue
+            summed = out.ndim - 1 - position
+            if track.labels[summed] is None:
+                return track, None
+            if track.axis == summed and other and other.role is Role.DIAGONAL and track.pairs_with(other):
+                laid = as_column if position else as_row
+                slopes = (
+                    laid(diagonal(x)).astype(out.dtype).broadcast_to(out.shape) for x in self._slopes(*other.parts)
+                )
+                return track, terms.of_scaling(self._plain(node.inputs[position]), track, *slopes)
+        return None, None
+
+    def _elementwise(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
+        op, operands, first = node.op, node.inputs, next(filter(None, tracks))
+        roles = [track and track.role for track in tracks]
+        if op is ops.select and roles == [None, Role.VALUES, None] and self._plain(operands[2]).uniform == 0:  # noqa: SIM102
+            if is_diagonal_mask(self._plain(operands[0])):
+                return first._replace(role=Role.DIAGONAL, parts=(operands[1],)), None
+        for x, track in zip(operands, tracks, strict=True):
+            if not (track.pairs_with(first) and track.labels == first.labels if track else is_uniform(x, first.axis)):
+                return None, None
+        if set(roles) <= {None, Role.VALUES}:
+            return first, None
+        if roles == [Role.DIAGONAL] and op is ops.convert:
+            return first, None
+        if set(roles) == {Role.VECTORS} and (op is ops.multiply or node.params == {"exponent": 2}):
+            return first._replace(role=Role.PRODUCT, parts=(operands[0], operands[-1])), None
+        is_linear = op in _LINEAR or (op is ops.real and not first.factors.is_orthonormal)  # `eig` with real results
+        if is_linear and set(roles) == {Role.VECTORS} and len(set(tracks)) == 1 and is_inexact(out.dtype):
+            return first._replace(conjugated=first.conjugated != (op is ops.conjugate)), None
+        if op is ops.multiply and roles[0] in (None, Role.VALUES):
+            operands, tracks, roles = operands[::-1], tracks[::-1], roles[::-1]
+        if (op is not ops.multiply and op is not ops.divide) or roles[1] not in (None, Role.VALUES):
+            return None, None
+        kept = tracks[0] if roles[0] is Role.VECTORS else None
+        if roles[1] is None or roles[0] is Role.DIAGONAL:
+            return kept, None
+        factor = Expr(self, operands[1])
+        slopes = self._slopes((factor if op is ops.multiply else 1 / factor).value)
+        if kept:
+            return kept, terms.of_scaling(self._plain(operands[0]), kept, *slopes)
+        x, other = tracks[0].parts
+        return None, terms.of_scaling(self._plain(x), self._tracks[x], *slopes) * self._plain(other)
+
+
+def _moved(node: Node, track: Track | None) -> Track | None:
+    """The track of an index map's result, if that keeps the whole stack and some window of the spectrum."""
+    if track is None or track.parts:
+        return None
+    labels, window = [None if axis is None else track.labels[axis] for axis in source_axes(node)], track.window
+    if node.op is ops.slice and SPECTRUM not in labels:
+        axis, (start, step, _) = track.axis, window
+        more, stride = node.params["starts"][axis], node.params["steps"][axis]
+        if isinstance(start, int) and isinstance(more, int):
+            more = start + more * step
+        elif (start, step) != (0, 1):
+            return None
+        labels[axis], window = SPECTRUM, (more, step * stride, node.outputs[0].shape[axis])
+    return track._replace(labels=tuple(labels), window=window) if set(track.labels) <= {None, *labels} else None

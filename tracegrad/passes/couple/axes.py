@@ -1,0 +1,48 @@
+"""Follows the axes of an array through index maps."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from tracegrad import ops
+from tracegrad.ir import Constant, Node, Value
+
+INDEX_MAPS = (ops.transpose, ops.broadcast, ops.reshape, ops.slice, ops.pad)
+
+
+def source_axes(node: Node) -> list[int | None]:
+    """For each axis of an index map's result, the operand's axis that it is the whole of, in order."""
+    before, after, params = node.inputs[0].shape, node.outputs[0].shape, node.params
+    if node.op is ops.transpose:
+        return list(params["order"])
+    if node.op is ops.broadcast:
+        kept = iter(range(len(before)))
+        return [None if axis in params["axes"] else next(kept) for axis in range(len(after))]
+    if node.op is ops.reshape:
+        old, new = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (before, after))
+        same: dict[int, int] = {}
+        for pairs in (zip(new, old, strict=False), zip(new[::-1], old[::-1], strict=False)):
+            same.update(takewhile(lambda pair: after[pair[0]] == before[pair[1]], pairs))
+        return [same.get(axis) for axis in range(len(after))]
+    windows = zip(params["starts"], params["steps"], after, strict=True)
+    return [axis if window == (0, 1, before[axis]) else None for axis, window in enumerate(windows)]
+
+
+def is_uniform(value: Value, axis: int, depth: int = 8) -> bool:
+    """Whether `value` plainly does not vary along `axis`."""
+    node = value.node
+    if node is None or not depth:
+        return isinstance(value, Constant) and not value.data.ndim
+    if node.op in INDEX_MAPS:
+        source = source_axes(node)[axis]
+        return node.op is ops.broadcast if source is None else is_uniform(node.inputs[0], source, depth - 1)
+    return isinstance(node.op, ops.Elementwise) and all(is_uniform(x, axis, depth - 1) for x in node.inputs)
+
+
+def is_diagonal_mask(mask: ops.Expr) -> bool:
+    """Whether it is the mask of `np.diag`."""
+    compared = mask.made_by(ops.equal)
+    terms = compared[0].made_by(ops.subtract) if compared and compared[1].uniform == 0 else None
+    if not terms or mask.ndim != 2 or {term.params.get("axes") for term in terms} != {(0,), (1,)}:
+        return False
+    return all((x := term.made_by(ops.broadcast)) and x[0].made_by(ops.iota) is not None for term in terms)
