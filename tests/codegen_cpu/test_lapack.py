@@ -45,6 +45,18 @@ def test_panels_agree_with_scipy_and_have_the_same_bits_on_any_threads(shape, dt
         np.testing.assert_equal(compiled(*args), alone)
 
 
+@pytest.mark.parametrize(("n", "dtype"), [(20, "D"), (70, "d"), (200, "D")])
+def test_the_pullback_by_blocks_agrees_with_differences(n, dtype):
+    def cost(p):
+        return (np.linalg.cholesky(p) * weights).real.sum()
+
+    weights, direction, p = *general(2, n, n, dtype=dtype, seed=1), definite(n, n, dtype=dtype)
+    gradient = tg.jit(tg.grad(cost))(p)
+    assert_close(gradient, tg.grad(cost)(p))
+    slope = (cost(p + 1e-6 * direction) - cost(p - 1e-6 * direction)) / 2e-6
+    assert_close(np.vdot(gradient, direction).real, slope, 1e-7)
+
+
 def test_a_failure_in_a_later_panel():
     p = definite(200, 200)
     p[150, 150] = -1

@@ -41,6 +41,8 @@ _FACTORS: dict[Op, tuple[int, ...]] = {
     **dict.fromkeys(ops.CONVOLUTIONS, (0, 1)),
     ops.divide: (0,),
     ops.recurrence: (1,),
+    ops.linalg.cholesky_derivatives.pushforward: (1,),
+    ops.linalg.cholesky_derivatives.pullback: (1,),
     ops.linalg.factored.solve: (1,),
     ops.linalg.triangular.triangular_solve: (1,),
     ops.copy: (0,),

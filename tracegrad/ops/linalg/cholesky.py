@@ -10,18 +10,13 @@ from tracegrad.ir import Type, Value
 from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.elementwise import equal, select
 from tracegrad.ops.linalg import small
+from tracegrad.ops.linalg.cholesky_derivatives import change_of_factor, pushforward
 from tracegrad.ops.linalg.matrices import (
     INT32,
     OnMatrices,
-    adjoint,
-    height,
-    hermitian,
     lapack,
     require_matrices,
-    triangle,
 )
-from tracegrad.ops.linalg.triangular import solve_triangular
-from tracegrad.ops.products import dot
 from tracegrad.ops.transcendental import sqrt
 
 
@@ -40,12 +35,9 @@ def _at_once(a: np.ndarray) -> list[np.ndarray]:
 
 
 def _jvp(tangents: Sequence[Expr], outs: Sequence[Expr], a: Expr) -> list[Expr | None]:
-    """From dA = dL L* + L dL*, the lower half of inv(L) dA inv(L*) is inv(L) dL."""
-    factor = outs[0]
-    once = solve_triangular(factor, hermitian(tangents[0]), lower=True)
-    twice = solve_triangular(factor, adjoint(once), lower=True)
-    half = select(equal(height(a), 0), twice * 0.5, triangle(twice, lower=True))
-    return [triangle(dot(factor, half), lower=True), None]
+    if small.is_small(a.shape[-1]):
+        return [*change_of_factor(a.builder, outs[0], tangents[0]), None]
+    return [*pushforward.results(outs[0], tangents[0]), None]
 
 
 def _written_out(builder: Builder, a: Expr) -> list[Expr] | None:
