@@ -253,3 +253,8 @@ def test_threads(monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, range(200)))
+
+
+def test_a_complex_number_repeated_over_an_array_is_passed_as_one():
+    slope = tg.grad(lambda x: np.exp(x + 1j).real.sum())
+    np.testing.assert_allclose(tg.jvp(slope, (np.zeros(2),), (np.ones(2),)), np.full((2, 2), np.cos(1)))

@@ -83,7 +83,7 @@ def stabilized(graph: Graph, remember: bool = True) -> Outline:
         outline = Outline(lambda: _with_inputs_for(constants, stable), [*map(_operand, constants)], stable_key)
         if key:
             _memo.put(key, outline, 2 * key.weight + len(stable.nodes))
-    return Outline(outline.graph, [*arrays, *outline.constants], outline.key) if arrays else outline
+    return outline._replace(constants=[*map(_operand, arrays), *outline.constants]) if arrays else outline
 
 
 def _is_data(constant: Constant) -> bool:
