@@ -19,7 +19,7 @@ def of_numpy(a, p, b):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(1, "d"), (2, "D"), (3, "f"), (4, "d"), (LARGE, "f"), (LARGE, "d"), (LARGE, "F"), (LARGE, "D")]
+    ("n", "dtype"), [(1, "d"), (2, "D"), (3, "f"), (6, "d"), (LARGE, "f"), (LARGE, "d"), (LARGE, "F"), (LARGE, "D")]
 )
 def test_numpys_functions(n, dtype):
     args = regular(2, n, n, dtype=dtype), definite(2, n, n, dtype=dtype), general(2, n, 3, dtype=dtype)
@@ -162,7 +162,7 @@ def cofactors(a):
     return np.array(minors) * (-1) ** np.add.outer(range(n), range(n))
 
 
-@pytest.mark.parametrize("n", [4, LARGE])
+@pytest.mark.parametrize("n", [4, 5, LARGE])
 def test_the_gradient_of_det_at_singular_matrices(n):
     twice, low = regular(n, n), regular(n, n)
     twice[2], low[:, :2] = twice[0], 0
@@ -174,7 +174,7 @@ def test_the_gradient_of_det_at_singular_matrices(n):
         np.testing.assert_allclose(tg.hvp(la.det, a, direction), want, atol=1e-7 * max(1, abs(want).max()))
 
 
-@pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.parametrize("n", [2, 7])
 def test_complex_derivatives(n):
     def f(a, p, b):
         results = (*of_numpy(a[None], p, b[None]), *tg.linalg.lu(b), tg.linalg.solve(p, b, assume_a="pos"))

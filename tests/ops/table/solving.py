@@ -1,4 +1,4 @@
-"""Solves, inverses, determinants, Cholesky and LU. Sides of up to four are written out, and others go to LAPACK."""
+"""Solves, inverses, determinants, Cholesky and LU. Sides of up to six are written out, and others go to LAPACK."""
 
 import numpy as np
 import scipy.linalg
@@ -15,9 +15,9 @@ def regular(n):
 
 
 entry("solve and inv", lambda a, b: (la.solve(a, b), la.inv(a), la.slogdet(a)), regular(2)[::-1], real(2))
-entry("det", lambda a, b: (la.det(a), la.det(b)), regular(2)[::-1], regular(5)[::-1] / 2)
+entry("det", lambda a, b: (la.det(a), la.det(b)), regular(2)[::-1], regular(7)[::-1] / 2)
 entry("cholesky", lambda a, b: (la.cholesky(a), la.cholesky(b, upper=True)), regular(2), regular(9))
-entry("lu", lambda a: tg.linalg.lu(a, True), real(5, 3), reference=lambda a: scipy.linalg.lu(a, True))
+entry("lu", lambda a: tg.linalg.lu(a, True), real(7, 3), reference=lambda a: scipy.linalg.lu(a, True))
 entry(
     "tensorsolve and tensorinv",
     lambda a, b: (la.tensorsolve(a.reshape(3, 3, 9), b), la.tensorinv(a.reshape(3, 3, 9))),

@@ -24,6 +24,8 @@ from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.reduction import cumsum, reduce_max, reduce_min, reduce_prod
 from tracegrad.ops.transcendental import exp, log
 
+_SIDES_BY_MINORS = range(1, 5)
+
 
 def _last(x: Expr, count: int = 1) -> tuple[int, ...]:
     return tuple(range(x.ndim - count, x.ndim))
@@ -134,7 +136,7 @@ def _cofactors_jvp(
 
     So they are the mean of those of two matrices, in which a pivot that vanishes has been moved to either side.
     """
-    if small.is_small(a.shape[-1]):
+    if a.shape[-1] in _SIDES_BY_MINORS:
         return [None if a.shape[-1] == 1 else _change_of_minors(tangents[0], a)]
     if 0 in a.shape:
         return [None]

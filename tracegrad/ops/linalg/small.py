@@ -13,7 +13,8 @@ from tracegrad.ops.loop import run_scan
 # Rows of elements, each of which has the axes of the stack.
 Grid: TypeAlias = list[list[Expr]]
 
-LONGEST_SIDE = 4
+# Up to here it runs four times faster than LAPACK or more. At 8 an inverse gains nothing, and takes seconds to compile.
+LONGEST_SIDE = 6
 
 
 def is_small(*sides: Dim) -> bool:
