@@ -25,3 +25,8 @@ def test_device_arrays():
     assert_near((z * 1j + z.real).conj(), (A * 1j + A.real).conj())
     assert complex(z[0, 1]) == A[0, 1]
     assert_near(np.from_dlpack(z, device="cpu"), A)
+
+
+@pytest.mark.filterwarnings("ignore:this runs on the host")
+def test_a_trip_to_the_host():
+    assert_like_cpu(lambda a: np.linalg.cholesky(a @ a.conj().T + np.eye(12, dtype=np.float32)) * 1j, A)

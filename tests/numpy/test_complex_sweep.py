@@ -104,7 +104,7 @@ def assert_as_numpy(entry, args, refusal):
     got, we_warned = outcome(tg.jit(entry.function, mode="interpret"), copied(args))
     if isinstance(got, Exception):
         is_listed = numpy_warned or (refusal is not None and refusal in str(got))
-        if isinstance(want, Exception) or (isinstance(got, TypeError) and is_listed):
+        if isinstance(want, Exception) or (isinstance(got, TypeError | tg.UnsupportedError) and is_listed):
             return
         raise got
     assert not isinstance(want, Exception), f"NumPy raises {want!r}"

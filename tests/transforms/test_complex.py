@@ -6,6 +6,7 @@ import pytest
 import tracegrad as tg
 import tracegrad.numpy as tnp
 from tests.numpy.compare import assert_same
+from tracegrad import nn
 
 rng = np.random.default_rng(0)
 Z, W, A = (rng.normal(size=shape) + 1j * rng.normal(size=shape) for shape in (3, 3, (3, 3)))
@@ -39,6 +40,11 @@ def test_gradients_at_zero_and_in_unselected_branches():
         assert_same(tg.grad(lambda z, function=function: function(z).sum())(zeros), zeros)
 
 
+def test_an_embeddings_padding_has_no_gradient():
+    gradient = tg.grad(lambda table: energy(nn.embedding(table, np.arange(3), padding_idx=1)))(A)
+    assert_same(gradient, 2 * A * [[1], [0], [1]])
+
+
 def test_mistakes():
     with pytest.raises(TypeError, match="cost must be real"):
         tg.grad(np.sum)(Z)
@@ -49,7 +55,7 @@ def test_mistakes():
             jacobian(np.sin)(Z)
     with pytest.raises(TypeError, match="complex"):
         tg.random.normal(tg.random.key(0), (2,), complex)
-    for function in (tg.nn.relu, tg.nn.softmax, lambda z: tg.nn.top_k(z, 1), lambda z: tg.nn.pool(z[None, None], 2)):
+    for function in (nn.relu, nn.softmax, nn.pack_signs, lambda z: nn.top_k(z, 1), lambda z: nn.pool(z[None, None], 2)):
         with pytest.raises(TypeError, match="complex"):
             function(Z)
 

@@ -147,7 +147,7 @@ class _Block:
             call = LibraryCall if isinstance(op, ops.Delegated) else HostCall
             self.unfused.append(call(node, [*map(self._in_memory, node.inputs)], given, results, wanted))
         elif op is ops.from_pairs:
-            self._copy(*node.inputs, *results)
+            self._copy(node.inputs[0], results[0])
         elif op is ops.dot:
             self._product(node, *results)
         elif op is ops.contract:

@@ -13,7 +13,7 @@ from tracegrad.nn.masks import drawn
 from tracegrad.nn.precision import nearest_exponent, power_of_two, straight_through
 from tracegrad.numpy.rules.formulas import ldexp
 from tracegrad.numpy.rules.lengths import quotient
-from tracegrad.numpy.rules.operands import Ints, array, floating, is_weak, one_axis, promote, require_all
+from tracegrad.numpy.rules.operands import Ints, array, floating, is_weak, one_axis, promote, require_all, require_real
 from tracegrad.numpy.rules.products import matmul
 from tracegrad.numpy.rules.sizes import fixed_or_traced, plus, product
 from tracegrad.numpy.rules.statistics import mean
@@ -52,7 +52,7 @@ def pack_signs(x: Any, axis: int = -1) -> Tracer:
 
     They fill uint32 words from the lowest bit, and the last word is padded with zeros.
     """
-    x = array(x)
+    require_real("pack_signs", x := array(x))
     axis = one_axis(axis, x.ndim)
     before, words, after = x.shape[:axis], _words_for(x.shape[axis]), x.shape[axis + 1 :]
     signs = ops.pad_axis((x if x.dtype == BOOL else x >= 0).astype(_WORD), axis, 0, product([words, _BITS]))

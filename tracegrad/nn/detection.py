@@ -9,7 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import INT64, accumulator, is_float
 from tracegrad.nn.geometry import per_axis, with_fixed
-from tracegrad.numpy.rules.operands import array, cast, floating, integer, require_all
+from tracegrad.numpy.rules.operands import array, cast, floating, integer, require_all, require_real
 from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Expr
 from tracegrad.trace import Tracer, lift, traceable, wrap
@@ -34,6 +34,7 @@ def roi_pool(x: Any, rois: Any, output_size: Any, spatial_scale: Any = 1.0, *, r
     bin; of equal elements it is the first, which gets the gradient.
     """
     x, regions = array(x), ops.stop_gradient(floating(rois))
+    require_real("roi_pool", x)
     if x.ndim != 4:
         raise ValueError(f"roi_pool needs images of shape (N, C, H, W), not {x.shape}")
     bins = per_axis(output_size, 2, "output_size")

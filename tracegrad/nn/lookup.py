@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import INT64, is_float, is_integer
+from tracegrad.ir.dtypes import INT64, is_inexact, is_integer
 from tracegrad.nn.arguments import checked_indices
 from tracegrad.numpy.rules.operands import array
 from tracegrad.ops import Expr
@@ -21,7 +21,7 @@ def embedding(table: Any, ids: Any, *, padding_idx: Any = None) -> Tracer:
     ids = checked_indices(array(ids), table.shape[0], "id", "rows")
     rows = ops.gather(table, ids)
     padding = None if padding_idx is None else _row(table, padding_idx)
-    if padding is None or not is_float(table.dtype):
+    if padding is None or not is_inexact(table.dtype):
         return wrap(rows)
     is_padding = ops.equal(ids, padding).expand(rows.shape, range(ids.ndim, rows.ndim))
     return wrap(ops.select(is_padding, ops.stop_gradient(rows), rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -33,11 +34,12 @@ def _unrolled(knots: Expr, values: Expr, period: Expr) -> list[Expr]:
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Expr:
     if is_complex((given := array(fp)).dtype):
-        real, imag = (
-            interp(x, xp, part(given), *(None if end is None else part(array(end)) for end in (left, right)), period)
-            for part in map(attrgetter, ("real", "imag"))
-        )
-        return ops.make_complex(real, imag)
+
+        def of(part: Callable[[Expr], Expr]) -> Expr:
+            before, after = (None if end is None else part(array(end)) for end in (left, right))
+            return interp(x, xp, part(given), before, after, period)
+
+        return ops.make_complex(of(attrgetter("real")), of(attrgetter("imag")))
     x, knots, values = (each.astype(FLOAT64) for each in (array(x), vector(xp, "xp"), vector(fp, "fp")))
     if ops.common_shape(knots.shape, values.shape) is None:
         raise ValueError(f"xp of shape {knots.shape} and fp of shape {values.shape} differ in length")

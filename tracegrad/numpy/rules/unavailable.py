@@ -12,7 +12,6 @@ from tracegrad.trace import FUNCTIONS, METHODS, PROPERTIES
 
 _NO_MEMORY = "a traced array has no place in memory to ask about"
 _NO_CONTENTS = "a traced array has no contents until the program runs; return it, and print or save the result"
-_NO_COMPLEX = "complex numbers are not supported yet"
 
 _FUNCTIONS = {
     "array2string array_repr array_str save savetxt savez savez_compressed": _NO_CONTENTS,

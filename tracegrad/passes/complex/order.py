@@ -61,8 +61,8 @@ def argsort(builder: Builder, z: Expr, start: Expr, count: Expr, shape: Shape) -
 
 
 @RULES.on(ops.sort)
-def sort(builder: Builder, z: Expr, *window: Expr, shape: Shape) -> list[Expr]:
-    return [ops.take_in_rows(z, *argsort(builder, z, *window, shape=shape))]
+def sort(builder: Builder, z: Expr, start: Expr, count: Expr, shape: Shape) -> list[Expr]:
+    return [ops.take_in_rows(z, *argsort(builder, z, start, count, shape))]
 
 
 def _search(is_left: bool, builder: Builder, table: Expr, wanted: Expr) -> list[Expr]:

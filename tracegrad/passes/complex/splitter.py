@@ -66,7 +66,8 @@ class _Splitter(Rewriter):
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         if isinstance(op, ops.Control):
             return self._control(op, inputs, params)
-        if not any(is_complex(x.dtype) for x in (*inputs, *op.result_types(inputs, params))):
+        types = [*(value.type for value in inputs), *op.result_types(inputs, params)]
+        if not any(is_complex(type.dtype) for type in types):
             return super().emit(op, inputs, params)
         operands = [Expr(self, value) for value in inputs]
         if (result := self._structural(op, operands, params)) is not None:
