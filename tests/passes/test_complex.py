@@ -9,7 +9,10 @@ import pytest
 import tracegrad as tg
 from tests.numpy.compare import assert_same
 from tracegrad import ops
+from tracegrad.ir import Type
+from tracegrad.ir.dtypes import COMPLEX128
 from tracegrad.passes.complex import split_complex
+from tracegrad.runtime.executable import compile_graph
 
 NAMES = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
 NAMES += " arcsin arccos arctan arcsinh arccosh arctanh reciprocal sign absolute"
@@ -175,10 +178,15 @@ def test_a_real_matrix_takes_two_products():
 
 
 def test_nothing_is_interleaved_between_two_calls():
-    def function(a):
-        return np.linalg.cholesky(a.reshape(4, 4).T[::-1])
+    def call(z):
+        return z.builder.apply(ops.host_call, [z], {"function": lambda z: [z * 1j], "results": (z.value.type,)})[0]
 
-    assert "select" not in names_in(function, normal(16))[: names_in(function, normal(16)).index("from_pairs")]
+    builder = ops.Builder()
+    graph = builder.finish([call(call(call(builder.input(Type(COMPLEX128, (3, 3))))).transpose([1, 0]))])
+    names = [node.op.name for node in split_complex(graph).nodes]
+    assert names == ["host_call", "host_call", "as_pairs", "transpose", "from_pairs", "host_call"]
+    z = normal(3, 3)
+    assert_same(compile_graph(graph)([z]), [-1j * z.T])
 
 
 def test_a_real_graph_is_left_alone():
