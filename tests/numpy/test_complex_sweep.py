@@ -13,9 +13,10 @@ from tests.numpy.compare import assert_same
 from tests.ops.table import TABLE
 from tests.ops.table.entries import Entry
 
-# NumPy takes complex numbers in these, and we raise a TypeError that says this.
+# NumPy takes complex numbers in these, and we raise an error that says this.
 REFUSED = dict.fromkeys(("histogram", "histogram2d", "histogramdd", "histogram_bin_edges"), "complex")
 REFUSED |= dict.fromkeys(("var", "std"), "cannot have a complex mean")
+REFUSED["expm and sqrtm"] = "Hermitian"  # the entry's matrix is only symmetric
 # NumPy leaves the order or the contents open, so only the whole entries can be compared.
 UNSPECIFIED = {"empty_like", "partition", "argpartition", "unique_values"}
 
@@ -104,7 +105,9 @@ def assert_as_numpy(entry, args, refusal):
     got, we_warned = outcome(tg.jit(entry.function, mode="interpret"), copied(args))
     if isinstance(got, Exception):
         is_listed = numpy_warned or (refusal is not None and refusal in str(got))
-        if isinstance(want, Exception) or (isinstance(got, TypeError | tg.UnsupportedError) and is_listed):
+        if isinstance(want, Exception) or (
+            isinstance(got, TypeError | tg.UnsupportedError | np.linalg.LinAlgError) and is_listed
+        ):
             return
         raise got
     assert not isinstance(want, Exception), f"NumPy raises {want!r}"
@@ -138,8 +141,8 @@ def test_whole_entries(name):
     entry = TABLE[name]
     if name == "nn.conv_transpose":  # whose oracle sums into a real array
         entry = entry._replace(reference=by_parts(entry.reference))
-    is_numpys = entry.function is entry.reference
-    assert_as_numpy(entry, made_complex(entry.args), REFUSED.get(name) if is_numpys else "complex")
+    usual = None if entry.function is entry.reference else "complex"  # our own libraries may be for real numbers
+    assert_as_numpy(entry, made_complex(entry.args), REFUSED.get(name, usual))
 
 
 def by_parts(bilinear):
