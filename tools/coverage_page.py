@@ -64,12 +64,13 @@ def _of_attribute(name: str) -> tuple[str, str]:
 def survey() -> dict[str, dict[str, tuple[str, str]]]:
     """For each part of NumPy, the status of each name in it."""
     fill_tables()
-    importlib.import_module("tracegrad.numpy.mirror")  # it fills REPLACEMENTS
-    linalg = _of_module(np.linalg)
+    importlib.import_module("tracegrad.numpy.fft")  # it and its imports fill REPLACEMENTS
+    linalg, fft = _of_module(np.linalg), _of_module(np.fft)
     return {
         "numpy": _of_module(np),
         "numpy.ndarray": {name: _of_attribute(name) for name in dir(np.ndarray) if not name.startswith("_")},
         "numpy.linalg": {name: status for name, status in linalg.items() if name in np.linalg.__all__},
+        "numpy.fft": {name: status for name, status in fft.items() if name in np.fft.__all__},
     }
 
 

@@ -11,15 +11,15 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import canonical, is_float, is_integer
 from tracegrad.numpy.array_api import EXTENDED, require_host
-from tracegrad.numpy.calls import float_or
+from tracegrad.numpy.calls import REPLACEMENTS, call, float_or
 from tracegrad.numpy.rules.operands import is_weak
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops.fourier import bins
-from tracegrad.trace import Tracer, active_trace, current_trace, wrap
-from tracegrad.trace.tracer import apply_to_operands
+from tracegrad.trace import Tracer, current_trace, wrap
 
 
-def _traced(is_real: bool, n: Any, d: Any) -> Tracer:
+def _traced(is_real: bool, n: Any, d: Any = 1.0, device: Any = None) -> Tracer:
+    require_host(device)
     if not isinstance(n, int | np.integer) and not (isinstance(n, Tracer) and is_integer(n.dtype) and not n.ndim):
         raise ValueError("n should be an integer")
     (size,), trace = given_shape(n), current_trace()
@@ -31,14 +31,13 @@ def _traced(is_real: bool, n: Any, d: Any) -> Tracer:
 
 
 def _frequencies(function: Callable[..., Any], n: Any, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Any:
-    if dtype is not None and not is_float(canonical(dtype)):
+    if dtype is None:
+        return call(function, n, d, device=device)
+    if not is_float(canonical(dtype)):
         raise TypeError(f"frequencies need a real float dtype, not {canonical(dtype)}")
-    if active_trace():
-        require_host(device)
-        result = apply_to_operands(_traced, function is np.fft.rfftfreq, n, d if dtype is None else d * np.float64(1))
-    else:
-        result = function(n, d, device=device)
-    return result if dtype is None else result.astype(dtype)
+    return call(function, n, d * np.float64(1), device=device).astype(dtype)
 
 
-EXTENDED.update({function: partial(_frequencies, function) for function in (np.fft.fftfreq, np.fft.rfftfreq)})
+for _function in (np.fft.fftfreq, np.fft.rfftfreq):
+    REPLACEMENTS[_function] = partial(_traced, _function is np.fft.rfftfreq)
+    EXTENDED[_function] = partial(_frequencies, _function)

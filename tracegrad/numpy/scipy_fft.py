@@ -46,7 +46,7 @@ def _along_one(kind: str, x: Any, n: Any = None, axis: Any = -1, *args: Any, **k
     return _along_any(kind, x, [n], [axis], *args, **kwargs)
 
 
-_BY_ENDING: dict[str, Callable[..., Tracer]] = {"": _along_one, "2": _along_two, "n": _along_any}
+_BY_ENDING: dict[str, Any] = {"": _along_one, "2": _along_two, "n": _along_any}
 _RULES = {kind + ending: partial(rule, kind) for kind in KINDS for ending, rule in _BY_ENDING.items()}
 
 

@@ -64,7 +64,7 @@ class Distribution:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Frozen:
         _bound(self.name, self.__signature__, args, kwargs)
-        return Frozen(self, dict(self.__signature__.bind(*args, **kwargs).arguments))
+        return Frozen(dict(self.__signature__.bind(*args, **kwargs).arguments), self)
 
 
 def _named(name: str) -> Distribution:
@@ -75,8 +75,8 @@ def _named(name: str) -> Distribution:
 class Frozen:
     """A distribution with the parameters that were given, which are its leaves as a tree."""
 
-    distribution: Distribution = tree.static()  # noqa: RUF009 (it makes a field)
     parameters: dict[str, Any]
+    distribution: Distribution = tree.static()  # noqa: RUF009 (it makes a field)
 
     def __getattr__(self, method: str) -> Callable[[Any], Any]:
         if method.startswith("_"):
