@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from tracegrad.ir import Graph, Node
 from tracegrad.ir.dtypes import short_name
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
-from tracegrad.loops.in_place import overwritable
+from tracegrad.loops.in_place import only_copies, overwritable
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, Function, Reg
 from tracegrad.loops.lower import lower
@@ -132,7 +133,8 @@ class _ProgramWriter:
             self.memory.place((buffer for buffer in needed if buffer not in growing), self.target.repeated)
             if part is None:
                 self._commit_if_overwriting(step)
-                self._kernel(plans[0], needed)
+                with self._unless_copying_onto_itself(step):
+                    self._kernel(plans[0], needed)
             elif isinstance(part, Product):
                 self._product(part, plans)
             elif isinstance(part, Branch):
@@ -162,6 +164,14 @@ class _ProgramWriter:
                 address = self.memory.address
                 with self.fn.when(address(self.loops.inputs[old]) == address(self.loops.outputs[new])):
                     Context.INTERRUPT.store(self.context, 0)
+
+    def _unless_copying_onto_itself(self, step: Step) -> AbstractContextManager[None]:
+        """So that writing a few rows of a shared variable or a donated argument costs those rows."""
+        for i, j, first_writer in self.overwritable:
+            old, new = self.loops.inputs[i], self.loops.outputs[j]
+            if first_writer is step and only_copies(step, old, new):
+                return self.fn.when(self.memory.address(old) != self.memory.address(new))
+        return nullcontext()
 
     def _put_words(self, record: Reg, words: Sequence[Reg | int]) -> Reg:
         for i, word in enumerate(words):

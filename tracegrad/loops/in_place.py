@@ -95,11 +95,16 @@ def drop_copies(steps: list[Step], old: Buffer, new: Buffer) -> None:
     steps[:] = [step for step in steps if not isinstance(step, Kernel) or step.nests]
 
 
-def _may_fail(step: Step) -> bool:
+def only_copies(step: Step, old: Buffer, new: Buffer) -> bool:
+    return isinstance(step, Kernel) and not any(_without_copies(nest, old, new) for nest in step.nests)
+
+
+def _may_fail(step: Step, placed: set[Buffer]) -> bool:
     if isinstance(step, Branch | HostCall | Product | Repeat):
         return True
-    allocates = any(not isinstance(buffer.size, int) for buffer in (*buffers(step), *step.private))
-    allocates |= any(nest.sizes() for nest in step.nests)  # for partial results
+    allocates = any(not isinstance(buffer.size, int) for buffer in {*buffers(step), *step.private} - placed)
+    if step.rows != 1:  # for partial results
+        allocates |= any(nest.sizes() and any(store.combine for store in nest.stores) for nest in step.nests)
     return allocates or any(isinstance(s, Check) for nest in step.nests for s in nest.statements)
 
 
@@ -109,7 +114,10 @@ def overwritable(program: LoopProgram) -> list[tuple[int, int, Step]]:
     Nothing can fail from that step on, so a failed call leaves the input as it was.
     """
     inputs = {buffer: i for i, buffer in enumerate(program.inputs) if ix.estimate(buffer.bytes) >= _WORTH_OVERWRITING}
-    first_safe = max((i + 1 for i, step in enumerate(program.steps) if _may_fail(step)), default=0)
+    first_safe, placed = 0, set(program.inputs)
+    for i, step in enumerate(program.steps if inputs else ()):
+        first_safe = i + 1 if _may_fail(step, placed) else first_safe
+        placed.update(buffers(step))
     earlier = {buffer for step in program.steps[:first_safe] for buffer in buffers(step)} if inputs else set()
     outputs = {buffer: i for i, buffer in enumerate(program.outputs) if buffer not in earlier}
     pairs = []
