@@ -30,6 +30,12 @@ def test_logistic_regression():
     assert percentage(output) == 100
 
 
+def test_sparse_logistic_regression():
+    output = run("examples/sparse_logistic_regression.py").stdout
+    assert percentage(output) >= 90
+    assert output.endswith("compilations of the step: 1\n")
+
+
 def test_importing_loads_nothing_heavy():
     modules = run("-c", "import sys, tracegrad; print(*sys.modules)").stdout.split()
     assert not {"llvmlite", "scipy", "ml_dtypes"} & set(modules)

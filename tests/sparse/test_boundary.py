@@ -128,12 +128,11 @@ def test_a_captured_matrix_is_read_in_place(kind):
 
 def test_what_scipy_makes_of_a_captured_matrix_is_never_stale():
     a, b = sp.csr_array(A), sp.coo_array(A)
-    f = tg.jit(lambda x: a @ x + a.power(2) @ x + b @ x)
-    for _ in range(2):
-        close(f(X), f.__wrapped__(X)), close(f(X), f.__wrapped__(X))
-        a.data[0] += 1
-        close(f(X), f.__wrapped__(X))
-        b.data[0] += 1
+    for f in (lambda x: a @ x + (2 * a) @ x, lambda x: a @ x + a.sum(), lambda x: a @ x + b @ x):
+        compiled = tg.jit(f)
+        for changed in (a, b, a):
+            close(compiled(X), f(X)), close(compiled(X), f(X))
+            changed.data[0] += 1
 
 
 @pytest.mark.parametrize("kind", [sp.csr_array, sp.csr_matrix])
@@ -146,6 +145,7 @@ def test_operators_of_a_captured_matrix(kind):
     x, b = normal(4, 4), kind(holey(4, 4, seed=1))
     for found, expected in zip(tg.jit(lambda x, b: f(x, b, w))(x, b), f(x, b, w.get_value()), strict=True):
         close(found, expected)
+    close(tg.jit(lambda x: np.matmul(a, x))(x), a @ x)
     for mistake in (lambda x: a.multiply(x), lambda x: a[x[0].astype(int) * 0]):
         with pytest.raises(tg.TracerError, match=r"tg\.sparse\.csr_array"):
             tg.jit(mistake)(x)
@@ -174,6 +174,10 @@ def test_sparse_values_cannot_be_stacked():
             f(np.ones(3))
     with pytest.raises(tg.UnsupportedError, match="in_axes=None"):
         tg.vmap(lambda a: a.sum())(a)
+    with pytest.raises(TypeError, match="cannot loop over a sparse array"):
+        tg.scan(lambda c, row: (c, None), 0, a)
+    with pytest.raises(tg.UnsupportedError, match="dense array is needed"):
+        tg.shared(a)
 
 
 def test_a_tree_has_only_the_data_as_a_leaf():
@@ -192,3 +196,17 @@ def test_scipy_is_not_imported_for_a_function_that_makes_its_own_matrix():
 assert tg.jit(lambda x: tg.sparse.csr_array(x) @ x)(np.eye(2)).trace() == 2
 assert "scipy" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("compiled", [tg.jit, lambda f: f])
+def test_the_pattern_may_change_in_a_branch_or_a_loop(compiled):
+    def f(a, b, flag):
+        chosen = tg.cond(flag, lambda: {"m": a + b}, lambda: {"m": b})["m"]
+        return tg.fori_loop(0, 2, lambda _, power: power @ a + b, chosen)
+
+    a, b = holey(6, 6, density=0.2), holey(6, 6, seed=1, density=0.1)
+    both = compiled(lambda *args: (f(*args), tg.grad(lambda *args: np.sin(f(*args)).sum())(*args)))
+    for flag in (np.True_, np.False_):
+        found, gradient = both(sp.csr_array(a), sp.csr_array(b), flag)
+        close(found, f(a, b, flag))
+        close(gradient, tg.grad(lambda *args: np.sin(f(*args)).sum())(a, b, flag) * (a != 0))

@@ -102,6 +102,19 @@ def test_products_with_stacks_and_empty_shapes():
             close(product(kind(np.ones((m, n))), np.ones((n, k))), np.full((m, k), float(n)))
 
 
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csc_matrix])
+def test_extremes_along_an_axis(kind):
+    a = np.array([[-1, -2, -3], [0, 0, 0], [np.nan, 4, 1], [-5, 0, -6], [1, 2, 3]])
+    f = tg.jit(
+        lambda a: (a.max(0), a.max(1), a.min(0), a.min(1)), mode="compile" if kind is sp.csr_array else "interpret"
+    )
+    keep = {"keepdims": kind is sp.csc_matrix}
+    for found, expected in zip(
+        f(kind(a)), (a.max(0, **keep), a.max(1, **keep), a.min(0, **keep), a.min(1, **keep)), strict=True
+    ):
+        close(found, expected)
+
+
 def test_ufuncs_and_structured_functions():
     def f(a, b, x):
         return (

@@ -29,7 +29,7 @@ _SAMPLED_AT_ONCE = 1 << 16  # elements
 class SparseProduct(External):
     """Compiles to a call of `tg_<name>_<dtype>_<index dtype>`. See `codegen_cpu.sparse.problem`."""
 
-    def __call__(self, *operands: Any, shape: Shape) -> Expr:  # type: ignore[override]
+    def __call__(self, *operands: Any, shape: Shape) -> Expr:
         return operands[0].builder.apply(self, operands, {"shape": shape})[0]
 
 

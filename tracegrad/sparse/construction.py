@@ -107,7 +107,6 @@ def from_diagonals(format: str, diagonals: Sequence[Any], offsets: Sequence[int]
     if shape is None and values[0].ndim:
         shape = (fixed_size(values[0], 0) + abs(offsets[0]),) * 2
     layout, builder = Layout(format, False, checked_shape(shape)), values[0].builder
-    # Each row of the stored matrix has one slot for each diagonal that crosses it, in ascending order.
     (majors, minors), sign = layout.stored_shape, 1 if format == "csr" else -1
     parts = []
     for value, offset in zip(values, offsets, strict=True):
@@ -155,7 +154,8 @@ def stack(blocks: Sequence[Any], axis: int, format: str | None) -> Entries:
         joined(x.minors() + n for x, n in zip(parts, starts, strict=True)),
     )
     order = ops.ranked(ops.argsort, majors)
-    return from_sorted(layout, *(ops.gather(x, order) for x in (data, majors, minors)), dtype)
+    data, majors, minors = (ops.gather(x, order) for x in (data, majors, minors))
+    return from_sorted(layout, data, majors, minors, dtype)
 
 
 def reshaped(a: Entries, shape: Sequence[int], order: str) -> Entries:

@@ -140,9 +140,10 @@ def _order(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     """Comparisons, `maximum` and `minimum`. As in SciPy, the result is sparse unless an operand is a dense array."""
     if not all(isinstance(x, Entries) or _is_scalar(x) for x in (a, b)):
         return by_numpy(ufunc, _dense(a), _dense(b))
-    is_known = all(isinstance(x, Entries | int | float | np.generic) for x in (a, b))
-    if not is_known or _at_zero(ufunc, a, b) != 0:
-        return _by_traced_scalar(ufunc, a, b) if not is_known else _by_way_of_dense(ufunc, a, b)
+    if not all(isinstance(x, Entries | int | float | np.generic) for x in (a, b)):
+        return _by_traced_scalar(ufunc, a, b)
+    if _at_zero(ufunc, a, b) != 0:
+        return _by_way_of_dense(ufunc, a, b)
     result = (_on_union if isinstance(a, Entries) and isinstance(b, Entries) else _on_stored)(ufunc, a, b)
     return result.kept(result.data) if ufunc in COMPARISONS else result
 

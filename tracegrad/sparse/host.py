@@ -38,18 +38,17 @@ def to_scipy(layout: Layout, data: np.ndarray, indices: np.ndarray, indptr: np.n
     return getattr(scipy.sparse, layout.name)((data, indices, indptr), shape=layout.shape)
 
 
-@cache
-def _is_matrix_class(kind: type) -> bool:
+def _is_matrix(x: Any) -> bool:
     import scipy.sparse
 
-    return issubclass(kind, scipy.sparse.spmatrix)
+    return isinstance(x, scipy.sparse.spmatrix)
 
 
 @cache
 def _inspector(dtype: np.dtype[Any]) -> Callable[..., int]:
     from tracegrad.codegen_cpu import machine, support
 
-    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.py_object] * 2, *[ctypes.c_int64] * 3)
     return signature(support.address(f"tg_inspect_i{8 * dtype.itemsize}", machine.host()))
 
 
@@ -68,7 +67,7 @@ def _are_canonical(data: Any, indices: Any, indptr: Any, rows: int, columns: int
         return False
     if not count:
         return not indptr.any()
-    return bool(_inspector(dtype)(indices.ctypes.data, indptr.ctypes.data, count, rows, columns))
+    return bool(_inspector(dtype)(indices, indptr, count, rows, columns))
 
 
 def is_canonical(matrix: Any) -> bool:
@@ -88,9 +87,10 @@ def from_scipy(matrix: Any) -> tuple[Layout, np.ndarray, np.ndarray, np.ndarray]
         # The constructor checks the coordinates, which `tocsr` trusts.
         matrix = type(triplets)((triplets.data, triplets.coords), shape=shape).tocsr()
         matrix.data.flags.writeable = False
-    layout = Layout(matrix.format, _is_matrix_class(type(matrix)), (int(shape[0]), int(shape[1])))
+    layout = Layout(matrix.format, _is_matrix(matrix), (int(shape[0]), int(shape[1])))
     arrays = matrix.data, matrix.indices, matrix.indptr
-    return layout, *(arrays if _are_canonical(*arrays, *layout.stored_shape) else _repaired(layout, *arrays))
+    arrays = arrays if _are_canonical(*arrays, *layout.stored_shape) else _repaired(layout, *arrays)
+    return layout, *arrays
 
 
 def _repaired(layout: Layout, *arrays: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -46,9 +46,7 @@ def _sliced(a: Entries, item: slice, axis: int) -> Entries:
 def _positions(item: Any, size: int, axis: int) -> Expr:
     if isinstance(item, int | np.integer) and not -size <= item < size:
         raise IndexError(f"index {item} is out of bounds for axis {axis} with size {size}")
-    if isinstance(item, list | range) and not any(hasattr(x, "owner") for x in item):
-        item = np.array(item) if item else np.zeros(0, INT64)
-    index = array(item)
+    index = array(np.zeros(0, INT64) if isinstance(item, list | range) and not item else item)
     if index.dtype == BOOL:
         if ops.common_shape(index.shape, (size,)) is None:
             raise IndexError(f"a mask of shape {index.shape} does not fit axis {axis} with size {size}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -154,17 +154,16 @@ class Compressed(Stored):
     trace = on_entries(lambda a, offset=0: by_numpy(np.sum, indexing.diagonal(a, offset)))
     count_nonzero = on_entries(lambda a, axis=None: reductions.stored_counts(a.kept(nonzero(a.data)), axis))
 
-    def __imul__(self, other: Any) -> Any:
-        return self._scale_in_place(operator.imul, other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return self._scale_in_place(operator.itruediv, other)
-
     def _scale_in_place(self, augmented: Callable[..., Any], other: Any) -> Any:
         if isinstance(other, Stored) or np.ndim(other) or not isinstance(self._data, Tracer):
             return NotImplemented
         augmented(self._data, other)
         return self
+
+    __imul__, __itruediv__ = (
+        partialmethod(_scale_in_place, operator.imul),
+        partialmethod(_scale_in_place, operator.itruediv),
+    )
 
     def dot(self, other: Any) -> Any:
         return (
@@ -183,10 +182,10 @@ class Compressed(Stored):
         return on_entries(reductions.mean)(self, axis, dtype)
 
     def max(self, axis: Any = None) -> Any:
-        return on_entries(reductions.extreme)(np.max, self, axis)
+        return on_entries(reductions.extreme)(True, self, axis)
 
     def min(self, axis: Any = None) -> Any:
-        return on_entries(reductions.extreme)(np.min, self, axis)
+        return on_entries(reductions.extreme)(False, self, axis)
 
     def getnnz(self, axis: Any = None) -> Any:
         require_own_pattern("getnnz")

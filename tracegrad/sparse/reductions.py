@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import INT64, canonical
+from tracegrad.ir.dtypes import INT64, canonical, is_float
 from tracegrad.numpy.rules.operands import dtype_given_by, some_axes
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
@@ -48,14 +48,18 @@ def stored_counts(a: Entries, axis: Any) -> Expr:
     return line_sums(a.with_data(a.data.builder.full((a.size,), 1, INT64)), one_axis(axis))
 
 
-def extreme(reduce: Any, a: Entries, axis: Any) -> Expr:
-    """`np.max` or `np.min` of the whole matrix."""
-    if one_axis(axis) is not None:
-        raise NotImplementedError(
-            f"{reduce.__name__} along an axis of a sparse array cannot be traced; use x.toarray()"
-        )
-    if 0 in a.shape:
-        raise ValueError(f"{reduce.__name__} of a sparse array of shape {a.shape} has no value")
-    builder, positions = a.data.builder, min(a.shape[0] * a.shape[1], 2**63 - 1)
-    zeros = (builder.size(a.size) < positions).astype(INT64).value
-    return by_numpy(reduce, ops.join([a.data, builder.full((zeros,), 0, a.data.dtype)], 0))
+def extreme(is_max: bool, a: Entries, axis: Any) -> Expr:
+    """The greatest or the least, with the absent entries counted as zeros."""
+    axis, builder = one_axis(axis), a.data.builder
+    length = min(a.shape[0] * a.shape[1], 2**63 - 1) if axis is None else a.shape[axis]
+    if not length:
+        raise ValueError(f"a sparse array of shape {a.shape} has no extreme along an empty axis")
+    if axis is None:
+        zeros = builder.full(((builder.size(a.size) < length).astype(INT64).value,), 0, a.data.dtype)
+        return by_numpy(np.max if is_max else np.min, ops.join([a.data, zeros], 0))
+    # The last write to each line stays, and NaN sorts last.
+    order = by_numpy(np.argsort, a.data if is_max else -a.data if is_float(a.data.dtype) else ~a.data)
+    lines, zeros = ops.gather(a.coordinates()[1 - axis], order), builder.full((a.shape[1 - axis],), 0, a.data.dtype)
+    stored = ops.scatter(zeros, ops.gather(a.data, order), lines, unique=False)
+    with_zero = by_numpy(np.maximum if is_max else np.minimum, stored, zeros)
+    return _shaped(a, ops.select(stored_counts(a, axis) < length, with_zero, stored), axis)

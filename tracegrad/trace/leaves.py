@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracegrad import tree
 from tracegrad.cuda.array import DeviceArray
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.errors import UnsupportedError
@@ -69,6 +70,10 @@ def as_array(leaf: Any) -> np.ndarray:
         return np.array(leaf, INT64)
     if isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray:
         _require_plain(leaf)
+    if tree.is_scipy_sparse(type(leaf)):
+        raise UnsupportedError(
+            f"a dense array is needed here, not a {type(leaf).__name__}; use @, tg.sparse or x.toarray()"
+        )
     plain = leaf.as_array() if isinstance(leaf, ArrayMap) else np.asarray(leaf)
     return plain if holds_maps(plain) else plain.astype(canonical(plain.dtype), copy=False)
 

@@ -20,7 +20,7 @@ from tracegrad.ir import Value
 from tracegrad.ir.dtypes import DType, is_complex, short_name
 from tracegrad.operators import Arithmetic
 from tracegrad.trace.cells import Cell
-from tracegrad.trace.scipy_sparse import declined
+from tracegrad.trace.scipy_sparse import declined, is_scipy_sparse, traced
 
 if TYPE_CHECKING:
     from tracegrad.trace.storage import Storage, View
@@ -173,8 +173,11 @@ class Tracer(Arithmetic):
     real, imag = _part("real"), _part("imag")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, tree.Sparse) for x in args):
-            return NotImplemented  # it has rules of its own
+        if not PLAIN.issuperset(map(type, args)):
+            if any(isinstance(x, tree.Sparse) for x in args):
+                return NotImplemented  # it has rules of its own
+            if any(map(is_scipy_sparse, args)):
+                return getattr(ufunc, method)(*map(traced, args), **kwargs)
         return _compute(ufunc if method == "__call__" else (ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

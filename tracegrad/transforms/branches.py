@@ -26,6 +26,7 @@ from tracegrad.trace import (
     wrap,
 )
 from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name
+from tracegrad.transforms.sparse_boxes import boxed, need_boxes, unboxed
 
 
 def truth(predicate: Any, role: str) -> Expr:
@@ -80,6 +81,10 @@ def _choose(index: Expr, functions: dict[str, Callable[..., Any]], arguments: Se
     orders = [
         reordered(recordings[0].results, r.results, (names[0], n)) for r, n in zip(recordings, names, strict=True)
     ]
+    exits = [_exit_types(*part) for part in zip(recordings, captures, orders, strict=True)]
+    if need_boxes(recordings[0].results, *exits):
+        in_boxes = {name: lambda *args, f=f: boxed(f(*args)) for name, f in functions.items()}
+        return unboxed(_choose(index, in_boxes, arguments))
     offered = []
     for recording, used, order in zip(recordings, captures, orders, strict=True):
         types = outer_types(recording.graph, recording.graph.outputs, [x.value for x in used])
@@ -104,6 +109,14 @@ def _choose(index: Expr, functions: dict[str, Callable[..., Any]], arguments: Se
     for cell, after in zip(cells, results[len(agreed) :], strict=True):
         assign(cell, wrap(after))
     return recordings[0].results.fill(wrap(x, form) for x, (_, form) in zip(results, agreed, strict=False))
+
+
+def _exit_types(recording: Recording, captures: Sequence[Expr], order: Sequence[int]) -> list[Type | None]:
+    """The results' types outside the branch, with None for each that has a size from inside it."""
+    graph = recording.graph
+    outer = dict(zip(graph.inputs, [x.value for x in captures], strict=True))
+    types = [graph.outputs[i].type for i in order]
+    return [Type(x.dtype, replace_sizes(x.shape, outer)) if set(x.sizes) <= outer.keys() else None for x in types]
 
 
 def _agree(options: Sequence[tuple[Type, Form]], names: Sequence[str], path: str) -> tuple[Type, Form]:

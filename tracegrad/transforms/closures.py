@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tracegrad import ops
+from tracegrad import ops, tree
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Type, Value
@@ -97,7 +97,7 @@ def result_slots(recording: Recording, arguments: Sequence[Tracer]) -> list[Slot
 
 def conformed(values: Any, skeleton: Skeleton, slots: Sequence[Slot], names: tuple[str, str]) -> list[Tracer]:
     """The leaves of `values`, which must be a tree like `skeleton` that fits `slots`."""
-    leaves, found = split(values, is_value)
+    leaves, found = split(values, is_value, "whole" if any(tree.sparse_parts(skeleton.structure)) else "data")
     parts = zip(reordered(skeleton, found, names), slots, hole_paths(skeleton), strict=True)
     return [slot.take(leaves[position], (names[0] + path, names[1] + path)) for position, slot, path in parts]
 

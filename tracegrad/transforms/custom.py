@@ -261,10 +261,10 @@ class _CustomVjp(_CustomFunction):
         returned = fwd(*self.merged(call.nondiff, call.arguments.fill(primals)))
         result, residuals = _pair(returned, f"the fwd rule of {self.name}", "(result, residuals)")
         results = call.like_results(result, "the result of its fwd rule")
-        derived = iter(self._linear_map(call, residuals, [t for t in tangents if is_differentiable(t.dtype)]))
+        derived = iter(self._linear_map(call, residuals, results, [t for t in tangents if is_differentiable(t.dtype)]))
         return [*results, *(next(derived) if _moves(slot) else slot.zeros() for slot in call.results)]
 
-    def _linear_map(self, call: _Call, residuals: Any, tangents: list[Tracer]) -> list[Tracer]:
+    def _linear_map(self, call: _Call, residuals: Any, results: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         """Applies the map whose transpose is `bwd`."""
         slots = [slot for slot in call.results if _moves(slot)]
         if not slots or not tangents:
@@ -279,7 +279,7 @@ class _CustomVjp(_CustomFunction):
             return [wrap(ops.undefined(lift(slot.zeros()), *operands, message=message)) for slot in slots]
 
         seeds = [slot.here() for slot in slots]
-        pulled = record(functools.partial(self._pull_back, call, residuals), seeds)
+        pulled = record(functools.partial(self._pull_back, call, residuals, results), seeds)
         pushed = record(unknown, tangents)
         closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
         fixed, directions = closure.operands(), [lift(t) for t in tangents]
@@ -291,10 +291,11 @@ class _CustomVjp(_CustomFunction):
         params = linear_map(f"{self.name}.bwd", forward, len(tangents), lambda: backward)
         return [wrap(x) for x in current_trace().apply(ops.custom, [*fixed, *directions], params)]
 
-    def _pull_back(self, call: _Call, residuals: Any, *seeds: Tracer) -> list[Tracer]:
+    def _pull_back(self, call: _Call, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
         _, bwd = self.rules
         remaining, (structure, leaves) = iter(seeds), call.arguments
-        cotangent = call.primal.results.fill(next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
+        derived = (next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
+        cotangent = call.primal.results.fill_derived(results, derived)
         returned = bwd(*call.nondiff, residuals, cotangent)
         if not isinstance(returned, tuple | list) or len(returned) != len(structure.children):
             raise TypeError(

@@ -43,6 +43,7 @@ from tracegrad.transforms.bodies import (
 )
 from tracegrad.transforms.branches import truth
 from tracegrad.transforms.checkpoint import run_in_segments, segment_length
+from tracegrad.transforms.sparse_boxes import boxed, need_boxes, unboxed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -74,6 +75,8 @@ def scan(
         if truncate_gradient is not None and operator.index(truncate_gradient) < 0:
             raise ValueError(f"truncate_gradient must be None or a number of steps, not {truncate_gradient}")
         leaves, rows = values_of(tree.map(as_rows, xs))
+        if any(tree.sparse_parts(rows.structure)):
+            raise TypeError("scan cannot loop over a sparse array; loop over row numbers, and take x[rows] in the step")
         arrays = [lift(leaf) for leaf in leaves]
         steps = _length(arrays, hole_paths(rows), length)
         arrays = [x if x.shape[0] == steps else ops.slice_axis(x, 0, 0, steps) for x in arrays]
@@ -184,6 +187,8 @@ def _loop(
             raise TypeError("the function of a scan must return a pair, (carry, y); y may be None")
         new, skeleton = values_of(pair[0])
         order = reordered(carry, skeleton, ("the initial carry", "the new carry"))
+        if need_boxes(carry, (x.value.type for x in tracers), (lift(new[i]).value.type for i in order)):
+            raise _PatternChanges
         new = [_carried(new[i], old, name) for i, old, name in zip(order, tracers, names, strict=False)]
         settled[:] = [
             was._replace(type=Type(x.dtype, was.type.shape), form=x.form) for was, x in zip(state, new, strict=True)
@@ -194,7 +199,10 @@ def _loop(
     # proves to be a carry only when it is written, which may be after it was read.
     carried: list[Storage] = []
     while True:
-        recording = record_body(body, [*state, *slices], carried)
+        try:
+            recording = record_body(body, [*state, *slices], carried)
+        except _PatternChanges:
+            return _loop_with_boxes(f, until, init, xs, rows, length, hidden, **options)
         written = [target for target in recording.writes if isinstance(target, Storage) and target not in carried]
         if settled == state and not written:
             break
@@ -205,6 +213,19 @@ def _loop(
     final, ys = _emit(recording, starts, xs, length, stops=until is not None, **options)
     tracers = [wrap(x, now.form) for x, now in zip(final, state, strict=True)]
     return carry.fill(tracers), recording.results.fill([*tracers, *map(wrap, ys), None])[1]
+
+
+class _PatternChanges(Exception):
+    """A sparse value in the carry may leave a step with another number of entries."""
+
+
+def _loop_with_boxes(f: Step, until: Callable[[Any], Any] | None, init: Any, *args: Any, **options: Any) -> Any:
+    def step(boxes: Any, x: Any) -> tuple[Any, Any]:
+        carry, y = f(unboxed(boxes), x)
+        return boxed(carry), y
+
+    boxes, ys = _loop(step, until and (lambda boxes: until(unboxed(boxes))), boxed(init), *args, **options)
+    return unboxed(boxes), ys
 
 
 def _carried(new: Any, old: Tracer, name: str) -> Tracer:

@@ -9,7 +9,11 @@ from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.sparse import by_columns, by_rows, inspection
 from tracegrad.loops.llvm import F32, F64, I32, I64, Module
 
-_PRODUCTS = {"csr_dot": by_rows.define_product, "sampled_dot": by_rows.define_sampled, "csc_dot": by_columns.define}
+_PRODUCTS: dict[str, Callable[..., None]] = {
+    "csr_dot": by_rows.define_product,
+    "sampled_dot": by_rows.define_sampled,
+    "csc_dot": by_columns.define,
+}
 WRITERS: dict[str, Callable[[Machine, Module, str], None]] = {
     **{f"tg_inspect_{index.suffix}": partial(inspection.define, index) for index in (I32, I64)},
     **{

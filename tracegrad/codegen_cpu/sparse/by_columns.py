@@ -21,6 +21,7 @@ LEAST_NANOSECONDS_PER_TASK = 32_768
 _NANOSECONDS_TO_FIND_A_BAND = 24  # in one row
 _SAMPLES, _BUCKETS = 1024, 256  # of the histogram that gives bands equal numbers of entries
 _SUMMED_PER_TASK = 8192
+_STEP = 4  # entries, when there is one dense column
 
 
 class Plan(Words):
@@ -66,10 +67,21 @@ def _spread(p: Problem, rows: tuple[Reg, Reg], band: tuple[Reg, Reg], target: Re
         with fn.when(high < p.result_rows):
             stop.set(bisect(fn, start.get(), stop.get(), lambda entry: p.column(entry) < high))
         ys = panel.load(p.row(p.b, row))
-        with fn.loop(start.get(), stop.get()) as entry:
-            column, value = p.column(entry), p.value(entry)
-            place = target.offset(column, p.element) if panel.vector.lanes == 1 else p.row(target, column)
+
+        def add(entry: Reg, place: Reg) -> None:
+            value = p.value(entry)
             panel.store([multiply_add(y, value, x) for y, x in zip(ys, panel.load(place), strict=True)], place)
+
+        if panel.vector.lanes > 1:
+            with fn.loop(start.get(), stop.get()) as entry:
+                add(entry, p.row(target, p.column(entry)))
+            return
+        rest = start.get() + ((stop.get() - start.get()) & -_STEP)
+        with fn.loop(start.get(), rest, _STEP) as entry:
+            for i, column in enumerate(p.columns(entry, _STEP)):
+                add(entry + i, target.offset(column, p.element))
+        with fn.loop(rest, stop.get()) as entry:
+            add(entry, target.offset(p.column(entry), p.element))
 
 
 def define(element: Ty, index: Ty, machine: Machine, module: Module, name: str) -> None:

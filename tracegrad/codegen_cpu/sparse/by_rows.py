@@ -11,7 +11,7 @@ from tracegrad.codegen_cpu.sparse.problem import Panel, Problem, lane_sum, multi
 from tracegrad.loops.llvm import I32, PTR, Module, Reg, Ty
 
 NANOSECONDS_PER_TASK = 32_768
-_CHAINS = 4  # independent sums in a row, when there is one dense column
+_STEP = 8  # entries, when there is one dense column
 _AHEAD = 12  # entries, whose dense rows are fetched early
 
 
@@ -36,27 +36,41 @@ def _define(
 
 
 def _times_vector(p: Problem, first: Reg, last: Reg) -> None:
-    fn = p.fn
+    """A row ends with a masked step that reads on into the next, which costs less than a mispredicted branch."""
+    fn, vector = p.fn, p.element.vector(_STEP)
 
-    def add(total: Reg, entry: Reg) -> Reg:
-        return multiply_add(p.value(entry), fn.load(p.element, p.b.offset(p.column(entry), p.element)), total)
+    def picked(columns: list[Reg]) -> Reg:
+        x = fn.const(vector, 0)
+        for lane, column in enumerate(columns):
+            x = x.with_lane(lane, fn.load(p.element, p.b.offset(column, p.element)))
+        return x
+
+    def factors(entry: Reg) -> tuple[Reg, Reg]:
+        return fn.load(vector, p.a.offset(entry, p.element)), picked(p.columns(entry, _STEP))
 
     with fn.loop(first, last) as row:
         start, stop = p.pointer(row), p.pointer(row + 1)
-        totals, rest = [fn.variable(p.element, 0) for _ in range(_CHAINS)], start + ((stop - start) & -_CHAINS)
-        with fn.loop(start, rest, _CHAINS) as entry:
-            for i, total in enumerate(totals):
-                total.set(add(total.get(), entry + i))
-        with fn.loop(rest, stop) as entry:
-            totals[0].set(add(totals[0].get(), entry))
-        a, b, c, d = (total.get() for total in totals)
-        fn.store((a + b) + (c + d), p.result.offset(row, p.element))
+        total, rest = fn.variable(vector, 0), start + ((stop - start) & -_STEP)
+        with fn.loop(start, rest, _STEP) as entry:
+            total.set(multiply_add(*factors(entry), total.get()))
+
+        def masked() -> None:
+            is_own = fn.constants(I32, range(_STEP)) < (stop - rest).to(I32)
+            total.set(fn.select(is_own, multiply_add(*factors(rest), total.get()), total.get()))
+
+        def singly() -> None:
+            with fn.loop(rest, stop) as entry:
+                x = fn.load(p.element, p.b.offset(p.column(entry), p.element))
+                total.set(total.get().with_lane(0, multiply_add(p.value(entry), x, total.get().lane(0))))
+
+        fn.choose(rest + _STEP <= p.entries, masked, singly)
+        fn.store(lane_sum(total.get()), p.result.offset(row, p.element))
 
 
 def _times_panel(p: Problem, first: Reg, last: Reg, panel: Panel) -> None:
     fn = p.fn
     with fn.loop(first, last) as row:
-        totals = [fn.variable(panel.vector, 0) for _ in range(panel.count)]
+        totals = [fn.variable(panel.vector, 0) for _ in range(panel.vectors)]
         with fn.loop(p.pointer(row), p.pointer(row + 1)) as entry:
             for address in panel.addresses(p.row(p.b, p.column(fn.minimum(entry + _AHEAD, p.entries - 1)))):
                 fn.prefetch(address)

@@ -6,6 +6,7 @@ Indices ascend in every row if the only places where they do not are the starts 
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Context, Status, Words
+from tracegrad.codegen_cpu.entry.cpython import Array
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.sparse.problem import lane_sum
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, Module, Ty
@@ -25,7 +26,7 @@ class Record(Words):
 
 
 def define(index: Ty, machine: Machine, module: Module, name: str) -> None:
-    """`i32 name(indices, indptr, entries, rows, columns)`. The pointers start at 0 and end at `entries`, at least 1."""
+    """`i32 name(indices, indptr, entries, rows, columns)`, of ndarrays; the pointers run from 0 to `entries` > 0."""
     vector, unsigned = index.vector(machine.vector_bytes // index.bytes), index.of_kind("uint")
     with module.function("inspect", I32, KERNEL_PARAMETERS) as fn:
         _, record, task = fn.args
@@ -63,7 +64,8 @@ def define(index: Ty, machine: Machine, module: Module, name: str) -> None:
         fn.ret(Status.OK)
 
     with module.function(name, I32, (PTR, PTR, I64, I64, I64), export=True) as fn:
-        indices, indptr, entries, rows, columns = fn.args
+        *arrays, entries, rows, columns = fn.args
+        indices, indptr = (Array.DATA.load(array, PTR) for array in arrays)
         tasks = (entries + rows) // _PER_TASK + 1
         record = Record.new(
             fn, indices=indices, indptr=indptr, entries=entries, rows=rows, columns=columns, tasks=tasks

@@ -47,16 +47,16 @@ def lane_sum(x: Reg) -> Reg:
 
 
 class Panel(NamedTuple):
-    """Some adjacent dense columns: `count` vectors from `start`, under a `mask` if they are the last few."""
+    """Some adjacent dense columns: so many `vectors` from `start`, under a `mask` if they are the last few."""
 
     start: Reg | int
     vector: Ty
-    count: int
+    vectors: int
     mask: Reg | None = None
 
     def addresses(self, row: Reg) -> list[Reg]:
         first = row.offset(self.start, self.vector)
-        return [first.offset(i * self.vector.lanes, self.vector) for i in range(self.count)]
+        return [first.offset(i * self.vector.lanes, self.vector) for i in range(self.vectors)]
 
     def load(self, row: Reg) -> list[Reg]:
         return [row.fn.load(self.vector, address, self.mask) for address in self.addresses(row)]
@@ -77,6 +77,14 @@ class Problem:
 
     def column(self, entry: Reg) -> Reg:
         return self.fn.load(self.index, self.indices.offset(entry, self.index)).to(I64)
+
+    def columns(self, entry: Reg, count: int) -> list[Reg]:
+        """Those of some adjacent entries, read a word at a time."""
+        if self.index is I64:
+            return [self.column(entry + i) for i in range(count)]
+        first = self.indices.offset(entry, self.index)
+        words = [self.fn.load(I64, first.offset(i, I64)) for i in range(count // 2)]
+        return [half for word in words for half in (word & 0xFFFFFFFF, word >> 32)]
 
     def pointer(self, row: Reg) -> Reg:
         return self.fn.load(self.index, self.indptr.offset(row, self.index)).to(I64)

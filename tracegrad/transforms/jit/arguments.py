@@ -211,7 +211,13 @@ def _take_apart(table: TableWriter, structure: tree.Structure, register: Registe
         for child, part in zip(children, parts, strict=True):
             yield from _take_apart(table, child, part)
     else:
-        leaves = table.apply(partial(_leaves_if_like, _structure_key(structure, [])), register)
+        is_sparse = kind is tree.WholeSparse  # whose structure is plain data, and needs no key
+        test = (
+            partial(_arrays_if_like, structure)
+            if is_sparse
+            else partial(_leaves_if_like, _structure_key(structure, []))
+        )
+        leaves = table.apply(test, register)
         table.require_type(leaves, list)
         yield from _elements(table, leaves, count_leaves(structure))
 
@@ -229,6 +235,11 @@ def _entries(table: TableWriter, mapping: Register, keys: Sequence[Any]) -> list
 def _leaves_if_like(key: Key, value: Any) -> list[Any] | None:
     leaves, structure = tree.flatten(value, sparse="whole")
     return leaves if _structure_key(structure, []) == key else None
+
+
+def _arrays_if_like(wanted: tree.Structure, value: Any) -> list[Any] | None:
+    arrays, structure = tree.flatten(value, sparse="whole")
+    return arrays if structure == wanted else None
 
 
 def _require_static(table: TableWriter, register: Register, value: Any, key: Key) -> None:

@@ -14,6 +14,7 @@ from tracegrad.trace.scipy_sparse import is_scipy_sparse
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, TableWriter
+    from tracegrad.transforms.jit.watch import Walk
 
 
 def _arrays(matrix: Any) -> list[Any]:
@@ -58,12 +59,14 @@ class Unchanged(_InPython):
         return self._contents(value) == self.contents
 
 
-def sparse_watches(found: Sequence[Any], used: set[int], views: Iterable[Any]) -> list[Watch]:
+def sparse_watches(walk: Walk, used: set[int], views: Iterable[Any]) -> list[Watch]:
     """`used` has the identities of the memory of the matrices that entered the trace, and `views` its hidden inputs."""
-    places = {id(x): position for position, x in reversed(list(enumerate(found))) if is_scipy_sparse(x)}
-    memory = {position: id(owner_of(getattr(found[position], "data", None))) for position in places.values()}
+    matrices = {id(x): (position, x) for position, x in enumerate(walk.found) if is_scipy_sparse(x)}
+    memory = {key: id(owner_of(getattr(x, "data", None))) for key, (_, x) in matrices.items()}
+    # A matrix that the walk has not found may have been made from any that it has.
     live = {id(owner_of(view)) for view in views} & used if used <= set(memory.values()) else set()
-    return [
-        Watch(i, ITSELF, None, (ReadInPlace if owner in live and _is_canonical(found[i]) else Unchanged)(found[i]))
-        for i, owner in memory.items()
-    ]
+    watches = []
+    for key, (position, x) in matrices.items():
+        is_in_place = memory[key] in live and key not in walk.computed_from and _is_canonical(x)
+        watches.append(Watch(position, ITSELF, None, ReadInPlace(x) if is_in_place else Unchanged(x)))
+    return watches

@@ -72,6 +72,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
 }
+_KEEP_SPARSE_MEMORY = frozenset({"T", "transpose", "dot", "shape", "dtype", "ndim", "format", "nnz", "size"})
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NEVER_COMPUTE = frozenset({"__repr__", "__del__", "__getstate__", "__setstate__", "__reduce__", "__init_subclass__"})
 
@@ -82,6 +83,7 @@ class Walk:
     def __init__(self, roots: Iterable[Any], ignored: Collection[Key] = (), on_death: OnDeath = None) -> None:
         self.watches: list[Watch] = []
         self.found: list[Any] = []
+        self.computed_from: set[int] = set()  # the sparse matrices whose other methods are called
         self._places: list[Key] = []  # the route to each watch, which is the same from one walk to the next
         self._ignored, self._on_death = ignored, on_death
         self._by_place: dict[Key, int] = {}
@@ -184,7 +186,11 @@ class Walk:
 
     def _advance(self, position: int, path: Path) -> None:
         value = self.found[position]
-        if is_library(value) or issubclass(type(value), Cell) or is_scipy_sparse(value) or path == (ASSIGNED_INTO,):
+        if is_scipy_sparse(value):  # see `sparse_watches`
+            if not _KEEP_SPARSE_MEMORY.issuperset(path):
+                self.computed_from.add(id(value))
+            return
+        if is_library(value) or issubclass(type(value), Cell) or path == (ASSIGNED_INTO,):
             return
         if not path:
             self._loosen(position)
