@@ -71,6 +71,17 @@ def test_an_unselected_branch_never_raises_under_vmap(n):
     assert_close(got, [np.stack(parts) for parts in zip(*map(tg.value_and_grad(cost), stack), strict=True)])
 
 
+def test_nor_does_a_shared_matrix_that_no_instance_uses_or_a_loop_that_has_finished():
+    def shared(x, a):
+        return tg.cond(x > 0, lambda: np.linalg.cholesky(a).sum() * x, lambda: x)
+
+    def shrink(a):  # one more step would meet a matrix that is not positive definite
+        return tg.while_loop(lambda a: a[0, 0] > 0, lambda a: np.linalg.cholesky(a) ** 2 - np.eye(2), a)
+
+    assert tg.jit(tg.vmap(shared, (0, None)))(-np.ones(2), -np.eye(2)).tolist() == [-1, -1]
+    assert_close(tg.jit(tg.vmap(shrink))(np.multiply.outer([0.5, 3.5], np.eye(2))), np.stack([-0.5 * np.eye(2)] * 2))
+
+
 def test_a_failed_call_changes_no_shared_variable():
     count = tg.shared(np.zeros(100))
 

@@ -32,6 +32,8 @@ def test_one_compilation_serves_every_size_and_empty_ones():
         args = regular(count, n, n), definite(count, n, n), general(count, n, columns)
         assert_close(f(*args), of_numpy(*args))
     assert f.cache_info().compiles == 1
+    with pytest.raises(LinAlgError, match="square"):
+        f(np.ones((2, 3, 4)), definite(2, 3, 3), np.ones((2, 3, 2)))
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 3), (0, LARGE, LARGE), (2, 0, 0)])

@@ -160,7 +160,7 @@ def _blas_threads() -> Library:
     module = Module(host().features, UNOPTIMIZED)
     threads.define(module)
     library = _load_for_good(host().object_code(module), threads.SYMBOLS)
-    controls = symbols.thread_controls()
-    (ctypes.c_int64 * len(controls)).from_address(library[threads.STATE])[:] = controls
+    state = (ctypes.c_int64 * len(threads.Blas)).from_address(library[threads.STATE])
+    state[threads.Blas.GET], state[threads.Blas.SET] = symbols.thread_controls() or (0, 0)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[threads.AFTER_FORK]))
     return library

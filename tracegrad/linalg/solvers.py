@@ -82,7 +82,7 @@ def inv(a: Any, *, assume_a: str | None = None, lower: bool = False) -> Tracer:
     if structure not in _READINGS:
         return wrap(_solve(a, identity(a.builder, a.shape, a.dtype), structure, bool(lower)))
     whole, factors, method = _factored(a, structure, bool(lower))
-    return wrap(*factored.inverse.results(whole, *factors, method=method))
+    return wrap(factored.inverse.results(whole, *factors, method=method)[0])
 
 
 @with_scipy_options

@@ -32,11 +32,12 @@ def stack(a: Any) -> Expr:
 def square_stack(a: Any) -> Expr:
     a = stack(a)
     *batch, rows, columns = a.shape
-    message = f"Last 2 dimensions of the array must be square, but its shape is {a.shape}"
+    problem = "Last 2 dimensions of the array must be square"
     if (side := ops.common_shape((rows,), (columns,))) is None:
-        raise LinAlgError(message)
+        raise LinAlgError(f"{problem}, but its shape is {a.shape}")
     if rows != columns:
         is_square = ops.equal(a.builder.size(rows), a.builder.size(columns))
+        message = f"{problem}, but it has {{}} rows and another number of columns"
         ops.check(a.builder.size(rows), is_square, error=LinAlgError, message=message)
     return a.fitted((*batch, *side, *side))
 

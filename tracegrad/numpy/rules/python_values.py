@@ -139,7 +139,8 @@ def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
     if changes or _depends(x, dependence.DERIVATIVE | dependence.MANY):
         raise TracerError(
             f"{a!r} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
-            "values, np.zeros and the like can be assigned them, and np.asarray(table)[i] takes a traced index"
+            "values, np.zeros and the like can be assigned them, and np.asarray(table)[i] takes a traced index; "
+            "in place of scipy.linalg, use tg.linalg"
         )
     result = np.array(_ask(x, "an array"), dtype)
     result.flags.writeable = bool(copy)  # a write would not reach the traced array

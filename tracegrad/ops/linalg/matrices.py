@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
-from tracegrad.ir.dtypes import DType
+from tracegrad.ir.dtypes import DType, is_complex
 from tracegrad.ir.graph import Params
 from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.effects import External
 from tracegrad.ops.elementwise import equal, select
 from tracegrad.ops.index_maps import slice_axis
 from tracegrad.ops.indexing import gather
-from tracegrad.ops.primitive import PRIMITIVES, Instances, require
+from tracegrad.ops.primitive import Instances, require
 from tracegrad.ops.products import swap_last
 
 INT32 = np.dtype(np.int32)
@@ -74,20 +74,8 @@ def require_matrices(a: Value, square: bool = False) -> None:
     require(not square or a.shape[-1] == a.shape[-2], "the matrices must be square")
 
 
-def is_complex(x: Expr) -> bool:
-    return x.dtype.kind == "c"
-
-
-def conjugated(x: Expr) -> Expr:
-    return PRIMITIVES["conjugate"](x) if is_complex(x) else x
-
-
-def real_part(x: Expr) -> Expr:
-    return PRIMITIVES["real"](x) if is_complex(x) else x
-
-
 def adjoint(x: Expr) -> Expr:
-    return conjugated(swap_last(x))
+    return swap_last(x).conj()
 
 
 def height(x: Expr) -> Expr:
@@ -102,8 +90,8 @@ def triangle(x: Expr, lower: bool, strict: bool = False) -> Expr:
 
 def hermitian(x: Expr, lower: bool = True) -> Expr:
     """The Hermitian matrix that one triangle of `x` stands for."""
-    if is_complex(x):
-        x = select(equal(height(x), 0), real_part(x).astype(x.dtype), x)
+    if is_complex(x.dtype):
+        x = select(equal(height(x), 0), x.real.astype(x.dtype), x)
     return select(height(x) <= 0 if lower else height(x) >= 0, x, adjoint(x))
 
 
