@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.special
 
 import tracegrad as tg
 from tests.passes import unstable_formulas as formulas
@@ -63,6 +64,9 @@ EXAMPLES = {
     "inverse_times_matrix": (lambda x: np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))) @ np.tanh(x), "solve"),
     "matrix_times_inverse": (lambda x: np.tanh(x) @ np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))), "solve"),
     "log_of_determinant": (lambda x: np.log(np.linalg.det(np.sin(x) + 4 * np.eye(len(x)))), "slogdet"),
+    "log_of_special": (lambda x: np.log(scipy.special.ndtr(x)), "log_ndtr"),
+    "one_minus_special": (lambda x: 1 - scipy.special.erf(x), "erfc"),
+    "one_plus_erf": (lambda x: scipy.special.erf(x) + 1, "erfc"),
 }
 
 

@@ -3,6 +3,8 @@
 from tracegrad.special.composite import log_softmax, logsumexp, multigammaln, polygamma, softmax
 from tracegrad.special.elementwise import (
     beta,
+    betainc,
+    betaincc,
     betaln,
     chdtrc,
     chi2sf,
@@ -37,6 +39,8 @@ from tracegrad.special.elementwise import (
 
 __all__ = [
     "beta",
+    "betainc",
+    "betaincc",
     "betaln",
     "chdtrc",
     "chi2sf",

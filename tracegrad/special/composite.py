@@ -98,5 +98,5 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
         a, b = (x.astype(accumulator(dtype)) for x in operands)
         value, sign = (x.astype(dtype) for x in _weighted(a, b, axes))
         value = value if return_sign else ops.select(sign < 0, math.nan, value)
-    value, sign = (wrap(kept(x, axes, keepdims)) for x in (value, sign))
-    return (value, sign) if return_sign else value
+    results = tuple(wrap(kept(x, axes, keepdims)) for x in (value, sign))
+    return results if return_sign else results[0]

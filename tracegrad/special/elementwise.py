@@ -111,6 +111,18 @@ def gammaincc(a: Any, x: Any) -> Tracer:
 
 
 @traceable
+def betainc(a: Any, b: Any, x: Any) -> Tracer:
+    """The mass below `x` of the beta distribution."""
+    return wrap(apply("betainc", a, b, x))
+
+
+@traceable
+def betaincc(a: Any, b: Any, x: Any) -> Tracer:
+    """`1 - betainc(a, b, x)`."""
+    return wrap(apply("betaincc", a, b, x))
+
+
+@traceable
 def chdtrc(v: Any, x: Any) -> Tracer:
     """The mass above `x` of the chi-squared distribution with `v` degrees of freedom."""
     return wrap(apply("chdtrc", v, x))

@@ -169,6 +169,7 @@ x = np.random.default_rng(0).uniform(0.5, 2, 7)
 for f in (
     scipy.special.softmax, scipy.special.log_softmax, scipy.special.logsumexp, scipy.integrate.trapezoid,
     scipy.stats.gmean, scipy.stats.zscore, scipy.stats.skew, scipy.stats.sem, scipy.stats.variation,
+    scipy.special.gammaln, lambda x: scipy.special.polygamma(1, x), lambda x: scipy.special.gammainc(2.0, x),
 ):
     np.testing.assert_allclose(tg.jit(f)(x), f(x), 1e-12, err_msg=f.__name__)
     tg.verify_grad(f, (x,))

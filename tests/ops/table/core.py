@@ -353,7 +353,6 @@ entry(
 
 # Primitives that no NumPy function comes down to
 
-entry("erf", lambda x: wrap(ops.special.erf(lift(x))), real(5), reference=scipy.special.erf)
 entry("log1mexp", lambda x: wrap(ops.log1mexp(lift(x))), -positive(5), reference=lambda x: np.log(1 - np.exp(x)))
 entry("grad_clip within its bounds", lambda x: tg.grad_clip(np.sin(x), -1e9, 1e9), real(3), reference=np.sin)
 

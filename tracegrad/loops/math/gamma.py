@@ -26,7 +26,7 @@ from tracegrad.loops.math.floats import (
 )
 from tracegrad.loops.math.rare import replace_where
 from tracegrad.loops.math.trigonometric import sine_and_cosine
-from tracegrad.ops.special.gamma import BERNOULLI, HIGHEST_ORDER
+from tracegrad.ops.special.gamma import BERNOULLI, HIGHEST_ORDER, SUMMED
 
 _HALF_LOG_TWO_PI = 0.9189385332046728
 _STIRLING_FROM = 6.5
@@ -35,8 +35,7 @@ _PRODUCT_UNTIL = {32: 14.5, 64: 23.5}
 # Beyond this, gamma(a) is infinite and gamma(-a) is zero.
 _OUT_OF_RANGE = {32: 48, 64: 200}
 _DIGAMMA_ROOT = Fraction("1.4616321449683623412626595423257213284681962040064")
-# Of Euler and Maclaurin's formula: the terms that are summed, and the corrections to the integral of the rest.
-_SUMMED, _CORRECTIONS = {32: 4, 64: 8}, {32: 5, 64: 10}
+_CORRECTIONS = {32: 5, 64: 10}  # to the integral in Euler and Maclaurin's formula
 
 
 def _rint(x: Reg) -> Reg:
@@ -178,10 +177,10 @@ def whole_power(base: Reg, exponent: Reg) -> Reg:
 def _factorial_times_zeta(n: Reg, x: Reg) -> Reg:
     """n! times the sum over k of (x + k) ** -(n + 1), for a positive and finite x."""
     fn, bits = x.fn, x.ty.bits
-    end = x + _SUMMED[bits]
+    end = x + SUMMED[bits]
     u = 1 / end
     # Terms are relative to the first, so that the factorial cannot overflow before the powers bring it back.
-    *terms, last = _whole_powers([*(x / (x + k) for k in range(1, _SUMMED[bits])), x / end], n + 1)
+    *terms, last = _whole_powers([*(x / (x + k) for k in range(1, SUMMED[bits])), x / end], n + 1)
     rising, corrections = (n + 1) * u, fn.const(x.ty, 0.5)
     for k in range(1, _CORRECTIONS[bits] + 1):
         corrections = mad(rising, BERNOULLI[k] / math.factorial(2 * k), corrections)
@@ -213,5 +212,7 @@ def polygamma(order: Reg, x: Reg) -> Reg:
         total.set(select(weight.get() == 0, total.get(), total.get() + share))
         start.set(select(reflected, select(step == 0, whole + 1, 1) - x, 1))
         weight.set(select(reflected, select(step == 0, fn.const(x.ty, 1), -1), 0))
-    value = select(x == math.inf, sign * 0, select((x == 0) | _is_pole(x), sign * math.inf, total.get()))
+    # Where the terms of both neighbouring poles overflow, the nearer one decides.
+    value = select((total.get() != total.get()) & reflected, copysign(math.inf, x - whole - 0.5), total.get())
+    value = select(x == math.inf, sign * 0, select((x == 0) | _is_pole(x), sign * math.inf, value))
     return select(is_valid, value, math.nan)

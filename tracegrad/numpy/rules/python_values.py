@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import math
 import operator
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -131,12 +132,25 @@ def _format(a: Tracer, spec: str | None) -> str:
     return str(shown) if spec is None else format(shown, spec)
 
 
+def _scipy_special_caller() -> str | None:
+    """The outermost function on the stack that SciPy writes in Python and `tg.special` has too."""
+    callers = [
+        frame.f_code.co_name
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_globals.get("__name__", "").startswith("scipy.special.")
+    ]
+    ours = ("log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax")
+    return next((name for name in reversed(callers) if name in ours), None)
+
+
 @implements(np.ndarray)
 def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
     """NumPy asks for this where it does not dispatch. Under `jit`, a guard on a whole argument would always fail."""
     x = lift(a)
     changes = x.ndim and current_trace().path and _depends(x, ~dependence.CAPTURED)
     if changes or _depends(x, dependence.DERIVATIVE | dependence.MANY):
+        if name := _scipy_special_caller():
+            raise TracerError(f"scipy.special.{name} needs plain NumPy arrays, not {a!r}; use tg.special.{name}")
         raise TracerError(
             f"{a!r} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
             "values, np.zeros and the like can be assigned them, and np.asarray(table)[i] takes a traced index; "

@@ -15,8 +15,8 @@ from tracegrad.ops import Expr, special
 from tracegrad.ops.special.defining import scipy_special
 
 _SAME_NAME = """
-    beta betaln chdtrc digamma entr erf erfc erfcinv erfcx erfinv gamma gammainc gammaincc gammaln gammasgn i0 i0e i1
-    i1e log_expit log_ndtr logit ndtr ndtri rel_entr rgamma xlog1py xlogy
+    beta betainc betaincc betaln chdtrc digamma entr erf erfc erfcinv erfcx erfinv gamma gammainc gammaincc gammaln
+    gammasgn i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri rel_entr rgamma xlog1py xlogy
 """
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: getattr(special, name) for name in _SAME_NAME.split()},
@@ -43,17 +43,20 @@ def register() -> None:
         ufunc = getattr(module, name, None)
         # With SCIPY_ARRAY_API=1 some are wrapped.
         ufunc = getattr(ufunc, "__wrapped__", ufunc)
-        if ufunc is not None and ufunc not in ufuncs.LOOPS:
-            ufuncs.LOOPS[ufunc] = _on_reals(name)
+        if ufunc is not None and ufunc not in ufuncs.FOREIGN_LOOPS:
+            ufuncs.FOREIGN_LOOPS[ufunc] = _on_reals(name)
             ufuncs.register(ufunc)
 
 
 def apply(name: str, *values: Any) -> Expr:
-    """As SciPy's ufunc of that name. Its choice of dtype follows no one rule, so in unusual cases it is asked."""
+    """As SciPy's ufunc of that name, but a Python number never widens float32.
+
+    SciPy's choice for small or mixed dtypes follows no one rule, so there it is asked.
+    """
     operands = [operand(x) for x in values]
-    strong = {each for each in map(promotable, operands) if not isinstance(each, type)} or {FLOAT64}
-    if strong in ({FLOAT32}, {FLOAT64}) and complex not in map(promotable, operands):
-        (dtype,) = strong
+    names = {getattr(each, "__name__", str(each)) for each in map(promotable, operands)}
+    if names <= {"float64", "int64", "float", "int"} or names <= {"float32", "float", "int"}:
+        dtype = FLOAT32 if "float32" in names else FLOAT64
         return _on_reals(name)(*(cast(x, dtype) for x in operands))
     ufunc = getattr(scipy_special(), name)
     register()

@@ -82,6 +82,8 @@ LOOPS: dict[np.ufunc, Callable[..., Any]] = {
     np.logical_or: lambda x, y: truth(x) | truth(y),
     np.logical_xor: lambda x, y: truth(x) ^ truth(y),
 }
+# The ufuncs of other libraries, which enter once those have been imported.
+FOREIGN_LOOPS: dict[np.ufunc, Callable[..., Any]] = {}
 
 
 @cache
@@ -101,7 +103,7 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, casting: str = "same
     if ufunc in _COMPARISONS and dtype is None and all(map(_is_integral, types)):
         return _compare_integers(ufunc, *operands)
     dtypes = loop_dtypes(ufunc, types, None if dtype is None else canonical(dtype), casting)
-    return LOOPS[ufunc](*map(converted, operands, dtypes))
+    return (LOOPS.get(ufunc) or FOREIGN_LOOPS[ufunc])(*map(converted, operands, dtypes))
 
 
 def _is_integral(promoted: Promotable) -> bool:

@@ -29,6 +29,7 @@ def _over_x(value: Expr, x: Expr, scaled: bool) -> Expr:
     near = select(is_small, x, 0)
     coefficients = [0.5 / 4**k / math.factorial(k) / math.factorial(k + 1) for k in range(by_width(x, 7, 11))]
     series = polynomial(near * near, coefficients)
+    value = select(abs(value) < math.inf, value, 0)  # so that a slope that overflows is not inf - inf
     return select(is_small, series * exp(-abs(near)) if scaled else series, value / select(is_small, 1, x))
 
 
@@ -36,12 +37,12 @@ def _scaled_slope(near: Expr, x: Expr, order: int) -> Expr:
     """`near` is a difference whose terms approach each other. Far out, the asymptotic series is differentiated."""
     start, terms = by_width(x, (11, 12), (24, 23))
     is_far = abs(x) > start
-    u = 1 / select(is_far, abs(x), start)
+    size = select(is_far, abs(x), start)
     coefficient, coefficients = 1 / math.sqrt(2 * math.pi), []
     for k in range(terms):
         coefficients.append(-(k + 0.5) * coefficient)
         coefficient *= ((2 * k + 1) ** 2 - 4 * order**2) / (8 * (k + 1))
-    far = u * sqrt(u) * polynomial(u, coefficients)
+    far = polynomial(1 / size, coefficients) / size / sqrt(size)
     return select(is_far, far if order else far * sign(x), near)
 
 

@@ -60,8 +60,8 @@ def special(
     return elementwise(name, FLOATS, *partials, evaluate=in_float64, decompose=formula and widened(formula))
 
 
-def by_formula(name: str, formula: Callable[..., Expr], *slopes: Slope) -> Elementwise:
-    """For what SciPy lacks, or has less accurately: NumPy runs the formula too."""
+def on_arrays(formula: Callable[..., Expr]) -> Callable[..., np.ndarray]:
+    """A formula as a function of float64 arrays of one shape."""
 
     @lru_cache(32)
     def graph(count: int, shape: tuple[int, ...], **params: Any) -> Graph:
@@ -71,4 +71,9 @@ def by_formula(name: str, formula: Callable[..., Expr], *slopes: Slope) -> Eleme
     def evaluate(*arrays: np.ndarray, **params: Any) -> np.ndarray:
         return np.array(interpret(graph(len(arrays), arrays[0].shape, **params), arrays)[0])
 
-    return special(name, *slopes, evaluate=evaluate, formula=formula)
+    return evaluate
+
+
+def by_formula(name: str, formula: Callable[..., Expr], *slopes: Slope) -> Elementwise:
+    """For what SciPy lacks, or has less accurately: NumPy runs the formula too."""
+    return special(name, *slopes, evaluate=on_arrays(formula), formula=formula)

@@ -15,6 +15,7 @@ from tracegrad.ops.transcendental import cos, sin
 BERNOULLI = (1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
 HIGHEST_ORDER = 170  # of polygamma: the last factorial in float64
 STIRLING_FROM = 10
+SUMMED = {32: 4, 64: 8}  # terms of the zeta series, by float width, before an integral stands for the rest
 
 
 def is_pole(x: Expr) -> Expr:
@@ -41,23 +42,40 @@ def _rgamma_slope(out: Expr, x: Expr) -> Expr:
     return select(is_left, reflected, -out * psi)
 
 
+def _factorial_times_zeta(n: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """By Euler and Maclaurin, relative to the first term. SciPy's zeta underflows before n! can bring it back."""
+    end = x + SUMMED[64]
+    rising, corrections = (n + 1) / end, 0.5
+    for k in range(1, len(BERNOULLI)):
+        corrections += rising * (BERNOULLI[k] / math.factorial(2 * k))
+        rising = rising * ((n + 2 * k) / end) * ((n + 2 * k + 1) / end)
+    total = sum((x / (x + k)) ** (n + 1) for k in range(1, SUMMED[64])) + (x / end) ** (n + 1) * (end / n + corrections)
+    half = x ** (-n / 2)
+    return np.where(x == np.inf, 0, scipy_special().gamma(n + 1) * half * half * ((total + 1) / x))
+
+
 def _evaluate_polygamma(n: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """SciPy's zeta takes a step for each integer between a negative x and 0, so this reflects."""
-    scipy = scipy_special()
-    is_valid = (n >= 1) & (n <= HIGHEST_ORDER) & (np.floor(n) == n)
-    n = np.where(is_valid, n, 1)
+    """The terms below zero are those from 1 - f on, less those from 1 - x on, where f is the fraction of x."""
     sign, whole = np.where(n % 2 == 1, 1, -1), np.floor(x)
-    total = sign * scipy.zeta(n + 1, np.where(x < 0, x - whole, x))
+    value = sign * _factorial_times_zeta(n, np.where(x < 0, x - whole, x))
     if (x < 0).any():
-        below = scipy.zeta(n + 1, abs(whole + 1 - x)) - scipy.zeta(n + 1, 1 + abs(x))
-        total = np.where(x < 0, np.where(x == whole, sign * np.inf, total + below), total)
-    return np.where(is_valid, scipy.gamma(n + 1) * total, np.nan)
+        total = value + _factorial_times_zeta(n, whole + 1 - x) - _factorial_times_zeta(n, 1 - x)
+        value = np.where(x < 0, np.where(np.isnan(total), np.copysign(np.inf, x - whole - 0.5), total), value)
+    is_valid = (n >= 1) & (n <= HIGHEST_ORDER) & (np.floor(n) == n)
+    return np.where(is_valid, np.where((x <= 0) & (x == whole), sign * np.inf, value), np.nan)
+
+
+def _evaluate_digamma(x: np.ndarray) -> np.ndarray:
+    """SciPy's reflection loses its digits on one side of each pole."""
+    direct = scipy_special().psi(np.where(x < 0, 1 - x, x))
+    fraction = np.where(x == np.rint(x), np.nan, x - np.rint(x))
+    return np.where(x < 0, direct - np.pi / np.tan(np.pi * fraction), direct) if (x < 0).any() else direct
 
 
 gammaln = special("gammaln", lambda out, x: digamma(x))
 gamma: Elementwise = special("gamma", lambda out, x: out * digamma(x))
 rgamma = special("rgamma", _rgamma_slope)
-digamma: Elementwise = special("digamma", lambda out, x: polygamma(1, x))
+digamma: Elementwise = special("digamma", lambda out, x: polygamma(1, x), evaluate=_evaluate_digamma)
 # (order, x), for orders from 1.
 polygamma: Elementwise = special("polygamma", None, lambda out, n, x: polygamma(n + 1, x), evaluate=_evaluate_polygamma)
 

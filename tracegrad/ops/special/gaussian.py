@@ -10,6 +10,7 @@ from tracegrad.ops.special.defining import by_formula, by_width, special
 from tracegrad.ops.transcendental import exp, log, log1p, sqrt
 
 _ROOT_TWO, _ERF_SLOPE, _PEAK_DENSITY = math.sqrt(2), 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
+_NO_HAZARD = -40  # below this it has underflowed
 
 erf = special("erf", lambda out, x: _ERF_SLOPE * exp(-(x * x)))
 erfc = special("erfc", lambda out, x: -_ERF_SLOPE * exp(-(x * x)))
@@ -48,8 +49,12 @@ def _tail_ratio(z: Expr, order: int) -> Expr:
 
 
 def _tail_ratio_slope(out: Expr, z: Expr, order: int) -> Expr:
-    following = tail_ratio(z, order=order + 1)
-    return out * (out - following if order else following)
+    if order:
+        return out * (out - tail_ratio(z, order=order + 1))
+    # The hazard is z + excess. On the right its higher derivatives are those of the excess, which would cancel in it.
+    z = select(z < _NO_HAZARD, _NO_HAZARD, z)
+    excess = tail_ratio(z, order=1)
+    return select(z > 0, 1 + _tail_ratio_slope(excess, z, 1), select(z > 0, 0, out) * excess)
 
 
 # With m(n) the integral of t**n exp(-z t - t**2 / 2) over t > 0, this is m(order) / m(order - 1). Order 0 is the normal

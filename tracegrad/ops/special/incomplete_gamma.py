@@ -1,29 +1,32 @@
 """The regularised incomplete gamma functions.
 
 Below x = 1 they are a short series. Elsewhere the smaller tail is integrated, in s = log(t / x), by a Gauss rule whose
-interval follows the density's width. That is uniform in `a`, and gives the derivatives by `a` too.
+interval follows the density's width. That is uniform in `a`, and gives the derivatives by `a` too. Compiled
+code has shortcuts for the values at a moderate `a`.
 """
 
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, equal, isnan, maximum, minimum, select
-from tracegrad.ops.special.defining import by_formula, by_width, polynomial, special
+from tracegrad.ops.special.defining import by_formula, by_width, on_arrays, polynomial, scipy_special, special
 from tracegrad.ops.special.gamma import STIRLING_FROM, digamma, gammaln, polygamma, stirling_error
 from tracegrad.ops.transcendental import exp, expm1, integer_power, log, log1p, sqrt
 
-_NODES = {32: 20, 64: 44}
+GAMMA_NODES = {32: 20, 64: 44}
+_SCIPY_IS_ACCURATE = 1000  # by a = 1e6 its tails have lost half their digits
+_BLOCK = 1024  # elements that NumPy integrates at once
 
 
 @cache
-def gauss_rule(bits: int) -> tuple[list[float], list[float]]:
+def gauss_rule(count: int) -> tuple[list[float], list[float]]:
     """Nodes and weights on [0, 1]. Nearly all of a tail lies by 0, where `leggauss` has only absolute accuracy."""
-    count, unit = _NODES[bits], 1 << 160  # Newton's method, in fixed point
+    unit = 1 << 160  # Newton's method, in fixed point
     nodes, weights = [], []
     for i in range(count):
         z = int(-math.cos(math.pi * (i + 0.75) / (count + 0.5)) * unit)
@@ -38,20 +41,25 @@ def gauss_rule(bits: int) -> tuple[list[float], list[float]]:
     return nodes, weights
 
 
-def _evaluate_integral(*operands: np.ndarray) -> np.ndarray:
-    a, x, end, offset, order = (operand[..., None] for operand in operands)
-    nodes, weights = gauss_rule(64)
+def _integrate(a: np.ndarray, x: np.ndarray, end: np.ndarray, offset: np.ndarray, order: np.ndarray) -> np.ndarray:
+    nodes, weights = gauss_rule(GAMMA_NODES[64])
     s = end * nodes
     series = s * s * np.polynomial.polynomial.polyval(s, [1 / math.factorial(k) for k in range(2, 16)])
     beyond_tangent = np.where(abs(s) < 0.4, series, np.expm1(s) - s)
     return (end * (offset + s) ** order * np.exp((a - x) * s - x * beyond_tangent) * weights).sum(-1)
 
 
+def _evaluate_integral(*operands: np.ndarray) -> np.ndarray:
+    columns = np.reshape(operands, (len(operands), operands[0].size, 1))
+    blocks = np.array_split(columns, operands[0].size // _BLOCK + 1, axis=1)
+    return np.concatenate([_integrate(*block) for block in blocks]).reshape(operands[0].shape)
+
+
 # (a, x, end, offset, order): the integral of (offset + s) ** order * exp(a s - x expm1(s)), from 0 to `end`.
 _integral = special("gamma_integral", evaluate=_evaluate_integral)
 
 
-def _log_kernel(a: Expr, x: Expr, lowered: int) -> Expr:
+def log_kernel(a: Expr, x: Expr, lowered: int) -> Expr:
     """log(x ** (a - lowered) * exp(-x) / gamma(a)). For a large `a` those terms cancel, so it starts from x = a."""
     log_x, gap = log(x), x - a
     plain = select(equal(a, lowered), 0, (a - lowered) * log_x) - x - gammaln(a)
@@ -86,7 +94,7 @@ def _density_by_x(out: Expr, a: Expr, x: Expr) -> Expr:
 
 _density: Elementwise = by_formula(
     "gamma_density",
-    lambda a, x: select(a < 0, math.nan, exp(_log_kernel(a, x, 1))),
+    lambda a, x: select(minimum(a, x) < 0, math.nan, exp(log_kernel(a, x, 1))),
     lambda out, a, x: out * _score(a, _inside(x)[1]),
     _density_by_x,
 )
@@ -103,7 +111,7 @@ def _far_end(a: Expr, x: Expr) -> Expr:
 
 
 def _tail_moment(a: Expr, x: Expr, order: int) -> Expr:
-    weight, offset = exp(_log_kernel(a, x, 0)), _score(a, x) if order else x
+    weight, offset = exp(log_kernel(a, x, 0)), _score(a, x) if order else x
     return select(equal(weight, 0), 0, -weight * _integral(a, x, _far_end(a, x), offset, order))
 
 
@@ -134,7 +142,7 @@ def _by_series(a: Expr, x: Expr, upper: bool) -> Expr:
 
 def _incomplete(a: Expr, x: Expr, upper: bool) -> Expr:
     is_small = x < 1
-    tail = tail_moment(a, maximum(x, 1), order=0)
+    tail = tail_moment(a, select(is_small, 1000, x), order=0)  # quick where it is not used
     whole = (x < a if upper else x >= a).astype(x.dtype)
     value = select(is_small, _by_series(a, minimum(x, 1), upper), whole - tail if upper else whole + tail)
     is_limit = equal(minimum(a, x), 0) | equal(maximum(a, x), math.inf)
@@ -145,24 +153,25 @@ def _incomplete(a: Expr, x: Expr, upper: bool) -> Expr:
 def _lower_by_a(a: Expr, x: Expr) -> Expr:
     """Where both are small, P(a, x) = P(a + 1, x) + density(a + 1, x) leads to a shape whose lower tail is short."""
     is_end, x = _inside(x)
-    is_raised = maximum(a, x) < 1
-    a = select(is_raised, a + 1, a)
+    is_raised, is_invalid = maximum(a, x) < 1, a < 0
+    a = select(is_raised, a + 1, select(equal(a, 0), np.finfo(a.dtype).eps ** 2, a))
     slope = tail_moment(a, x, order=1) + select(is_raised, _density(a, x) * _score(a, x), 0)
-    return select(is_end, 0, slope)
+    return select(is_invalid, math.nan, select(is_end, 0, slope))
 
 
-gammainc = special(
-    "gammainc",
-    lambda out, a, x: _lower_by_a(a, x),
-    lambda out, a, x: _density(a, x),
-    formula=lambda a, x: _incomplete(a, x, upper=False),
-)
-gammaincc = special(
-    "gammaincc",
-    lambda out, a, x: -_lower_by_a(a, x),
-    lambda out, a, x: -_density(a, x),
-    formula=lambda a, x: _incomplete(a, x, upper=True),
-)
+def _define(name: str, sign: int) -> Elementwise:
+    formula = partial(_incomplete, upper=sign < 0)
+    by_numpy = on_arrays(formula)
+
+    def evaluate(a: np.ndarray, x: np.ndarray) -> np.ndarray:
+        value, is_large = getattr(scipy_special(), name)(a, x), a > _SCIPY_IS_ACCURATE
+        return np.where(is_large, by_numpy(a, x), value) if is_large.any() else value
+
+    slopes = (lambda out, a, x: sign * _lower_by_a(a, x), lambda out, a, x: sign * _density(a, x))
+    return special(name, *slopes, evaluate=evaluate, formula=formula)
+
+
+gammainc, gammaincc = _define("gammainc", 1), _define("gammaincc", -1)
 
 
 def chdtrc(v: Expr, x: Expr) -> Expr:
