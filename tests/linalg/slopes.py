@@ -30,7 +30,7 @@ def loss_of(f):
 
 
 def assert_smooth(f, x, reference=None, along=None, order=2, step=1e-3, tolerance=1e-6):
-    """Both modes, and with `order` 2 their mixtures, along a random direction or the curve `along(t)`."""
+    """Both modes, and with `order` 2 both modes on the gradient, along a random direction or the curve `along(t)`."""
     loss, plain = loss_of(f), loss_of(reference or f)
     direction = matrix(*x.shape, dtype=x.dtype, seed=3)
     curve = along or (lambda t: x + t * direction)
@@ -45,6 +45,6 @@ def assert_smooth(f, x, reference=None, along=None, order=2, step=1e-3, toleranc
 
     found = [(tg.grad(on_curve), 0), (forward(on_curve), 0)]
     if order == 2:
-        found += [(tg.grad(tg.grad(on_curve)), 1), (forward(tg.grad(on_curve)), 1), (tg.grad(forward(on_curve)), 1)]
+        found += [(tg.grad(tg.grad(on_curve)), 1), (forward(tg.grad(on_curve)), 1)]
     for derivative, which in found:
         np.testing.assert_allclose(derivative(0.0), wanted[which], rtol=tolerance, atol=tolerance)

@@ -23,6 +23,8 @@ OF_EIGENVALUES = {
     "quadratic form": lambda w, v: np.sum((Y @ v) * (Y @ v).conj() / (w + 2)),
     "normalised": lambda w, v: v * (np.exp(w) / np.exp(w).sum()) @ v.conj().T,
     "factor": lambda w, v: (root := v[:, ::-1] * np.sqrt(w[::-1] + 2)) @ root.conj().T,
+    "sorted": lambda w, v: v[:, (order := np.argsort(-w))] * np.exp(w[order]) @ v[:, order].conj().T,
+    "masked": lambda w, v: v[:, w < 1] * np.exp(w[w < 1]) @ v[:, w < 1].conj().T,
     "many times": lambda w, v: (v * np.exp(np.arange(2.0)[:, None, None] * w * w.mean())) @ v.conj().T,
 }
 
@@ -99,8 +101,22 @@ def test_norms_are_flat_at_zero(order):
     assert not tg.grad(lambda a: la.norm(a, order))(np.zeros((3, 2))).any()
 
 
-def test_sums_over_a_general_spectrum():
-    assert_smooth(lambda a: np.sum(np.exp(la.eigvals(a))).real, np.eye(3))
+@pytest.mark.parametrize(("shape", "dtype"), [((4, 3), complex), ((3, 4), float)])
+def test_odd_functions_of_singular_values_of_zero(shape, dtype):
+    def f(a):
+        u, s, vh = la.svd(a, full_matrices=False)
+        return u @ np.diag(np.tanh(s)) @ vh, vh.conj().T @ (u.conj().T @ Y[: len(a)] / (s * s + 1) * s)
+
+    assert_smooth(f, with_spectrum([2, 0, 0], shape, dtype))
+
+
+def test_functions_of_a_general_spectrum():
+    def f(a):
+        w, v = la.eig(a)
+        return np.sum(np.exp(w)), v * np.exp(w) @ la.inv(v)
+
+    assert_smooth(f, np.eye(3), lambda a: (np.trace(scipy.linalg.expm(a)), scipy.linalg.expm(a)))
+    assert_smooth(np.poly, np.eye(3) + np.eye(3, k=1))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((5, 3), float), ((3, 4), complex)])

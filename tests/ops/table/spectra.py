@@ -16,7 +16,7 @@ def with_exponential(a):
 
 
 def in_parts(a):
-    return [part for x in (*la.eig(a), la.eigvals(a)) for part in (x.real, x.imag)]
+    return [part for x in (*la.eig(a), la.eigvals(a), np.poly(a)) for part in (x.real, x.imag)]
 
 
 entry("eigh", with_exponential, real(3, 3))

@@ -12,13 +12,14 @@ from tracegrad.ir.dtypes import FLOAT32, FLOAT64, INT64, is_complex, real_dtype
 from tracegrad.numpy.rules.convolution import convolve
 from tracegrad.numpy.rules.joining import concatenate
 from tracegrad.numpy.rules.lengths import as_value, at_least, excess, longer
+from tracegrad.numpy.rules.matrices import square_stack
 from tracegrad.numpy.rules.operands import along, array, common_dtype, inexact, integer, positions, promote
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import counts, flipped, with_rank
 from tracegrad.numpy.rules.sizes import fixed_or_traced, is_one, plus
 from tracegrad.numpy.rules.spectra import complex_spectrum
 from tracegrad.numpy.rules.ufuncs import apply
-from tracegrad.ops import Builder, Expr
+from tracegrad.ops import Builder, Expr, spectral
 from tracegrad.ops.loop import run_scan
 from tracegrad.ops.reduction import delayed
 from tracegrad.trace import wrap
@@ -72,10 +73,10 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Expr:
 @implements(np.poly)
 def poly(seq_of_zeros: Any) -> Any:
     roots = with_rank(array(seq_of_zeros), 1)
-    is_of_real_matrix = False
+    matrix = None
     if roots.ndim == 2 and 0 not in roots.shape and ops.common_shape(roots.shape[:1], roots.shape[1:]):
-        is_of_real_matrix = not is_complex(roots.dtype)
-        (roots,) = complex_spectrum(roots, vectors=False)
+        matrix = square_stack(roots)
+        (roots,) = complex_spectrum(ops.stop_gradient(matrix), vectors=False)
     roots = _coefficients(roots).astype(roots.dtype if real_dtype(roots.dtype) in (FLOAT32, FLOAT64) else FLOAT64)
     if roots.shape == (0,):
         return 1.0
@@ -88,10 +89,10 @@ def poly(seq_of_zeros: Any) -> Any:
     (degree,) = roots.shape
     one = ops.equal(roots.builder.iota(plus(degree, 1)), 0).astype(roots.dtype)
     result = run_scan(roots.builder, step, [one], [roots, roots.builder.iota(degree)], [], degree).carries[0]
-    if is_of_real_matrix:
-        return result.real
+    if matrix is not None:
+        result = spectral.characteristic(matrix, result if is_complex(matrix.dtype) else result.real)
     # Roots in conjugate pairs give a real dtype, which depends on the values as a branch in Python does.
-    is_paired = is_complex(roots.dtype) and np.all(np.sort(wrap(roots)) == np.sort(wrap(roots.conj())))
+    is_paired = is_complex(result.dtype) and np.all(np.sort(wrap(roots)) == np.sort(wrap(roots.conj())))
     return result.real if is_paired else result
 
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.elementwise import equal, select
-from tracegrad.ops.linalg.matrices import adjoint
+from tracegrad.ops.index_maps import pad_axis, slice_axis
+from tracegrad.ops.linalg.matrices import adjoint, height, over_matrices
+from tracegrad.ops.loop import run_scan
 from tracegrad.ops.primitive import Primitive, batch_first
 from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.reduction import cumprod
@@ -79,6 +81,27 @@ def _roots_jvp(tangents: Sequence[Any], roots: Expr, p: Expr, _: Expr) -> Expr |
 
 # (coefficients, their roots). Unlike the companion matrix, this also knows the zeros at either end of the coefficients.
 polynomial_roots = _given("polynomial_roots", _roots_jvp)
+
+
+def _characteristic_jvp(tangents: Sequence[Any], c: Expr, a: Expr, _: Expr) -> Expr | None:
+    """By Jacobi's formula. Horner's rule gives the coefficients of the adjugate of `x * I - a`."""
+    if tangents[0] is None:
+        return None
+
+    def step(builder: Builder, carries: list[Expr], xs: list[Expr], consts: list[Expr]) -> list[Expr]:
+        (last,), (coefficient,) = carries, xs
+        current = dot(consts[0], last) + select(equal(height(last), 0), over_matrices(coefficient, last.shape), 0)
+        return [current, current]
+
+    n, stack = a.shape[-1], a.ndim - 2
+    leading = slice_axis(c, stack, 0, n).move_axis(stack, 0)
+    (adjugates,) = run_scan(a.builder, step, [a.full_like(0)], [leading], [a], n).ys
+    rates = -(adjugates * swap_last(tangents[0])).sum([stack + 1, stack + 2])
+    return pad_axis(rates.move_axis(0, stack), stack, 1, c.shape[-1])
+
+
+# (a, the coefficients of its characteristic polynomial)
+characteristic = _given("characteristic", _characteristic_jvp)
 
 
 def _square_root_jvp(tangents: Sequence[Any], root: Expr, a: Expr, values: Expr, vectors: Expr, _: Expr) -> Expr | None:

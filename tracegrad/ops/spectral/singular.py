@@ -16,7 +16,7 @@ from tracegrad.ir.dtypes import DType, is_complex, real_dtype
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import equal, select
 from tracegrad.ops.linalg.matrices import adjoint, diagonal, height
-from tracegrad.ops.products import dot
+from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.spectral.complement import completed, leading
 from tracegrad.ops.spectral.factorisation import (
     as_column,
@@ -74,11 +74,14 @@ def _jvp(
     )
     unexplained = select(both_null, inside, select(tied, (inside + adjoint(inside)) / 2, 0))
     d_coupling = unexplained - select(equal(height(inside), 0), unexplained.real, 0).astype(dtype)
+    outside = [
+        None if out is None else select(as_row(null), out, 0) - _by_zero(basis, _by_zero(adjoint(out * inverses), part))
+        for basis, out, part in ((u, out_u, below), (v, out_v, beside))
+    ]
     if is_complex(dtype):
-        rates = _phases(u, du, v, dv)
-        du, dv = du + u * as_row(rates), dv + v * as_row(rates)
-        d_coupling += coupling * (as_row(rates) - as_column(rates))
-    outside = [None if out is None else select(as_row(null), out, 0) for out in (out_u, out_v)]
+        rates = as_row(_phases(u, du, v, dv))
+        du, dv, d_coupling = du + u * rates, dv + v * rates, d_coupling + coupling * (rates - swap_last(rates))
+        outside = [None if d is None else d + part * rates for d, part in zip(outside, (below, beside), strict=True)]
     return diagonal(inside).real, completed(all_u, du), adjoint(completed(all_v, dv)), d_coupling, *outside
 
 

@@ -7,7 +7,7 @@ the vectors through the graph, and adds the coupling's terms, which are zero but
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tracegrad import ops
@@ -15,14 +15,14 @@ from tracegrad.ir import Graph, Node, Op, Value
 from tracegrad.ir.dtypes import is_complex, is_inexact
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Expr, spectral
-from tracegrad.ops.linalg.matrices import diagonal
+from tracegrad.ops.linalg.matrices import adjoint, diagonal
 from tracegrad.ops.spectral.factorisation import Factorisation, as_column, as_row
-from tracegrad.ops.vanishing import vanish
+from tracegrad.ops.vanishing import dot_of_zeros, vanish
 from tracegrad.passes.couple import terms
-from tracegrad.passes.couple.axes import INDEX_MAPS, is_diagonal_mask, is_uniform, source_axes
+from tracegrad.passes.couple.axes import INDEX_MAPS, as_given, is_diagonal_mask, is_uniform, source_axes
 from tracegrad.passes.couple.terms import SPECTRUM, Differentiate, Factors, Role, Track
 
-_LINEAR = (ops.negative, ops.convert, ops.copy, ops.conjugate, ops.add, ops.subtract)
+_LINEAR = (ops.negative, ops.convert, ops.copy, ops.conjugate)
 
 
 def couple(graph: Graph, differentiate: Differentiate) -> Graph:
@@ -42,6 +42,7 @@ class _Coupler(Builder):
         super().__init__()
         self._differentiate = differentiate
         self._tracks: dict[Value, Track] = {}
+        self._indices: dict[Hashable, Value] = {}
         self._untracked = Builder()  # for the new terms themselves
         self._untracked.nodes = self.nodes
 
@@ -77,11 +78,17 @@ class _Coupler(Builder):
                 values, coupling, tuple(x for x in outside if x.shape != coupling.shape), op is not spectral.eig
             )
             stack = [None if dim == 1 else axis for axis, dim in enumerate(values.shape[:-1])]
-            self._tracks[values] = Track(Role.VALUES, factors, (*stack, SPECTRUM), (0, 1, values.shape[-1]))
-            self._tracks[left] = Track(Role.VECTORS, factors, (*stack, None, SPECTRUM), (0, 1, left.shape[-1]))
+            self._tracks[values] = Track(Role.VALUES, factors, (*stack, SPECTRUM), ((0, 1, values.shape[-1]),))
+            self._tracks[left] = Track(Role.VECTORS, factors, (*stack, None, SPECTRUM), ((0, 1, left.shape[-1]),))
             if op is spectral.svd:
-                window = (0, 1, rest[0].shape[-2])
-                self._tracks[rest[0]] = Track(Role.VECTORS, factors, (*stack, SPECTRUM, None), window, transposed=True)
+                right, (below, beside) = rest[0], map(self._plain, outside)
+                picks = ((0, 1, right.shape[-2]),)
+                self._tracks[right] = Track(Role.VECTORS, factors, (*stack, SPECTRUM, None), picks, transposed=True)
+                for vectors, spill in (left, below), (right, adjoint(beside)):
+                    if spill.shape != coupling.shape:
+                        track = self._tracks[vectors]
+                        padded = ops.pad_axis(spill, track.axis, 0, vectors.shape[track.axis])
+                        self._tracks[vectors] = track._replace(spill=padded.value)
         return [*results[:count], status]
 
     def _respelled(self, op: Op, operands: list[Expr], tracks: list[Any], params: Params) -> tuple[Expr] | None:
@@ -99,7 +106,9 @@ class _Coupler(Builder):
     def _follow(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
         """How the node's result follows from a factorisation, and the term that it lacks."""
         if node.op in INDEX_MAPS:
-            return _moved(node, tracks[0]), None
+            return self._carried(node, 0, _moved(node, tracks[0])), None
+        if node.op is ops.gather:
+            return self._carried(node, 0, self._gathered(tracks[0], *node.inputs[1:])), None
         if node.op is ops.dot:
             return self._product(node, tracks, out)
         if isinstance(node.op, ops.Elementwise):
@@ -107,6 +116,34 @@ class _Coupler(Builder):
         if node.op in (ops.reduce_sum, ops.reduce_prod, ops.logsumexp) and tracks[0].role is Role.VALUES:
             return None, self._total(node, tracks[0], out)
         return None, None
+
+    def _gathered(self, track: Track | None, indices: Value, *more: Value) -> Track | None:
+        if track is None or track.parts or track.axis or more or len(indices.shape) != 1:
+            return None
+        return track._replace(picks=(*track.picks, self._indices.setdefault(as_given(self._plain(indices)), indices)))
+
+    def _carried(self, node: Node, position: int, track: Track | None) -> Track | None:
+        """Takes the arrays that go with an operand through the node too, which is linear in it."""
+
+        def through(value: Value | None, is_zero: bool) -> Value | None:
+            if value is None:
+                return None
+            operands = [self._plain(value if i == position else x) for i, x in enumerate(node.inputs)]
+            if node.op is ops.dot and is_zero:
+                return dot_of_zeros(operands[0], operands[1], first=position == 0, second=position == 1).value
+            return self._untracked.apply(node.op, operands, node.params)[0].value
+
+        return track and track._replace(spill=through(track.spill, True), slope=through(track.slope, False))
+
+    def _scaled(self, node: Node, position: int, slope: Expr, curvature: Expr) -> tuple[Track | None, Expr]:
+        """For a node that multiplies vectors by a function of the values, with these derivatives."""
+        x, before = self._plain(node.inputs[position]), self._tracks[node.inputs[position]]
+        term, after = terms.of_scaling(x, before, slope, curvature), self._carried(node, position, before)
+        if before.spill:
+            term += self._plain(before.spill) * slope
+        if after and before.factors.outside:
+            after = after._replace(slope=(x * slope + self._plain(after.slope) if after.slope else x * slope).value)
+        return after, term
 
     def _slopes(self, function: Value) -> tuple[Expr, Expr]:
         """The first two derivatives of a function of the values."""
@@ -140,14 +177,19 @@ class _Coupler(Builder):
                 continue
             summed = out.ndim - 1 - position
             if track.labels[summed] is None:
-                return track, None
+                return self._carried(node, position, track), None
             if track.axis == summed and other and other.role is Role.DIAGONAL and track.pairs_with(other):
                 laid = as_column if position else as_row
                 slopes = (
                     laid(diagonal(x)).astype(out.dtype).broadcast_to(out.shape) for x in self._slopes(*other.parts)
                 )
-                return track, terms.of_scaling(self._plain(node.inputs[position]), track, *slopes)
-        return None, None
+                return self._scaled(node, position, *slopes)
+        a, b = tracks
+        if not (a and b and a.pairs_with(b) and (a.axis, b.axis) == (out.ndim - 1, out.ndim - 2)):
+            return None, None
+        pairs = [(x, y, first) for x, y, first in [(a.spill, b.slope, True), (a.slope, b.spill, False)] if x and y]
+        shares = [dot_of_zeros(self._plain(x), self._plain(y), first, not first) for x, y, first in pairs]
+        return None, sum(shares[1:], shares[0]) if shares else None
 
     def _elementwise(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
         op, operands, first = node.op, node.inputs, next(filter(None, tracks))
@@ -165,34 +207,33 @@ class _Coupler(Builder):
         if set(roles) == {Role.VECTORS} and (op is ops.multiply or node.params == {"exponent": 2}):
             return first._replace(role=Role.PRODUCT, parts=(operands[0], operands[-1])), None
         is_linear = op in _LINEAR or (op is ops.real and not first.factors.is_orthonormal)  # `eig` with real results
-        if is_linear and set(roles) == {Role.VECTORS} and len(set(tracks)) == 1 and is_inexact(out.dtype):
-            return first._replace(conjugated=first.conjugated != (op is ops.conjugate)), None
-        if op is ops.multiply and roles[0] in (None, Role.VALUES):
-            operands, tracks, roles = operands[::-1], tracks[::-1], roles[::-1]
-        if (op is not ops.multiply and op is not ops.divide) or roles[1] not in (None, Role.VALUES):
+        if is_linear and roles == [Role.VECTORS] and is_inexact(out.dtype):
+            return self._carried(node, 0, first._replace(conjugated=first.conjugated != (op is ops.conjugate))), None
+        if op is not ops.multiply and op is not ops.divide:
             return None, None
-        kept = tracks[0] if roles[0] is Role.VECTORS else None
-        if roles[1] is None or roles[0] is Role.DIAGONAL:
-            return kept, None
-        factor = Expr(self, operands[1])
+        position = int(op is ops.multiply and roles[0] in (None, Role.VALUES))
+        track, by = tracks[position], roles[1 - position]
+        if roles[position] not in (Role.VECTORS, Role.PRODUCT) or by not in (None, Role.VALUES):
+            return None, None
+        if by is None:
+            return self._carried(node, position, track) if track.role is Role.VECTORS else None, None
+        factor = Expr(self, operands[1 - position])
         slopes = self._slopes((factor if op is ops.multiply else 1 / factor).value)
-        if kept:
-            return kept, terms.of_scaling(self._plain(operands[0]), kept, *slopes)
-        x, other = tracks[0].parts
+        if track.role is Role.VECTORS:
+            return self._scaled(node, position, *slopes)
+        x, other = track.parts
         return None, terms.of_scaling(self._plain(x), self._tracks[x], *slopes) * self._plain(other)
 
 
 def _moved(node: Node, track: Track | None) -> Track | None:
-    """The track of an index map's result, if that keeps the whole stack and some window of the spectrum."""
+    """The track of an index map's result, if that keeps the whole stack and some of the spectrum."""
     if track is None or track.parts:
         return None
-    labels, window = [None if axis is None else track.labels[axis] for axis in source_axes(node)], track.window
+    labels, picks = [None if axis is None else track.labels[axis] for axis in source_axes(node)], track.picks
     if node.op is ops.slice and SPECTRUM not in labels:
-        axis, (start, step, _) = track.axis, window
-        more, stride = node.params["starts"][axis], node.params["steps"][axis]
-        if isinstance(start, int) and isinstance(more, int):
-            more = start + more * step
-        elif (start, step) != (0, 1):
-            return None
-        labels[axis], window = SPECTRUM, (more, step * stride, node.outputs[0].shape[axis])
-    return track._replace(labels=tuple(labels), window=window) if set(track.labels) <= {None, *labels} else None
+        axis, last = track.axis, picks[-1]
+        start, step, count = node.params["starts"][axis], node.params["steps"][axis], node.outputs[0].shape[axis]
+        if isinstance(last, tuple) and last[:2] == (0, 1):
+            picks = picks[:-1]
+        labels[axis], picks = SPECTRUM, (*picks, (start, step, count))
+    return track._replace(labels=tuple(labels), picks=picks) if set(track.labels) <= {None, *labels} else None

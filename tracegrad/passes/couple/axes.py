@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from itertools import takewhile
 
 from tracegrad import ops
@@ -46,3 +47,14 @@ def is_diagonal_mask(mask: ops.Expr) -> bool:
     if not terms or mask.ndim != 2 or {term.params.get("axes") for term in terms} != {(0,), (1,)}:
         return False
     return all((x := term.made_by(ops.broadcast)) and x[0].made_by(ops.iota) is not None for term in terms)
+
+
+def as_given(indices: ops.Expr) -> Hashable:
+    """What tells indices apart, whichever axis they were checked against and wrapped around."""
+    if isinstance(indices.value, Constant):
+        return indices.value.array.tobytes()
+    sign, wrapped, checked = indices.made_by(ops.select) or (indices,) * 3
+    tested, terms, given = sign.made_by(ops.less), wrapped.made_by(ops.add), checked.made_by(ops.check)
+    if tested and terms and given and tested[0].value is terms[0].value is checked.value and tested[1].uniform == 0:
+        return given[0].value, terms[1].value
+    return indices.value

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from enum import Enum
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -37,27 +38,33 @@ class Factors(NamedTuple):
 
 
 class Track(NamedTuple):
-    """How an array follows from a factorisation. Its axis `SPECTRUM` has the `window` (start, step, count) of it."""
+    """How an array follows from a factorisation. Its axis `SPECTRUM` has what the `picks` leave of that, in turn."""
 
     role: Role
     factors: Factors
     labels: tuple[int | None, ...]
-    window: tuple[Dim, int, Dim]
+    picks: tuple[tuple[Dim, int, Dim] | Value, ...]  # each a start, a step and a count, or a vector of indices
     transposed: bool = False  # these two say in which form the coupling acts on vectors
     conjugated: bool = False
     parts: tuple[Value, ...] = ()
+    # For a matrix that is not square. The same array with the coupling outside the vectors' span in their place; and
+    # its derivative by the values, which meets that array of the other vectors when the two are multiplied.
+    spill: Value | None = None
+    slope: Value | None = None
 
     @property
     def axis(self) -> int:
         return self.labels.index(SPECTRUM)
 
     def pairs_with(self, other: Track) -> bool:
-        return (self.factors, self.window) == (other.factors, other.window)
+        return (self.factors, self.picks) == (other.factors, other.picks)
 
-    def windowed(self, x: Expr, *axes: int) -> Expr:
-        start, step, count = self.window
-        for axis in axes:
-            x = ops.slice_axis(x, x.ndim + axis, start, count, step)
+    def picked(self, x: Expr, *axes: int) -> Expr:
+        for pick, axis in product(self.picks, [x.ndim + axis for axis in axes]):
+            if isinstance(pick, Value):
+                x = ops.gather(x.move_axis(axis, 0), Expr(x.builder, pick)).move_axis(0, axis)
+            else:
+                x = ops.slice_axis(x, axis, pick[0], pick[2], pick[1])
         return x
 
     def arranged(self) -> tuple[list[int], list[int]]:
@@ -108,7 +115,7 @@ def _like(x: Expr, other: Expr) -> Expr:
 
 def _coupled(x: Expr, track: Track, is_zero: bool = False) -> Expr:
     """`x @ coupling`, along the axis of the spectrum."""
-    coupling = track.windowed(Expr(x.builder, track.factors.coupling), -2, -1)
+    coupling = track.picked(Expr(x.builder, track.factors.coupling), -2, -1)
     coupling = ops.swap_last(coupling) if track.transposed else coupling
     coupling = coupling.conj() if track.conjugated else coupling
     stack, free = track.arranged()
@@ -128,7 +135,7 @@ def of_scaling(x: Expr, track: Track, slope: Expr, curvature: Expr) -> Expr:
 def of_total(track: Track, curvature: Expr) -> Expr:
     """For each term of `sum(f(values))`."""
     builder, (_, coupling, outside, is_orthonormal) = curvature.builder, track.factors
-    parts = [track.windowed(Expr(builder, coupling), -2, -1), *(track.windowed(Expr(builder, x), -1) for x in outside)]
+    parts = [track.picked(Expr(builder, coupling), -2, -1), *(track.picked(Expr(builder, x), -1) for x in outside)]
     squares = [(x * (x.conj() if is_orthonormal else ops.swap_last(x))).sum([x.ndim - 2]) for x in parts]
     stack, free = track.arranged()
     order = [*stack, track.axis]
