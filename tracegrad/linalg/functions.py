@@ -110,4 +110,4 @@ def sqrtm(a: Any) -> Tracer:
     values = ops.sqrt(ops.maximum(w, 0))
     root = ops.dot(v * as_row(values).astype(v.dtype), adjoint(v))
     message = "sqrtm needs a symmetric or Hermitian matrix with no negative eigenvalue"
-    return wrap(*checked(ok, message, spectral.square_root(a, values, v, root)))
+    return wrap(checked(ok, message, spectral.square_root(a, values, v, root))[0])

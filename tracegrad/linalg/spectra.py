@@ -48,7 +48,7 @@ def eigh(
     if type not in (1, 2, 3):
         raise ValueError(f"type must be 1, 2 or 3, not {type!r}")
     if b is None:
-        results = spectra.hermitian_spectrum(*inexact(a), lower=bool(lower), vectors=not eigvals_only)
+        results = spectra.hermitian_spectrum(inexact(a)[0], lower=bool(lower), vectors=not eigvals_only)
     else:
         a, b = inexact(a, b)
         results = _generalised(a, b, bool(lower), type, not eigvals_only)
@@ -70,19 +70,19 @@ def eigvalsh(a: Any, b: Any = None, *, lower: bool = True, type: int = 1, subset
 @with_scipy_options
 def eig(a: Any) -> tuple[Tracer, Tracer]:
     """The eigenvalues of a square matrix, and its right eigenvectors in columns. Both are always complex."""
-    return traced(tuple(spectra.complex_spectrum(*inexact(a), vectors=True)))
+    return traced(tuple(spectra.complex_spectrum(inexact(a)[0], vectors=True)))
 
 
 @with_scipy_options
 def eigvals(a: Any) -> Tracer:
     """The eigenvalues of `eig`."""
-    return wrap(*spectra.complex_spectrum(*inexact(a), vectors=False))
+    return wrap(spectra.complex_spectrum(inexact(a)[0], vectors=False)[0])
 
 
 @with_scipy_options
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """`u`, the descending singular values, and `vh`; or without `compute_uv`, the values alone."""
-    s, *bases = spectra.singular_factors(*inexact(a), full=bool(full_matrices), vectors=bool(compute_uv))
+    s, *bases = spectra.singular_factors(inexact(a)[0], full=bool(full_matrices), vectors=bool(compute_uv))
     return traced((bases[0], s, bases[1]) if bases else s)
 
 

@@ -22,7 +22,7 @@ from tracegrad.ops.spectral.factorisation import as_column, as_row, reciprocal_u
 from tracegrad.trace import Form, current_trace, wrap
 from tracegrad.trace.linalg_errors import handled_by
 
-_UNSET: Any = np._NoValue  # type: ignore[attr-defined]
+_UNSET: Any = np._NoValue
 
 
 class Cutoff(NamedTuple):
@@ -121,7 +121,8 @@ def fit_as_numpy(a: Expr, b: Expr, rcond: Any) -> Fit:
     elif rcond is not None:
         rcond = cast(rcond, FLOAT64)
         rcond = ops.select((rcond > 0) & (rcond < 1), rcond, least)
-    x, squares, rank, s = fit(*(x.astype(np.promote_types(dtype, FLOAT64)) for x in (a, b)), Cutoff(rcond))
+    double = np.promote_types(dtype, FLOAT64)
+    x, squares, rank, s = fit(a.astype(double), b.astype(double), Cutoff(rcond))
     return Fit(x.astype(dtype), squares.astype(real_dtype(dtype)), rank.astype(INT32), s.astype(real_dtype(dtype)))
 
 

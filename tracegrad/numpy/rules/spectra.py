@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _linalg
 
 from tracegrad import ops
 from tracegrad.ir.dtypes import is_complex
@@ -19,6 +18,10 @@ from tracegrad.ops.linalg.matrices import adjoint
 from tracegrad.ops.spectral.factorisation import as_row
 from tracegrad.trace import current_trace, wrap
 from tracegrad.trace.linalg_errors import require_success
+
+EigResult, EighResult, SVDResult, QRResult = (
+    getattr(np.linalg._linalg, f"{name}Result") for name in ("Eig", "Eigh", "SVD", "QR")
+)
 
 
 def _factors(op: OnMatrices, a: Expr, failure: str, **params: Any) -> list[Expr]:
@@ -78,7 +81,7 @@ def _general_spectrum(a: Any, vectors: bool) -> list[Expr]:
     return results if is_complex(a.dtype) else real_if_all_are(*results)
 
 
-implements(np.linalg.eig)(lambda a: _linalg.EigResult(*map(wrap, _general_spectrum(a, vectors=True))))
+implements(np.linalg.eig)(lambda a: EigResult(*map(wrap, _general_spectrum(a, vectors=True))))
 implements(np.linalg.eigvals)(lambda a: _general_spectrum(a, vectors=False)[0])
 
 
@@ -88,7 +91,7 @@ def _is_lower(triangle: str) -> bool:
     return triangle.upper() == "L"
 
 
-implements(np.linalg.eigh)(lambda a, UPLO="L": _linalg.EighResult(*map(wrap, hermitian_spectrum(a, _is_lower(UPLO)))))
+implements(np.linalg.eigh)(lambda a, UPLO="L": EighResult(*map(wrap, hermitian_spectrum(a, _is_lower(UPLO)))))
 implements(np.linalg.eigvalsh)(lambda a, UPLO="L": hermitian_spectrum(a, _is_lower(UPLO), vectors=False)[0])
 
 
@@ -104,7 +107,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
         s, vh = w * signs + 0.0, adjoint(u * as_row(signs).astype(u.dtype))
     else:
         s, u, vh = singular_factors(a, bool(full_matrices))
-    return _linalg.SVDResult(wrap(u), wrap(s), wrap(vh))
+    return SVDResult(wrap(u), wrap(s), wrap(vh))
 
 
 implements(np.linalg.svdvals)(lambda x: singular_values(x))
@@ -124,4 +127,4 @@ def qr(a: Any, mode: str = "reduced") -> Any:
         packed, scales = reflectors(a)
         return (packed, scales) if mode == "raw" else ops.swap_last(packed)
     r, *q = qr_factors(a, full=mode == "complete", vectors=mode != "r")
-    return _linalg.QRResult(wrap(*q), wrap(r)) if q else r
+    return QRResult(wrap(q[0]), wrap(r)) if q else r

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ir.dtypes import FLOAT64, DType, is_complex, real_dtype
+from tracegrad.ir.dtypes import FLOAT64, is_complex, real_dtype
 from tracegrad.ir.graph import Params
 from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.complex import make_complex
@@ -43,17 +43,18 @@ def factorisation(
 ) -> Factorisation:
     """`types(dtype, m, n, **params)` and `couplings` give the types for one matrix."""
 
-    def per_matrix(dtype: DType, m: Any, n: Any, coupled: bool = False, **params: Any) -> list[Type]:
+    def per_matrix(a: Value | np.ndarray, coupled: bool = False, **params: Any) -> list[Type]:
+        dtype, (m, n) = a.dtype, a.shape[-2:]
         extra = couplings(dtype, m, n, **params) if coupled and couplings else []
         return [*types(dtype, m, n, **params), *extra, Type(INT32)]
 
     def infer(a: Value, **params: Any) -> list[Type]:
         require_matrices(a)
-        return [Type(dtype, (*a.shape[:-2], *shape)) for dtype, shape in per_matrix(a.dtype, *a.shape[-2:], **params)]
+        return [Type(dtype, (*a.shape[:-2], *shape)) for dtype, shape in per_matrix(a, **params)]
 
     def evaluate(a: np.ndarray, coupled: bool = False, **params: Any) -> list[np.ndarray]:
-        batch, count = a.shape[:-2], len(types(a.dtype, *a.shape[-2:], **params))
-        wanted: list[Any] = per_matrix(a.dtype, *a.shape[-2:], coupled, **params)
+        batch, count = a.shape[:-2], len(per_matrix(a, **params)) - 1
+        wanted: list[Any] = per_matrix(a, coupled, **params)
         results = [np.zeros((*batch, *shape), dtype) for dtype, shape in wanted]
 
         def fill(index: tuple[int, ...]) -> None:

@@ -39,7 +39,7 @@ def _types(dtype: DType, m: Dim, n: Dim, least: tuple[Dim], full: bool, vectors:
     return [Type(dtype, (inner, n)), Type(dtype, (m, inner))][: 1 + vectors]
 
 
-def _evaluate(a: np.ndarray, least: tuple[int], full: bool, vectors: bool) -> Sequence[np.ndarray]:
+def _evaluate(a: np.ndarray, least: tuple[int], full: bool, vectors: bool) -> Sequence[Any]:
     if vectors:
         return np.linalg.qr(a, "complete" if full else "reduced")[::-1]
     return [np.triu(np.linalg.qr(a, "raw")[0].mT) if full else np.linalg.qr(a, "r")]
