@@ -89,6 +89,16 @@ def test_corruption_between_calls_raises(is_captured):
             f(*arguments)
 
 
+def test_a_matrix_that_no_watch_reaches_is_checked_too():
+    many = [None] * 5000 + [sp.csr_array(A)]
+    f = tg.jit(lambda x: next(filter(sp.issparse, many)) @ x)
+    close(f(X), A @ X), close(f(X), A @ X)
+    assert f.cache_info().traces == 1
+    many[-1].indices[0] = 10**9
+    with pytest.raises(ValueError, match="corrupt"):
+        f(X)
+
+
 def test_a_write_to_the_data_reaches_the_caller():
     @tg.jit
     def scale(a):

@@ -16,7 +16,6 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import INT64
 from tracegrad.numpy.rules.operands import require_all
 from tracegrad.ops import Expr
-from tracegrad.runtime.captures import owner_of
 from tracegrad.sparse.entries import Entries, renamed
 from tracegrad.sparse.host import Layout, from_scipy, to_scipy
 from tracegrad.trace import Tracer, active_trace, lift, traceable, wrap
@@ -79,7 +78,7 @@ def parts(x: Any) -> tuple[Layout, Any, Any, Any]:
     if isinstance(x, Stored):
         return x._pattern.layout, x._data, x._pattern.indices, x._pattern.indptr
     if (trace := active_trace()) and trace.path:
-        trace.path.sparse_memory.add(id(owner_of(getattr(x, "data", None))))
+        trace.path.matrices.append(x)
     return from_scipy(x)
 
 

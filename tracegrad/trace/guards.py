@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Path:
         self.answers: list[Answer] = []
         self.is_guarded = is_guarded  # if not, the graph is right for this call alone
         self.meetings = 0
-        self.sparse_memory: set[int] = set()  # the identities of the data of SciPy's matrices that were read
+        self.matrices: list[Any] = []  # SciPy's sparse ones that were read
         self._refutations = refutations
 
     def guard(self, x: Expr, known: np.ndarray, question: str) -> np.ndarray:

@@ -22,6 +22,7 @@ _NANOSECONDS_TO_FIND_A_BAND = 24  # in one row
 _SAMPLES, _BUCKETS = 1024, 256  # of the histogram that gives bands equal numbers of entries
 _SUMMED_PER_TASK = 8192
 _STEP = 4  # entries, when there is one dense column
+_SHORT_ROW = 32  # entries, below which the second loop's mispredicted end costs more than the steps save
 
 
 class Plan(Words):
@@ -76,7 +77,8 @@ def _spread(p: Problem, rows: tuple[Reg, Reg], band: tuple[Reg, Reg], target: Re
             with fn.loop(start.get(), stop.get()) as entry:
                 add(entry, p.row(target, p.column(entry)))
             return
-        rest = start.get() + ((stop.get() - start.get()) & -_STEP)
+        length = stop.get() - start.get()
+        rest = start.get() + fn.select(length < _SHORT_ROW, 0, length & -_STEP)
         with fn.loop(start.get(), rest, _STEP) as entry:
             for i, column in enumerate(p.columns(entry, _STEP)):
                 add(entry + i, target.offset(column, p.element))

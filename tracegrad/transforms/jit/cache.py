@@ -205,7 +205,7 @@ class Cache:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
         program = self._compile(graph, device) if key[0] == "compile" else stabilize(graph)
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
-        watches = after.watches + sparse_watches(after, path.sparse_memory, views)
+        watches = after.watches + sparse_watches(after, path.matrices, views)
         specialisation = Specialisation(program, device, recording, path, watches, captured, state)
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracegrad.runtime.captures import owner_of
-from tracegrad.runtime.watches import ITSELF, Expected, Reference, Watch
+from tracegrad.runtime.watches import ITEM, ITSELF, ROOT, Alive, Expected, Reference, Watch
 from tracegrad.trace.scipy_sparse import is_scipy_sparse
 
 if TYPE_CHECKING:
@@ -59,14 +59,22 @@ class Unchanged(_InPython):
         return self._contents(value) == self.contents
 
 
-def sparse_watches(walk: Walk, used: set[int], views: Iterable[Any]) -> list[Watch]:
-    """`used` has the identities of the memory of the matrices that entered the trace, and `views` its hidden inputs."""
-    matrices = {id(x): (position, x) for position, x in enumerate(walk.found) if is_scipy_sparse(x)}
-    memory = {key: id(owner_of(getattr(x, "data", None))) for key, (_, x) in matrices.items()}
+def _memory(matrix: Any) -> int:
+    return id(owner_of(getattr(matrix, "data", matrix)))
+
+
+def sparse_watches(walk: Walk, used: Iterable[Any], views: Iterable[Any]) -> list[Watch]:
+    """`used` are the matrices that entered the trace, and `views` its hidden inputs."""
+    found = {id(x): (position, x) for position, x in enumerate(walk.found) if is_scipy_sparse(x)}
+    known, entered = {_memory(x) for _, x in found.values()}, {_memory(x): x for x in used}
+    strangers = [x for memory, x in entered.items() if memory not in known]
     # A matrix that the walk has not found may have been made from any that it has.
-    live = {id(owner_of(view)) for view in views} & used if used <= set(memory.values()) else set()
+    live = set() if strangers else {id(owner_of(view)) for view in views} & entered.keys()
     watches = []
-    for key, (position, x) in matrices.items():
-        is_in_place = memory[key] in live and key not in walk.computed_from and _is_canonical(x)
+    for key, (position, x) in found.items():
+        is_in_place = _memory(x) in live and key not in walk.computed_from and _is_canonical(x)
         watches.append(Watch(position, ITSELF, None, ReadInPlace(x) if is_in_place else Unchanged(x)))
+    for x in filter(_is_canonical, strangers):  # it may also lie where the walk cannot see, and be written to
+        watches.append(Watch(-1, ROOT, Reference((x,)), Alive()))
+        watches.append(Watch(len(walk.watches) + len(watches) - 1, ITEM, 0, ReadInPlace(x)))
     return watches
