@@ -17,6 +17,23 @@ def log_choose(n, k):
     return lg(n + 1) - lg(k + 1) - lg(n - k + 1)
 
 
+def log_upper_gamma(x, a):
+    return mp.log(mp.gammainc(a, x, regularized=True))
+
+
+def log_lower_gamma(x, a):
+    return mp.log(mp.gammainc(a, 0, x, regularized=True))
+
+
+def log_lower_beta(x, a, b):
+    return mp.log(mp.betainc(a, b, 0, x, regularized=True))
+
+
+def log_t_cdf(x, df):
+    tail = mp.betainc(df / 2, 0.5, 0, df / (df + x * x), regularized=True) / 2
+    return mp.log(tail) if x < 0 else mp.log1p(-tail)
+
+
 CASES = {
     "poisson.logpmf": (
         lambda k, mu: k * mp.log(mu) - mu - lg(k + 1),
@@ -32,7 +49,7 @@ CASES = {
     ),
     "nbinom.logpmf": (
         lambda k, n, p: log_choose(k + n - 1, k) + n * mp.log(p) + k * mp.log1p(-p),
-        [(2**40 + 3e6, 2**40, 0.5), (3, 1e12, 1 - 2e-12), (1e12, 0.5, 1e-12), (2, 1e-20, 0.3), (0, 0.01, 0.3)],
+        [(2**40 + 3e6, 2**40, 0.5), (3, 1e12, 1 - 2e-12), (1e12, 0.5, 1e-12), (2, 1e-20, 0.3), (0, 1e-20, 0.3)],
     ),
     "beta.logpdf": (
         lambda x, a, b: (a - 1) * mp.log(x) + (b - 1) * mp.log1p(-x) - log_beta(a, b),
@@ -60,7 +77,20 @@ CASES = {
     "expon.logcdf": (lambda x: mp.log(-mp.expm1(-x)), [(1e-200,), (50,)]),
     "gumbel_r.logsf": (lambda x: mp.log(-mp.expm1(-mp.exp(-x))), [(2000,), (-4,)]),
     "weibull_min.logcdf": (lambda x, c: mp.log(-mp.expm1(-(x**c))), [(1e-30, 40), (7, 2)]),
-    "gamma.logsf": (lambda x, a: mp.log(mp.gammainc(a, x, regularized=True)), [(500, 3), (1e-5, 3)]),
+    "gamma.logsf": (
+        log_upper_gamma,
+        [(500, 3), (1e-5, 3), (1e5, 0.3), (1e30, 2), (2e4, 1e4), (12850, 1e4), (325, 0.5)],
+    ),
+    "gamma.logcdf": (log_lower_gamma, [(1e-200, 3), (1, 500), (7650, 1e4), (5e3, 1e4), (80, 3)]),
+    "chi2.logsf": (lambda x, df: log_upper_gamma(x / 2, df / 2), [(5000, 7)]),
+    "invgamma.logcdf": (lambda x, a: log_upper_gamma(1 / x, a), [(1e-4, 2.5)]),
+    "poisson.logsf": (lambda k, mu: log_lower_gamma(mu, k + 1), [(1000, 3), (2, 1e-150)]),
+    "poisson.logcdf": (lambda k, mu: log_upper_gamma(mu, k + 1), [(3, 2000)]),
+    "beta.logcdf": (log_lower_beta, [(1e-100, 5, 0.5), (0.3, 2000.5, 1500), (0.35, 3000, 2000), (0.9, 1e4, 0.1)]),
+    "binom.logsf": (lambda k, n, p: log_lower_beta(p, k + 1, n - k), [(900, 1000, 0.1), (2, 10, 1e-200)]),
+    "binom.logcdf": (lambda k, n, p: log_lower_beta(1 - p, n - k, k + 1), [(3, 5000, 0.5), (2, 1e12, 1e-9)]),
+    "nbinom.logsf": (lambda k, n, p: log_lower_beta(1 - p, k + 1, n), [(5000, 2.5, 0.3)]),
+    "t.logcdf": (log_t_cdf, [(-1e200, 0.1), (-1e30, 20), (-60, 1e3), (-28, 3e3), (1e-3, 3), (-3e-3, 3), (1e5, 4)]),
 }
 COUNTS = {"poisson": 1, "nbinom": 1, "binom": 2, "betabinom": 2}
 

@@ -11,13 +11,13 @@ from tracegrad import special
 from tracegrad.stats.distribution import Formula, where
 from tracegrad.stats.logarithms import (
     LOG_2PI,
-    finite_df,
     log1p_square,
     log_beta_density,
     log_gamma_density,
     log_power,
-    log_student_kernel,
+    log_student_density,
 )
+from tracegrad.stats.tails import BETA_TAILS, GAMMA_TAILS, log_student_cdf, tails_at
 from tracegrad.stats.univariate import NONNEGATIVE, POSITIVE, REAL, Domain, univariate
 
 _HALF_LINE = (0, np.inf)
@@ -30,16 +30,11 @@ def _symmetric(**lower: Formula) -> dict[str, Any]:
     return lower | upper
 
 
-def _of(tails: dict[str, Formula], arguments: Formula) -> dict[str, Any]:
-    return {name: lambda *args, f=f: f(*arguments(*args)) for name, f in tails.items()}
-
-
 def _log_normal(z: Any) -> Any:
     return -0.5 * z * z - LOG_2PI / 2
 
 
 _NORMAL_TAILS = _symmetric(cdf=special.ndtr, logcdf=special.log_ndtr)
-_GAMMA_TAILS: dict[str, Any] = {"cdf": lambda z, a: special.gammainc(a, z), "sf": lambda z, a: special.gammaincc(a, z)}
 
 norm = univariate("norm", {}, _log_normal, **_NORMAL_TAILS)
 lognorm = univariate(
@@ -48,7 +43,7 @@ lognorm = univariate(
     lambda z, s: _log_normal(np.log(z) / s) - np.log(z) - np.log(s),
     support=_HALF_LINE,
     is_open=True,
-    **_of(_NORMAL_TAILS, lambda z, s: [np.log(z) / s]),
+    **tails_at(_NORMAL_TAILS, lambda z, s: [np.log(z) / s]),
 )
 halfnorm = univariate(
     "halfnorm",
@@ -85,12 +80,7 @@ truncnorm = univariate(
 )
 
 
-def _log_t(z: Any, df: Any) -> Any:
-    df = finite_df(df)
-    return log_student_kernel(z * z, log1p_square(z / np.sqrt(df)), df, 1)
-
-
-t = univariate("t", {"df": POSITIVE}, _log_t)
+t = univariate("t", {"df": POSITIVE}, log_student_density, **_symmetric(logcdf=log_student_cdf))
 cauchy = univariate(
     "cauchy", {}, lambda z: -log1p_square(z) - _LOG_PI, **_symmetric(cdf=lambda z: np.arctan2(1, -z) / math.pi)
 )
@@ -117,7 +107,7 @@ logistic = univariate(
 uniform = univariate("uniform", {}, np.zeros_like, support=(0, 1), cdf=lambda z: z, sf=lambda z: 1 - z)
 expon = univariate("expon", {}, np.negative, support=_HALF_LINE, logsf=np.negative)
 gamma = univariate(
-    "gamma", {"a": POSITIVE}, log_gamma_density, support=_HALF_LINE, powers=lambda z, a: [(z, a - 1)], **_GAMMA_TAILS
+    "gamma", {"a": POSITIVE}, log_gamma_density, support=_HALF_LINE, powers=lambda z, a: [(z, a - 1)], **GAMMA_TAILS
 )
 invgamma = univariate(
     "invgamma",
@@ -125,8 +115,7 @@ invgamma = univariate(
     lambda z, a: where(1 / z == np.inf, -np.inf, log_gamma_density(1 / z, a) - 2 * np.log(z)),
     support=_HALF_LINE,
     is_open=True,
-    cdf=lambda z, a: special.gammaincc(a, 1 / z),
-    sf=lambda z, a: special.gammainc(a, 1 / z),
+    **tails_at(GAMMA_TAILS, lambda z, a: (1 / z, a), swapped=True),
 )
 chi2 = univariate(
     "chi2",
@@ -134,7 +123,7 @@ chi2 = univariate(
     lambda z, df: log_gamma_density(z / 2, df / 2) - _LOG_2,
     support=_HALF_LINE,
     powers=lambda z, df: [(z / 2, df / 2 - 1)],
-    **_of(_GAMMA_TAILS, lambda z, df: (z / 2, df / 2)),
+    **tails_at(GAMMA_TAILS, lambda z, df: (z / 2, df / 2)),
 )
 beta = univariate(
     "beta",
@@ -142,6 +131,7 @@ beta = univariate(
     log_beta_density,
     support=(0, 1),
     powers=lambda z, a, b: [(z, a - 1), (1 - z, b - 1)],
+    **BETA_TAILS,
 )
 
 

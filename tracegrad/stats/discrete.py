@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import special
 from tracegrad.stats.distribution import where
 from tracegrad.stats.logarithms import log_beta_density, log_complement_power, log_gamma_density, log_power
+from tracegrad.stats.tails import BETA_TAILS, GAMMA_TAILS, tails_at
 from tracegrad.stats.univariate import CHANCE, COUNT, NONNEGATIVE, POSITIVE, POSITIVE_CHANCE, univariate
 from tracegrad.transforms.markers import stop_gradient
 
@@ -42,6 +42,7 @@ binom = _discrete(
     _log_binomial,
     support=lambda n, p: (0, n),
     powers=lambda k, n, p: [(p, k), (1 - p, n - k)],
+    **tails_at(BETA_TAILS, lambda k, n, p: (p, k + 1, n - k), swapped=True),
 )
 betabinom = _discrete(
     "betabinom", {"n": COUNT, "a": POSITIVE, "b": POSITIVE}, _log_beta_binomial, support=lambda n, a, b: (0, n)
@@ -51,14 +52,14 @@ poisson = _discrete(
     {"mu": NONNEGATIVE},
     lambda k, mu: log_gamma_density(mu, k + 1),
     powers=lambda k, mu: [(mu, k)],
-    cdf=lambda k, mu: special.gammaincc(k + 1, mu),
-    sf=lambda k, mu: special.gammainc(k + 1, mu),
+    **tails_at(GAMMA_TAILS, lambda k, mu: (mu, k + 1), swapped=True),
 )
 nbinom = _discrete(
     "nbinom",
     {"n": POSITIVE, "p": POSITIVE_CHANCE},
-    lambda k, n, p: log_beta_density(p, n, k + 1, fewer=1) + np.log(p),
+    lambda k, n, p: where(k == 0, n * np.log(p), log_beta_density(p, n, k + 1, fewer=1) + np.log(p)),
     powers=lambda k, n, p: [(1 - p, k)],
+    **tails_at(BETA_TAILS, lambda k, n, p: (p, n, k + 1)),
 )
 geom = _discrete(
     "geom",

@@ -69,6 +69,11 @@ def finite_df(df: Any) -> Any:
     return where(df == np.inf, float(np.finfo(df.dtype).max) ** 0.75, df)
 
 
+def log_student_density(z: Any, df: Any) -> Any:
+    df = finite_df(df)
+    return log_student_kernel(z * z, log1p_square(z / np.sqrt(df)), df, 1)
+
+
 def _stirling_rising(a: Any, d: Any) -> Any:
     """`gammaln(a + d) - gammaln(a) - d log(a)`, for a large `a`."""
     return _deviance(a + d, a, -d) - np.log1p(d / a) / 2 + (_stirling_rest(a + d) - _stirling_rest(a))

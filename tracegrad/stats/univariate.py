@@ -36,7 +36,7 @@ CHANCE = Domain(lambda p: (p >= 0) & (p <= 1), 0.5)
 POSITIVE_CHANCE = Domain(lambda p: (p > 0) & (p <= 1), 0.5)
 
 
-def _log_tail(own: Any, other: Any) -> Any:
+def log_tail(own: Any, other: Any) -> Any:
     near_one = own > 0.5
     small = np.log(where(near_one | (own == 0), 1, own))
     return where(near_one, np.log1p(-where(near_one, other, 0)), where(own == 0, -np.inf, small))
@@ -51,7 +51,7 @@ def _all_tails(given: dict[str, Formula]) -> dict[str, Formula]:
             tails.setdefault(own, lambda *args, log=given[f"log{own}"]: flat_exp(log(*args)))
         else:
             tails.setdefault(own, lambda *args, other=other: -np.expm1(given[f"log{other}"](*args)))
-        tails.setdefault(f"log{own}", lambda *args, f=own, g=other: _log_tail(tails[f](*args), tails[g](*args)))
+        tails.setdefault(f"log{own}", lambda *args, f=own, g=other: log_tail(tails[f](*args), tails[g](*args)))
     return tails
 
 
