@@ -28,6 +28,11 @@ def test_accuracy(name):
     np.testing.assert_allclose(expm(HARD[name]), want, rtol=0, atol=1e-12 * np.abs(want).max())
 
 
+def test_infinities_stay_on_a_diagonal():
+    np.testing.assert_array_equal(expm(np.diag([-np.inf, 1e4, 0])), np.diag([0, np.inf, 1]))
+    assert tg.linalg.expm(0.0).tolist() == [[1]]
+
+
 def test_each_matrix_of_a_stack_is_scaled_on_its_own():
     a = np.stack([1e-3 * matrix(3, 3), 400 * np.eye(3), 1e3 * SKEW, np.full((3, 3), np.nan)])
     for f in (tg.linalg.expm, tg.jit(tg.vmap(tg.linalg.expm))):

@@ -72,7 +72,8 @@ def _approximant(a: Expr, second: Expr, fourth: Expr, sixth: Expr) -> Expr:
 @traceable
 def expm(a: Any) -> Tracer:
     """The matrix exponential, by scaling and squaring a Padé approximant in double precision."""
-    given = square_stack(*inexact(a))
+    (given,) = inexact(a)
+    given = square_stack(given.reshape((1, 1)) if given.shape in ((), (1,)) else given)
     whole = given.astype(np.promote_types(given.dtype, FLOAT64))
     early = _whole(ops.log2(_norm(whole)) - _SAFE_BITS)
     a = _halved(whole, early)
@@ -84,7 +85,7 @@ def expm(a: Any) -> Tracer:
 
     # The diagonal of a triangular matrix is known at every stage, which saves its small rates from its large ones.
     fixed = ops.stop_gradient(whole)
-    is_triangular = ops.equal(ops.minimum(*(_norm(triangle(fixed, lower, strict=True)) for lower in (True, False))), 0)
+    is_upper, is_lower = (ops.equal(_norm(triangle(fixed, lower, strict=True)), 0) for lower in (True, False))
 
     def square(builder: Builder, carries: list[Expr], _: list[Expr], consts: list[Expr]) -> list[Expr]:
         (x, left), (rates, is_triangular) = carries, consts
@@ -96,7 +97,12 @@ def expm(a: Any) -> Tracer:
         return [with_derivative_of(ops.select(is_known, exact, squared), squared), left - 1]
 
     steps = reduce(np.maximum, (early + late).astype(INT64), tuple(range(late.ndim)), initial=0)
-    x = run_scan(a.builder, square, [x, early + late], [], [diagonal(fixed), is_triangular], steps.value).carries[0]
+    x = run_scan(a.builder, square, [x, early + late], [], [diagonal(fixed), is_upper | is_lower], steps.value).carries[
+        0
+    ]
+    # In a diagonal matrix, an infinity must not spread.
+    exact = ops.select(ops.equal(height(x), 0), as_row(ops.exp(diagonal(fixed))), 0)
+    x = with_derivative_of(ops.select(over_matrices(is_upper & is_lower, x.shape), exact, x), x)
     return wrap(x.astype(given.dtype))
 
 
