@@ -89,8 +89,8 @@ def from_scipy(matrix: Any) -> tuple[Layout, np.ndarray, np.ndarray, np.ndarray]
         matrix.data.flags.writeable = False
     layout = Layout(matrix.format, _is_matrix(matrix), (int(shape[0]), int(shape[1])))
     arrays = matrix.data, matrix.indices, matrix.indptr
-    arrays = arrays if _are_canonical(*arrays, *layout.stored_shape) else _repaired(layout, *arrays)
-    return layout, *arrays
+    data, indices, indptr = arrays if _are_canonical(*arrays, *layout.stored_shape) else _repaired(layout, *arrays)
+    return layout, data, indices, indptr
 
 
 def _repaired(layout: Layout, *arrays: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
