@@ -90,6 +90,7 @@ OF_VECTORS = [
     *(call(np.linspace, 9, num, endpoint, True) for num in (0, 1, 4) for endpoint in (True, False)),
     *(call(np.linspace, -9.5, 4, dtype=int, axis=-1), call(np.linspace, 1, -1)),
     *(call(np.logspace, 1, 3, base=2), call(np.geomspace, 2, 3), call(np.geomspace, -2, 1)),
+    case("logspace with many bases", lambda x: np.logspace(0, x[:2], 3, base=x[:2])),
     *(call(np.choose, [1, 2.5, 3, 4], mode=mode) for mode in ("raise", "wrap", "clip")),
     *(call(np.unravel_index, (4, 4), "F"), call(np.unravel_index, (3, 4))),
     *(case(f"ravel {m}", lambda x, m=m: np.ravel_multi_index((x, 1), (9, 2), m)) for m in ("raise", "wrap", "clip")),

@@ -90,8 +90,9 @@ def linspace(
 def logspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
 ) -> Expr:
-    first, last = _ends(start, stop)
     rank = array(base).ndim
+    # Beside an array of bases NumPy makes arrays of the ends, so Python's numbers are no longer weak.
+    first, last = _ends(array(start), array(stop)) if rank else _ends(start, stop)
     exponents, _ = _spaced(with_rank(first, rank), with_rank(last, rank), num, endpoint)
     return _laid_out(apply(np.power, base, exponents), axis, dtype)
 
