@@ -66,6 +66,8 @@ EXAMPLES = {
     "log_of_determinant": (lambda x: np.log(np.linalg.det(np.sin(x) + 4 * np.eye(len(x)))), "slogdet"),
     "log_of_special": (lambda x: np.log(scipy.special.ndtr(x)), "log_ndtr"),
     "one_minus_special": (lambda x: 1 - scipy.special.erf(x), "erfc"),
+    "square_of_length": (lambda x: np.hypot(x, x.T) ** 2, "add"),
+    "length_times_itself": (lambda x: abs(x) * abs(x), "integer_power"),
     "one_plus_erf": (lambda x: scipy.special.erf(x) + 1, "erfc"),
 }
 

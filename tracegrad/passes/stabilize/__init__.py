@@ -10,13 +10,13 @@ from tracegrad.ir.dtypes import is_complex, is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
-from tracegrad.passes.stabilize import captures, differences, logarithms, matrices, quotients, special
+from tracegrad.passes.stabilize import captures, differences, lengths, logarithms, matrices, quotients, special
 from tracegrad.passes.stabilize.alignment import counts
 from tracegrad.passes.stabilize.exponentials import as_written
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
 from tracegrad.passes.stabilize.reading import see
 
-RULES = logarithms.RULES + quotients.RULES + differences.RULES + matrices.RULES
+RULES = logarithms.RULES + quotients.RULES + differences.RULES + matrices.RULES + lengths.RULES
 
 _DROP_COPIES = Rules({ops.copy: [lambda x: x]})
 
@@ -24,7 +24,7 @@ _THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_
 
 # Every rule needs one of these.
 _SUBJECTS = frozenset(
-    {*LOGARITHMS, ops.log1p, ops.exp, ops.power, ops.sigmoid, ops.softplus}
+    {*LOGARITHMS, ops.log1p, ops.exp, ops.power, ops.sigmoid, ops.softplus, *lengths.SUBJECTS}
     | {ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax, *special.SUBJECTS, ops.linalg.factored.inverse}
 )
 
