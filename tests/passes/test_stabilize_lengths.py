@@ -39,6 +39,11 @@ def test_a_root_that_only_looks_like_a_norm_is_left_alone():
     np.testing.assert_allclose(tg.jit(lookalikes)(*args), lookalikes(*args))
 
 
+def test_an_infinite_part_wins_over_a_nan():
+    z = np.array([complex(np.inf, np.nan), complex(np.nan, -np.inf), complex(1, np.nan)])
+    np.testing.assert_array_equal(tg.jit(lambda z: abs(z) ** 2)(z), [np.inf, np.inf, np.nan])
+
+
 def test_a_length_can_still_be_differentiated_by():
     def by_length(z):
         length = abs(z)

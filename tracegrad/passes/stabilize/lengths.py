@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tracegrad import ops
 from tracegrad.ir.dtypes import is_complex, is_inexact
 from tracegrad.ops import Expr
@@ -31,8 +33,13 @@ def _squared(length: Seen) -> Expr | None:
     if length.op not in (ops.absolute, ops.hypot) or not is_inexact(length.inputs[0].dtype):
         return None
     sides = [side for x in length.inputs for side in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
-    first, *rest = (ops.integer_power(length.carry(side.astype(length.dtype)), exponent=2) for side in sides)
-    return sum(rest, first)
+    squares = [ops.integer_power(length.carry(side.astype(length.dtype)), exponent=2) for side in sides]
+    if len(squares) == 1:
+        return squares[0]
+    # An infinite side makes the length infinite even beside a NaN, as an orbit that has overflowed needs.
+    is_endless = length.carry(ops.equal(abs(sides[0]), math.inf) | ops.equal(abs(sides[1]), math.inf))
+    first, second = (ops.select(is_endless & ops.isnan(square), 0, square) for square in squares)
+    return first + second
 
 
 @RULES.on(ops.integer_power)
