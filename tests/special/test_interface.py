@@ -65,6 +65,20 @@ def test_scipys_python_functions_point_to_ours(name):
         tg.grad(run)(X)
 
 
+@pytest.mark.parametrize(
+    ("module", "call", "advice"),
+    [
+        ("stats", lambda stats, x: stats.norm(1).logpdf(x), "tg.stats"),
+        ("special", lambda special, x: special.comb(x, 2), "tg.special"),
+        ("signal", lambda signal, x: signal.fftconvolve(x, x), "np.convolve"),
+        ("fft", lambda fft, x: fft.dct(x), "Fourier"),
+    ],
+)
+def test_the_rest_of_scipy_says_what_to_use(module, call, advice):
+    with pytest.raises(tg.TracerError, match=f"scipy.{module} needs plain NumPy arrays.*{advice}"):
+        tg.grad(lambda x: call(getattr(scipy, module), x).sum())(X)
+
+
 def test_factorials_are_exact():
     np.testing.assert_array_equal(tg.jit(special.gamma)(np.arange(2.0, 24)), np.cumprod(np.arange(1.0, 23)))
 

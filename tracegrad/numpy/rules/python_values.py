@@ -21,6 +21,12 @@ from tracegrad.trace import Form, Tracer, active_trace, current_trace, dependenc
 from tracegrad.trace.guards import DATA_SIZE, DYNAMIC_SIZE
 from tracegrad.trace.tracer import Size
 
+_IN_PLACE_OF_SCIPY = {
+    "fft": "of its transforms, only the Fourier ones are traced",
+    "signal": "use np.convolve, tg.nn.conv or np.fft, or tg.scan for a recursive filter",
+    "special": "see tg.special for the functions that are traced",
+    "stats": "use the distributions of tg.stats",
+}
 _USE_NAMESPACE = "`import tracegrad.numpy as np`"
 
 
@@ -132,15 +138,16 @@ def _format(a: Tracer, spec: str | None) -> str:
     return str(shown) if spec is None else format(shown, spec)
 
 
-def _scipy_special_caller() -> str | None:
-    """The outermost function on the stack that SciPy writes in Python and `tg.special` has too."""
-    callers = [
-        frame.f_code.co_name
-        for frame, _ in traceback.walk_stack(None)
-        if frame.f_globals.get("__name__", "").startswith("scipy.special.")
-    ]
-    ours = ("log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax")
-    return next((name for name in reversed(callers) if name in ours), None)
+def _advice_for_scipy(a: Tracer) -> str | None:
+    """For the outermost function on the stack that SciPy writes in Python, if its module has a counterpart here."""
+    for frame, _ in reversed(list(traceback.walk_stack(None))):
+        package, module, *_ = f"{frame.f_globals.get('__name__')}.".split(".")
+        if package == "scipy" and module in _IN_PLACE_OF_SCIPY:
+            name = frame.f_code.co_name
+            if module == "special" and name in ("log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax"):
+                return f"scipy.special.{name} needs plain NumPy arrays, not {a!r}; use tg.special.{name}"
+            return f"this part of scipy.{module} needs plain NumPy arrays, not {a!r}; {_IN_PLACE_OF_SCIPY[module]}"
+    return None
 
 
 @implements(np.ndarray)
@@ -149,8 +156,8 @@ def _as_ndarray(a: Tracer, dtype: Any, copy: bool | None) -> np.ndarray:
     x = lift(a)
     changes = x.ndim and current_trace().path and _depends(x, ~dependence.CAPTURED)
     if changes or _depends(x, dependence.DERIVATIVE | dependence.MANY):
-        if name := _scipy_special_caller():
-            raise TracerError(f"scipy.special.{name} needs plain NumPy arrays, not {a!r}; use tg.special.{name}")
+        if advice := _advice_for_scipy(a):
+            raise TracerError(advice)
         raise TracerError(
             f"{a!r} cannot become a plain NumPy array; with {_USE_NAMESPACE}, np.array and np.asarray take traced "
             "values, np.zeros and the like can be assigned them, and np.asarray(table)[i] takes a traced index; "
