@@ -45,7 +45,7 @@ CASES = {
     ),
     "binom.logpmf": (
         lambda k, n, p: log_choose(n, k) + k * mp.log(p) + (n - k) * mp.log1p(-p),
-        [(2**48 + 1e7, 2**50, 0.25), (0, 1e6, 1e-30), (3, 1e14, 2e-14), (40, 1e14, 3e-13), (1e9, 1e9, 1 - 1e-12)],
+        [(2**48 + 1e7, 2**50, 0.25), (0, 1e14, 1e-30), (3, 1e14, 2e-14), (40, 1e14, 3e-13), (1e9, 1e9, 1 - 1e-12)],
     ),
     "nbinom.logpmf": (
         lambda k, n, p: log_choose(k + n - 1, k) + n * mp.log(p) + k * mp.log1p(-p),
@@ -57,7 +57,7 @@ CASES = {
     ),
     "betabinom.logpmf": (
         lambda k, n, a, b: log_choose(n, k) + log_beta(k + a, n - k + b) - log_beta(a, b),
-        [(3e11, 1e12, 2, 3), (3, 10, 1e6, 2e6), (4e9, 1e10, 4e3, 7e3), (9, 10, 2, 1e-20)],
+        [(3e11, 1e12, 2, 3), (3, 10, 1e12, 2e12), (4e9, 1e10, 4e3, 7e3), (10, 10, 2, 1e-20), (0, 9, 1e-3, 2)],
     ),
     "t.logpdf": (
         lambda x, df: lg((df + 1) / 2) - lg(df / 2) - mp.log(df * mp.pi) / 2 - (df + 1) / 2 * mp.log1p(x * x / df),
@@ -65,7 +65,11 @@ CASES = {
     ),
     "truncnorm.logpdf": (
         lambda x, a, b: mp.log(mp.npdf(x) / (mp.ncdf(-a) - mp.ncdf(-b))),
-        [(40.5, 40, 41), (0.1, -9, 8)],
+        [(40.5, 40, 41), (0.1, -9, 8), (1 + 5e-10, 1, 1 + 1e-9), (1e-13, -1e-12, 1e-12), (0.51, 0.5, 0.519)],
+    ),
+    "truncnorm.logcdf": (
+        lambda x, a, b: mp.log((mp.ncdf(x) - mp.ncdf(a)) / (mp.ncdf(b) - mp.ncdf(a))),
+        [(2e-20, 1e-20, 3), (-8.999, -9, 1)],
     ),
     "vonmises.logpdf": (lambda x, k: k * mp.cos(x) - mp.log(2 * mp.pi * mp.besseli(0, k)), [(1e-3, 1e3), (1e-6, 1e13)]),
     "cauchy.logpdf": (lambda x: -mp.log(mp.pi * (1 + x * x)), [(1e300,), (1e-100,)]),

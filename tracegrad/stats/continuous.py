@@ -56,7 +56,20 @@ halfnorm = univariate(
 
 
 def _log_normal_mass(a: Any, b: Any) -> Any:
-    """Between `a` and `b`, either of which may be infinite. It is reflected to the left, where `log_ndtr` is exact."""
+    """Between `a` and `b`. Where two tails would cancel, it is the density's Taylor series, integrated."""
+    narrow = (b - a) * (1 + abs(a)) < 0.03
+    low, high = where(narrow, a, 0), where(narrow, b, 1)
+    width, middle = high - low, (low + high) / 2
+    w, m = width**2, (width * middle) ** 2
+    series = (
+        (m - w) / 24 + (m * (m - 6 * w) + 3 * w * w) / 1920 + (m * (m * (m - 15 * w) + 45 * w * w) - 15 * w**3) / 322560
+    )
+    by_series = _log_normal(middle) + np.log(width) + np.log1p(series)
+    return where(narrow, by_series, _log_wide_mass(where(narrow, 0, a), where(narrow, 1, b)))
+
+
+def _log_wide_mass(a: Any, b: Any) -> Any:
+    """Either end may be infinite. It is reflected to the left, where `log_ndtr` is exact."""
     low, high = where(a > -b, -b, a), where(a > -b, -a, b)
     up_to_high = where(high == np.inf, 0, special.log_ndtr(where(high == np.inf, 0, high)))
     log_share = special.log_ndtr(where(low == -np.inf, 0, low)) - up_to_high

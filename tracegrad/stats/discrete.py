@@ -7,12 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad.ops.special.beta import polygamma_step
 from tracegrad.stats.distribution import where
-from tracegrad.stats.logarithms import log_beta_density, log_complement_power, log_gamma_density, log_power
+from tracegrad.stats.logarithms import (
+    log_beta_density,
+    log_complement_power,
+    log_gamma_density,
+    log_power,
+    stirling_rising,
+)
 from tracegrad.stats.tails import BETA_TAILS, GAMMA_TAILS, tails_at
 from tracegrad.stats.univariate import CHANCE, COUNT, NONNEGATIVE, POSITIVE, POSITIVE_CHANCE, univariate
+from tracegrad.trace import lift, wrap
 from tracegrad.transforms.markers import stop_gradient
 
+_GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 _discrete = partial(univariate, is_discrete=True, support=(0, np.inf))
 
 
@@ -21,10 +30,18 @@ def _log_binomial(k: Any, n: Any, p: Any) -> Any:
 
 
 def _log_beta_binomial(k: Any, n: Any, a: Any, b: Any) -> Any:
-    """By Bayes' rule, which holds at any chance. At the posterior's mean, no term is much larger than the sum."""
+    """A binomial, corrected by Bayes' rule, which holds at any chance. At the posterior's mean little cancels."""
+    k, a, b = where(a > b, n - k, k), where(a > b, b, a), where(a > b, a, b)
     limits = np.finfo(k.dtype)
     p = stop_gradient(np.clip((k + a) / (n + a + b), limits.tiny, 1 - limits.epsneg))
-    return _log_binomial(k, n, p) + (log_beta_density(p, a, b) - log_beta_density(p, k + a, n - k + b))
+    correction = log_beta_density(p, a, b) - log_beta_density(p, k + a, n - k + b)
+    # Where it is nearly a binomial at the prior's mean, slopes by the shapes would cancel in that difference.
+    is_sharp = a > 10 + n * n
+    slight = stirling_rising(a, k) + stirling_rising(b, n - k) - stirling_rising(a + b, n)
+    log = _log_binomial(k, n, where(is_sharp, a / (a + b), p)) + where(is_sharp, slight, correction)
+    # If no trial goes the way of a far smaller shape, the result is near 0: integrate its slope by that shape.
+    slopes = sum(wrap(polygamma_step(lift(b + node * a), lift(n), order=0)) for node in _GAUSS_NODES)
+    return where((k == 0) & (a < 1e-3 * b), -0.5 * a * slopes, log)
 
 
 bernoulli = _discrete(

@@ -74,7 +74,7 @@ def log_student_density(z: Any, df: Any) -> Any:
     return log_student_kernel(z * z, log1p_square(z / np.sqrt(df)), df, 1)
 
 
-def _stirling_rising(a: Any, d: Any) -> Any:
+def stirling_rising(a: Any, d: Any) -> Any:
     """`gammaln(a + d) - gammaln(a) - d log(a)`, for a large `a`."""
     return _deviance(a + d, a, -d) - np.log1p(d / a) / 2 + (_stirling_rest(a + d) - _stirling_rest(a))
 
@@ -83,7 +83,7 @@ def _log_rising_over_power(a: Any, d: Any) -> Any:
     large = a >= _LARGE
     small = where(large, 1, a)
     return where(
-        large, _stirling_rising(where(large, a, _LARGE), d), gammaln(small + d) - gammaln(small) - d * np.log(small)
+        large, stirling_rising(where(large, a, _LARGE), d), gammaln(small + d) - gammaln(small) - d * np.log(small)
     )
 
 
@@ -102,7 +102,7 @@ def _log_coefficient(a: Any, b: Any, fewer: int) -> Any:
     """`gammaln(a + b - fewer) - gammaln(a) - gammaln(b)`."""
     small, large = where(a < b, a, b), where(a < b, b, a)
     base = where(large > _LARGE, large, _LARGE)
-    by_series = _stirling_rising(base, small - fewer) + (small - fewer) * np.log(base)
+    by_series = stirling_rising(base, small - fewer) + (small - fewer) * np.log(base)
     return where(large > _LARGE, by_series, gammaln(a + (b - fewer)) - gammaln(large)) - gammaln(small)
 
 
