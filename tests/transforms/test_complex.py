@@ -183,3 +183,23 @@ def test_stabilising_rules_leave_complex_formulas_alone():
         return np.log(np.exp(z)), np.log(1 + z) / ((1 + z) - 1j), np.log(1 + np.exp(z)), np.log(abs(z) + 1)
 
     assert_same(tg.jit(function)(4 * Z), function(4 * Z))
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_slope_along_a_branch_cut_is_that_of_the_values(zero):
+    """As for Snell's law beyond the critical angle."""
+    functions = [np.arcsin, np.arccos, np.arccosh, np.arctanh, np.arcsinh, np.arctan, np.sqrt, np.log, lambda z: z**0.3]
+    places = [-3, -0.4, 0.4, 2]
+
+    def points(shift):
+        return np.array([complex(x + shift, zero) for x in places] + [complex(zero, x + shift) for x in places])
+
+    def values(z):
+        return np.stack([f(z) for f in functions])
+
+    def slopes(z):
+        return tg.jvp(values, (z,), (np.repeat([1, 1j], len(places)),))[1]
+
+    want = (values(points(1e-6)) - values(points(-1e-6))) / 2e-6
+    for run in (slopes, tg.jit(slopes)):
+        np.testing.assert_allclose(run(points(0)), want, rtol=1e-7)

@@ -29,6 +29,13 @@ def _nonzero(x: Expr) -> Expr:
     return select(equal(x, 0), 1, x)
 
 
+def _on_side(root: Expr, x: Expr, rough: Callable[[Expr], Expr], out: Expr) -> Expr:
+    """`root`, which equals `rough(out)` but is more accurate. On a cut it may have the sign of the other side."""
+    if not is_complex(x.dtype):
+        return root
+    return select(equal(x.imag, 0) & ((root * rough(out).conj()).real < 0), -root, root)
+
+
 sqrt = _with_inverse_slope("sqrt", lambda x, out: out + out)
 cbrt = _with_inverse_slope("cbrt", lambda x, out: 3 * (out * out), FLOATS)
 hypot = elementwise(
@@ -88,8 +95,8 @@ integer_power: Elementwise = elementwise(
 sin: Elementwise = _with_slope("sin", lambda x, out: cos(x))
 cos: Elementwise = _with_slope("cos", lambda x, out: -sin(x))
 tan = _with_slope("tan", lambda x, out: 1 + out * out)
-arcsin = _with_inverse_slope("arcsin", lambda x, out: sqrt((1 - x) * (1 + x)))
-arccos = _with_inverse_slope("arccos", lambda x, out: -sqrt((1 - x) * (1 + x)))
+arcsin = _with_inverse_slope("arcsin", lambda x, out: _on_side(sqrt((1 - x) * (1 + x)), x, cos, out))
+arccos = _with_inverse_slope("arccos", lambda x, out: -_on_side(sqrt((1 - x) * (1 + x)), x, sin, out))
 arctan = _with_inverse_slope("arctan", lambda x, out: 1 + x * x)
 arctan2 = elementwise(
     "arctan2",
@@ -102,7 +109,7 @@ sinh: Elementwise = _with_slope("sinh", lambda x, out: cosh(x))
 cosh: Elementwise = _with_slope("cosh", lambda x, out: sinh(x))
 tanh: Elementwise = _with_slope("tanh", lambda x, out: sech_squared(x))
 arcsinh = _with_inverse_slope("arcsinh", lambda x, out: cosh(out) if is_complex(x.dtype) else hypot(x, 1))
-arccosh = _with_inverse_slope("arccosh", lambda x, out: sqrt(x - 1) * sqrt(x + 1))
+arccosh = _with_inverse_slope("arccosh", lambda x, out: _on_side(sqrt(x - 1) * sqrt(x + 1), x, sinh, out))
 arctanh = _with_inverse_slope("arctanh", lambda x, out: (1 - x) * (1 + x))
 
 
