@@ -18,6 +18,13 @@ OF_EIGENVALUES = {
     "scaled columns": lambda w, v: (v * np.exp(w)) @ v.conj().T,
     "scaled rows": lambda w, v: v @ (v.conj().T / np.sqrt(w + 2)[:, None]),
     "diag": lambda w, v: (v @ np.diag(np.sin(w)) @ v.conj().T, v @ (np.diag(w**3) @ v.conj().T)),
+    "roots of diag": lambda w, v: [v @ d @ v.conj().T for d in (np.sqrt(np.diag(w)), np.diag(w) ** 1.5)],
+    "arithmetic on diag": lambda w, v: v @ ((d := np.diag(w)).T @ d / 3 - 2 * d**2 + d * -d) @ v.conj().T,
+    "inverse of diag": lambda w, v: (
+        v @ la.inv(np.sqrt(np.diag(w))) @ v.conj().T,
+        v @ la.solve(np.diag(w) + 2 * np.eye(len(w)), v.conj().T),
+        v @ (2 * la.inv(np.diag(w))) @ v.conj().T,
+    ),
     "einsum": lambda w, v: np.einsum("ij,j,kj->ik", v, np.tanh(w), v.conj()),
     "solve": lambda w, v: v @ (v.conj().T @ Y / (w + 2)),
     "quadratic form": lambda w, v: np.sum((Y @ v) * (Y @ v).conj() / (w + 2)),
@@ -61,6 +68,14 @@ def test_stacks_loops_and_compiled_code():
         return tg.hvp(total, a, np.cos(a))
 
     np.testing.assert_allclose(tg.jit(curvature, dynamic=True)(stack), curvature(stack), atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["diag", "roots of diag", "arithmetic on diag", "inverse of diag"])
+def test_diagonal_matrices_under_vmap(name):
+    stack = np.stack([np.eye(3), with_spectrum([1, 1, 2])])
+    each = loss_of(lambda a: OF_EIGENVALUES[name](*la.eigh(a)))
+    found = tg.grad(lambda stack: tg.vmap(each)(stack).sum())(stack)
+    np.testing.assert_allclose(found, [tg.grad(each)(a) for a in stack], atol=1e-11)
 
 
 def test_an_infinite_second_derivative_leaves_the_gradient_alone():

@@ -64,6 +64,7 @@ EXAMPLES = {
     "inverse_times_matrix": (lambda x: np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))) @ np.tanh(x), "solve"),
     "matrix_times_inverse": (lambda x: np.tanh(x) @ np.linalg.inv(np.sin(x) + 4 * np.eye(len(x))), "solve"),
     "log_of_determinant": (lambda x: np.log(np.linalg.det(np.sin(x) + 4 * np.eye(len(x)))), "slogdet"),
+    "power_of_diagonal": (lambda x: np.sqrt(np.diag(x[0])), "select"),
     "log_of_special": (lambda x: np.log(scipy.special.ndtr(x)), "log_ndtr"),
     "one_minus_special": (lambda x: 1 - scipy.special.erf(x), "erfc"),
     "square_of_length": (lambda x: np.hypot(x, x.T) ** 2, "add"),

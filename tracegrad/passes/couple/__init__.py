@@ -15,10 +15,11 @@ from tracegrad.ir import Graph, Node, Op, Value
 from tracegrad.ir.dtypes import is_complex, is_inexact
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Expr, spectral
+from tracegrad.ops.linalg.factored import solve
 from tracegrad.ops.linalg.matrices import adjoint, diagonal
 from tracegrad.ops.spectral.factorisation import Factorisation, as_column, as_row
 from tracegrad.ops.vanishing import dot_of_zeros, vanish
-from tracegrad.passes.couple import terms
+from tracegrad.passes.couple import diagonals, terms
 from tracegrad.passes.couple.axes import INDEX_MAPS, as_given, is_diagonal_mask, is_uniform, source_axes
 from tracegrad.passes.couple.terms import SPECTRUM, Differentiate, Factors, Role, Track
 
@@ -105,6 +106,10 @@ class _Coupler(Builder):
 
     def _follow(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
         """How the node's result follows from a factorisation, and the term that it lacks."""
+        if (track := diagonals.combined(self, node, tracks)) and track.parts[0] in self._tracks:
+            return track, None
+        if node.op is solve:
+            return self._quotient(node, *tracks[:2])
         if node.op in INDEX_MAPS:
             return self._carried(node, 0, _moved(node, tracks[0])), None
         if node.op is ops.gather:
@@ -179,17 +184,26 @@ class _Coupler(Builder):
             if track.labels[summed] is None:
                 return self._carried(node, position, track), None
             if track.axis == summed and other and other.role is Role.DIAGONAL and track.pairs_with(other):
-                laid = as_column if position else as_row
-                slopes = (
-                    laid(diagonal(x)).astype(out.dtype).broadcast_to(out.shape) for x in self._slopes(*other.parts)
-                )
-                return self._scaled(node, position, *slopes)
+                return self._by_diagonal(node, position, *other.parts)
         a, b = tracks
         if not (a and b and a.pairs_with(b) and (a.axis, b.axis) == (out.ndim - 1, out.ndim - 2)):
             return None, None
         pairs = [(x, y, first) for x, y, first in [(a.spill, b.slope, True), (a.slope, b.spill, False)] if x and y]
         shares = [dot_of_zeros(self._plain(x), self._plain(y), first, not first) for x, y, first in pairs]
         return None, sum(shares[1:], shares[0]) if shares else None
+
+    def _quotient(self, node: Node, matrix: Track | None, b: Track | None) -> tuple[Track | None, Expr | None]:
+        if not (matrix and b and (matrix.role, b.role) == (Role.DIAGONAL, Role.VECTORS)):
+            return None, None
+        if b.axis != len(b.labels) - 2 or not b.pairs_with(matrix):
+            return None, None
+        return self._by_diagonal(node, 1, (1 / Expr(self, *matrix.parts)).value)
+
+    def _by_diagonal(self, node: Node, position: int, function: Value) -> tuple[Track | None, Expr]:
+        """For a node that multiplies vectors by a diagonal matrix of a function of the values."""
+        laid, (out,) = as_column if position else as_row, node.outputs
+        slopes = (laid(diagonal(x)).astype(out.dtype).broadcast_to(out.shape) for x in self._slopes(function))
+        return self._scaled(node, position, *slopes)
 
     def _elementwise(self, node: Node, tracks: list[Any], out: Expr) -> tuple[Track | None, Expr | None]:
         op, operands, first = node.op, node.inputs, next(filter(None, tracks))
@@ -201,8 +215,6 @@ class _Coupler(Builder):
             if not (track.pairs_with(first) and track.labels == first.labels if track else is_uniform(x, first.axis)):
                 return None, None
         if set(roles) <= {None, Role.VALUES}:
-            return first, None
-        if roles == [Role.DIAGONAL] and op is ops.convert:
             return first, None
         if set(roles) == {Role.VECTORS} and (op is ops.multiply or node.params == {"exponent": 2}):
             return first._replace(role=Role.PRODUCT, parts=(operands[0], operands[-1])), None

@@ -41,7 +41,9 @@ def is_uniform(value: Value, axis: int, depth: int = 8) -> bool:
 
 
 def is_diagonal_mask(mask: ops.Expr) -> bool:
-    """Whether it is the mask of `np.diag`."""
+    """Whether it is the mask of `np.diag`, also under `vmap`."""
+    while mask.ndim > 2 and (one := mask.made_by(ops.broadcast)) and max(mask.params["axes"]) < mask.ndim - 2:
+        mask = one[0]
     compared = mask.made_by(ops.equal)
     terms = compared[0].made_by(ops.subtract) if compared and compared[1].uniform == 0 else None
     if not terms or mask.ndim != 2 or {term.params.get("axes") for term in terms} != {(0,), (1,)}:

@@ -11,6 +11,7 @@ from tracegrad.ir.dtypes import is_complex
 from tracegrad.ops import Expr
 from tracegrad.ops.linalg.determinants import det, slogdet
 from tracegrad.ops.linalg.factored import inverse, solve
+from tracegrad.passes.couple.axes import is_diagonal_mask
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.stabilize.family import on_each
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
@@ -126,3 +127,15 @@ def log_of_determinant(op: Op, x: Expr) -> Expr | None:
 
 
 on_each(RULES, LOGARITHMS, log_of_determinant)
+
+
+def power_of_diagonal(op: Op, x: Expr, *exponents: Expr) -> Expr | None:
+    """sqrt(diag(x)), diag(x) ** c -> diag(sqrt(x)), diag(x ** c), whose zeros have no infinite slope"""
+    parts = x.made_by(ops.select) if maker(x.value) else None
+    if not (parts and parts[2].uniform == 0 and is_diagonal_mask(parts[0])):
+        return None
+    exponent = see(exponents[0]).number if exponents else 0.5
+    return ops.select(parts[0], op(parts[1], *exponents), 0) if exponent and exponent > 0 else None
+
+
+on_each(RULES, (ops.sqrt, ops.power), power_of_diagonal)
