@@ -74,8 +74,10 @@ def test_stacks_loops_and_compiled_code():
 def test_diagonal_matrices_under_vmap(name):
     stack = np.stack([np.eye(3), with_spectrum([1, 1, 2])])
     each = loss_of(lambda a: OF_EIGENVALUES[name](*la.eigh(a)))
-    found = tg.grad(lambda stack: tg.vmap(each)(stack).sum())(stack)
-    np.testing.assert_allclose(found, [tg.grad(each)(a) for a in stack], atol=1e-11)
+    slopes, wanted = tg.grad(lambda stack: tg.vmap(each)(stack).sum()), [tg.grad(each)(a) for a in stack]
+    np.testing.assert_allclose(slopes(stack), wanted, atol=1e-11)
+    if name == "diag":
+        np.testing.assert_allclose(tg.jit(slopes, dynamic=True, mode="interpret")(stack), wanted, atol=1e-11)
 
 
 def test_an_infinite_second_derivative_leaves_the_gradient_alone():

@@ -153,7 +153,7 @@ class Expr:
     def uniform(self) -> Any:
         """The one value of all elements, as a NumPy scalar, if it is known; otherwise None."""
         value = self.value
-        if value.node and value.node.op.name == "broadcast":
+        while value.node and value.node.op.name == "broadcast":
             value = value.node.inputs[0]
         return value.data[()] if isinstance(value, Constant) and value.data.ndim == 0 else None
 
