@@ -73,11 +73,22 @@ def test_stacks_loops_and_compiled_code():
 @pytest.mark.parametrize("name", ["diag", "roots of diag", "arithmetic on diag", "inverse of diag"])
 def test_diagonal_matrices_under_vmap(name):
     stack = np.stack([np.eye(3), with_spectrum([1, 1, 2])])
-    each = loss_of(lambda a: OF_EIGENVALUES[name](*la.eigh(a)))
+
+    def each(a):
+        return sum(np.sin(row).sum() for row in tg.tree.leaves(OF_EIGENVALUES[name](*la.eigh(a))))
+
     slopes, wanted = tg.grad(lambda stack: tg.vmap(each)(stack).sum()), [tg.grad(each)(a) for a in stack]
     np.testing.assert_allclose(slopes(stack), wanted, atol=1e-11)
     if name == "diag":
         np.testing.assert_allclose(tg.jit(slopes, dynamic=True, mode="interpret")(stack), wanted, atol=1e-11)
+
+
+def test_one_factorisation_for_many_instances():
+    def at_times(a):
+        w, v = la.eigh(a)
+        return tg.vmap(lambda t: (v @ np.diag(np.exp(t * w)) @ v.T, v @ (np.diag(t + w * w) @ v.T)))(np.arange(2.0))
+
+    assert_smooth(at_times, with_spectrum([0.5, 0.5, 0.5, 1.5]))
 
 
 def test_an_infinite_second_derivative_leaves_the_gradient_alone():

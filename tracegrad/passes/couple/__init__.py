@@ -52,6 +52,8 @@ class _Coupler(Builder):
         if _is_new(op, params):
             return self._factorise(op, inputs, params)
         tracks = [self._tracks.get(value) for value in inputs]
+        if (unjoined := self._unjoined(op, [Expr(self, x) for x in inputs], params)) is not None:
+            return [unjoined.value]
         if any(tracks) and (respelled := self._respelled(op, [Expr(self, x) for x in inputs], tracks, params)):
             return [respelled[0].value]
         results = super().emit(op, inputs, params)
@@ -91,6 +93,21 @@ class _Coupler(Builder):
                         padded = ops.pad_axis(spill, track.axis, 0, vectors.shape[track.axis])
                         self._tracks[vectors] = track._replace(spill=padded.value)
         return [*results[:count], status]
+
+    def _unjoined(self, op: Op, operands: list[Expr], params: Params) -> Expr | None:
+        """`vmap` joins the rows of its instances for a product with one matrix, which would lose a diagonal."""
+        joined = operands[0].made_by(ops.reshape) if op is ops.dot or op is ops.reshape else None
+        if not joined or not (track := self._tracks.get(joined[0].value)):
+            return None
+        whole = joined[0]
+        if op is ops.reshape:
+            return whole if whole.shape == params["shape"] else None
+        rows, other = operands
+        if track.role is not Role.DIAGONAL or other.value not in self._tracks or rows.shape[1:] != whole.shape[-1:]:
+            return None
+        stack = whole.shape[:-2]
+        product = ops.dot(whole, other.expand((*stack, *other.shape), range(len(stack))))
+        return product.reshape((rows.shape[0], other.shape[1]))
 
     def _respelled(self, op: Op, operands: list[Expr], tracks: list[Any], params: Params) -> tuple[Expr] | None:
         """The same value from elementwise operations and sums, if this is another way to write those."""
