@@ -89,13 +89,13 @@ def log_student_cdf(z: Any, df: Any) -> Any:
     return where(central, middle, where(z < 0, tail, np.log1p(-np.exp(tail))))
 
 
-GAMMA_TAILS: dict[str, Formula] = {
+GAMMA_TAILS: dict[str, Any] = {
     "cdf": lambda x, a: special.gammainc(a, x),
     "sf": lambda x, a: special.gammaincc(a, x),
     "logcdf": partial(_log_gamma_tail, False),
     "logsf": partial(_log_gamma_tail, True),
 }
-BETA_TAILS: dict[str, Formula] = {
+BETA_TAILS: dict[str, Any] = {
     "cdf": lambda x, a, b: special.betainc(a, b, x),
     "sf": lambda x, a, b: special.betaincc(a, b, x),
     "logcdf": partial(_log_beta_tail, False),
