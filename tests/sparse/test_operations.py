@@ -14,9 +14,10 @@ from tests.sparse.matrices import KINDS, close, dense, holey, normal, same_as_sc
 # `m` is the module, `a` and `b` are sparse, and `x` is dense, all of one shape.
 PRODUCTS = "a @ x.T; x @ a.T; a @ x[0]; x[:, 0] @ a; a @ b.T; a.T @ b; a.dot(x.T); a.dot(2); a.T * 3"
 ELEMENTWISE = """a + b; a - b; a - a; a.multiply(b); a.multiply(x); a.multiply(x[0]); a.multiply(x[:, :1]); 2 * a; a / 4
-a + x; x - a; a + 0; -a; abs(a); a.power(2); a.tanh(); a.expm1(); a.sign(); a.rint(); a.maximum(b); a.minimum(0)
+a + x; x - a; a + 0; 0 - a; -a; abs(a); a.power(2); a.tanh(); a.expm1(); a.sign(); a.rint(); a.maximum(b); a.minimum(0)
 a.maximum(0.5); a / (x * x + 1); a.multiply(b[[0], :]); a.astype(np.float32); a.astype(bool)"""
-COMPARISONS = "a < b; a != b; a > 0.5; 0.5 < a; a <= b; a == 0; a >= x; (a > 0) + (b > 0); (a > 0) @ (b > 0).T"
+COMPARISONS = """a < b; a != b; a > 0.5; 0.5 < a; a <= b; a == 0; a >= x; (a > 0) + (b > 0); (a > 0) @ (b > 0).T
+sum([a > 0, b > 0])"""
 REDUCTIONS = """a.sum(); a.sum(0); a.sum(axis=-1); a.mean(); a.mean(1); (a > 0).sum(0); a.max(); a.min(); a.trace()
 a.diagonal(); a.diagonal(1); a.diagonal(-1); a.toarray()"""
 ARRANGING = """a.T; a.tocsc(); a.tocsr(); a.reshape(1, -1); a.reshape((-1, 1), order='F'); m.hstack([a, b])
@@ -154,6 +155,34 @@ def test_zeros_that_arise_are_stored_until_they_are_eliminated():
     np.testing.assert_array_equal(triplets, [*places, a[a > 0]])
 
 
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csc_matrix])
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+def test_setting_a_diagonal(kind):
+    def f(a, x):
+        copies = [a.copy() for _ in range(4)]
+        for b, arguments in zip(copies, [(0,), (x, 1), (x[:2], -1), (x[0], -4)], strict=True):
+            b.setdiag(*arguments)
+        return copies
+
+    a, x = kind(holey(5, 4, density=0.7)), normal(4)
+    for found, expected in zip(tg.jit(f, mode="interpret")(a, x), f(a, x), strict=True):
+        same_as_scipy(found, expected)
+    tg.verify_grad(lambda a, x: sum(b.tanh().sum() for b in f(a, x)), (a, x))
+
+
+@pytest.mark.parametrize(
+    "other", ["a.T", "a.transpose(copy=True)", "a.tocsr()", "a.tocsr(True)", "a.astype(float, copy=False)", "a + 0"]
+)
+def test_data_is_shared_where_scipy_shares_it(other):
+    def f(a):
+        a = a.copy()
+        eval(other).data *= 2
+        return a
+
+    a = sp.csr_array(holey(5, 4))
+    same_as_scipy(tg.jit(f, mode="interpret")(a), f(a))
+
+
 def test_construction_from_traced_arrays():
     from_parts = tg.jit(lambda *parts: tg.sparse.csc_array(parts, shape=(5, 4)))
     from_triplets = tg.jit(lambda data, i, j: tg.sparse.csr_matrix((data, (i, j)), shape=(5, 4)))
@@ -203,6 +232,10 @@ def test_traced_indices():
         (lambda a: np.exp(a), tg.UnsupportedError, "tg.sparse.structured"),
         (lambda a: np.dot(a, np.ones(4)), tg.UnsupportedError, "takes no sparse operand"),
         (lambda a: np.asarray(a), tg.TracerError, "toarray"),
+        (lambda a: sp.csr_array(a), tg.TracerError, "functions of tg.sparse"),
+        (lambda a: sp.diags(a.sum(0)), tg.TracerError, "functions of tg.sparse"),
+        (lambda a: sp.csr_array((2, -1)), ValueError, "^(?!.*traced)"),
+        (lambda a: a.setdiag(1, 4), ValueError, "do not fit diagonal 4"),
         (lambda a: a[0], tg.UnsupportedError, r"x\[\[i\], :\]"),
         (lambda a: a[9, 0], IndexError, "index 9"),
         (lambda a: a.indices.__setitem__(0, 99), ValueError, "read-only"),

@@ -18,6 +18,7 @@ from tracegrad.ops.sparse import entry_rows
 from tracegrad.sparse.entries import (
     INT32,
     Entries,
+    by_numpy,
     from_pointers,
     from_sorted,
     from_triplets,
@@ -121,6 +122,21 @@ def from_diagonals(format: str, diagonals: Sequence[Any], offsets: Sequence[int]
         order = ops.ranked(ops.argsort, along * minors + across)
         data, along, across = (ops.gather(x, order) for x in (data, along, across))
     return from_sorted(layout, data, along, across, INT32)
+
+
+def with_diagonal(a: Entries, values: Any, k: int) -> Entries:
+    """As SciPy's `setdiag`: a short vector sets the first elements, and what a long one has over is left out."""
+    values, k = by_numpy(lambda x: x.astype(a.data.dtype), array(values)), operator.index(k)
+    length = min(a.shape[0] + min(k, 0), a.shape[1] - max(k, 0))
+    if (k and length <= 0) or values.ndim > 1:
+        raise ValueError(f"values of shape {values.shape} do not fit diagonal {k} of shape {a.shape}")
+    length = min(length, fixed_size(values, 0)) if values.ndim else length
+    values = ops.slice_axis(values, 0, 0, length) if values.ndim else values.broadcast_to((length,))
+    (rows, columns), steps = a.coordinates(), a.data.builder.iota(length)
+    rest = a.kept(ops.not_equal(columns - rows, k) | (ops.minimum(rows, columns) >= length))
+    new = values, steps + max(-k, 0), steps + max(k, 0)
+    data, rows, columns = (ops.join(pair, 0) for pair in zip((rest.data, *rest.coordinates()), new, strict=True))
+    return from_triplets(a.layout, data, renamed(rows, data.shape[0]), renamed(columns, data.shape[0]), a.indices.dtype)
 
 
 def stack(blocks: Sequence[Any], axis: int, format: str | None) -> Entries:

@@ -112,8 +112,10 @@ def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     if not _is_scalar(other):
         return by_numpy(ufunc, _dense(a), _dense(b))
     message = "adding a nonzero scalar to a sparse array is not supported; add it to x.toarray() or to x.data"
-    if isinstance(other, int | float | np.number) and other != 0:
-        raise NotImplementedError(message)
+    if isinstance(other, int | float | np.number):
+        if other != 0:
+            raise NotImplementedError(message)
+        return a if other is b else b if ufunc is np.add else unary(np.negative, b)  # in its own dtype, as in SciPy
     require_all(~nonzero(array(other)), NotImplementedError, message)
     return _on_stored(ufunc, a, b)
 

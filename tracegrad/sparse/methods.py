@@ -202,6 +202,8 @@ class Compressed(Stored):
     todense = toarray
 
     def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> Any:
+        if not copy and np.dtype(dtype) == self.dtype:
+            return self
         return on_entries(lambda a: a.with_data(by_numpy(lambda x: x.astype(dtype, casting=casting), a.data)))(self)
 
     def copy(self) -> Any:
@@ -212,19 +214,24 @@ class Compressed(Stored):
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
         if axes not in (None, (1, 0)):
             raise ValueError(f"a sparse array can only swap its two axes, not take the order {axes}")
-        return on_entries(lambda a: a.T)(self)
+        turned = on_entries(lambda a: a.T)(self)
+        if not copy and isinstance(self._data, Tracer):
+            turned._data = self._data  # so that a write to the data of one reaches the other
+        return turned
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> Any:
         return on_entries(construction.reshaped)(self, shape[0] if len(shape) == 1 else shape, order)
 
     def asformat(self, format: Any, copy: bool = False) -> Any:
-        return on_entries(Entries.as_format)(self, construction.checked_format(format or self.format))
+        if (format := construction.checked_format(format or self.format)) == self.format:
+            return self.copy() if copy else self
+        return on_entries(Entries.as_format)(self, format)
 
     def tocsr(self, copy: bool = False) -> Any:
-        return self.asformat("csr")
+        return self.asformat("csr", copy)
 
     def tocsc(self, copy: bool = False) -> Any:
-        return self.asformat("csc")
+        return self.asformat("csc", copy)
 
     def tocoo(self, copy: bool = False) -> Any:
         raise UnsupportedError("a traced sparse array is CSR or CSC; tg.sparse.find(x) gives its triplets")
@@ -232,6 +239,10 @@ class Compressed(Stored):
     def eliminate_zeros(self) -> None:
         """Changes this object. The caller's matrix stays as it is, so return this one."""
         self._data, self._pattern = pattern_of(on_entries(lambda a: a.kept(nonzero(a.data)))(self))
+
+    def setdiag(self, values: Any, k: int = 0) -> None:
+        """Changes this object, as `eliminate_zeros` does."""
+        self._data, self._pattern = pattern_of(on_entries(construction.with_diagonal)(self, values, k))
 
     def sum_duplicates(self) -> None:
         """There are none, and the indices are sorted."""

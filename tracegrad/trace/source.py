@@ -44,6 +44,16 @@ def _unwrapped(error: Exception) -> Exception:
     return TracerError(f"a plain NumPy array cannot hold a traced value: {cause}{fix}")
 
 
+def _from_scipy_sparse(error: Exception, steps: list[TracebackType]) -> Exception | None:
+    """SciPy's sparse functions hide our error, or take a traced value for something else, and blame their input."""
+    frames = [x.tb_frame for x in steps if str(x.tb_frame.f_globals.get("__name__")).startswith("scipy.sparse.")]
+    if isinstance(error, TracerError) or not frames or frames[-1] is not steps[-1].tb_frame:
+        return None
+    if not any(type(x).__module__.startswith("tracegrad.") for frame in frames for x in frame.f_locals.values()):
+        return None
+    return TracerError(f"scipy.sparse cannot take traced values; use the functions of tg.sparse. It said: {error}")
+
+
 class user_errors:
     """A `with` block whose errors are shown as the user's own: at their line, and with none of our frames."""
 
@@ -53,7 +63,8 @@ class user_errors:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not isinstance(error, _MISTAKES):
             return
-        steps, shown = list(_steps(traceback)), _unwrapped(error)
+        steps = list(_steps(traceback))
+        shown = _from_scipy_sparse(error, steps) or _unwrapped(error)
         theirs = [step for step in steps if not _is_library(step.tb_frame.f_code.co_filename)]
         # An error that the user's code raised itself keeps its message.
         if shown is not error or steps[-1] not in theirs:
