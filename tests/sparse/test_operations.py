@@ -116,6 +116,13 @@ def test_extremes_along_an_axis(kind):
         close(found, expected)
 
 
+def test_reductions_along_an_axis_that_is_too_long_for_memory():
+    a = sp.csr_array(([1.0, 2, -4], ([0, 2, 2], [5, 7, 2**49])), shape=(3, 2**50))
+    found = tg.jit(lambda a: (a.sum(1), a.T.mean(0) * 2**50, a.max(1), a.getnnz(1)))(a)
+    np.testing.assert_array_equal(found, [[1, 0, -2], [1, 0, -2], [1, 0, 2], [1, 0, 2]])
+    np.testing.assert_array_equal(tg.grad(lambda a: a.sum(1) @ np.arange(3.0))(a).data, [0, 2, 2])
+
+
 def test_ufuncs_and_structured_functions():
     def f(a, b, x):
         return (

@@ -11,8 +11,10 @@ from tracegrad.ir.dtypes import INT64, canonical, is_float
 from tracegrad.numpy.rules.operands import dtype_given_by, some_axes
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
-from tracegrad.sparse.entries import Entries, by_numpy
+from tracegrad.sparse.entries import Entries, by_numpy, summed_at
 from tracegrad.sparse.products import matmul
+
+_MOST_ONES = 1 << 16  # beyond this, a vector of ones could be far longer than the entries, as with hashed features
 
 
 def one_axis(axis: Any) -> int | None:
@@ -29,6 +31,8 @@ def _shaped(a: Entries, totals: Expr, axis: int) -> Expr:
 def line_sums(a: Entries, axis: int | None) -> Expr:
     if axis is None:
         return by_numpy(lambda x: np.sum(x, dtype=x.dtype), a.data)
+    if axis == (a.layout.format == "csr") and a.shape[axis] > _MOST_ONES:
+        return summed_at(a.data, a.majors(), a.shape[1 - axis])
     return matmul(a if axis else a.T, a.data.builder.full((a.shape[axis],), 1, a.data.dtype))
 
 
