@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tracegrad import ops
@@ -129,7 +130,7 @@ def log_of_determinant(op: Op, x: Expr) -> Expr | None:
 on_each(RULES, LOGARITHMS, log_of_determinant)
 
 
-def power_of_diagonal(op: Op, x: Expr, *exponents: Expr) -> Expr | None:
+def power_of_diagonal(op: Callable[..., Expr], x: Expr, *exponents: Expr) -> Expr | None:
     """sqrt(diag(x)), diag(x) ** c -> diag(sqrt(x)), diag(x ** c), whose zeros have no infinite slope"""
     parts = x.made_by(ops.select) if maker(x.value) else None
     if not (parts and parts[2].uniform == 0 and is_diagonal_mask(parts[0])):
