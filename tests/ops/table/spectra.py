@@ -15,11 +15,17 @@ def with_exponential(a):
     return w, v, v * np.exp(w) @ v.T, la.eigvalsh(a, "U")
 
 
+def spelled_otherwise(a):
+    w, v = la.eigh(a)
+    return w[0] * np.outer(v[:, 0], v[:, 0]), tg.checkpoint(lambda w, v: v * w @ v.T)(w, v)
+
+
 def in_parts(a):
     return [part for x in (*la.eig(a), la.eigvals(a), np.poly(a)) for part in (x.real, x.imag)]
 
 
 entry("eigh", with_exponential, real(3, 3))
+entry("eigh with no coupling", spelled_otherwise, real(2, 2))
 entry("eig", in_parts, np.array([[0.3, -2.0], [1.1, 0.7]]))
 entry("svd", lambda a: (*la.svd(a), la.svdvals(a), la.matrix_rank(a), la.cond(a)), real(3, 2))
 entry("qr", lambda a: (*la.qr(a, "complete"), la.qr(a.T, "r")), real(3, 2))

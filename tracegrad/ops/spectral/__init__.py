@@ -4,4 +4,5 @@
 from tracegrad.ops.spectral.eigen import eig, eigh
 from tracegrad.ops.spectral.functions import characteristic, least_squares, polynomial_roots, pseudoinverse, square_root
 from tracegrad.ops.spectral.orthogonal import qr, reflectors
+from tracegrad.ops.spectral.refusal import unresolved, unresolved_together
 from tracegrad.ops.spectral.singular import svd

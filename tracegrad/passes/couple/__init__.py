@@ -2,12 +2,13 @@
 
 In `v * f(w) @ v.T` and `sum(f(w))`, `w` stands for a diagonal matrix. Where values are equal, that matrix gains
 elements off its diagonal as soon as the operand moves: the coupling of `ops.spectral`. This pass follows the values and
-the vectors through the graph, and adds the coupling's terms, which are zero but have derivatives.
+the vectors through the graph, and adds the coupling's terms, which are zero but have derivatives. Where it loses
+track, `meetings` marks what would need them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tracegrad import ops
@@ -21,17 +22,23 @@ from tracegrad.ops.spectral.factorisation import Factorisation, as_column, as_ro
 from tracegrad.ops.vanishing import dot_of_zeros, vanish
 from tracegrad.passes.couple import diagonals, terms
 from tracegrad.passes.couple.axes import INDEX_MAPS, as_given, is_diagonal_mask, is_uniform, source_axes
+from tracegrad.passes.couple.meetings import Meetings
 from tracegrad.passes.couple.terms import SPECTRUM, Differentiate, Factors, Role, Track
 
 _LINEAR = (ops.negative, ops.convert, ops.copy, ops.conjugate)
+_TOTALS = (ops.reduce_sum, ops.reduce_prod, ops.logsumexp)
 
 
 def couple(graph: Graph, differentiate: Differentiate) -> Graph:
     """The same function. A factorisation that is `coupled` has been through here already."""
     if not any(_is_new(node.op, node.params) for node in graph.nodes):
         return graph
-    builder = _Coupler(differentiate)
-    return builder.finish(builder.inline(graph, builder.inputs_like(graph.inputs)))
+    used = {value for node in graph.nodes for value in node.inputs}
+    # The status is checked unless the factorisation was traced under `linalg_errors="nan"`.
+    raises = (node.outputs[-1] in used for node in graph.nodes if _is_new(node.op, node.params))
+    builder = _Coupler(differentiate, raises)
+    outputs = [x.value for x in builder.inline(graph, builder.inputs_like(graph.inputs))]
+    return builder.finish(Expr(builder, x) for x in builder.meetings.leaving(outputs))
 
 
 def _is_new(op: Op, params: Params) -> bool:
@@ -39,13 +46,14 @@ def _is_new(op: Op, params: Params) -> bool:
 
 
 class _Coupler(Builder):
-    def __init__(self, differentiate: Differentiate) -> None:
+    def __init__(self, differentiate: Differentiate, raises: Iterator[bool]) -> None:
         super().__init__()
-        self._differentiate = differentiate
+        self._differentiate, self._raises = differentiate, raises
         self._tracks: dict[Value, Track] = {}
         self._indices: dict[Hashable, Value] = {}
         self._untracked = Builder()  # for the new terms themselves
         self._untracked.nodes = self.nodes
+        self.meetings = Meetings(self._untracked)
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         self._untracked.origin = self.origin
@@ -56,16 +64,22 @@ class _Coupler(Builder):
             return [unjoined.value]
         if any(tracks) and (respelled := self._respelled(op, [Expr(self, x) for x in inputs], tracks, params)):
             return [respelled[0].value]
-        results = super().emit(op, inputs, params)
+        marked = inputs if _is_quotient(op, tracks) else self.meetings.entering(op, inputs)
+        results = super().emit(op, marked, params)
+        node = self.nodes[-1]
         if not any(tracks) or len(results) != 1 or op.effect(params):
-            return results
-        node, out = self.nodes[-1], self._plain(results[0])
+            return self.meetings.follow(node, inputs, results, None)
+        out = self._plain(results[0])
         track, term = self._follow(node, tracks, out)
         if term is not None:
             out -= vanish(-term)  # which keeps the sign of a zero
+        first = next(filter(None, tracks))
+        # A total of some of the values may take only part of a repeated one.
+        is_settled = term is not None if len(inputs) > 1 else op in _TOTALS and first.is_whole(node.params["axes"])
+        (result,) = self.meetings.follow(node, inputs, [out.value], first.factors.values if is_settled else None)
         if track:
-            self._tracks[out.value] = track
-        return [out.value]
+            self._tracks[result] = track
+        return [result]
 
     def _plain(self, value: Value) -> Expr:
         return Expr(self._untracked, value)
@@ -74,8 +88,10 @@ class _Coupler(Builder):
         """The derivative needs the vectors, so they are found at once."""
         count, coupled = len(op.result_types(inputs, params)) - 1, {} if op is spectral.qr else {"coupled": True}
         *results, status = super().emit(op, inputs, {**params, "vectors": True, **coupled})
+        raises = next(self._raises)
         if coupled:
             values, left, *rest = results
+            self.meetings.start(values, left, rest[0] if op is spectral.svd else None, raises)
             coupling, *outside = rest[op is spectral.svd :]
             factors = Factors(
                 values, coupling, tuple(x for x in outside if x.shape != coupling.shape), op is not spectral.eig
@@ -125,8 +141,8 @@ class _Coupler(Builder):
         """How the node's result follows from a factorisation, and the term that it lacks."""
         if (track := diagonals.combined(self, node, tracks)) and track.parts[0] in self._tracks:
             return track, None
-        if node.op is solve:
-            return self._quotient(node, *tracks[:2])
+        if _is_quotient(node.op, tracks):
+            return self._by_diagonal(node, 1, (1 / Expr(self, *tracks[0].parts)).value)
         if node.op in INDEX_MAPS:
             return self._carried(node, 0, _moved(node, tracks[0])), None
         if node.op is ops.gather:
@@ -135,7 +151,7 @@ class _Coupler(Builder):
             return self._product(node, tracks, out)
         if isinstance(node.op, ops.Elementwise):
             return self._elementwise(node, tracks, out)
-        if node.op in (ops.reduce_sum, ops.reduce_prod, ops.logsumexp) and tracks[0].role is Role.VALUES:
+        if node.op in _TOTALS and tracks[0].role is Role.VALUES:
             return None, self._total(node, tracks[0], out)
         return None, None
 
@@ -209,13 +225,6 @@ class _Coupler(Builder):
         shares = [dot_of_zeros(self._plain(x), self._plain(y), first, not first) for x, y, first in pairs]
         return None, sum(shares[1:], shares[0]) if shares else None
 
-    def _quotient(self, node: Node, matrix: Track | None, b: Track | None) -> tuple[Track | None, Expr | None]:
-        if not (matrix and b and (matrix.role, b.role) == (Role.DIAGONAL, Role.VECTORS)):
-            return None, None
-        if b.axis != len(b.labels) - 2 or not b.pairs_with(matrix):
-            return None, None
-        return self._by_diagonal(node, 1, (1 / Expr(self, *matrix.parts)).value)
-
     def _by_diagonal(self, node: Node, position: int, function: Value) -> tuple[Track | None, Expr]:
         """For a node that multiplies vectors by a diagonal matrix of a function of the values."""
         laid, (out,) = as_column if position else as_row, node.outputs
@@ -252,6 +261,16 @@ class _Coupler(Builder):
             return self._scaled(node, position, *slopes)
         x, other = track.parts
         return None, terms.of_scaling(self._plain(x), self._tracks[x], *slopes) * self._plain(other)
+
+
+def _is_quotient(op: Op, tracks: Sequence[Track | None]) -> bool:
+    """Whether it solves a diagonal matrix of the values against their vectors."""
+    if op is not solve:
+        return False
+    matrix, b = tracks[:2]
+    if not (matrix and b and (matrix.role, b.role) == (Role.DIAGONAL, Role.VECTORS)):
+        return False
+    return b.axis == len(b.labels) - 2 and b.pairs_with(matrix)
 
 
 def _moved(node: Node, track: Track | None) -> Track | None:

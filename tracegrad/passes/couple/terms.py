@@ -59,6 +59,10 @@ class Track(NamedTuple):
     def pairs_with(self, other: Track) -> bool:
         return (self.factors, self.picks) == (other.factors, other.picks)
 
+    def is_whole(self, axes: Collection[int]) -> bool:
+        """Whether a total over `axes` takes a function of all the values."""
+        return self.role is Role.VALUES and self.axis in axes and self.picks == ((0, 1, self.factors.values.shape[-1]),)
+
     def picked(self, x: Expr, *axes: int) -> Expr:
         for pick, axis in product(self.picks, [x.ndim + axis for axis in axes]):
             if isinstance(pick, Value):
