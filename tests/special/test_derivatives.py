@@ -146,3 +146,11 @@ def test_slopes_outside_the_domain_are_nan():
 
 def test_the_logarithm_of_a_negative_gamma_is_still_nan():
     assert np.isnan(tg.jit(lambda x: np.log(special.gamma(x)))(np.array([-0.5, -1, -0.0]))).all()
+
+
+@pytest.mark.parametrize("function", [special.erf, special.erfc, special.ndtr])
+def test_an_infinite_bound_adds_nothing_to_higher_derivatives(function):
+    """As the outer cut points of an ordered probit model are."""
+    bounds = np.array([-np.inf, -1e200, 1e200, np.inf])
+    curvature = tg.grad(tg.grad(lambda mean: function(bounds - mean).sum()))
+    assert curvature(0.3) == tg.jit(curvature)(0.3) == tg.grad(curvature)(0.3) == 0

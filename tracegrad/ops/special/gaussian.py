@@ -12,10 +12,17 @@ from tracegrad.ops.transcendental import exp, log, log1p, sqrt
 _ROOT_TWO, _ERF_SLOPE, _PEAK_DENSITY = math.sqrt(2), 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 _NO_HAZARD = -40  # below this it has underflowed
 
-erf = special("erf", lambda out, x: _ERF_SLOPE * exp(-(x * x)))
-erfc = special("erfc", lambda out, x: -_ERF_SLOPE * exp(-(x * x)))
+
+def _bell(x: Expr, rate: float = 1) -> Expr:
+    """`exp(-rate * x**2)`. It is held where it has underflowed, or its derivatives at infinity would be `0 * inf`."""
+    x = select(abs(x) > -_NO_HAZARD, _NO_HAZARD, x)
+    return exp(-rate * x * x)
+
+
+erf = special("erf", lambda out, x: _ERF_SLOPE * _bell(x))
+erfc = special("erfc", lambda out, x: -_ERF_SLOPE * _bell(x))
 erfcx = special("erfcx", lambda out, x: -_ROOT_TWO * out * tail_ratio(_ROOT_TWO * x, order=1))
-ndtr = special("ndtr", lambda out, x: _PEAK_DENSITY * exp(-0.5 * x * x))
+ndtr = special("ndtr", lambda out, x: _PEAK_DENSITY * _bell(x, 0.5))
 log_ndtr = special("log_ndtr", lambda out, x: tail_ratio(-x, order=0))
 erfinv = special("erfinv", lambda out, x: exp(out * out) / _ERF_SLOPE)
 erfcinv = special("erfcinv", lambda out, x: exp(out * out) / -_ERF_SLOPE)
