@@ -105,6 +105,8 @@ def test_gradients_are_zero_where_the_density_is_and_match_differences_inside(na
         (lambda p: tg.stats.binom.logpmf(0, 50, p), 0, -50, -50),
         (lambda p: tg.stats.binom.pmf(49, 50, p), 1, -50, -4900),
         (lambda p: tg.stats.nbinom.logpmf(0, 2.5, p), 1, 2.5, -2.5),
+        (lambda p: tg.stats.binom.logcdf(0, 5, p), 0, -5, -5),
+        (lambda p: tg.stats.binom.cdf(3, 5, p), 1, 0, 20),
         (lambda p: tg.stats.geom.logpmf(1, p), 1, 1, -1),
         (lambda p: tg.stats.geom.cdf(2, p), 1, 0, -2),
         (lambda mu: tg.stats.poisson.logpmf(0, mu), 0, -1, 0),

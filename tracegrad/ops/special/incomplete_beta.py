@@ -106,7 +106,10 @@ def _by_shape(a: Expr, b: Expr, x: Expr, by: Literal["a", "b"]) -> Expr:
 def _density(a: Expr, b: Expr, x: Expr) -> Expr:
     is_end, inner = _inside(x)
     near, far = select(x < 0.5, a, b), select(x < 0.5, b, a)
-    at_end = select(near < 1, math.inf, select(near > 1, 0, far))
+    # The distance from the end is 0, but gives the density its slope there.
+    slope = far * select(equal(near, 1), 1 - far, select(equal(near, 2), 1 + far, 0))
+    rise = select(abs(slope) < math.inf, slope, 0) * select(x < 0.5, x, 1 - x)
+    at_end = select(near < 1, math.inf, select(near > 1, 0, far)) + rise
     return select(is_end, at_end, exp(_log_weight(a, b, inner) - log(inner) - log1p(-inner)))
 
 
