@@ -241,9 +241,9 @@ def test_a_permutation_is_that_of_the_cpu():
     assert_same(on_gpu(lambda key: tg.random.permutation(key, 300))(key), tg.random.permutation(key, 300))
 
 
-def test_every_external_primitive_but_those_of_lists_has_a_routine():
+def test_every_external_primitive_has_a_routine_unless_a_library_or_the_host_runs_it():
     external = {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.External)}
-    external = {op for op in external if not isinstance(op, ops.Delegated | ops.OnMatrices)}
+    external = {op for op in external if not isinstance(op, ops.Delegated | ops.OnMatrices | ops.Fourier)}
     assert {op for op in external if op.evaluate.__module__ != ops.lists.__name__} == set(ROUTINES)
 
 
