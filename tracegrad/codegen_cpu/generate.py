@@ -141,10 +141,6 @@ class _ProgramWriter:
                 self._branch(part, 0)
             elif isinstance(part, Repeat):
                 self._repeat(part)
-            elif isinstance(part, HostCall) and isinstance(part.node.op, ops.OnMatrices):
-                self._call_driver(part)
-            elif isinstance(part, HostCall) and isinstance(part.node.op, ops.Fourier):
-                self._transform(part)
             else:
                 assert isinstance(part, HostCall)
                 self._call(part)
@@ -322,8 +318,17 @@ class _ProgramWriter:
         self._return_on_failure(self.fn.call(name, I32, self.context, self._record(words)))
 
     def _call(self, call: HostCall) -> None:
-        if isinstance(call.node.op, ops.SparseProduct):
-            return self._call_sparse(call)
+        if isinstance(call.node.op, ops.OnMatrices):
+            self._call_driver(call)
+        elif isinstance(call.node.op, ops.Fourier):
+            self._transform(call)
+        elif isinstance(call.node.op, ops.SparseProduct):
+            self._call_sparse(call)
+        else:
+            self._call_plainly(call)
+
+    def _call_plainly(self, call: HostCall) -> None:
+        """`Program` has the convention."""
         fn, memory = self.fn, self.memory
         callee: str | Reg = f"tg_{call.node.op.name}"
         shapes = call.shapes

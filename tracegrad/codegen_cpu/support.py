@@ -8,18 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import (
-    allocator,
-    contraction,
-    following,
-    fourier,
-    gemm,
-    lists,
-    pool,
-    sorting,
-    sparse,
-    winograd,
-)
+from tracegrad.codegen_cpu import allocator, contraction, following, fourier, gemm, lists, pool, sorting, sparse
 from tracegrad.codegen_cpu.gemm import workspace
 from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -37,7 +26,7 @@ def address(name: str, machine: Machine) -> int:
             return _gemm(name, machine)[name]
         if name in contraction.ELEMENTS:
             return _contraction(name, machine)[name]
-        if name in winograd.ROUTINES:
+        if name.startswith("tg_winograd_"):
             return _winograd(name, machine)[name]
         if name in following.SYMBOLS:
             return _following()[name]
@@ -119,6 +108,8 @@ def _contraction(name: str, machine: Machine) -> Library:
 
 @cache
 def _winograd(name: str, machine: Machine) -> Library:
+    from tracegrad.codegen_cpu import winograd
+
     module, direct = winograd.generate(name, machine), _contraction(f"tg_contract_{name[-3:]}", machine)
     shared = {symbol: direct[symbol] for symbol in contraction.SHARED}
     return _load_for_good(machine.object_code(module), [name], imports(module, machine) | shared)
