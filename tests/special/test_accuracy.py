@@ -44,7 +44,7 @@ def test_bounds_on_the_gpu(dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("machine", RUNNABLE.keys() - {"host"})
+@pytest.mark.parametrize("machine", sorted(RUNNABLE.keys() - {"host"}))
 def test_bounds_on_other_instruction_sets(dtype, machine):
     kernels = Kernels(RUNNABLE[machine])
     cases = [case for case in CASES if case.name in ops.PRIMITIVES and not ops.PRIMITIVES[case.name].decompose]
