@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from tracegrad.configuration import config, parse_device, parse_linalg_errors, parse_mode
 from tracegrad.ir import Graph
@@ -14,11 +14,8 @@ from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
+from tracegrad.transforms.jit.lowered import Lowered
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
-
-if TYPE_CHECKING:
-    from tracegrad.codegen_cpu.machine import Machine
-    from tracegrad.loops.llvm import Module
 
 
 @overload
@@ -125,40 +122,3 @@ def _install_entry(weak: weakref.ref[Jitted], tables: list[Any], otherwise: Call
 
     if jitted := weak():
         jitted.__call__ = make_entry(tables, otherwise)
-
-
-class Lowered:
-    """The stages between one call and its machine code. `graph` is the function as it was traced."""
-
-    def __init__(self, traced: Callable[[bool], Graph], fastmath: bool) -> None:
-        self._traced, self._fastmath = functools.cache(traced), fastmath
-        self.graph = traced(False)
-
-    @functools.cached_property
-    def optimized(self) -> Graph:
-        from tracegrad.runtime.pipeline import optimize
-
-        return optimize(stabilized(self.graph), self._fastmath)
-
-    def llvm_ir(self, machine: Machine | None = None) -> str:
-        """For this processor, or for one of those in `tracegrad.codegen_cpu.machine`."""
-        return str(self._generate(machine)[1])
-
-    def assembly(self, machine: Machine | None = None) -> str:
-        machine, module = self._generate(machine)
-        return machine.assembly(module)
-
-    def ptx(self, arch: str = "sm_90") -> str:
-        """The kernels for a GPU of this architecture. None needs to be present."""
-        from tracegrad.codegen_ptx.target import to_ptx
-        from tracegrad.runtime.gpu.executable import plan_for
-
-        plan = plan_for(stabilized(self._traced(True)), self._fastmath, config.deterministic, config.cudnn)
-        return to_ptx(plan.module, arch)
-
-    def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
-        from tracegrad.codegen_cpu.generate import generate
-        from tracegrad.codegen_cpu.machine import host
-
-        machine = machine or host()
-        return machine, generate(self.optimized, machine).module
