@@ -9,7 +9,7 @@ from tracegrad.configuration import config
 from tracegrad.errors import DisconnectedInputError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tracegrad import cuda, dnn, linalg, nn, numpy, optim, random, sparse, special, stats
+    from tracegrad import cuda, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
     from tracegrad.cuda.array import DeviceArray
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # These load on first use.
-_SUBMODULES = ("cuda", "dnn", "linalg", "nn", "numpy", "optim", "random", "sparse", "special", "stats")
+_SUBMODULES = ("cuda", "dnn", "extend", "linalg", "nn", "numpy", "optim", "random", "sparse", "special", "stats")
 _TRANSFORMS = {
     "branches": ("cond", "switch"),
     "checkpoint": ("checkpoint",),
