@@ -8,9 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from tracegrad.configuration import config, parse_device, parse_linalg_errors, parse_mode
+from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode
 from tracegrad.ir import Graph
-from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
