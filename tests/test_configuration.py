@@ -1,4 +1,6 @@
+import copy
 import os
+import re
 
 import numpy as np
 import pytest
@@ -72,3 +74,83 @@ def test_jitted_functions_follow_the_default_float(mode):
         with tg.config(default_float=name):
             assert [x.dtype for x in draw(key)] == [name, np.float64]
     assert draw.cache_info().traces == 2
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """The user's file, the working folder's and another, none of which exists yet."""
+    for variable in [name for name in os.environ if name.startswith("TRACEGRAD_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tracegrad").mkdir()
+    return tmp_path / "tracegrad" / "config.toml", tmp_path / "tracegrad.toml", tmp_path / "named.toml"
+
+
+def sources(config):
+    return {line.split()[0]: line[line.rindex("(") + 1 : -1] for line in str(config).splitlines()}
+
+
+def test_code_beats_the_environment_which_beats_the_merged_files(files, monkeypatch):
+    user, local, named = files
+    user.write_text('threads = 2\nmode = "compile"\ncudnn = "auto"\ndevice = "a"\nallow_tf32 = true')
+    local.write_text('threads = 3\nmode = "compile"\ncudnn = "require"\ndevice = "b"')
+    named.write_text('threads = 4\nmode = "compile"\ncudnn = "off"')
+    monkeypatch.setenv("TRACEGRAD_CONFIG", "named.toml")
+    monkeypatch.setenv("TRACEGRAD_MODE", "interpret")
+    monkeypatch.setenv("TRACEGRAD_THREADS", "5")
+    config = Config()
+    with config(threads=6):
+        names = ["threads", "mode", "cudnn", "device", "allow_tf32", "deterministic"]
+        assert [getattr(config, name) for name in names] == [6, "interpret", "off", "b", True, False]
+        expected = ["code", "TRACEGRAD_MODE", str(named), str(local), str(user), "default"]
+        assert [sources(config)[name] for name in names] == expected
+    assert (config.threads, sources(config)["threads"]) == (5, "TRACEGRAD_THREADS")
+    assert str(copy.deepcopy(config)) == str(config)
+
+
+def test_files_can_be_turned_off_as_they_are_for_the_tests(files, monkeypatch):
+    for file in files:
+        file.write_text("nonsense")
+    monkeypatch.undo()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(files[1].parent))
+    monkeypatch.chdir(files[1].parent)
+    assert Config().cudnn == "auto"
+
+
+def test_a_file_from_a_windows_editor(files):
+    files[1].write_bytes(b'\xef\xbb\xbf# caf\xc3\xa9\r\nthreads = 7\r\ncudnn = "off"\r\n')
+    assert (Config().threads, Config().cudnn) == (7, "off")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"default-float = 'float32'", ": there is no setting 'default-float'; did you mean default_float?"),
+        (b"zzz = 1", ": there is no setting 'zzz'; the settings are threads, "),
+        (b"[global]\nthreads = 1", ": there is no setting 'global'; remove the heading [global]"),
+        (b"threads = true", ": threads must be a whole number from 1 to 256, not True"),
+        (b"mode = []", ": mode must be one of"),
+        (b"\nmode = compile", " is not valid TOML: Invalid value (at line 2, column 8)"),
+        ("threads = 1".encode("utf-16"), " is not UTF-8 text"),
+        (b"cache = 'here'", ": cache cannot be set from the working folder; set TRACEGRAD_CACHE"),
+    ],
+)
+def test_a_fault_in_a_file_is_named(files, text, message):
+    files[1].write_bytes(text)
+    with pytest.raises(ValueError, match=re.escape(f"{files[1]}{message}")):
+        Config()
+
+
+def test_a_named_file_must_exist(files, monkeypatch):
+    monkeypatch.setenv("TRACEGRAD_CONFIG", "named.toml")
+    with pytest.raises(ValueError, match=f"TRACEGRAD_CONFIG must be .* no file {files[2]}"):
+        Config()
+
+
+def test_an_unknown_variable_is_named(files, monkeypatch):
+    monkeypatch.setenv("TRACEGRAD_THREAD", "1")
+    monkeypatch.setenv("TRACEGRAD_TEST_GPU", "1")
+    with pytest.warns(UserWarning, match="TRACEGRAD_THREAD is not a setting.*mean TRACEGRAD_THREADS") as caught:
+        Config()
+    assert len(caught) == 1

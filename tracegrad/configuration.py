@@ -1,10 +1,11 @@
-"""Settings: attributes of `tg.config`, with defaults from `TRACEGRAD_<NAME>` in the environment."""
+"""Settings: attributes of `tg.config`, set in code, or else by `TRACEGRAD_<NAME>`, or else by a TOML file."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +14,7 @@ FLOATS = ("float16", "float32", "float64")
 CUDNN_MODES = ("auto", "require", "off")
 LINALG_ERRORS = ("raise", "nan")
 MAX_THREADS = 256
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def _available_cores() -> int:
@@ -62,9 +64,9 @@ def parse_device(value: Any) -> str:
 
 
 def _parse_flag(value: Any) -> bool:
-    if str(value).lower() not in ("0", "1", "false", "true"):
+    if str(value).lower() not in _FLAGS:
         raise ValueError(f"must be True or False, not {value!r}")
-    return str(value).lower() in ("1", "true")
+    return _FLAGS[str(value).lower()]
 
 
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
@@ -78,12 +80,87 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "warn_float64": (_parse_flag, lambda: True),
     "linalg_errors": (parse_linalg_errors, lambda: "raise"),
 }
+# The working folder may be somebody else's download, and the cache holds machine code that gets run.
+_NOT_FROM_WORKING_FOLDER = ("cache", "cache_size")
+_FOLDERS = ("cache",)  # in a file, these are relative to the file
 # Called after every change, by the parts that keep a setting where native code can read it.
 listeners: list[Callable[[], None]] = []
 
 
+def _variable(name: str) -> str:
+    return f"TRACEGRAD_{name.upper()}"
+
+
+def _advice(wrong: str, names: Iterable[str]) -> str:
+    import difflib
+
+    known = {name.lower().removeprefix("tracegrad_"): name for name in names}
+    nearest = difflib.get_close_matches(wrong.lower().removeprefix("tracegrad_"), known, n=1)
+    return f"did you mean {known[nearest[0]]}?" if nearest else f"the settings are {', '.join(known.values())}"
+
+
+def _warn_of_unknown_variables() -> None:
+    known = [*map(_variable, dict.fromkeys([*_SETTINGS, *_NOT_FROM_WORKING_FOLDER, "config"]))]
+    for variable in os.environ:
+        if variable.startswith("TRACEGRAD_") and not variable.startswith("TRACEGRAD_TEST_") and variable not in known:
+            warnings.warn(f"{variable} is not a setting, and is ignored; {_advice(variable, known)}", stacklevel=3)
+
+
+def config_files() -> dict[str, bool]:
+    """The files that are read if they exist, the weakest first; and for each, whether the user chose it."""
+    named = os.environ.get("TRACEGRAD_CONFIG", "").strip()
+    if named == "off":
+        return {}
+    home = os.environ.get("XDG_CONFIG_HOME", "")
+    home = home if os.path.isabs(home) else os.path.expanduser("~/.config")
+    files = {os.path.join(home, "tracegrad", "config.toml"): True} if os.path.isabs(home) else {}
+    if os.path.isfile("tracegrad.toml"):
+        files[os.path.abspath("tracegrad.toml")] = False
+    if named:
+        path = os.path.abspath(os.path.expanduser(named))
+        if not os.path.isfile(path):
+            raise ValueError(f'TRACEGRAD_CONFIG must be the path of a file, or "off"; there is no file {path}')
+        files.pop(path, None)
+        files[path] = True
+    return files
+
+
+def _settings_in(path: str, is_trusted: bool) -> Iterator[tuple[str, Any]]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            table = tomllib.loads(file.read())
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f'{path} is not valid TOML: {error}; write lines like cudnn = "off", allow_tf32 = true'
+        ) from None
+    for name, value in table.items():
+        if name in _NOT_FROM_WORKING_FOLDER and not is_trusted:
+            raise ValueError(
+                f"{path}: {name} cannot be set from the working folder; set {_variable(name)}, "
+                "or trust this file with TRACEGRAD_CONFIG=tracegrad.toml"
+            )
+        if name not in _SETTINGS:
+            advice = f"remove the heading [{name}]" if isinstance(value, dict) else _advice(name, _SETTINGS)
+            raise ValueError(f"{path}: there is no setting {name!r}; {advice}")
+        if name in _FOLDERS and isinstance(value, str) and value not in ("", "off"):
+            value = os.path.join(os.path.dirname(path), os.path.expanduser(value))
+        yield name, value
+
+
 class Config:
-    """The process's settings. Assign to one, or change some for a block: `with tg.config(threads=1): ...`."""
+    """The process's settings. Assign to one, or change some for a block: `with tg.config(threads=1): ...`.
+
+    Printing it shows where each value came from.
+    """
+
+    __slots__ = ("__dict__", "_sources")  # the dict holds just the settings, and native code reads it
+    _sources: dict[str, str]
 
     threads: int
     mode: str
@@ -96,37 +173,61 @@ class Config:
     linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
 
     def __init__(self) -> None:
+        object.__setattr__(self, "_sources", {})
         for name, (_, default) in _SETTINGS.items():
-            variable = f"TRACEGRAD_{name.upper()}"
-            text = os.environ.get(variable, "").strip()
-            self._assign(name, text or default(), label=variable)
+            self._assign(name, default(), "default", label=name)
+        for path, is_trusted in config_files().items():
+            for name, value in _settings_in(path, is_trusted) if os.path.isfile(path) else ():
+                self._assign(name, value, path, label=f"{path}: {name}")
+        for name in _SETTINGS:
+            if text := os.environ.get(_variable(name), "").strip():
+                self._assign(name, text, _variable(name), label=_variable(name))
+        _warn_of_unknown_variables()
 
-    def _assign(self, name: str, value: Any, label: str) -> None:
+    def _assign(self, name: str, value: Any, source: str, label: str) -> None:
         if name not in _SETTINGS:
-            raise AttributeError(f"there is no setting {name!r}; the settings are {', '.join(_SETTINGS)}")
+            raise AttributeError(f"there is no setting {name!r}; {_advice(name, _SETTINGS)}")
         try:
             vars(self)[name] = _SETTINGS[name][0](value)
         except ValueError as error:
             raise ValueError(f"{label} {error}") from None
+        self._sources[name] = source
         for listener in listeners:
             listener()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._assign(name, value, label=f"config.{name}")
+        self._assign(name, value, "code", label=f"config.{name}")
 
     @contextmanager
     def __call__(self, **settings: Any) -> Iterator[None]:
-        before = {name: value for name, value in vars(self).items() if name in settings}
+        before = [(name, value, self._sources[name]) for name, value in vars(self).items() if name in settings]
         try:
             for name, value in settings.items():
                 setattr(self, name, value)
             yield
         finally:
-            for name, value in before.items():
-                setattr(self, name, value)
+            for name, value, source in before:
+                self._assign(name, value, source, label=name)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, str]]:
+        return dict(vars(self)), dict(self._sources)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, str]]) -> None:
+        vars(self).update(state[0])
+        object.__setattr__(self, "_sources", state[1])
 
     def __repr__(self) -> str:
         return f"config({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
+    def __str__(self) -> str:
+        names = max(map(len, vars(self)))
+        return "\n".join(f"{name:{names}}  {value!r:12}  ({self._sources[name]})" for name, value in vars(self).items())
 
-config = Config()
+
+try:
+    config = Config()
+except ValueError as error:
+    # `python -m tracegrad` imports the package before any code of the command's own could catch this.
+    if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "tracegrad":
+        sys.exit(f"tracegrad: {error}")
+    raise
