@@ -70,6 +70,20 @@ class Elements:
             self.constants.append(self.buffers[value])
         return self.buffers.get(value)
 
+    def inlined(self, values: Sequence[Value]) -> list[Node]:
+        """The nodes whose formulas make up the elements of these values, operands first."""
+        found: dict[Node, None] = {}
+        pending = [(value, False) for value in reversed(values)]
+        while pending:
+            value, ready = pending.pop()
+            if value.node is None or value.node in found or value in self.buffers:
+                continue
+            if ready:
+                found[value.node] = None
+            else:
+                pending += [(value, True), *((operand, False) for operand in reversed(value.node.inputs))]
+        return list(found)
+
     def element(self, value: Value, at: At, guard: Guard = None) -> Scalar:
         key = (value, at, guard)
         if key not in self._known:

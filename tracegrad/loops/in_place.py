@@ -23,7 +23,7 @@ def _without_copies(nest: Nest, old: Buffer, new: Buffer) -> Nest | None:
     kept = [statement for statement in nest.statements if not _is_copy(statement, old, new)]
     if len(kept) == len(nest.statements):
         return nest
-    return Nest(nest.variables, kept, nest.breaks) if kept else None
+    return Nest(nest.variables, kept, nest.breaks, nest.nodes) if kept else None
 
 
 class _Overwriting:

@@ -102,9 +102,12 @@ class _Block:
         self._promised: dict[Value, Buffer] = {}
         self._copied_from: dict[Buffer, Buffer] = {}
         stored = materialized(graph, self._successors)
+        self._node: Node | None = None  # that is being lowered
         for node in graph.nodes:
             if not node.outputs or node.outputs[0] in stored:
+                self._node = node
                 self._lower(node)
+        self._node = None
         self.outputs = [
             elements.buffers[value] if self._output_of.get(behind_reshapes(value)) == i else self._copy(value, target)
             for i, (value, target) in enumerate(zip(graph.outputs, targets, strict=True))
@@ -168,21 +171,35 @@ class _Block:
             self._map(node.outputs[0], results[0], lambda at: e.compute(node.outputs[0], at))
         e.buffers.update(zip(node.outputs, results, strict=True))
 
-    def _add_nest(self, shape: At, body: Body, free_order: bool = False, sequential: bool = False) -> None:
+    def _add_nest(
+        self, shape: At, body: Body, free_order: bool = False, sequential: bool = False, copied: Value | None = None
+    ) -> None:
         if 0 not in shape:
-            self.unfused.append(make_nest(self.scalars, shape, body, self.repeated, free_order, sequential))
+            nest = make_nest(self.scalars, shape, body, self.repeated, free_order, sequential)
+            nest.nodes = self._nodes(copied)
+            self.unfused.append(nest)
 
-    def _map(self, like: Value, buffer: Buffer, element: Callable[[At], Scalar]) -> None:
+    def _nodes(self, copied: Value | None) -> tuple[Node, ...]:
+        """What a nest computes. A plain copy belongs to the node that needs it."""
+        node = self._node
+        if copied is None:
+            assert node is not None
+            return (*self.elements.inlined(node.inputs), node)
+        node = node or copied.node
+        return tuple(self.elements.inlined([copied])) or ((node,) if node else ())
+
+    def _map(self, like: Value, buffer: Buffer, element: Callable[[At], Scalar], copied: Value | None = None) -> None:
         shape = self.elements.extents(like.shape)
-        self._add_nest(shape, lambda at: [Store(buffer, ix.ravel(at, shape), element(at))])
+        self._add_nest(shape, lambda at: [Store(buffer, ix.ravel(at, shape), element(at))], copied=copied)
 
     def _copy(self, value: Value, target: Buffer | None = None) -> Buffer:
         buffer = target or self.elements.room_for(value)
         if is_complex(value.dtype):
             source = self.elements.buffers[value]
-            self._add_nest((buffer.size,), lambda at: [Store(buffer, at[0], self.scalars.load(source, at[0]))])
+            load = self.scalars.load
+            self._add_nest((buffer.size,), lambda at: [Store(buffer, at[0], load(source, at[0]))], copied=value)
         else:
-            self._map(value, buffer, lambda at: self.elements.element(value, at))
+            self._map(value, buffer, lambda at: self.elements.element(value, at), value)
         return buffer
 
     def _in_memory(self, value: Value) -> Buffer:
@@ -272,7 +289,7 @@ class _Block:
         start: Integer = 0
         for part in node.inputs:
             shape = e.extents(part.shape)
-            self._add_nest(shape, placed(part, start))
+            self._add_nest(shape, placed(part, start), copied=part)
             start = start + shape[axis]
 
     def _view(self, value: Value, adjacent: bool = False, scalable: bool = False) -> View:
@@ -312,19 +329,21 @@ class _Block:
         winograd = node.params.get("winograd")
         views = self._view(a, adjacent=bool(winograd)), self._view(b, adjacent=winograd == "filters")
         step = Contraction(*views, ix.product(depths), shape, buffer, groups=ix.estimate(groups), depths=tuple(depths))
+        step.node = node
         self.unfused.append(replace(step, winograd=winograd) if winograd else in_memory_order(step))
 
     def _product(self, node: Node, buffer: Buffer) -> None:
         a, b = node.inputs
         (depth,), shape = self.elements.extents(a.shape[-1:]), self.elements.extents(node.outputs[0].shape)
-        self.unfused.append(Product(self._view(a, scalable=True), self._view(b, scalable=True), depth, shape, buffer))
+        views = self._view(a, scalable=True), self._view(b, scalable=True)
+        self.unfused.append(Product(*views, depth, shape, buffer, node=node))
 
     def _branch(self, node: Node, results: list[Buffer]) -> None:
         index, *operands = map(self._in_memory, node.inputs)
         blocks = [
             _Block(self.elements.nested(), graph, operands, results, self.repeated).steps for graph in node.graphs
         ]
-        self.unfused.append(Branch(index, operands, results, blocks))
+        self.unfused.append(Branch(index, operands, results, blocks, node))
 
     def _repeat(self, node: Node, results: list[Buffer]) -> None:
         e, loop = self.elements, Layout(**node.params)
@@ -348,4 +367,4 @@ class _Block:
                 drop_copies(body, carry.current, carry.next)
                 carries[i] = carry._replace(in_place=True)
         (length,), counter = e.extents(loop.shape), count[0] if count else None
-        self.unfused.append(Repeat(length, loop.reverse, carries, reads, writes, fixed, body, stop, counter))
+        self.unfused.append(Repeat(length, loop.reverse, carries, reads, writes, fixed, body, stop, counter, node))

@@ -40,7 +40,8 @@ class _Merged:
     def nest(self) -> Nest:
         if len(self.parts) == 1:
             return self.parts[0]
-        return Nest(self.variables, [statement for part in self.parts for statement in part.statements])
+        statements = [statement for part in self.parts for statement in part.statements]
+        return Nest(self.variables, statements, nodes=dict.fromkeys(node for part in self.parts for node in part.nodes))
 
 
 def merge_nests(nests: Sequence[Nest], rows: Integer, keep_order: bool = False) -> list[Nest]:

@@ -62,10 +62,17 @@ class Nest:
 
     Iterations are independent but for combining stores, unless the nest reads what it wrote at another index.
     Unguarded loads at a store's own index come before it, so that one buffer can replace another in place.
+    `nodes` are those of the graph that it computes, for reports only: no code depends on them.
     """
 
-    def __init__(self, variables: Sequence[Var], statements: Iterable[Statement], breaks: Iterable[int] = ()) -> None:
-        self.variables = tuple(variables)
+    def __init__(
+        self,
+        variables: Sequence[Var],
+        statements: Iterable[Statement],
+        breaks: Iterable[int] = (),
+        nodes: Iterable[Node] = (),
+    ) -> None:
+        self.variables, self.nodes = tuple(variables), tuple(nodes)
         self.statements = list(statements)
         self.elements = ix.product(var.extent for var in variables)
         self.scalars = list(walk(root for statement in self.statements for root in _roots(statement)))

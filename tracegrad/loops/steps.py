@@ -65,6 +65,7 @@ class Product:
     lodged_in: Buffer | None = None
     is_consumed: bool = False  # whether only the epilogue reads the result
     followers: list[Follower] = field(default_factory=list)
+    node: Node | None = None
 
 
 @dataclass(eq=False)
@@ -87,6 +88,7 @@ class Branch:
     operands: list[Buffer]
     results: list[Buffer]
     blocks: list[list[Step]]
+    node: Node | None = None
 
 
 @dataclass(eq=False)
@@ -136,6 +138,7 @@ class Repeat:
     body: list[Step]
     stop: Buffer | None
     count: Buffer | None
+    node: Node | None = None
 
 
 Step: TypeAlias = Kernel | Product | Branch | Repeat | HostCall
@@ -161,6 +164,19 @@ def all_steps(block: Sequence[Any]) -> Iterator[Any]:
         yield step
         for inner in blocks_of(step):
             yield from all_steps(inner)
+
+
+def nests_of(step: Step) -> list[Nest]:
+    """Its own, which leaves out those inside a branch or a loop."""
+    if isinstance(step, Product):
+        return [*step.epilogue.nests, *(nest for kernel, _ in step.followers for nest in kernel.nests)]
+    return step.nests if isinstance(step, Kernel) else []
+
+
+def nodes_of(step: Step) -> list[Node]:
+    """The nodes that a step computes. Their origins are the user's lines."""
+    own = [] if isinstance(step, Kernel) or step.node is None else [step.node]
+    return list(dict.fromkeys([*own, *(node for nest in nests_of(step) for node in nest.nodes)]))
 
 
 def _all_buffers(step: Step) -> Iterator[Buffer]:

@@ -53,4 +53,4 @@ def in_order_of(nest: Nest, buffers: set[Buffer]) -> Nest | None:
     across = sum(ix.stride(index, inner) not in (0, 1) for index in nest.indices())
     if across > _MOST_ACROSS or any(ix.stride(store.offset, outer[-1]) != 1 for store in nest.stores):
         return None
-    return Nest([*outer, inner], nest.statements)
+    return Nest([*outer, inner], nest.statements, nodes=nest.nodes)
