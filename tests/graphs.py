@@ -43,7 +43,7 @@ def op_names(graph):
 
 
 def lowered(graph):
-    optimized = optimize(graph, fastmath=False)
+    optimized = optimize(graph)
     verify(optimized)
     program = lower(optimized)
     verify_program(program)

@@ -102,7 +102,7 @@ class TestEffects:
 
     def test_equal_checks_merge(self):
         graph = built(lambda i: checked(i, 3) + checked(i, 3), np.array(1))
-        assert op_names(optimize(graph, fastmath=False)).count("check") == 1
+        assert op_names(optimize(graph)).count("check") == 1
 
 
 class TestNestedGraphs:
@@ -226,7 +226,7 @@ class TestCallingConvention:
             call_host(print, lift(i))
             return (x[i] @ x).sum()
 
-        return optimize(traced(tg.grad(f), normal(300, 300), np.arange(200)), fastmath=False)
+        return optimize(traced(tg.grad(f), normal(300, 300), np.arange(200)))
 
     def test_object_code_holds_no_process_address(self):
         first, second = (generate(self.program(), machine.host()).module for _ in range(2))

@@ -100,7 +100,7 @@ def test_a_batch_of_run_time_size_may_be_empty(algo):
 def test_windows_are_never_copied_out(image):
     x, w = normal(2, 8, 64, 64), normal(8, 8, 5, 5)
     f = tg.value_and_grad(lambda w, x: np.sum(nn.conv(image(x), w, algo="direct") ** 2))
-    assert generate(optimize(traced(f, w, x), fastmath=False), machine.host()).arena_bytes < 3.5 * x.nbytes
+    assert generate(optimize(traced(f, w, x)), machine.host()).arena_bytes < 3.5 * x.nbytes
     assert_agree(tg.jit(f)(w, x), f(w, x), 1e-12)
 
 

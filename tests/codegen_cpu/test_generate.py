@@ -13,7 +13,7 @@ from tracegrad.runtime.pipeline import optimize
 
 
 def module_of(f, *arrays, target=machine.AVX2):
-    return generate(optimize(traced(f, *arrays), fastmath=False), target).module
+    return generate(optimize(traced(f, *arrays)), target).module
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import tracegrad.numpy as tnp
 from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, assert_near, on_gpu
 from tracegrad import nn
 from tracegrad.codegen_ptx.plan import Launch
+from tracegrad.passes.running import DEFAULTS
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime.gpu.executable import plan_for
 
@@ -24,7 +25,7 @@ def places(high, *shape):
 
 
 def steps_of(function, *args):
-    return plan_for(stabilize(tg.jit(function, device="cuda").lower(*args).graph), False, False).steps
+    return plan_for(stabilize(tg.jit(function, device="cuda").lower(*args).graph), DEFAULTS, False).steps
 
 
 def ptx_of(function, *args):

@@ -19,7 +19,7 @@ def softmax(x):
 
 def run_generated(f, x, edit=lambda ptx: ptx, short=None):
     """Runs the one kernel that `f` becomes. The `short` buffer, "input" or "output", lacks an element."""
-    plan = generate(optimize_for_gpu(traced(f, x), False, False))
+    plan = generate(optimize_for_gpu(traced(f, x)))
     (launch,), (source,), (result,), memory = plan.steps, plan.inputs, plan.outputs, Memory()
     cut = {"input": source, "output": result}.get(short)
     sizes = {buffer: buffer.bytes - x.itemsize * (buffer is cut) for buffer in launch.buffers}

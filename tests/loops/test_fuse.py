@@ -23,7 +23,7 @@ def steps(f, *arrays):
 
 
 def arena_bytes(f, *arrays):
-    return generate(optimize(traced(f, *arrays), fastmath=False), machine.host()).arena_bytes
+    return generate(optimize(traced(f, *arrays)), machine.host()).arena_bytes
 
 
 def test_elementwise_outputs_share_one_loop():

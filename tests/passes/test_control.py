@@ -9,7 +9,8 @@ from tracegrad import ops
 from tracegrad.ir import interpret, verify
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.loop import Layout, run_scan
-from tracegrad.passes import control, decompose
+from tracegrad.passes import decompose
+from tracegrad.passes.control import driver
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.simplify import RULES, simplify
 from tracegrad.runtime.pipeline import optimize
@@ -21,7 +22,7 @@ ALL_BUT_PRODUCTS = Rules({**(RULES + decompose.RULES), ops.dot: []})
 def restructured(f, *arrays, tolerance=0.0, make=traced):
     """The graph after these passes alone. It, and the compiled code, must give what the original gives."""
     graph = make(f, *arrays)
-    result = control.restructure(simplify(graph, ALL_BUT_PRODUCTS))
+    result = driver.restructure(simplify(graph, ALL_BUT_PRODUCTS))
     verify(result)
     assert_agree(interpret(result, arrays), interpret(graph, arrays), tolerance)
     assert_compiles(graph, arrays, tolerance or 1e-13)
@@ -46,13 +47,13 @@ def all_names(graph):
 
 def test_a_graph_without_control_flow_is_not_copied():
     graph = traced(lambda x: np.tanh(x @ x), normal(3, 3))
-    assert control.restructure(graph) is graph
+    assert driver.restructure(graph) is graph
 
 
 def test_the_result_does_not_depend_on_the_number_of_steps():
     def names(steps):
         slope = tg.grad(lambda w, h: tg.scan(lambda h, _: (np.tanh(h * w), h), h, length=steps)[1][-1].sum())
-        return all_names(optimize(traced(slope, normal(4), normal(4)), fastmath=False))
+        return all_names(optimize(traced(slope, normal(4), normal(4))))
 
     assert names(100) == names(10**12)
 
@@ -147,7 +148,7 @@ def test_an_ordered_effect_keeps_its_loop_and_what_it_reads():
         run_scan(x.builder, step, [x], [], [x], 3)
         return x
 
-    interpret(optimize(built(f, A(5)), fastmath=False), [A(5)])
+    interpret(optimize(built(f, A(5))), [A(5)])
     assert calls == [5, 5, 6, 5, 7, 5]
 
 
@@ -255,7 +256,7 @@ def test_an_lstm_has_one_product_a_step_and_copies_no_transpose():
 
     arrays = normal(64, 12), normal(64, 16), normal(64), normal(9, 4, 12), np.zeros((4, 16))
     restructured(f, *arrays, tolerance=1e-12)
-    graph = optimize(traced(f, *arrays), fastmath=False)
+    graph = optimize(traced(f, *arrays))
     assert [name for name in op_names(graph) if name in ("dot", "scan")] == ["dot", "scan", "scan", "dot", "dot"]
     assert [op_names(loop.body).count("dot") for loop in loops(graph)] == [1, 1]
     assert ys_of(loops(graph)[1]) == [(4, 64)]
@@ -326,7 +327,7 @@ def test_a_long_loop_that_stores_nothing_is_not_made_to():
         return tg.scan(step, (h, total), length=10**6)
 
     arrays = normal(2, 64), normal(64, 64), normal(64, 64)
-    graph = control.restructure(simplify(traced(f, *arrays), ALL_BUT_PRODUCTS))
+    graph = driver.restructure(simplify(traced(f, *arrays), ALL_BUT_PRODUCTS))
     assert "dot" not in op_names(graph) and ys_of(loops(graph)[0]) == [()]
 
 
@@ -336,7 +337,7 @@ def test_products_are_oriented_inside_loops():
 
     arrays = normal(16, 16), normal(16, 16, seed=1)
     restructured(f, *arrays, tolerance=1e-12)
-    assert op_names(loops(optimize(traced(f, *arrays), fastmath=False))[0].body)[-2:] == ["dot", "tanh"]
+    assert op_names(loops(optimize(traced(f, *arrays)))[0].body)[-2:] == ["dot", "tanh"]
 
 
 # Accumulators

@@ -32,7 +32,7 @@ def graph_of(program, order):
 
 def check(program, order, compiled=True):
     graph, arguments = graph_of(program, order)
-    optimized = optimize(graph, fastmath=False)
+    optimized = optimize(graph)
     verify(optimized)
     assert_agree(interpret(optimized, arguments), interpret(graph, arguments), 1e-8)
     if compiled:

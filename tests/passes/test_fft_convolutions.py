@@ -47,7 +47,7 @@ def test_the_choice(x, w, options, expected):
 
 def test_the_gpu_is_left_alone():
     graph = traced(lambda x, w: nn.conv(x, w, algo="fft"), normal(*SIGNAL), normal(*TAPS))
-    assert not {"dot", "cond"} & {*op_names(optimize_for_gpu(graph, fastmath=False, deterministic=False))}
+    assert not {"dot", "cond"} & {*op_names(optimize_for_gpu(graph, deterministic=False))}
 
 
 def test_every_option():

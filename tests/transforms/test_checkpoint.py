@@ -46,7 +46,7 @@ def test_derivatives_do_not_change(program):
 
 
 def arena_bytes(f, *arrays):
-    return generate(optimize(traced(f, *arrays), fastmath=False), machine.host()).arena_bytes
+    return generate(optimize(traced(f, *arrays)), machine.host()).arena_bytes
 
 
 def test_memory_falls_in_a_deep_network():

@@ -44,6 +44,7 @@ from tracegrad.loops.steps import (
     all_steps,
     buffers,
 )
+from tracegrad.passes.running import DEFAULTS, CompileOptions
 
 # In a loop, a kernel with no more elements than this is written into the loop itself, and shares its registers.
 _MOST_INLINE_ELEMENTS = 1024
@@ -52,9 +53,9 @@ _WORK_PER_SORTED_ELEMENT = 4 * WORK_PER_NANOSECOND
 _UNKNOWN_STEPS = 1 << 24  # enough that the caller treats the call as a long one
 
 
-def generate(graph: Graph, machine: Machine) -> Program:
+def generate(graph: Graph, machine: Machine, options: CompileOptions = DEFAULTS) -> Program:
     """The graph must have been through `runtime.pipeline.optimize`."""
-    loops, module = lower(graph), machine.module()
+    loops, module = lower(graph, options), machine.module()
     with module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
         if not any(isinstance(step, Repeat) for step in all_steps(loops.steps)):
             fn.attributes = UNOPTIMIZED  # it only makes calls

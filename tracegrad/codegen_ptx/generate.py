@@ -27,11 +27,12 @@ from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Buffer, Scalar, Scalars
 from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, LibraryCall, Product, Repeat, Step, View
+from tracegrad.passes.running import DEFAULTS, CompileOptions
 
 
-def generate(graph: Graph) -> Plan:
+def generate(graph: Graph, options: CompileOptions = DEFAULTS) -> Plan:
     """The graph must have been through `runtime.pipeline.optimize_for_gpu`."""
-    program, context = lower(graph), Context(new_module(), bool(graph.effect), [], {})
+    program, context = lower(graph, options), Context(new_module(), bool(graph.effect), [], {})
     steps = _block(context, program.steps)
     buffers = (program.inputs, program.constants, program.outputs)
     ends = zip((*program.inputs, *program.outputs), (*graph.inputs, *graph.outputs), strict=True)

@@ -1,6 +1,5 @@
 """Users' own operations and rewrite rules. Each name loads on first use."""
 
-# ruff: noqa: F401
 import importlib
 from typing import Any
 

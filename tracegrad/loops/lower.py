@@ -34,16 +34,18 @@ from tracegrad.loops.steps import (
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
+from tracegrad.passes.running import DEFAULTS, CompileOptions, compiling_with
 
 
-def lower(graph: Graph) -> LoopProgram:
+def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
     """The graph must be decomposed already: see `passes.decompose`."""
     elements = Elements()
     inputs = []
     for value in graph.inputs:
         inputs.append(elements.room_for(value))
         elements.buffers[value] = inputs[-1]
-    block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
+    with compiling_with(options):
+        block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
     shapes = [elements.extents(value.shape) for value in graph.outputs]
     return LoopProgram(inputs, elements.constants, block.outputs, shapes, block.steps, _foreseen(graph, elements))
 

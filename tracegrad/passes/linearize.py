@@ -11,8 +11,10 @@ from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Control, Copy, CustomRule, Expr, Linearized, ManyResults, Primitive, custom
 from tracegrad.ops.custom import with_gaps
 from tracegrad.ops.nested import Linearize
+from tracegrad.stages import stage
 
 
+@stage("linearize")
 def linearize(graph: Graph, active: Sequence[bool], by_rules: bool = True) -> Linearized:
     """Differentiates by the inputs that are marked `active`.
 

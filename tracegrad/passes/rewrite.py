@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from tracegrad.ir import Effect, Graph, Op, Value
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Control, Expr, ManyResults
+from tracegrad.passes.running import rule_gate
 
 # rule(*operands, **params) gives the node's replacement, or None where it does not apply. The rule of an operation
 # with many results takes the builder first, since there may be no operand to find it by, and gives a list.
@@ -37,7 +38,7 @@ class Rules(dict[Op, list[Rule]]):
 class Rewriter(Builder):
     def __init__(self, rules: Rules) -> None:
         super().__init__()
-        self.rules = rules
+        self.rules, self._may_try = rules, rule_gate.get()
         self._results: dict[Any, Sequence[Value]] = {}
 
     def rebuild(self, graph: Graph) -> Graph:
@@ -48,6 +49,8 @@ class Rewriter(Builder):
 
     def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
         for rule in self.rules.get(op, ()):
+            if self._may_try and not self._may_try(rule, op, self.origin):
+                continue
             operands = [Expr(self, value) for value in inputs]
             if isinstance(op, ManyResults):
                 if (replacements := rule(self, *operands, **params)) is not None:

@@ -10,8 +10,10 @@ from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import is_complex
 from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive
 from tracegrad.passes.totals import Total
+from tracegrad.stages import stage
 
 
+@stage("transpose")
 def transpose(graph: Graph, linear: Sequence[bool], nested: bool = False) -> Graph:
     """The graph from the other inputs and a cotangent for each output to the cotangents of the `linear` inputs."""
     builder = Builder()

@@ -23,6 +23,7 @@ from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, DType
 from tracegrad.ir.maps import ArrayMap, as_map
 from tracegrad.ops.effects import failure
+from tracegrad.passes.running import DEFAULTS, CompileOptions
 
 # Dropping a program that needed more than this gives the spare arenas back to the system.
 _LARGE_ARENA = 1 << 20
@@ -31,7 +32,7 @@ _LARGE_ARENA = 1 << 20
 Binding = Callable[[int], None]
 
 
-def compile_graph(graph: Graph, fastmath: bool = False, machine: Machine | None = None) -> Executable:
+def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS, machine: Machine | None = None) -> Executable:
     """Optimises, compiles and loads a graph. It is taken as it stands: stabilise it first."""
     from tracegrad.codegen_cpu.generate import generate
     from tracegrad.passes.addresses import with_packed_lists
@@ -40,7 +41,7 @@ def compile_graph(graph: Graph, fastmath: bool = False, machine: Machine | None 
     machine = machine or host()
     packs = any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs))
     plain = with_packed_lists(graph) if packs else graph
-    parts = (generate(optimize(plain, fastmath), machine), machine, plain.inputs)
+    parts = (generate(optimize(plain, options), machine, options), machine, plain.inputs)
     return PackingExecutable(graph, *parts) if packs else Executable(*parts)
 
 

@@ -1,56 +1,178 @@
-"""The passes between a differentiated graph and a target."""
+"""The passes between a differentiated graph and a target, in order. A pass is imported when a graph first needs it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from tracegrad import ops
-from tracegrad.ir import Graph
+from tracegrad.ir import Graph, Op
 from tracegrad.loops.materialize import SHORT_AXIS
-from tracegrad.passes import algebra, control, convolution, decompose
+from tracegrad.passes import algebra, decompose
 from tracegrad.passes.addresses import addresses, has_handles
-from tracegrad.passes.complex import split_complex
-from tracegrad.passes.narrow_sorts import narrow_sorts
-from tracegrad.passes.orient_products import orient_products
+from tracegrad.passes.complex import has_complex, split_complex
+from tracegrad.passes.control.sweep import has_control
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.short_axes import split_on_short_axis
+from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform, compiling_with, rule_name, run_pass
 from tracegrad.passes.simplify import RULES, simplify
-from tracegrad.passes.unify_sizes import unify_sizes
+
+ON, OFF, REQUIRED = "on", "off", "required"
+CPU, GPU = "cpu", "gpu"
 
 _EXACT = RULES + decompose.RULES
-_FAST = _EXACT + algebra.FAST
 
 
-def optimize(graph: Graph, fastmath: bool) -> Graph:
-    if any(value.type.sizes for value in graph.inputs):
-        graph = split_on_short_axis(unify_sizes(graph), range(2, SHORT_AXIS + 1))
-    graph = split_complex(graph)
-    graph = addresses(graph) if has_handles(graph) else graph
-    return _optimize(graph, _FAST if fastmath else _EXACT, convolution.CPU_RULES, fastmath)
+class Job(NamedTuple):
+    """What the passes need to know of one compilation."""
+
+    options: CompileOptions
+    target: str
+    rules: Rules
+    deterministic: bool = False
+    claim: Transform = lambda graph: graph
+
+
+class Pass(NamedTuple):
+    name: str
+    status: str  # unless the options say otherwise
+    summary: str
+    run: Callable[[Job, Graph], Graph]
+    is_needed: Callable[[Graph], bool]
+    target: str | None
+
+
+PASSES: list[Pass] = []
+
+
+def _pass(
+    status: str, summary: str, when: Callable[[Graph], bool] = lambda _: True, only: str | None = None
+) -> Callable[[Callable[[Job, Graph], Graph]], None]:
+    return lambda run: PASSES.append(Pass(run.__name__.lstrip("_"), status, summary, run, when, only))
+
+
+def _has(*wanted: Op) -> Callable[[Graph], bool]:
+    return lambda graph: any(node.op in wanted for node in graph.all_nodes())
+
+
+def _has_sizes(graph: Graph) -> bool:
+    return any(value.type.sizes for value in graph.inputs)
+
+
+@_pass(ON, "gives one name to run-time sizes that must be equal", when=_has_sizes)
+def _unify_sizes(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.unify_sizes import unify_sizes
+
+    return unify_sizes(graph)
+
+
+@_pass(ON, "compiles apart for a last axis that is short at run time", when=_has_sizes, only=CPU)
+def _short_axes(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.short_axes import split_on_short_axis
+
+    return split_on_short_axis(graph, range(2, SHORT_AXIS + 1))
+
+
+@_pass(REQUIRED, "writes each complex value as two real ones", when=has_complex)
+def _split_complex(job: Job, graph: Graph) -> Graph:
+    return split_complex(graph)
+
+
+@_pass(REQUIRED, "turns lists into addresses", when=has_handles, only=CPU)
+def _addresses(job: Job, graph: Graph) -> Graph:
+    return addresses(graph)
+
+
+@_pass(ON, "hands convolutions and layers to cuDNN", only=GPU)
+def _cudnn(job: Job, graph: Graph) -> Graph:
+    return job.claim(graph)
+
+
+@_pass(ON, "moves work out of loops, and shrinks what they store", when=has_control)
+def _restructure_loops(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.control.driver import restructure
+
+    # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
+    return restructure(simplify(graph, Rules({**job.rules, ops.dot: []})))
+
+
+@_pass(REQUIRED, "merges equal nodes, drops dead ones, and decomposes into primitives")
+def _simplify(job: Job, graph: Graph) -> Graph:
+    return simplify(graph, job.rules)
+
+
+@_pass(REQUIRED, "chooses an algorithm and a layout for each convolution", when=_has(*ops.CONVOLUTIONS, ops.fold))
+def _lower_convolutions(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes import convolution
+
+    rules = convolution.cpu_rules() if job.target == CPU else convolution.RULES
+    return simplify(convolution.lower_convolutions(graph, rules), job.rules)
+
+
+@_pass(ON, "prunes and hoists what decomposing has left in loops", when=has_control)
+def _tidy_loops(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.control.driver import tidy
+
+    return tidy(graph)
+
+
+@_pass(ON, "sorts only the ranks that are read", when=_has(ops.sort, ops.argsort))
+def _narrow_sorts(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.narrow_sorts import narrow_sorts
+
+    return narrow_sorts(graph)
+
+
+@_pass(ON, "computes a matrix product transposed if it is only used so", when=_has(ops.dot))
+def _orient_products(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.orient_products import orient_products
+
+    return graph if (oriented := orient_products(graph)) is graph else simplify(oriented)
+
+
+@_pass(OFF, "rounds x * y + z once; part of fastmath")
+def _multiply_add(job: Job, graph: Graph) -> Graph:
+    return simplify(graph, algebra.CONTRACTION)
+
+
+@_pass(REQUIRED, "rewrites scans and scatters that rely on an order of execution", only=GPU)
+def _for_gpu(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.for_gpu import for_gpu
+
+    return for_gpu(graph, job.deterministic)
+
+
+def optimize(graph: Graph, options: CompileOptions = DEFAULTS) -> Graph:
+    return _run(Job(options, CPU, _rules(options)), graph)
 
 
 def optimize_for_gpu(
-    graph: Graph, fastmath: bool, deterministic: bool, claim: Callable[[Graph], Graph] = lambda graph: graph
+    graph: Graph,
+    options: CompileOptions = DEFAULTS,
+    deterministic: bool = False,
+    claim: Transform = lambda graph: graph,
 ) -> Graph:
     """`claim` hands operations to a library, while they are still whole."""
-    from tracegrad.passes.for_gpu import for_gpu
     from tracegrad.passes.parallel_swaps import swaps_in_parallel
 
-    if any(value.type.sizes for value in graph.inputs):
-        graph = unify_sizes(graph)
-    rules = Rules({**(_FAST if fastmath else _EXACT), ops.dot: [decompose.dot_as_loops_or_blas]})
+    rules = Rules({**_rules(options), ops.dot: [decompose.dot_as_loops_or_blas]})
     rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
-    return for_gpu(_optimize(claim(split_complex(graph)), rules, convolution.RULES, fastmath), deterministic)
+    return _run(Job(options, GPU, rules, deterministic, claim), graph)
 
 
-def _optimize(graph: Graph, rules: Rules, convolutions: Rules, fastmath: bool) -> Graph:
-    if control.has_control(graph):
-        # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
-        graph = control.restructure(simplify(graph, Rules({**rules, ops.dot: []})))
-    graph = simplify(graph, rules)
-    if (lowered := convolution.lower_convolutions(graph, convolutions)) is not graph:
-        graph = simplify(lowered, rules)
-    graph = narrow_sorts(control.tidy(graph))
-    if (oriented := orient_products(graph)) is not graph:
-        graph = simplify(oriented)
-    return simplify(graph, algebra.CONTRACTION) if fastmath else graph
+def _rules(options: CompileOptions) -> Rules:
+    if options.fastmath:
+        return _EXACT + algebra.FAST
+    if not options.include:
+        return _EXACT
+    chosen = {op: [r for r in rules if rule_name(r) in options.include] for op, rules in algebra.FAST.items()}
+    return _EXACT + Rules(chosen)
+
+
+def _run(job: Job, graph: Graph) -> Graph:
+    included = (*job.options.include, "multiply_add") if job.options.fastmath else job.options.include
+    with compiling_with(job.options):
+        for name, status, _, run, is_needed, target in PASSES:
+            if target in (None, job.target) and (status != OFF or name in included) and is_needed(graph):
+                graph = run_pass(name, partial(run, job), graph)
+    return graph

@@ -17,6 +17,7 @@ from tracegrad.passes.control.sweep import map_nested
 from tracegrad.passes.convolution import direct, fft, phases, thin, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
+from tracegrad.passes.running import is_excluded
 
 RULES = Rules({ops.fold: [ops.fold.decompose]})  # type: ignore[list-item]
 
@@ -46,15 +47,17 @@ def _on_plain_operands(op: Convolution) -> Rule:
 RULES[ops.conv] = [_on_plain_operands(ops.conv), partial(thin.output, tiled=False), direct.output]
 RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), partial(thin.filters, tiled=False), direct.filters]
 RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
-CPU_RULES = Rules(RULES)
-CPU_RULES[ops.conv] = [_on_plain_operands(ops.conv), fft.rule(ops.conv), winograd.output, thin.output, direct.output]
-CPU_RULES[ops.conv_filters] = [
-    _on_plain_operands(ops.conv_filters),
-    fft.rule(ops.conv_filters),
-    winograd.filters,
-    thin.filters,
-    direct.filters,
-]
+
+
+def cpu_rules() -> Rules:
+    rules = Rules(RULES)
+    for op, by_winograd, *plain in (
+        (ops.conv, winograd.output, thin.output, direct.output),
+        (ops.conv_filters, winograd.filters, thin.filters, direct.filters),
+    ):
+        fast: dict[str, Rule] = {"fft_convolution": fft.rule(op), "winograd": by_winograd}
+        rules[op] = [_on_plain_operands(op), *(rule for name, rule in fast.items() if not is_excluded(name)), *plain]
+    return rules
 
 
 class _Lowering(ChannelsLast):

@@ -15,6 +15,7 @@ from tracegrad.passes.stabilize.alignment import counts
 from tracegrad.passes.stabilize.exponentials import as_written
 from tracegrad.passes.stabilize.logarithms import LOGARITHMS
 from tracegrad.passes.stabilize.reading import see
+from tracegrad.stages import stage
 
 RULES = logarithms.RULES + quotients.RULES + differences.RULES + matrices.RULES + lengths.RULES
 
@@ -30,9 +31,10 @@ _SUBJECTS = frozenset(
 
 
 def stabilize(graph: Graph) -> Graph:
-    # Equal nodes merge first, so that a formula has the same uses whether its parts were written once or twice.
-    merged = Rewriter(_DROP_COPIES).rebuild(graph)
-    return Stabilizer(RULES).rebuild(merged)
+    with stage("stabilize"):
+        # Equal nodes merge first, so that a formula has the same uses whether its parts were written once or twice.
+        merged = Rewriter(_DROP_COPIES).rebuild(graph)
+        return Stabilizer(RULES).rebuild(merged)
 
 
 def is_subject(op: Op) -> bool:

@@ -18,6 +18,7 @@ from tracegrad.ir import Graph, Node, Origin
 from tracegrad.ir.dtypes import FLOAT64, HANDLE, real_dtype
 from tracegrad.loops.steps import HostCall, all_steps
 from tracegrad.passes.addresses import has_handles
+from tracegrad.passes.running import DEFAULTS, CompileOptions
 from tracegrad.runtime.executable import compile_graph
 from tracegrad.runtime.fingerprint import fingerprint
 from tracegrad.runtime.gpu.journal import Journal
@@ -42,29 +43,29 @@ _shown: dict[str, dict[Any, Any]] = {}  # by file, for Python to show each warni
 _recent: dict[Hashable, Any] = {}  # the most recently used last
 
 
-def plan_for(graph: Graph, fastmath: bool, deterministic: bool, cudnn: str = "off") -> Plan:
+def plan_for(graph: Graph, options: CompileOptions, deterministic: bool, cudnn: str = "off") -> Plan:
     """For no GPU in particular."""
     if has_handles(graph):
         raise UnsupportedError("a function that uses tg.List runs on the CPU, and has no kernels for a GPU")
-    return _plan(graph, fastmath, Policy(cudnn, deterministic))
+    return _plan(graph, options, Policy(cudnn, deterministic))
 
 
-def _plan(graph: Graph, fastmath: bool, policy: Policy) -> Plan:
-    return generate(optimize_for_gpu(graph, fastmath, policy.deterministic, partial(claimed, policy=policy)))
+def _plan(graph: Graph, options: CompileOptions, policy: Policy) -> Plan:
+    return generate(optimize_for_gpu(graph, options, policy.deterministic, partial(claimed, policy=policy)), options)
 
 
 class GpuExecutable:
     """A function from NumPy and device arrays to new device arrays. The graph must have been stabilised."""
 
-    def __init__(self, graph: Graph, device: Device, fastmath: bool = False) -> None:
-        self._graph, self._device, self._fastmath = graph, device, fastmath
+    def __init__(self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS) -> None:
+        self._graph, self._device, self._options = graph, device, options
         self._programs: dict[tuple[Settings, Claims], Program] = {}
         self._refused: dict[Hashable, Claims] = {}  # by settings and shapes, since cuDNN may take other sizes
         self._lock = threading.Lock()
         self._on_host = None
         if has_handles(graph):
             _warn(_LISTS, next((node.origin for node in graph.all_nodes() if _has_list(node)), Origin("", 0)))
-            self._on_host = by_way_of_host(compile_graph(graph, fastmath), device)
+            self._on_host = by_way_of_host(compile_graph(graph, options), device)
             return
         if config.warn_float64 and (wide := next(filter(_is_wide, graph.all_nodes()), None)):
             _warn(_FLOAT64, wide.origin)
@@ -96,7 +97,7 @@ class GpuExecutable:
             return program
         with self._lock:
             if (settings, refused) not in self._programs:
-                plan = _plan(self._graph, self._fastmath, Policy(*settings, self._device, refused))
+                plan = _plan(self._graph, self._options, Policy(*settings, self._device, refused))
                 trips = (step.node.origin for step in all_steps(plan.steps) if type(step) is HostCall)
                 for origin in () if self._programs else dict.fromkeys(trips):
                     _warn(_HOST_CALL, origin)

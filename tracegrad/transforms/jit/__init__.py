@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode
 from tracegrad.ir import Graph
+from tracegrad.passes.running import CompileOptions
 from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
@@ -106,7 +107,7 @@ class Jitted:
             with user_errors():
                 return cache.trace(cache.arguments(args, kwargs), cache.new_path(), for_gpu).graph
 
-        return Lowered(traced, cache.options.fastmath)
+        return Lowered(traced, CompileOptions(cache.options.fastmath))
 
     def cache_info(self) -> CacheInfo:
         return self._jit_cache.info

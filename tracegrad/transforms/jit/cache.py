@@ -20,6 +20,7 @@ from tracegrad.cuda.devices import Device
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Type
 from tracegrad.ops.loop_batching import for_threads
+from tracegrad.passes.running import CompileOptions
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
 from tracegrad.runtime.fingerprint import fingerprint
@@ -219,7 +220,7 @@ class Cache:
         identity = (fingerprint(graph), device)
         executable = self._executables.pop(identity, None)
         if executable is None:
-            executable = _compiled(stabilize(graph), device, self.options.fastmath)
+            executable = _compiled(stabilize(graph), device, CompileOptions(self.options.fastmath))
             self.info = self.info._replace(compiles=self.info.compiles + 1)
         self._executables[identity] = executable
         if len(self._executables) > MOST_EXECUTABLES:
@@ -270,14 +271,14 @@ class Cache:
                 self._tables.remove(specialisation.table)
 
 
-def _compiled(graph: Graph, device: Device | None, fastmath: bool) -> Executable | GpuExecutable:
+def _compiled(graph: Graph, device: Device | None, options: CompileOptions) -> Executable | GpuExecutable:
     if device:
         from tracegrad.runtime.gpu.executable import GpuExecutable
 
-        return GpuExecutable(graph, device, fastmath)
+        return GpuExecutable(graph, device, options)
     from tracegrad.runtime.executable import compile_graph
 
-    return compile_graph(graph, fastmath)
+    return compile_graph(graph, options)
 
 
 def _with_cells_last(recording: Recording) -> tuple[Graph, list[np.ndarray], dict[Cell, Type]]:

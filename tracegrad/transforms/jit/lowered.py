@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracegrad.configuration import config
 from tracegrad.ir import Graph
+from tracegrad.passes.running import CompileOptions
 from tracegrad.passes.stabilize import stabilize as stabilized
 
 if TYPE_CHECKING:
@@ -18,15 +19,15 @@ if TYPE_CHECKING:
 class Lowered:
     """The stages between one call and its machine code. `graph` is the function as it was traced."""
 
-    def __init__(self, traced: Callable[[bool], Graph], fastmath: bool) -> None:
-        self._traced, self._fastmath = functools.cache(traced), fastmath
+    def __init__(self, traced: Callable[[bool], Graph], options: CompileOptions) -> None:
+        self._traced, self._options = functools.cache(traced), options
         self.graph = traced(False)
 
     @functools.cached_property
     def optimized(self) -> Graph:
         from tracegrad.runtime.pipeline import optimize
 
-        return optimize(stabilized(self.graph), self._fastmath)
+        return optimize(stabilized(self.graph), self._options)
 
     def llvm_ir(self, machine: Machine | None = None) -> str:
         """For this processor, or for one of those in `tracegrad.codegen_cpu.machine`."""
@@ -41,7 +42,7 @@ class Lowered:
         from tracegrad.codegen_ptx.target import to_ptx
         from tracegrad.runtime.gpu.executable import plan_for
 
-        plan = plan_for(stabilized(self._traced(True)), self._fastmath, config.deterministic, config.cudnn)
+        plan = plan_for(stabilized(self._traced(True)), self._options, config.deterministic, config.cudnn)
         return to_ptx(plan.module, arch)
 
     def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
@@ -49,4 +50,4 @@ class Lowered:
         from tracegrad.codegen_cpu.machine import host
 
         machine = machine or host()
-        return machine, generate(self.optimized, machine).module
+        return machine, generate(self.optimized, machine, self._options).module
