@@ -79,6 +79,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "cudnn": (_parse_cudnn, lambda: "auto"),
     "warn_float64": (_parse_flag, lambda: True),
     "linalg_errors": (parse_linalg_errors, lambda: "raise"),
+    "progress": (_parse_flag, lambda: True),
 }
 # The working folder may be somebody else's download, and the cache holds machine code that gets run.
 _NOT_FROM_WORKING_FOLDER = ("cache", "cache_size")
@@ -171,6 +172,7 @@ class Config:
     cudnn: str
     warn_float64: bool
     linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
+    progress: bool  # whether a long compilation shows itself, in a notebook or on a terminal
 
     def __init__(self) -> None:
         object.__setattr__(self, "_sources", {})

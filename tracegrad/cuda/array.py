@@ -98,6 +98,11 @@ class DeviceArray(Arithmetic):
         elements = np.array2string(download(self), separator=", ", prefix="DeviceArray(")
         return f"DeviceArray({elements}, dtype={self.dtype}, device={self.device!r})"
 
+    def _repr_html_(self) -> str:
+        from tracegrad.display.arrays import array_card
+
+        return array_card("DeviceArray", self.dtype, self.shape, self.device, partial(elements_of, self))
+
     def __str__(self) -> str:
         return repr(self) if self.size > 1 << 20 else str(download(self))
 
@@ -217,8 +222,17 @@ def upload(stream: Stream, host: np.ndarray | np.generic) -> DeviceArray:
 
 
 def download(array: DeviceArray) -> np.ndarray:
-    host, stream = np.empty(array.shape, array.dtype), array.contents.device.stream
-    transfers.download(stream, host, array.contents.read_on(stream))
+    return _downloaded(array, 0, array.shape)
+
+
+def elements_of(array: DeviceArray | np.ndarray, start: int, count: int) -> np.ndarray:
+    """On the host, some that follow each other in C order."""
+    return _downloaded(array, start, (count,)) if isinstance(array, DeviceArray) else array.flat[start : start + count]
+
+
+def _downloaded(array: DeviceArray, start: int, shape: tuple[int, ...]) -> np.ndarray:
+    host, stream = np.empty(shape, array.dtype), array.contents.device.stream
+    transfers.download(stream, host, array.contents.read_on(stream) + start * array.itemsize)
     return_borrowed(stream.device)
     return host
 

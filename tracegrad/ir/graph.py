@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
@@ -11,6 +13,7 @@ import numpy as np
 
 from tracegrad.ir.dtypes import HANDLE, INT64, DType, as_bits
 from tracegrad.ir.maps import EMPTY
+from tracegrad.places import place
 
 # A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
 Dim: TypeAlias = "int | Value"
@@ -36,7 +39,7 @@ class Origin(NamedTuple):
     stabilize: bool = True
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return place(self.file, self.line)
 
 
 UNKNOWN = Origin("<unknown>", 0)
@@ -190,10 +193,13 @@ def as_dim(size: Value | np.ndarray | int) -> Dim:
 class Graph:
     """A closed function: nodes in the order they run, using only inputs, constants and earlier results."""
 
-    __slots__ = ("inputs", "nodes", "outputs")
+    __slots__ = ("inputs", "names", "nodes", "outputs")
 
-    def __init__(self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value]) -> None:
+    def __init__(
+        self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value], names: Sequence[str] = ()
+    ) -> None:
         self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
+        self.names = names  # of the inputs, if it is to be shown
 
     @property
     def effect(self) -> Effect:
@@ -229,3 +235,16 @@ class Graph:
         return format_graph(self)
 
     __repr__ = __str__
+
+    # Pictures are made in a layer above this one.
+
+    def dot(self) -> str:
+        """In Graphviz's DOT language."""
+        return importlib.import_module("tracegrad.display.dot").to_dot(self)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .svg, .png, .pdf or .dot file. All but the last need the `viz` extra and Graphviz's `dot`."""
+        importlib.import_module("tracegrad.display.graphs").draw(self, path)
+
+    def _repr_html_(self) -> str:
+        return importlib.import_module("tracegrad.display.graphs").graph_card(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +9,17 @@ import numpy as np
 
 from tracegrad.ir.dtypes import short_name
 from tracegrad.ir.graph import UNKNOWN, Constant, Graph, Node, Value
+from tracegrad.places import short_place
 
 _LISTED_ELEMENTS = 6
 _COMMENT_COLUMN = 72
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(_Printer().graph(graph, "graph", indent=""))
+    return "\n".join(Printer().graph(graph, "graph", indent=""))
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self.names: dict[Value, str] = {}
 
@@ -32,15 +32,17 @@ class _Printer:
         yield f"{indent}  return {', '.join(map(self.text, graph.outputs))}"
 
     def node(self, node: Node, indent: str) -> str:
-        arguments = [self.text(value) for value in node.inputs]
-        for name, param in node.params.items():
-            if not (type(param) is tuple and param and isinstance(param[0], Graph)):
-                arguments.append(f"{name}={self.text(param)}")
+        arguments = [*map(self.text, node.inputs), *self.parameters(node)]
         results = ", ".join(map(self.definition, node.outputs))
         line = f"{indent}{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
         if node.origin == UNKNOWN:
             return line
-        return f"{line:{_COMMENT_COLUMN}}  # {os.path.basename(node.origin.file)}:{node.origin.line}"
+        return f"{line:{_COMMENT_COLUMN}}  # {short_place(node.origin.file, node.origin.line)}"
+
+    def parameters(self, node: Node) -> Iterator[str]:
+        for name, param in node.params.items():
+            if not (type(param) is tuple and param and isinstance(param[0], Graph)):
+                yield f"{name}={self.text(param)}"
 
     def definition(self, value: Value) -> str:
         return f"{self.text(value)}: {self.type(value)}"

@@ -11,6 +11,7 @@ from types import FrameType, TracebackType
 import numpy as np
 
 from tracegrad.errors import TracerError, locate
+from tracegrad.places import place
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 _MISTAKES = (TypeError, ValueError, IndexError, OverflowError)
@@ -69,7 +70,7 @@ class user_errors:
         # An error that the user's code raised itself keeps its message.
         if shown is not error or steps[-1] not in theirs:
             file, line = (theirs[-1].tb_frame.f_code.co_filename, theirs[-1].tb_lineno) if theirs else user_line()
-            locate(shown, f"{file}:{line}")
+            locate(shown, place(file, line))
         trimmed = None
         for step in reversed(theirs):
             trimmed = TracebackType(trimmed, step.tb_frame, step.tb_lasti, step.tb_lineno)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.configuration import config
-from tracegrad.cuda.array import DeviceArray, moved, part_of
+from tracegrad.cuda.array import DeviceArray, elements_of, moved, part_of
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
@@ -105,6 +105,12 @@ class Shared(Cell, Arithmetic):
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "
         return f"shared({name}{self.dtype}{list(self.contents.shape)})"
+
+    def _repr_html_(self) -> str:
+        from tracegrad.display.arrays import array_card
+
+        title, array = "shared" if self.name is None else f"shared {self.name}", self.array
+        return array_card(title, array.dtype, array.shape, str(home_of(array) or "cpu"), partial(elements_of, array))
 
     def __format__(self, spec: str) -> str:
         return format(self.as_operand(), spec) if spec else repr(self)

@@ -13,6 +13,7 @@ from tracegrad.codegen_ptx.plan import Plan
 from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
 from tracegrad.cudnn.claims import Policy, claimed
+from tracegrad.display.progress import progress
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Node, Origin
 from tracegrad.ir.dtypes import FLOAT64, HANDLE, real_dtype
@@ -108,7 +109,10 @@ class GpuExecutable:
 def remembered(graph: Graph, device: Device) -> GpuExecutable:
     """For a transform that is called without `jit`, and so makes its graph anew each time."""
     key = (fingerprint(graph), device)
-    executable = _recent[key] = _recent.pop(key, None) or GpuExecutable(graph, device)
+    if (executable := _recent.pop(key, None)) is None:
+        with progress(f"for {device}"):
+            executable = GpuExecutable(graph, device)
+    _recent[key] = executable
     for oldest in list(_recent)[:-MOST_REMEMBERED]:
         _recent.pop(oldest, None)
     return executable

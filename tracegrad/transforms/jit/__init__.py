@@ -15,6 +15,7 @@ from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
 from tracegrad.transforms.jit.lowered import Lowered
+from tracegrad.transforms.jit.reasons import name_of
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 
 
@@ -89,7 +90,14 @@ class Jitted:
         return self if instance is None else BoundMethod(self, instance)
 
     def __repr__(self) -> str:
-        return f"jit({self._jit_cache.function!r})"
+        from tracegrad.transforms.jit.views import counts, signature
+
+        return f"<jit {signature(self._jit_cache.function)}: {counts(self._jit_cache)}>"
+
+    def _repr_html_(self) -> str:
+        from tracegrad.transforms.jit.views import jitted_card
+
+        return jitted_card(self._jit_cache)
 
     def __reduce__(self) -> Any:
         """Pickles by name where it replaced the function that it decorates. Compiled code does not travel."""
@@ -101,13 +109,17 @@ class Jitted:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Traces a call with these arguments, to show what would run. The cache is left alone."""
+        from tracegrad.transforms.jit.views import with_names
+
         cache = self._jit_cache
 
         def traced(for_gpu: bool) -> Graph:
             with user_errors():
-                return cache.trace(cache.arguments(args, kwargs), cache.new_path(), for_gpu).graph
+                arguments = cache.arguments(args, kwargs)
+                recording = cache.trace(arguments, cache.new_path(), for_gpu)
+            return with_names(cache.function, arguments, recording)
 
-        return Lowered(traced, CompileOptions(cache.options.fastmath))
+        return Lowered(name_of(cache.function), traced, CompileOptions(cache.options.fastmath))
 
     def cache_info(self) -> CacheInfo:
         return self._jit_cache.info

@@ -17,6 +17,7 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
+from tracegrad.display.progress import progress
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Type
 from tracegrad.ops.loop_batching import for_threads
@@ -47,7 +48,7 @@ from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
-from tracegrad.transforms.jit.reasons import Call, why_traced
+from tracegrad.transforms.jit.reasons import Call, name_of, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 from tracegrad.transforms.jit.sparse_watches import sparse_watches
 from tracegrad.transforms.jit.specialisation import SETTINGS, Specialisation
@@ -103,7 +104,7 @@ class Cache:
         self._specialisations: dict[Key, dict[object, Specialisation]] = {}  # by key, then by ticket
         self._tables: list[Table] = []  # the most recent first
         self._executables: dict[Key, Executable | GpuExecutable] = {}  # by fingerprint, the most recent last
-        self._latest: Call | None = None  # that was traced
+        self.latest: Call | None = None  # that was traced
         self._warnings: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
 
@@ -135,7 +136,7 @@ class Cache:
         while True:
             found = search.next_among(self._held(key))
             if found is None:
-                with self._lock:
+                with self._lock, progress(name_of(self.function)):
                     found = search.next_among(self._held(key)) or self._specialise(key, arguments, search)
             specialisation, _kept_alive = found
             specialisation.last_used = next(_clock)
@@ -169,7 +170,7 @@ class Cache:
             self._specialisations.clear()
             self._executables.clear()
             self._warnings.clear()
-            self.info, self._latest = CacheInfo(), None
+            self.info, self.latest = CacheInfo(), None
 
     def _held(self, key: Key) -> list[Specialisation]:
         return list(self._specialisations.get(key, {}).values())
@@ -180,7 +181,7 @@ class Cache:
         from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
         call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
-        reason = why_traced(self.function, call, self._latest, self._held(key), search.refutations)
+        reason = why_traced(self.function, call, self.latest, self._held(key), search.refutations)
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
         path = self.new_path(search.refutations, not search.is_exhausted)
@@ -191,7 +192,7 @@ class Cache:
         placed = (as_resident(x) for x in (*arguments.values, *views, *cells) if is_placed(x))
         device = gpu_for(placed, self.options.device, config.device)
         self.info = self.info._replace(traces=self.info.traces + 1, last_retrace=reason)
-        self._latest = call
+        self.latest = call
         if (advice := search.advice(path)) and advice.kind not in self._warnings:
             self._warnings.add(advice.kind)
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)

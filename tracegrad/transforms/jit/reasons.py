@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from tracegrad.ir.dtypes import short_name
+from tracegrad.places import place
 from tracegrad.runtime import watches
 from tracegrad.trace.guards import Refutation
 from tracegrad.transforms.jit.arguments import OnGpu
@@ -36,7 +38,7 @@ def why_traced(
         return None
     if refutations:
         question, (file, line), *_ = refutations[-1].answers[-1]
-        return f"Python asked for {question} at {file}:{line}, and got a new answer"
+        return f"Python asked for {question} at {place(file, line)}, and got a new answer"
     if held:
         latest = max(held, key=lambda specialisation: specialisation.last_used)
         changed = watches.name_of_failure(latest.watches)
@@ -48,15 +50,23 @@ def why_traced(
 
 def _difference(function: Callable[..., Any], call: Call, before: Call) -> str:
     if (call.paths, call.keywords) == (before.paths, before.keywords):
-        arguments = zip(_names(function, call), call.paths, strict=True)
-        names = [name + path for name, paths in arguments for path in paths]
-        for name, new, old in zip(names, call.leaf_keys, before.leaf_keys, strict=True):
+        for name, new, old in zip(leaf_names(function, call), call.leaf_keys, before.leaf_keys, strict=True):
             if new != old and new[0] is old[0] is Static:
                 return f"the static argument {name} has a new value"
             if new != old:
-                return f"the argument {name} was {_kind(*old)}, and is {_kind(*new)}"
+                return f"the argument {name} was {leaf_kind(*old)}, and is {leaf_kind(*new)}"
     is_setting = (call.key[0], call.key[1][0]) != (before.key[0], before.key[1][0])
     return "a setting of tg.config changed" if is_setting else "the arguments have a new structure"
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def leaf_names(function: Callable[..., Any], call: Call) -> list[str]:
+    return [name + path for name, paths in zip(_names(function, call), call.paths, strict=True) for path in paths]
 
 
 def _names(function: Callable[..., Any], call: Call) -> list[str]:
@@ -68,7 +78,7 @@ def _names(function: Callable[..., Any], call: Call) -> list[str]:
     return [*(known[i] if i < len(known) else f"args[{i}]" for i in positions), *call.keywords]
 
 
-def _kind(kind: Any, *details: Any) -> str:
+def leaf_kind(kind: Any, *details: Any) -> str:
     if kind is Static:
         return "static"
     dtype, shape = details
