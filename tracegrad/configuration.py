@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ FLOATS = ("float16", "float32", "float64")
 CUDNN_MODES = ("auto", "require", "off")
 LINALG_ERRORS = ("raise", "nan")
 MAX_THREADS = 256
+IMPORTED_AT = time.time_ns()
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -69,6 +72,33 @@ def _parse_flag(value: Any) -> bool:
     return _FLAGS[str(value).lower()]
 
 
+def _user_cache() -> str:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return os.path.join(home, "tracegrad") if os.path.isabs(home) else "off"
+
+
+def _parse_cache(value: Any) -> str:
+    """Words that look like a switch are one, and never a folder of that name."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str | bool) and str(text).lower() in _FLAGS:
+        return _user_cache() if _parse_flag(text) else "off"
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError(f'must be a folder or "off", not {value!r}')
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _parse_bytes(value: Any) -> int:
+    text = str(value).lower()
+    number = text.rstrip("bgikm")
+    unit = _UNITS.get(text[len(number) :] or "b", 0)
+    size = int(float(number) * unit) if number.strip().replace(".", "", 1).isdecimal() else 0
+    if size < 1:
+        raise ValueError(f'must be a positive number of bytes, or a size such as "500 MB" or "2 GiB", not {value!r}')
+    return size
+
+
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "threads": (_parse_threads, _available_cores),
     "mode": (parse_mode, lambda: "compile"),
@@ -80,6 +110,8 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "warn_float64": (_parse_flag, lambda: True),
     "linalg_errors": (parse_linalg_errors, lambda: "raise"),
     "progress": (_parse_flag, lambda: True),
+    "cache": (_parse_cache, _user_cache),
+    "cache_size": (_parse_bytes, lambda: "500 MB"),
 }
 # The working folder may be somebody else's download, and the cache holds machine code that gets run.
 _NOT_FROM_WORKING_FOLDER = ("cache", "cache_size")
@@ -101,7 +133,7 @@ def _advice(wrong: str, names: Iterable[str]) -> str:
 
 
 def _warn_of_unknown_variables() -> None:
-    known = [*map(_variable, dict.fromkeys([*_SETTINGS, *_NOT_FROM_WORKING_FOLDER, "config"]))]
+    known = [*map(_variable, dict.fromkeys([*_SETTINGS, "config"]))]
     for variable in os.environ:
         if variable.startswith("TRACEGRAD_") and not variable.startswith("TRACEGRAD_TEST_") and variable not in known:
             warnings.warn(f"{variable} is not a setting, and is ignored; {_advice(variable, known)}", stacklevel=3)
@@ -149,7 +181,7 @@ def _settings_in(path: str, is_trusted: bool) -> Iterator[tuple[str, Any]]:
         if name not in _SETTINGS:
             advice = f"remove the heading [{name}]" if isinstance(value, dict) else _advice(name, _SETTINGS)
             raise ValueError(f"{path}: there is no setting {name!r}; {advice}")
-        if name in _FOLDERS and isinstance(value, str) and value not in ("", "off"):
+        if name in _FOLDERS and isinstance(value, str) and value.lower() not in ("", *_FLAGS):
             value = os.path.join(os.path.dirname(path), os.path.expanduser(value))
         yield name, value
 
@@ -173,6 +205,8 @@ class Config:
     warn_float64: bool
     linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
     progress: bool  # whether a long compilation shows itself, in a notebook or on a terminal
+    cache: str  # a folder for compiled code, or "off"
+    cache_size: int  # bytes
 
     def __init__(self) -> None:
         object.__setattr__(self, "_sources", {})

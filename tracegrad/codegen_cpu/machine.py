@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from tracegrad import disk
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.llvm.backend import initialize, lock, parse
+from tracegrad.stages import stage
 
 _library_numbers = itertools.count()
+
+
+class ObjectCode(NamedTuple):
+    data: bytes
+    imports: list[str]  # the symbols that must be supplied when it is loaded
+    is_from_disk: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,11 @@ class Machine:
     def has_cheap_masks(self) -> bool:
         return self.vector_bytes == 64
 
+    @property
+    def identity(self) -> str:
+        """All that its code depends on."""
+        return repr((self.triple, self.cpu, sorted(self.features), l2_bytes()))
+
     def module(self) -> Module:
         bits = 8 * self.vector_bytes
         return Module(self.features, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
@@ -43,8 +56,35 @@ class Machine:
             return _target_machine(self).emit_assembly(parse(module, _target_machine(self)))
 
     def object_code(self, module: Module) -> bytes:
-        with lock:
+        with stage("LLVM"), lock:
             return _target_machine(self).emit_object(parse(module, _target_machine(self)))
+
+    def compiled(self, module: Module) -> ObjectCode:
+        return ObjectCode(self.object_code(module), module.imports)
+
+    def cached(self, title: str, write: Callable[[], Module], source: Module | None = None) -> ObjectCode:
+        """By way of the disk cache. The `source`, or else the `title`, must decide what `write` gives."""
+
+        def entry() -> disk.Entry:
+            module = write()
+            return disk.Entry(title, [self.object_code(module)], module.imports)
+
+        found, is_from_disk = disk.remembered(disk.key_for(self.identity, source or title), entry)
+        return ObjectCode(bytes(found.blobs[0]), found.facts, is_from_disk)
+
+    def routine(self, name: str, write: Callable[[], Module]) -> ObjectCode:
+        """A part of the runtime library."""
+        with stage("runtime library"):
+            return self.cached(f"runtime: {name}", write)
+
+
+@cache
+def l2_bytes() -> int:
+    try:
+        with open("/sys/devices/system/cpu/cpu0/cache/index2/size") as file:
+            return int(file.read().strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return 512 << 10
 
 
 @cache

@@ -1,16 +1,19 @@
-"""The runtime library that compiled programs call. Each part is compiled and loaded once a process, on first use."""
+"""The runtime library that compiled programs call. Each part is loaded once a process, on first use.
+
+Parts come from the disk cache if they can, so a generator is imported only where it is needed.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 
 from tracegrad import configuration
-from tracegrad.codegen_cpu import allocator, contraction, following, fourier, gemm, lists, pool, sorting, sparse
-from tracegrad.codegen_cpu.gemm import workspace
-from tracegrad.codegen_cpu.machine import Library, Machine, host, lock
+from tracegrad.codegen_cpu import allocator, pool
+from tracegrad.codegen_cpu.abi import SET_UP_WORKSPACES
+from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
@@ -22,46 +25,39 @@ def address(name: str, machine: Machine) -> int:
     with lock:
         if name in _CORE_SYMBOLS:
             return _core()[name]
-        if name in _GEMM_ELEMENTS:
-            return _gemm(name, machine)[name]
-        if name in contraction.ELEMENTS:
-            return _contraction(name, machine)[name]
-        if name.startswith("tg_winograd_"):
-            return _winograd(name, machine)[name]
-        if name in following.SYMBOLS:
-            return _following()[name]
-        if name in lists.WRITERS:
-            return _lists()[name]
-        if name in sorting.WRITERS:
-            return _routine(sorting.generate, name, machine)[name]
-        if name in sparse.WRITERS:
-            return _routine(sparse.generate, name, machine)[name]
-        if name == fourier.ROUTINE:
-            return _fourier()[name]
-        if name.startswith("tg_driver."):
-            return _driver(name, machine)[name]
-    raise KeyError(f"the runtime library has no symbol {name!r}")
+        load = next((load for start, load in _PARTS.items() if name.startswith(start)), _on_arrays)
+        return load(name, machine)[name]
 
 
-def imports(module: Module, machine: Machine) -> dict[str, int]:
+def imports(module: Module | ObjectCode, machine: Machine) -> dict[str, int]:
     """The addresses of the runtime symbols that `module` uses."""
     return {name: address(name, machine) for name in module.imports if name.startswith("tg_")}
 
 
-def _load_for_good(code: bytes, exports: Iterable[str], imported: Mapping[str, int] | None = None) -> Library:
-    library = Library(code, exports, imported)
+def _load(code: ObjectCode, exports: Iterable[str], machine: Machine, more: Mapping[str, int] = {}) -> Library:
+    found = {name: address(name, machine) for name in code.imports if name.startswith("tg_") and name not in more}
+    library = Library(code.data, exports, {**found, **more})
     # Workers and daemon threads may still be running this code while the interpreter clears its modules.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
 
+def _load_scalar(name: str, exports: Iterable[str], *definitions: Callable[[Module], None], attributes: str) -> Library:
+    """A part that has no vector code, and so serves programs for every instruction set."""
+
+    def write() -> Module:
+        module = Module(host().features, attributes)
+        for define in definitions:
+            define(module)
+        return module
+
+    return _load(host().routine(name, write), exports, host())
+
+
 @cache
 def _core() -> Library:
     # Optimising would double the time to compile this code, and save a few nanoseconds a task.
-    module = Module(host().features, UNOPTIMIZED)
-    pool.define(module)
-    allocator.define(module)
-    library = _load_for_good(host().object_code(module), _CORE_SYMBOLS)
+    library = _load_scalar("thread pool", _CORE_SYMBOLS, pool.define, allocator.define, attributes=UNOPTIMIZED)
     state = (ctypes.c_int64 * (pool.STATE_BYTES // 8)).from_address(library[pool.STATE])
 
     def follow_config() -> None:
@@ -79,53 +75,63 @@ def _core() -> Library:
 
 @cache
 def _following() -> Library:
-    module = Module(host().features, UNOPTIMIZED)
-    following.define(module)
-    return _load_for_good(host().object_code(module), following.SYMBOLS, imports(module, host()))
+    from tracegrad.codegen_cpu import following
+
+    return _load_scalar("followers", following.SYMBOLS, following.define, attributes=UNOPTIMIZED)
 
 
 @cache
 def _lists() -> Library:
-    module = Module(host().features)
-    lists.define(module)
-    return _load_for_good(host().object_code(module), lists.WRITERS, imports(module, host()))
+    from tracegrad.codegen_cpu import lists
+
+    return _load_scalar("lists", lists.WRITERS, lists.define, attributes="")
 
 
 @cache
 def _fourier() -> Library:
-    module = Module(host().features, UNOPTIMIZED)
-    fourier.define(module)
-    library = _load_for_good(host().object_code(module), (fourier.ROUTINE, fourier.LOOPS), imports(module, host()))
+    from tracegrad.codegen_cpu import fourier
+
+    library = _load_scalar("FFT", (fourier.ROUTINE, fourier.LOOPS), fourier.define, attributes=UNOPTIMIZED)
     fourier.fill_loops(library[fourier.LOOPS])
     return library
 
 
 @cache
 def _contraction(name: str, machine: Machine) -> Library:
-    module = contraction.generate(name, machine)
-    return _load_for_good(machine.object_code(module), (name, *contraction.SHARED), imports(module, machine))
+    from tracegrad.codegen_cpu import contraction
+
+    code = machine.routine(name, partial(contraction.generate, name, machine))
+    return _load(code, (name, *contraction.SHARED), machine)
 
 
 @cache
 def _winograd(name: str, machine: Machine) -> Library:
-    from tracegrad.codegen_cpu import winograd
+    from tracegrad.codegen_cpu import contraction, winograd
 
-    module, direct = winograd.generate(name, machine), _contraction(f"tg_contract_{name[-3:]}", machine)
-    shared = {symbol: direct[symbol] for symbol in contraction.SHARED}
-    return _load_for_good(machine.object_code(module), [name], imports(module, machine) | shared)
+    direct = _contraction(f"tg_contract_{name[-3:]}", machine)
+    code = machine.routine(name, partial(winograd.generate, name, machine))
+    return _load(code, [name], machine, {symbol: direct[symbol] for symbol in contraction.SHARED})
 
 
 @cache
-def _routine(generate: Callable[[str, Machine], Module], name: str, machine: Machine) -> Library:
-    module = generate(name, machine)
-    return _load_for_good(machine.object_code(module), [name], imports(module, machine))
+def _on_arrays(name: str, machine: Machine) -> Library:
+    from tracegrad.codegen_cpu import sorting, sparse
+
+    for family in (sorting, sparse):
+        if name in family.WRITERS:
+            return _load(machine.routine(name, partial(family.generate, name, machine)), [name], machine)
+    raise KeyError(f"the runtime library has no symbol {name!r}")
 
 
 @cache
 def _gemm(name: str, machine: Machine) -> Library:
-    module = gemm.generate(name, _GEMM_ELEMENTS[name], machine)
-    library = _load_for_good(machine.object_code(module), (name, workspace.SET_UP), imports(module, machine))
-    if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[workspace.SET_UP])():
+    def write() -> Module:
+        from tracegrad.codegen_cpu import gemm
+
+        return gemm.generate(name, _GEMM_ELEMENTS[name], machine)
+
+    library = _load(machine.routine(name, write), (name, SET_UP_WORKSPACES), machine)
+    if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[SET_UP_WORKSPACES])():
         raise OSError(error, f"cannot make thread-local storage for {name}: {os.strerror(error)}")
     return library
 
@@ -134,24 +140,30 @@ def _gemm(name: str, machine: Machine) -> Library:
 def _driver(name: str, machine: Machine) -> Library:
     from tracegrad.codegen_cpu.lapack import driver, symbols, threads
 
-    def find(symbol: str) -> int:
-        if symbol.startswith(symbols.ROUTINE):
-            return symbols.routine_address(symbol)
-        return _blas_threads()[symbol] if symbol in threads.SYMBOLS else address(symbol, machine)
-
-    module = driver.generate(name, machine)
-    imported = {symbol: find(symbol) for symbol in module.imports if symbol.startswith("tg_")}
-    return _load_for_good(machine.object_code(module), [name], imported)
+    code = machine.routine(name, partial(driver.generate, name, machine))
+    routines = {x: symbols.routine_address(x) for x in code.imports if x.startswith(symbols.ROUTINE)}
+    controls = {x: _blas_threads()[x] for x in code.imports if x in threads.SYMBOLS}
+    return _load(code, [name], machine, routines | controls)
 
 
 @cache
 def _blas_threads() -> Library:
     from tracegrad.codegen_cpu.lapack import symbols, threads
 
-    module = Module(host().features, UNOPTIMIZED)
-    threads.define(module)
-    library = _load_for_good(host().object_code(module), threads.SYMBOLS)
+    library = _load_scalar("BLAS threads", threads.SYMBOLS, threads.define, attributes=UNOPTIMIZED)
     state = (ctypes.c_int64 * len(threads.Blas)).from_address(library[threads.STATE])
     state[threads.Blas.GET], state[threads.Blas.SET] = symbols.thread_controls() or (0, 0)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[threads.AFTER_FORK]))
     return library
+
+
+# By how a symbol's name starts.
+_PARTS: dict[str, Callable[[str, Machine], Library]] = {
+    "tg_gemm_": _gemm,
+    "tg_contract_": _contraction,
+    "tg_winograd_": _winograd,
+    "tg_driver.": _driver,
+    "tg_follow": lambda *_: _following(),
+    "tg_list_": lambda *_: _lists(),
+    "tg_fourier": lambda *_: _fourier(),
+}

@@ -8,8 +8,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tracegrad import disk
 from tracegrad.errors import VerificationError
 from tracegrad.loops.llvm import Module, backend
+from tracegrad.stages import stage
 
 # PTX for one of these runs on every later GPU, so a newer one gets the last.
 _ARCHITECTURES = (75, 80, 86, 89, 90)
@@ -34,9 +36,18 @@ def architecture(name: str) -> str:
 def to_ptx(module: Module, arch: str) -> str:
     if unknown := [name for name in module.external_names if not _INTRINSICS.fullmatch(name)]:
         raise VerificationError(f"a kernel calls {unknown[0]}, which PTX does not have")
-    with backend.lock:
+    with stage("LLVM"), backend.lock:
         target = _target_machine(architecture(arch))
         return target.emit_assembly(backend.parse(module, target))
+
+
+def cached_ptx(module: Module, arch: str, title: str) -> tuple[str, bool]:
+    """And whether the disk cache had it. The driver keeps its own cache of what it makes of PTX."""
+    key = disk.key_for(architecture(arch), module)
+    entry, is_from_disk = disk.remembered(
+        key, lambda: disk.Entry(f"{title}, for {arch}", [to_ptx(module, arch).encode()])
+    )
+    return str(entry.blobs[0], "utf-8"), is_from_disk
 
 
 @cache

@@ -16,14 +16,15 @@ from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table, make_entry, release_arenas
 from tracegrad.codegen_cpu.entry.cpython import word
-from tracegrad.codegen_cpu.machine import Library, Machine, host
+from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, FORECAST_SYMBOL, Program
 from tracegrad.errors import GuardFailed, locate
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, DType
 from tracegrad.ir.maps import ArrayMap, as_map
 from tracegrad.ops.effects import failure
-from tracegrad.passes.running import DEFAULTS, CompileOptions
+from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform
+from tracegrad.stages import stage
 
 # Dropping a program that needed more than this gives the spare arenas back to the system.
 _LARGE_ARENA = 1 << 20
@@ -34,15 +35,30 @@ Binding = Callable[[int], None]
 
 def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS, machine: Machine | None = None) -> Executable:
     """Optimises, compiles and loads a graph. It is taken as it stands: stabilise it first."""
+    return load(graph, program_for(graph, options, machine), machine)
+
+
+def program_for(
+    graph: Graph, options: CompileOptions, machine: Machine | None = None, prepare: Transform = lambda graph: graph
+) -> Program:
     from tracegrad.codegen_cpu.generate import generate
-    from tracegrad.passes.addresses import with_packed_lists
     from tracegrad.runtime.pipeline import optimize
 
-    machine = machine or host()
-    packs = any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs))
-    plain = with_packed_lists(graph) if packs else graph
-    parts = (generate(optimize(plain, options), machine, options), machine, plain.inputs)
-    return PackingExecutable(graph, *parts) if packs else Executable(*parts)
+    return generate(optimize(_packed(prepare(graph)), options), machine or host(), options)
+
+
+def load(graph: Graph, program: Program, machine: Machine | None = None) -> Executable:
+    plain = _packed(graph)
+    parts = (program, machine, plain.inputs)
+    return Executable(*parts) if plain is graph else PackingExecutable(graph, *parts)
+
+
+def _packed(graph: Graph) -> Graph:
+    if not any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs)):
+        return graph
+    from tracegrad.passes.addresses import with_packed_lists
+
+    return with_packed_lists(graph)
 
 
 class Executable:
@@ -55,9 +71,12 @@ class Executable:
 
     def __init__(self, program: Program, machine: Machine | None = None, inputs: Sequence[Value] = ()) -> None:
         machine = machine or host()
-        code = machine.object_code(program.module)
+        code = program.module if isinstance(program.module, ObjectCode) else machine.compiled(program.module)
         exports = [ENTRY_SYMBOL] if program.foreseen is None else [ENTRY_SYMBOL, FORECAST_SYMBOL]
-        library = Library(code, exports, support.imports(program.module, machine))
+        imports = support.imports(code, machine)
+        with stage("load"):
+            library = Library(code.data, exports, imports)
+        self.is_from_disk = code.is_from_disk
         self.inputs, self.outputs = [value.type for value in inputs] or program.inputs, program.outputs
         self.overwritable, self.nanoseconds_to_miss = program.overwritable, program.nanoseconds_to_miss
         self._forecast = None if program.foreseen is None else library[FORECAST_SYMBOL]

@@ -14,7 +14,7 @@ from tracegrad.codegen_cpu.abi import Context, Words
 from tracegrad.codegen_cpu.entry import cpython, size_steps, state_steps, steps  # noqa: F401 (it adds its steps)
 from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, immortal, incref
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
-from tracegrad.codegen_cpu.machine import Library, host, lock
+from tracegrad.codegen_cpu.machine import Library, ObjectCode, host, lock
 from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module
 
 _FASTCALL_WITH_KEYWORDS = 0x82
@@ -55,23 +55,28 @@ def library() -> Library:
         return _library()
 
 
-def load(module: Module, exports: list[str], imports: dict[str, int] | None = None) -> Library:
-    """Loads, for good, a module that uses the C APIs of CPython and NumPy."""
-    linked = {name: cpython.address(name) for name in module.imports if name.startswith(("Py", "_Py"))}
-    return immortal(Library(host().object_code(module), exports, linked | (imports or {})))
+def load(code: ObjectCode, exports: list[str], imports: dict[str, int] | None = None) -> Library:
+    """Loads, for good, code that uses the C APIs of CPython and NumPy."""
+    linked = {name: cpython.address(name) for name in code.imports if name.startswith(("Py", "_Py"))}
+    return immortal(Library(code.data, exports, linked | (imports or {})))
 
 
 @cache
 def _library() -> Library:
     cpython.check_layouts()
+    code = host().routine("call entry", _write)
+    imports = {"absent": id(ABSENT), "spare_arenas": id(spare_arenas), **support.imports(code, host())}
+    return load(code, ["entry", *map(steps.symbol, steps.STEPS)], imports)
+
+
+def _write() -> Module:
     module = host().module()
     steps.define(module)
     with module.function("try_table", PTR, (PTR, PTR)) as fn:
         _write_try_table(fn)
     with module.function("entry", PTR, (PTR, PTR, I64, PTR), export=True) as fn:
         _write_entry(fn)
-    imports = {"absent": id(ABSENT), "spare_arenas": id(spare_arenas), **support.imports(module, host())}
-    return load(module, ["entry", *map(steps.symbol, steps.STEPS)], imports)
+    return module
 
 
 @cache

@@ -33,7 +33,7 @@ def _trampolines(count: int) -> list[int]:
     for number, name in enumerate(names):
         with module.function(name, I32, (PTR, PTR), export=True) as fn:
             fn.ret(fn.call("call_python", I32, *fn.args, fn.const(I64, number)))
-    library = load(module, names)
+    library = load(host().routine(f"{count} calls to Python", lambda: module), names)
     return [library[name] for name in names]
 
 

@@ -57,9 +57,8 @@ def _allocator() -> object:
     # Fresh memory comes from NumPy's own allocator, which asks for huge pages.
     usual_capsule = cpython.word(cpython.address("PyDataMem_DefaultHandler"))
     usual = _Handler.from_address(cpython.capsule_pointer(usual_capsule, _CAPSULE_NAME))
-    module = host().module()
-    _define(module)
-    library = load(module, list(_FUNCTIONS), {"numpy_malloc": usual.functions[0], "numpy_free": usual.functions[3]})
+    code = host().routine("result pool", _write)
+    library = load(code, list(_FUNCTIONS), {"numpy_malloc": usual.functions[0], "numpy_free": usual.functions[3]})
     handler = immortal(_Handler(b"tracegrad", 1, usual.context, tuple(library[name] for name in _FUNCTIONS)))
     parameters = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     new_capsule = cpython.python_function("PyCapsule_New", ctypes.py_object, *parameters)
@@ -70,7 +69,8 @@ def _kept_at(fn: Function, position: Reg | int) -> Reg:
     return Kept.BLOCKS.address(fn.symbol("kept")).offset(position, PTR)
 
 
-def _define(module: Module) -> None:
+def _write() -> Module:
+    module = host().module()
     module.zeroed_data("kept", 8 * (Kept.BLOCKS + MOST_BLOCKS + 1))
 
     with module.function("remove", PTR, (I64,)) as fn:
@@ -127,3 +127,4 @@ def _define(module: Module) -> None:
             fn.call("memcpy", PTR, block, old, fn.minimum(size, Block.BYTES.load(old)))
             fn.call("discard", VOID, context, old)
         fn.ret(block)
+    return module

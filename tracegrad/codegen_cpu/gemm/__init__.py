@@ -14,7 +14,7 @@ MOST_KEPT_BYTES = 64 << 20  # a larger B comes at the speed of memory, packed or
 
 
 def generate(name: str, element: Ty, machine: Machine) -> Module:
-    """Writes `i32 name(ptr context, ptr problem)`. Call `workspace.SET_UP` once before it."""
+    """Writes `i32 name(ptr context, ptr problem)`. Call `abi.SET_UP_WORKSPACES` once before it."""
     module, geometry = machine.module(), Geometry(element, machine)
     for part in (tiles, packing, task, plan):
         part.define(module, geometry)

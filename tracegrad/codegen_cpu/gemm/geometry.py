@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 
-from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.codegen_cpu.machine import Machine, l2_bytes
 from tracegrad.loops.llvm import I32, I64, PTR, U64, Reg, Ty
 
 LINE_BYTES = 64
@@ -44,7 +42,7 @@ class Geometry:
     @property
     def l2_elements(self) -> int:
         """How much one operand may keep in the L2 cache: about half of it."""
-        return min(max(_l2_bytes() // 2, 256 << 10), 1 << 20) // self.element.bytes
+        return min(max(l2_bytes() // 2, 256 << 10), 1 << 20) // self.element.bytes
 
     def mask(self, count: Reg) -> Reg:
         """Selects the first `count` lanes."""
@@ -94,11 +92,3 @@ def divide_up(count: Reg, size: Reg | int) -> Reg:
 
 def round_up(count: Reg, size: Reg | int) -> Reg:
     return divide_up(count, size) * size
-
-
-@cache
-def _l2_bytes() -> int:
-    try:
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return 512 << 10

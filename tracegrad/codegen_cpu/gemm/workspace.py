@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import mmap
 
-from tracegrad.codegen_cpu.abi import Words
+from tracegrad.codegen_cpu.abi import SET_UP_WORKSPACES, Words
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
 BYTES = 2 << 20  # one huge page, which spreads evenly over the sets of a physically indexed cache
-SET_UP = "set_up_workspaces"
 
 
 class Workspace(Words):
@@ -37,7 +36,7 @@ def define(module: Module) -> None:
             fn.call("free_workspaces", VOID, Workspace.NEXT.load(workspace, PTR))
             fn.call("free", VOID, workspace)
 
-    with module.function(SET_UP, I32, (), export=True) as fn:
+    with module.function(SET_UP_WORKSPACES, I32, (), export=True) as fn:
         fn.attributes = UNOPTIMIZED
         fn.ret(fn.call("pthread_key_create", I32, fn.symbol("workspace_key"), fn.symbol("free_workspaces")))
 

@@ -58,19 +58,21 @@ def _plan(graph: Graph, options: CompileOptions, policy: Policy) -> Plan:
 class GpuExecutable:
     """A function from NumPy and device arrays to new device arrays. The graph must have been stabilised."""
 
-    def __init__(self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS, title: str = "kernels"
+    ) -> None:
         self._graph, self._device, self._options = graph, device, options
         self._programs: dict[tuple[Settings, Claims], Program] = {}
         self._refused: dict[Hashable, Claims] = {}  # by settings and shapes, since cuDNN may take other sizes
         self._lock = threading.Lock()
-        self._on_host = None
+        self._on_host, self._title, self.is_from_disk = None, title, False
         if has_handles(graph):
             _warn(_LISTS, next((node.origin for node in graph.all_nodes() if _has_list(node)), Origin("", 0)))
             self._on_host = by_way_of_host(compile_graph(graph, options), device)
             return
         if config.warn_float64 and (wide := next(filter(_is_wide, graph.all_nodes()), None)):
             _warn(_FLOAT64, wide.origin)
-        self._program((config.cudnn, config.deterministic), _NONE)
+        self.is_from_disk = self._program((config.cudnn, config.deterministic), _NONE).is_from_disk
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         if self._on_host:
@@ -102,7 +104,7 @@ class GpuExecutable:
                 trips = (step.node.origin for step in all_steps(plan.steps) if type(step) is HostCall)
                 for origin in () if self._programs else dict.fromkeys(trips):
                     _warn(_HOST_CALL, origin)
-                self._programs[settings, refused] = Program(plan, self._device, settings[0])
+                self._programs[settings, refused] = Program(plan, self._device, settings[0], self._title)
             return self._programs[settings, refused]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
-from tracegrad.codegen_ptx.target import to_ptx
+from tracegrad.codegen_ptx.target import cached_ptx
 from tracegrad.configuration import config
 from tracegrad.cuda import transfers
 from tracegrad.cuda.array import DeviceArray, moved
@@ -52,11 +52,12 @@ def _packed(arrays: Iterable[np.ndarray]) -> tuple[np.ndarray, list[int]]:
 class Program:
     """The caller vouches for the types of the arrays. Threads may share it, since each call has its own memory."""
 
-    def __init__(self, plan: Plan, device: Device, cudnn: str) -> None:
+    def __init__(self, plan: Plan, device: Device, cudnn: str, title: str = "kernels") -> None:
         self.device = device
         self.library_calls = LibraryCalls(plan.steps, device, cudnn)
         self._layout = Layout(plan)
-        self._kernels = _Kernels(Module(device, to_ptx(plan.module, device.architecture)) if plan.steps else None)
+        ptx, self.is_from_disk = cached_ptx(plan.module, device.architecture, title) if plan.steps else ("", False)
+        self._kernels = _Kernels(Module(device, ptx) if plan.steps else None)
         self._inputs, self._checks = plan.inputs, plan.checks
         self._dtypes = {x: plan.complex_dtypes.get(x, x.dtype) for x in (*plan.inputs, *plan.outputs)}
         self._outputs = list(zip(plan.outputs, plan.output_shapes, strict=True))

@@ -24,9 +24,10 @@ from tracegrad.ops.loop_batching import for_threads
 from tracegrad.passes.running import CompileOptions
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
-from tracegrad.runtime.fingerprint import fingerprint
+from tracegrad.runtime.fingerprint import Fingerprint, fingerprint
 from tracegrad.runtime.residence import gpu_for
 from tracegrad.runtime.values import Key
+from tracegrad.stages import stage
 from tracegrad.trace import (
     Cell,
     Path,
@@ -83,7 +84,10 @@ class Options(NamedTuple):
 
 
 class CacheInfo(NamedTuple):
-    """How often a function has been traced and compiled since its cache was last cleared, and why it last had to be."""
+    """Counts since the function's cache was last cleared, and why it last had to be traced.
+
+    Code that came from the disk cache counts among `disk_hits`, and not among `compiles`.
+    """
 
     traces: int = 0
     compiles: int = 0
@@ -154,7 +158,7 @@ class Cache:
             for_threads.reset(token)
 
     def _trace(self, arguments: Arguments, path: Path) -> Recording:
-        with stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
+        with stage("trace"), stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
             function = partial(arguments.call, self.function)
             try:
                 return record(function, arguments.stand_ins, path)
@@ -221,8 +225,9 @@ class Cache:
         identity = (fingerprint(graph), device)
         executable = self._executables.pop(identity, None)
         if executable is None:
-            executable = _compiled(stabilize(graph), device, CompileOptions(self.options.fastmath))
-            self.info = self.info._replace(compiles=self.info.compiles + 1)
+            executable = _compiled(self.function, graph, *identity, CompileOptions(self.options.fastmath))
+            count = "disk_hits" if executable.is_from_disk else "compiles"
+            self.info = self.info._replace(**{count: getattr(self.info, count) + 1})
         self._executables[identity] = executable
         if len(self._executables) > MOST_EXECUTABLES:
             del self._executables[next(iter(self._executables))]
@@ -272,14 +277,17 @@ class Cache:
                 self._tables.remove(specialisation.table)
 
 
-def _compiled(graph: Graph, device: Device | None, options: CompileOptions) -> Executable | GpuExecutable:
+def _compiled(
+    function: Any, graph: Graph, identity: Fingerprint, device: Device | None, options: CompileOptions
+) -> Executable | GpuExecutable:
+    """Users' own rewrites must be over before the graph's `identity` is taken, since the disk cache is keyed by it."""
+    from tracegrad.runtime.stored import compile_or_fetch, title_of
+
     if device:
         from tracegrad.runtime.gpu.executable import GpuExecutable
 
-        return GpuExecutable(graph, device, options)
-    from tracegrad.runtime.executable import compile_graph
-
-    return compile_graph(graph, options)
+        return GpuExecutable(stabilize(graph), device, options, title_of(function, graph))
+    return compile_or_fetch(graph, identity, options, title_of(function, graph))
 
 
 def _with_cells_last(recording: Recording) -> tuple[Graph, list[np.ndarray], dict[Cell, Type]]:
