@@ -48,7 +48,7 @@ def main():
             params, state = train(params, state, counts[start : start + BATCH], labels[start : start + BATCH])
     predicted = tg.jit(logits)(params, counts[held_out:]) > 0
     print(f"held-out accuracy: {(predicted == labels[held_out:]).mean():.1%}")
-    print(f"stored entries: {counts.nnz:,}; compilations of the step: {train.cache_info().compiles}")
+    print(f"stored entries: {counts.nnz:,}; compilations of the step: {train.cache_info().traces}")
 
 
 if __name__ == "__main__":
