@@ -30,6 +30,7 @@ from tracegrad.loops.llvm import I64, PTR, Function, Reg, Ty
 KERNEL_PARAMETERS = (PTR, PTR, I64)
 EPILOGUE_PARAMETERS = (PTR, PTR, I64, I64, I64, I64)  # see `gemm.problem`
 PROGRAM_PARAMETERS = (PTR, PTR, PTR)
+FOLLOWING = ("tg_follow_block", "tg_follow_rest")  # see `following`
 SET_UP_WORKSPACES = "set_up_workspaces"  # i32 (), which whoever loads a GEMM routine calls once
 
 

@@ -12,7 +12,7 @@ from functools import cache, partial
 
 from tracegrad import configuration
 from tracegrad.codegen_cpu import allocator, pool
-from tracegrad.codegen_cpu.abi import SET_UP_WORKSPACES
+from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 
@@ -75,9 +75,12 @@ def _core() -> Library:
 
 @cache
 def _following() -> Library:
-    from tracegrad.codegen_cpu import following
+    def define(module: Module) -> None:
+        from tracegrad.codegen_cpu import following
 
-    return _load_scalar("followers", following.SYMBOLS, following.define, attributes=UNOPTIMIZED)
+        following.define(module)
+
+    return _load_scalar("followers", FOLLOWING, define, attributes=UNOPTIMIZED)
 
 
 @cache
