@@ -16,6 +16,10 @@ class Arena:
         self._holes: list[tuple[int, int]] = []  # (offset, length), by offset, never adjacent
         self._lengths: dict[int, int] = {}
 
+    @property
+    def in_use(self) -> int:
+        return sum(self._lengths.values())
+
     def allocate(self, size: int) -> int:
         length = max(1, -(-size // ALIGNMENT)) * ALIGNMENT
         if length % _PAGE == 0:

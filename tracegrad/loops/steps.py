@@ -179,6 +179,19 @@ def nodes_of(step: Step) -> list[Node]:
     return list(dict.fromkeys([*own, *(node for nest in nests_of(step) for node in nest.nodes)]))
 
 
+def sizes_of(step: Step) -> list[Buffer]:
+    """The run-time sizes that say how much a step does. A branch and a loop leave that to the steps inside."""
+    if isinstance(step, Branch | Repeat):
+        return []
+    dims = [dim for nest in nests_of(step) for buffer, _ in nest.accesses() for dim in buffer.shape]
+    dims += [nest.elements for nest in nests_of(step)]
+    if isinstance(step, Product):
+        dims += [step.depth, *step.shape, step.a.buffer.size, step.b.buffer.size]
+    elif isinstance(step, HostCall):
+        dims += [dim for shape in (*step.shapes, *step.result_shapes) for dim in shape]
+    return size_buffers(dims)
+
+
 def _all_buffers(step: Step) -> Iterator[Buffer]:
     if isinstance(step, Kernel):
         for nest in step.nests:
