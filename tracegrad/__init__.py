@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrad import tree
 from tracegrad.configuration import config
-from tracegrad.errors import DisconnectedInputError, GradientError, TracerError, UnsupportedError
+from tracegrad.errors import DisconnectedInputError, FileFormatError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
     from tracegrad import cuda, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
@@ -52,7 +52,15 @@ _TRANSFORMS = {
 }
 _HOME = {name: module for module, names in _TRANSFORMS.items() for name in names}
 
-__all__ = ["DisconnectedInputError", "GradientError", "TracerError", "UnsupportedError", "config", "tree"]
+__all__ = [
+    "DisconnectedInputError",
+    "FileFormatError",
+    "GradientError",
+    "TracerError",
+    "UnsupportedError",
+    "config",
+    "tree",
+]
 __all__ += [*_SUBMODULES, *_HOME]
 
 

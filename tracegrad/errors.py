@@ -17,6 +17,10 @@ class DisconnectedInputError(ValueError):
     """A cost does not depend on a value that its gradient was asked for."""
 
 
+class FileFormatError(ValueError):
+    """A file is damaged, of another kind, or in a newer format than this version of tracegrad reads."""
+
+
 class VerificationError(Exception):
     """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
 

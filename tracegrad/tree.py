@@ -143,6 +143,10 @@ def register(
     _registered[kind] = _Rules(flatten, lambda _, data, children: unflatten(data, children))
 
 
+def is_registered(kind: type) -> bool:
+    return kind in _registered
+
+
 def static(**options: Any) -> Any:
     """A dataclass field that belongs to the structure and is no leaf. Takes the options of `dataclasses.field`."""
     return dataclasses.field(metadata={**options.pop("metadata", {}), _STATIC_FIELD: True}, **options)
@@ -164,6 +168,15 @@ def _collect(tree: Any, found: list[Any], sparse: SparseAs) -> Structure:
         return _LEAF
     children, data = rules.split(tree)
     return Structure(rules.kind or type(tree), data, tuple([_collect(child, found, sparse) for child in children]))
+
+
+def one_level(tree: Any) -> tuple[list[Any], Structure] | None:
+    """As `flatten`, with a container's own children for leaves. None for a leaf."""
+    if (rules := _rules(type(tree))) is None:
+        return None
+    parts, data = rules.split(tree)
+    children = list(parts)
+    return children, Structure(rules.kind or type(tree), data, (_LEAF,) * len(children))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

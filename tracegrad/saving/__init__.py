@@ -1,0 +1,1 @@
+"""Files of arrays: the container that checkpoints and exported functions share, and `save` and `load`."""
