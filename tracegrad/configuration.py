@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import time
@@ -66,6 +67,13 @@ def parse_device(value: Any) -> str:
     return sys.intern(str(name))
 
 
+def parse_names(value: Any) -> tuple[str, ...]:
+    parts = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError(f'must be names of passes, such as ("fusion", "hoist"), not {value!r}')
+    return tuple(sorted({part.strip() for part in parts} - {""}))
+
+
 def _parse_flag(value: Any) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError(f"must be True or False, not {value!r}")
@@ -109,6 +117,8 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "cudnn": (_parse_cudnn, lambda: "auto"),
     "warn_float64": (_parse_flag, lambda: True),
     "linalg_errors": (parse_linalg_errors, lambda: "raise"),
+    "include_passes": (parse_names, tuple),
+    "exclude_passes": (parse_names, tuple),
     "progress": (_parse_flag, lambda: True),
     "cache": (_parse_cache, _user_cache),
     "cache_size": (_parse_bytes, lambda: "500 MB"),
@@ -204,6 +214,8 @@ class Config:
     cudnn: str
     warn_float64: bool
     linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
+    include_passes: tuple[str, ...]
+    exclude_passes: tuple[str, ...]
     progress: bool  # whether a long compilation shows itself, in a notebook or on a terminal
     cache: str  # a folder for compiled code, or "off"
     cache_size: int  # bytes
@@ -224,9 +236,13 @@ class Config:
         if name not in _SETTINGS:
             raise AttributeError(f"there is no setting {name!r}; {_advice(name, _SETTINGS)}")
         try:
-            vars(self)[name] = _SETTINGS[name][0](value)
+            value = _SETTINGS[name][0](value)
         except ValueError as error:
             raise ValueError(f"{label} {error}") from None
+        # Only a higher layer knows the passes. Names from elsewhere wait for a call, by when users' rules exist too.
+        if name.endswith("_passes") and source == "code" and value:
+            importlib.import_module("tracegrad.transforms.jit.settings").require_known(label, value)
+        vars(self)[name] = value
         self._sources[name] = source
         for listener in listeners:
             listener()

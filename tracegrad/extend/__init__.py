@@ -4,7 +4,9 @@ import importlib
 from typing import Any
 
 # By module of this package.
-_NAMES: dict[str, tuple[str, ...]] = {}
+_NAMES: dict[str, tuple[str, ...]] = {
+    "rewrites": ("rewrite",),
+}
 _HOME = {name: module for module, names in _NAMES.items() for name in names}
 
 __all__ = [*_HOME]

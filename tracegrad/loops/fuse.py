@@ -21,6 +21,7 @@ from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Contraction, Kernel, Product, Step, buffers
 from tracegrad.loops.tiles import tiled_sum
 from tracegrad.loops.turning import finest_cut_in_strips, in_order_of
+from tracegrad.passes.running import is_excluded
 
 # Below this, work is not worth cutting up: it stays in cache and on one thread.
 SMALL_WORK = 4000 * WORK_PER_NANOSECOND
@@ -154,7 +155,7 @@ class _Fusion:
     def add_nest(self, nest: Nest) -> None:
         profile = _Profile(nest)
         read = nest.reads()
-        group = self._place(nest, profile, read)
+        group = self._open(Kernel([nest]), profile) if is_excluded("fusion") else self._place(nest, profile, read)
         if any(isinstance(s, Check) and s.node.params["error"] is GuardFailed for s in nest.statements):
             self.barrier = group  # unless a guard holds, what follows it is another program's work
         for buffer in read:
@@ -203,7 +204,8 @@ def fuse(unfused: Sequence[Nest | Step], kept: set[Buffer], copied_from: Mapping
             _finish_kernel(step, group.profile, {b for b in group.profile.written if uses[b] == 1})
         elif isinstance(step, Product):
             _finish_product(step, uses)
-    return attach_followers([group.step for group in groups])
+    steps = [group.step for group in groups]
+    return steps if is_excluded("fusion") else attach_followers(steps)
 
 
 def _finish_kernel(kernel: Kernel, profile: _Profile, internal: set[Buffer]) -> None:

@@ -34,7 +34,7 @@ from tracegrad.loops.steps import (
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
-from tracegrad.passes.running import DEFAULTS, CompileOptions, compiling_with
+from tracegrad.passes.running import DEFAULTS, CompileOptions, compiling_with, is_excluded
 
 
 def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
@@ -100,7 +100,7 @@ class _Block:
         for position, value in enumerate(graph.outputs):
             if behind_reshapes(value).node:
                 self._output_of.setdefault(behind_reshapes(value), position)
-        self._targets, self._successors = targets, successors(graph)
+        self._targets, self._successors = targets, {} if is_excluded("in_place") else successors(graph)
         self._promised: dict[Value, Buffer] = {}
         self._copied_from: dict[Buffer, Buffer] = {}
         stored = materialized(graph, self._successors)
@@ -364,7 +364,7 @@ class _Block:
         inputs = [*(carry.current for carry in carries), *(x.row for x in reads), *fixed]
         targets = [*(carry.next for carry in carries), *(y.row for y in writes), *[stop] * loop.stops]
         body = _Block(e.nested(), loop.body, inputs, targets, repeated=True).steps
-        for i, carry in enumerate(carries):
+        for i, carry in enumerate(() if is_excluded("in_place") else carries):
             if ix.estimate(carry.current.size) > MOST_SCALARS and can_overwrite(body, carry.current, carry.next):
                 drop_copies(body, carry.current, carry.next)
                 carries[i] = carry._replace(in_place=True)

@@ -14,6 +14,7 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Shape, Value
 from tracegrad.loops.costs import weight
 from tracegrad.loops.successors import Successor, behind_reshapes, is_written_in_place
+from tracegrad.passes.running import is_excluded
 
 VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
 _CHEAP_TO_REPEAT = 4  # in each of several readers
@@ -155,13 +156,13 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
             return _Expression()
         return expressions.get(value) or _Expression(sources=frozenset((value,)))
 
-    scaled = _scaled_operands(graph, readers)
+    scaled, stores_all = _scaled_operands(graph, readers), is_excluded("fusion")
     for node in graph.nodes:
         if node.outputs and node.outputs[0] not in stored:
             (value,) = node.outputs
             cost = _compose(node, [expression(operand) for operand in dict.fromkeys(node.inputs)])
             is_free = node.op in VIEWS or value in scaled
-            too_costly = not is_free and _worth_storing(cost, readers.get(value, 0), reuse.get(value))
+            too_costly = not is_free and (stores_all or _worth_storing(cost, readers.get(value, 0), reuse.get(value)))
             too_costly |= value in repeated_rows and _is_turned(value, stored)  # one gather, not one for each repeat
             if too_costly or cost.nodes > _LARGEST_EXPRESSION or (value in must_be_flat and not cost.flat):
                 stored.add(value)

@@ -59,6 +59,13 @@ def _has_sizes(graph: Graph) -> bool:
     return any(value.type.sizes for value in graph.inputs)
 
 
+@_pass(OFF, "replaces sigmoids by a fraction that is within 0.001 of them", when=_has(ops.sigmoid))
+def _fast_sigmoid(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.optional import fast_sigmoid
+
+    return fast_sigmoid(graph)
+
+
 @_pass(ON, "gives one name to run-time sizes that must be equal", when=_has_sizes)
 def _unify_sizes(job: Job, graph: Graph) -> Graph:
     from tracegrad.passes.unify_sizes import unify_sizes
@@ -130,7 +137,7 @@ def _orient_products(job: Job, graph: Graph) -> Graph:
     return graph if (oriented := orient_products(graph)) is graph else simplify(oriented)
 
 
-@_pass(OFF, "rounds x * y + z once; part of fastmath")
+@_pass(OFF, "rounds x * y + z once")
 def _multiply_add(job: Job, graph: Graph) -> Graph:
     return simplify(graph, algebra.CONTRACTION)
 

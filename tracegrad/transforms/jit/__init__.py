@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode
+from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode, parse_names
 from tracegrad.ir import Graph
-from tracegrad.passes.running import CompileOptions
 from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
 from tracegrad.transforms.jit.lowered import Lowered
 from tracegrad.transforms.jit.reasons import name_of
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
+from tracegrad.transforms.jit.settings import require_known
 
 
 @overload
@@ -35,6 +35,8 @@ def jit(  # type: ignore[misc]
     stabilize: bool = True,
     linalg_errors: str | None = None,
     mode: str | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> Any:
     """Compiles `f` to machine code, once for each combination of shapes, dtypes and static values that it meets.
 
@@ -49,9 +51,15 @@ def jit(  # type: ignore[misc]
     linalg_errors: whether a factorisation that fails should "raise" or give "nan"; None follows an enclosing `jit`,
         or else `tg.config.linalg_errors`, which starts as "raise"
     mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
+    include, exclude: names of passes to switch on or off for this function, from `tg.debug.passes()`
     """
     mode, device = _parsed("mode", parse_mode, mode), _parsed("device", parse_device, device)
     linalg_errors = _parsed("linalg_errors", parse_linalg_errors, linalg_errors)
+    passes = _parsed("include", parse_names, include or ()), _parsed("exclude", parse_names, exclude or ())
+    require_known("include", passes[0])
+    require_known("exclude", passes[1])
+    if both := {*passes[0]}.intersection(passes[1]):
+        raise ValueError(f"the pass {min(both)!r} cannot be both included and excluded")
 
     def decorate(function: Callable[..., Any]) -> Jitted:
         if not callable(function):
@@ -61,13 +69,13 @@ def jit(  # type: ignore[misc]
         if both := static.positions & donated.positions:
             raise ValueError(f"argument {min(both)} cannot be both static and donated")
         axes = DynamicAxes.of(function, dynamic)
-        options = Options(static, donated, axes, bool(fastmath), bool(stabilize), mode, device, linalg_errors)
+        options = Options(static, donated, axes, bool(fastmath), bool(stabilize), mode, device, linalg_errors, *passes)
         return Jitted(function, options)
 
     return decorate if f is None else decorate(f)
 
 
-def _parsed(name: str, parse: Callable[[Any], str], value: Any) -> str | None:
+def _parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
     try:
         return value if value is None else parse(value)
     except ValueError as error:
@@ -119,7 +127,7 @@ class Jitted:
                 recording = cache.trace(arguments, cache.new_path(), for_gpu)
             return with_names(cache.function, arguments, recording)
 
-        return Lowered(name_of(cache.function), traced, CompileOptions(cache.options.fastmath))
+        return Lowered(name_of(cache.function), traced, cache.passes())
 
     def cache_info(self) -> CacheInfo:
         return self._jit_cache.info

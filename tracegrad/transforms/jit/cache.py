@@ -46,13 +46,14 @@ from tracegrad.trace.linalg_errors import handled_by
 from tracegrad.trace.recording import is_placed
 from tracegrad.trace.source import user_line
 from tracegrad.trace.write_back import left_alone
+from tracegrad.transforms.jit import settings
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.lost import warn_of_state
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, name_of, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 from tracegrad.transforms.jit.sparse_watches import sparse_watches
-from tracegrad.transforms.jit.specialisation import SETTINGS, Specialisation
+from tracegrad.transforms.jit.specialisation import Specialisation
 from tracegrad.transforms.jit.state import State, StateChanged
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class Options(NamedTuple):
     mode: str | None
     device: str | None = None
     linalg_errors: str | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
 
 class CacheInfo(NamedTuple):
@@ -123,14 +126,16 @@ class Cache:
                 with stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
                     return self.function(*args, **kwargs)
             arguments = self.arguments(args, kwargs)
-            settings = tuple([getattr(config, name) for name in SETTINGS])
-            key = (self.options.mode or config.mode, (settings, arguments.key))
+            key = (self.options.mode or config.mode, (settings.current["key"], arguments.key))
             while True:
                 with suppress(StateChanged):
                     return self._run(key, arguments)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return Arguments(args, kwargs, self.options.static, self.options.dynamic)
+
+    def passes(self) -> settings.Passes:
+        return settings.Passes.chosen(self.options.fastmath, self.options.include, self.options.exclude)
 
     def new_path(self, refutations: Sequence[Refutation] = (), is_guarded: bool = True) -> Path:
         return Path(refutations, is_guarded, bool(self.options.dynamic))
@@ -158,7 +163,8 @@ class Cache:
             for_threads.reset(token)
 
     def _trace(self, arguments: Arguments, path: Path) -> Recording:
-        with stage("trace"), stabilizing(self.options.stabilize), handled_by(self.options.linalg_errors):
+        stabilizes = self.options.stabilize and self.passes().stabilizes
+        with stage("trace"), stabilizing(stabilizes), handled_by(self.options.linalg_errors):
             function = partial(arguments.call, self.function)
             try:
                 return record(function, arguments.stand_ins, path)
@@ -186,6 +192,7 @@ class Cache:
 
         call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
         reason = why_traced(self.function, call, self.latest, self._held(key), search.refutations)
+        passes, settings_key = self.passes(), key[1][0]
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
         path = self.new_path(search.refutations, not search.is_exhausted)
@@ -202,17 +209,18 @@ class Cache:
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)
         if before is None or not path.is_guarded:
             state, captured = State(cells, recording.writes, None), captures.capture(views, ())
-            return Specialisation(stabilize(graph), device, recording, path, [], captured, state), [*cells]
+            program = passes.prepare(graph)
+            return Specialisation(program, device, settings_key, recording, path, [], captured, state), [*cells]
 
         warn_of_state(before.watches, before.found)
         own_state, disturbed = before.changes()
         after = Walk(roots, own_state, on_death)
         if not after.is_complete:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
-        program = self._compile(graph, device) if key[0] == "compile" else stabilize(graph)
+        program = self._program(key[0], graph, device, passes)
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
         watches = after.watches + sparse_watches(after, path.matrices, views)
-        specialisation = Specialisation(program, device, recording, path, watches, captured, state)
+        specialisation = Specialisation(program, device, settings_key, recording, path, watches, captured, state)
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.
         if not disturbed and all(cell.serial < first_new_cell for cell in cells):
@@ -221,11 +229,16 @@ class Cache:
             specialisation.last_used = next(_clock)
         return specialisation, [*after.found, *cells]
 
-    def _compile(self, graph: Graph, device: Device | None) -> Executable | GpuExecutable:
-        identity = (fingerprint(graph), device)
+    def _program(self, mode: str, graph: Graph, device: Device | None, passes: settings.Passes) -> Any:
+        if mode == "interpret":
+            return passes.prepare(graph)
+        return self._compile(passes.rewritten(graph), device, passes.options)
+
+    def _compile(self, graph: Graph, device: Device | None, options: CompileOptions) -> Executable | GpuExecutable:
+        identity = (fingerprint(graph), device, options)
         executable = self._executables.pop(identity, None)
         if executable is None:
-            executable = _compiled(self.function, graph, *identity, CompileOptions(self.options.fastmath))
+            executable = _compiled(self.function, graph, *identity)
             count = "disk_hits" if executable.is_from_disk else "compiles"
             self.info = self.info._replace(**{count: getattr(self.info, count) + 1})
         self._executables[identity] = executable

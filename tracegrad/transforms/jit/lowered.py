@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from tracegrad.configuration import config
 from tracegrad.ir import Graph
-from tracegrad.passes.running import CompileOptions
-from tracegrad.passes.stabilize import stabilize as stabilized
 from tracegrad.places import printable
+from tracegrad.transforms.jit.settings import Passes
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.machine import Machine
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
 class Lowered:
     """The stages between one call and its machine code. `graph` is the function as it was traced."""
 
-    def __init__(self, name: str, traced: Callable[[bool], Graph], options: CompileOptions) -> None:
-        self._name, self._traced, self._options = name, functools.cache(traced), options
+    def __init__(self, name: str, traced: Callable[[bool], Graph], passes: Passes) -> None:
+        self._name, self._traced, self._options = name, functools.cache(traced), passes.options
+        self._prepare = passes.prepare
         self.graph = traced(False)
 
     def __repr__(self) -> str:
@@ -40,7 +40,7 @@ class Lowered:
     def optimized(self) -> Graph:
         from tracegrad.runtime.pipeline import optimize
 
-        graph = optimize(stabilized(self.graph), self._options)
+        graph = optimize(self._prepare(self.graph), self._options)
         return Graph(graph.inputs, graph.nodes, graph.outputs, self.graph.names)
 
     def loops(self) -> Listing:
@@ -63,7 +63,7 @@ class Lowered:
         from tracegrad.codegen_ptx.target import to_ptx
         from tracegrad.runtime.gpu.executable import plan_for
 
-        plan = plan_for(stabilized(self._traced(True)), self._options, config.deterministic, config.cudnn)
+        plan = plan_for(self._prepare(self._traced(True)), self._options, config.deterministic, config.cudnn)
         return _listing(to_ptx(plan.module, arch), "PTX")
 
     def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:

@@ -21,6 +21,7 @@ from tracegrad.runtime.residence import by_way_of_host, on_host
 from tracegrad.trace import Form, Path, Recording, as_array, call, user_errors
 from tracegrad.trace.recording import HOLE, in_forms
 from tracegrad.trace.stack import innermost
+from tracegrad.transforms.jit import settings
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.changes import Changes
 from tracegrad.transforms.jit.selection import Selection
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from tracegrad.runtime.executable import Executable
     from tracegrad.runtime.gpu.executable import GpuExecutable
 
-SETTINGS = ("default_float", "device", "linalg_errors")  # of `tg.config`, that a specialisation depends on
-
 
 class Specialisation:
     """Valid while its watches hold and its state fits. The inputs are the arguments, the captures and the state."""
@@ -41,6 +40,7 @@ class Specialisation:
         self,
         program: Executable | GpuExecutable | Graph,
         device: Device | None,
+        settings_key: str,
         recording: Recording,
         path: Path,
         watches: list[watches.Watch],
@@ -50,7 +50,7 @@ class Specialisation:
         self.program, self.watches, self.captures, self.state = program, watches, captures, state
         self.results, self.forms, self.answers = recording.results, recording.forms, path.answers
         self.changes = Changes.of(recording)
-        self.device, self.settings = device, {name: getattr(config, name) for name in SETTINGS}
+        self.device, self.settings_key = device, settings_key
         self.table: Table | None = None
         self.last_used = 0
 
@@ -83,9 +83,9 @@ class Specialisation:
 
     def _write_assumptions(self, table: TableWriter, any_mode: bool) -> None:
         table.require_unset(innermost)
-        settings = table.constant(vars(config))
-        for name, value in (self.settings if any_mode else {**self.settings, "mode": "compile"}).items():
-            watches.Equal(value).write(table, table.entry(settings, name), ())
+        watches.Equal(self.settings_key).write(table, table.entry(table.constant(settings.current), "key"), ())
+        if not any_mode:
+            watches.Equal("compile").write(table, table.entry(table.constant(vars(config)), "mode"), ())
         watches.write(self.watches, table)
 
     def write_gpu_table(self, arguments: Arguments, any_mode: bool) -> Table:
