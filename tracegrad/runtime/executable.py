@@ -19,7 +19,7 @@ from tracegrad.codegen_cpu.entry.cpython import word
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, FORECAST_SYMBOL, Program
 from tracegrad.errors import GuardFailed, locate
-from tracegrad.ir import Graph, Node, Value
+from tracegrad.ir import Graph, Node, Origin, Value
 from tracegrad.ir.dtypes import HANDLE, DType
 from tracegrad.ir.maps import ArrayMap, as_map
 from tracegrad.ops.effects import failure
@@ -91,7 +91,7 @@ class Executable:
             0 if self._forecast else program.nanoseconds,
             host_table(host_functions) if host_functions else None,
         )
-        self._checks = [(node.params, str(node.origin)) for node in program.checks]
+        self._checks = [(node.params, node.origin) for node in program.checks]
         self._resources = (library, host_functions, self._constants)
         if program.arena_bytes > _LARGE_ARENA:
             weakref.finalize(library, release_arenas)
@@ -187,12 +187,12 @@ class PackingExecutable(Executable):
         return [np.array(ArrayMap.unpacked(x)) if is_list else x for x, is_list in results]
 
 
-def _failure(checks: Sequence[tuple[Any, str]], misses: bool, status: int, context: int) -> BaseException | None:
+def _failure(checks: Sequence[tuple[Any, Origin]], misses: bool, status: int, context: int) -> BaseException | None:
     if status == Status.CHECK_FAILED:
         params, where = checks[word(context, Context.FAILED_CHECK) - 1]
         if misses and params["error"] is GuardFailed:
             return None
-        return locate(failure(word(context, Context.FAILED_VALUE), **params), where)
+        return locate(failure(word(context, Context.FAILED_VALUE), **params), str(where))
     if status == Status.OUT_OF_MEMORY:
         return MemoryError("compiled code could not allocate an array")
     if status == Status.TOO_LARGE:
