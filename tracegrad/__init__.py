@@ -11,6 +11,7 @@ from tracegrad.errors import DisconnectedInputError, FileFormatError, GradientEr
 if TYPE_CHECKING:
     from tracegrad import cuda, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
     from tracegrad.cuda.array import DeviceArray
+    from tracegrad.profiling import profile
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
     from tracegrad.transforms.custom import custom_jvp, custom_vjp
@@ -50,7 +51,8 @@ _TRANSFORMS = {
     "verify": ("verify_grad",),
     "vmap": ("vmap",),
 }
-_HOME = {name: module for module, names in _TRANSFORMS.items() for name in names}
+_HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
+_HOME["profile"] = "profiling"
 
 __all__ = [
     "DisconnectedInputError",
@@ -69,7 +71,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"tracegrad.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'tracegrad' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"tracegrad.transforms.{_HOME[name]}"), name))
+    return globals().setdefault(name, getattr(importlib.import_module(f"tracegrad.{_HOME[name]}"), name))
 
 
 def __dir__() -> list[str]:

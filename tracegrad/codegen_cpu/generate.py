@@ -18,6 +18,7 @@ from tracegrad.loops.llvm import I32, UNOPTIMIZED, Function
 from tracegrad.loops.lower import lower
 from tracegrad.loops.steps import LoopProgram, Repeat, all_steps
 from tracegrad.passes.running import DEFAULTS, CompileOptions
+from tracegrad.stages import stage
 
 NewWriter = Callable[[Function, Machine, LoopProgram], ProgramWriter]
 
@@ -27,7 +28,7 @@ def generate(
 ) -> Program:
     """The graph must have been through `runtime.pipeline.optimize`."""
     loops, module = lower(graph, options), machine.module()
-    with module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
+    with stage("write LLVM"), module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
         if not any(isinstance(step, Repeat) for step in all_steps(loops.steps)):
             fn.attributes = UNOPTIMIZED  # it only makes calls
         writer = new_writer(fn, machine, loops)

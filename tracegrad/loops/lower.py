@@ -35,8 +35,10 @@ from tracegrad.loops.successors import behind_reshapes, is_written_in_place, suc
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.loop import Layout
 from tracegrad.passes.running import DEFAULTS, CompileOptions, compiling_with, is_excluded
+from tracegrad.stages import stage
 
 
+@stage("lower and fuse")
 def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
     """The graph must be decomposed already: see `passes.decompose`."""
     elements = Elements()

@@ -44,16 +44,16 @@ def program_for(
     from tracegrad.codegen_cpu.generate import generate
     from tracegrad.runtime.pipeline import optimize
 
-    return generate(optimize(_packed(prepare(graph)), options), machine or host(), options)
+    return generate(optimize(packed(prepare(graph)), options), machine or host(), options)
 
 
 def load(graph: Graph, program: Program, machine: Machine | None = None) -> Executable:
-    plain = _packed(graph)
+    plain = packed(graph)
     parts = (program, machine, plain.inputs)
     return Executable(*parts) if plain is graph else PackingExecutable(graph, *parts)
 
 
-def _packed(graph: Graph) -> Graph:
+def packed(graph: Graph) -> Graph:
     if not any(value.dtype == HANDLE for value in (*graph.inputs, *graph.outputs)):
         return graph
     from tracegrad.passes.addresses import with_packed_lists
