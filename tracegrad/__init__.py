@@ -9,8 +9,9 @@ from tracegrad.configuration import config
 from tracegrad.errors import DisconnectedInputError, FileFormatError, GradientError, TracerError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tracegrad import cuda, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
+    from tracegrad import cuda, debug, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
     from tracegrad.cuda.array import DeviceArray
+    from tracegrad.debug.pp import pp
     from tracegrad.profiling import profile
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
@@ -32,7 +33,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # These load on first use.
-_SUBMODULES = ("cuda", "dnn", "extend", "linalg", "nn", "numpy", "optim", "random", "sparse", "special", "stats")
+_SUBMODULES = (
+    "cuda",
+    "debug",
+    "dnn",
+    "extend",
+    "linalg",
+    "nn",
+    "numpy",
+    "optim",
+    "random",
+    "sparse",
+    "special",
+    "stats",
+)
 _TRANSFORMS = {
     "branches": ("cond", "switch"),
     "checkpoint": ("checkpoint",),
@@ -52,6 +66,7 @@ _TRANSFORMS = {
     "vmap": ("vmap",),
 }
 _HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
+_HOME["pp"] = "debug.pp"
 _HOME["profile"] = "profiling"
 
 __all__ = [

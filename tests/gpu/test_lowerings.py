@@ -9,7 +9,7 @@ from tracegrad.loops import elements, elementwise
 from tracegrad.passes import convolution, decompose
 
 # Each warns once: see test_programs.py and the tests of host calls.
-ON_THE_HOST = {ops.host_call, *(op for name, op in ops.PRIMITIVES.items() if name.startswith("list_"))}
+ON_THE_HOST = {op for name, op in ops.PRIMITIVES.items() if isinstance(op, ops.InPython) or name.startswith("list_")}
 ON_THE_HOST |= {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.OnMatrices | ops.Fourier)}
 # `loops.lower`, `loops.elementwise` and `codegen_ptx.lanes` treat these by name.
 BY_NAME = {ops.cond, ops.scan, ops.dot, ops.contract, ops.check, ops.scatter_add, *ops.UPDATES}

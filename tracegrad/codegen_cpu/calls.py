@@ -70,7 +70,7 @@ def _call_plainly(writer: Writer, call: HostCall) -> None:
     for buffer, shape in zip(call.operands, shapes, strict=True):
         words += [memory.address(buffer), *map(memory.integer, shape)]
     record = writer.record([*words, *map(memory.address, call.results)])
-    if call.node.op is ops.host_call:
+    if isinstance(call.node.op, ops.InPython):
         callee = fn.load(PTR, Context.HOST_FUNCTIONS.load(writer.context, PTR).offset(len(writer.host_calls), PTR))
         writer.host_calls.append(call.node)
     writer.return_on_failure(fn.call(callee, I32, writer.context, record))

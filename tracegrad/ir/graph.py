@@ -37,6 +37,8 @@ class Origin(NamedTuple):
     file: str
     line: int
     stabilize: bool = True
+    derivative_of: str = ""  # the operation on that line whose derivative the node is part of
+    backward: bool = False  # it was made by transposition
 
     def __str__(self) -> str:
         return place(self.file, self.line)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir.dtypes import short_name
-from tracegrad.ir.graph import UNKNOWN, Constant, Graph, Node, Value
+from tracegrad.ir.graph import Constant, Graph, Node, Value
 from tracegrad.places import short_place
 
 _LISTED_ELEMENTS = 6
@@ -35,7 +35,7 @@ class Printer:
         arguments = [*map(self.text, node.inputs), *self.parameters(node)]
         results = ", ".join(map(self.definition, node.outputs))
         line = f"{indent}{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
-        if node.origin == UNKNOWN:
+        if not node.origin.line:
             return line
         return f"{line:{_COMMENT_COLUMN}}  # {short_place(node.origin.file, node.origin.line)}"
 

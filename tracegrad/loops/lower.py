@@ -149,7 +149,7 @@ class _Block:
             self._branch(node, results)
         elif op is ops.scan:
             self._repeat(node, results)
-        elif op is ops.host_call or isinstance(op, ops.External):
+        elif isinstance(op, ops.InPython | ops.External):
             given, wanted = ([e.extents(value.shape) for value in values] for values in (node.inputs, node.outputs))
             call = LibraryCall if isinstance(op, ops.Delegated) else HostCall
             self.unfused.append(call(node, [*map(self._in_memory, node.inputs)], given, results, wanted))

@@ -9,7 +9,7 @@ from tracegrad.ops.complex import RESHAPES, as_pairs, conjugate, from_pairs, ima
 from tracegrad.ops.convolution import CONVOLUTIONS, conv, conv_filters, conv_image
 from tracegrad.ops.correlation import correlate
 from tracegrad.ops.custom import CustomRule, custom, undefined
-from tracegrad.ops.effects import Delegated, External, ManyResults, check, host_call
+from tracegrad.ops.effects import Delegated, External, InPython, ManyResults, check, host_call
 from tracegrad.ops.elementwise import (
     Elementwise,
     absolute,
@@ -68,6 +68,7 @@ from tracegrad.ops.library import library
 from tracegrad.ops.linalg.matrices import OnMatrices
 from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
+from tracegrad.ops.messages import assertion, print_line
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
 from tracegrad.ops.products import contract, dot, swap_last

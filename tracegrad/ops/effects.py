@@ -46,6 +46,10 @@ class ManyResults(Primitive):
         return self.evaluate(*arrays, **params)
 
 
+class InPython(ManyResults):
+    """Compiles to a call of its own `evaluate`."""
+
+
 class External(ManyResults):
     """Compiles to a call of the runtime's `i32 tg_<name>(ptr context, ptr arguments)`, with a host call's arguments."""
 
@@ -67,7 +71,7 @@ def _host_call_jvp(tangents: Any, outs: Sequence[Expr], *operands: Expr, functio
 
 
 # Calls `function(*arrays)`, which returns a sequence of arrays of the fixed types `results`.
-host_call = ManyResults(
+host_call = InPython(
     "host_call",
     lambda *operands, function, results: results,
     _evaluate_host_call,

@@ -64,6 +64,7 @@ def _differentiate(node: Node, copy: Copy, tangents: Sequence[Expr | None], by_r
             return derived
         copy.node(node)
         results = [copy.expr(value) for value in node.outputs]
+        copy.builder.origin = node.origin._replace(derivative_of=node.origin.derivative_of or op.name)
         if isinstance(op, ManyResults):
             return op.jvp(tangents, results, *operands, **params)
         return [op.jvp(tangents, results[0], *operands, **params)]

@@ -70,5 +70,6 @@ class Rewriter(Builder):
         key = (op, *inputs, *sorted(params.items()), self.origin.stabilize)
         results = self._results.get(key)
         if results is None:
-            results = self._results[key] = self.rewrite(op, inputs, params) or super().emit(op, inputs, params)
+            results = self.rewrite(op, inputs, params)
+            results = self._results[key] = super().emit(op, inputs, params) if results is None else results
         return results

@@ -8,7 +8,7 @@ from functools import partial
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import is_complex
-from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive
+from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive, custom
 from tracegrad.passes.totals import Total
 from tracegrad.stages import stage
 
@@ -42,9 +42,12 @@ def transpose(graph: Graph, linear: Sequence[bool], nested: bool = False) -> Gra
         accumulate(value, builder.input(copy.type(value)))
     for node in reversed(linear_nodes):
         if any(value in cotangents for value in node.outputs):
-            builder.origin = node.origin
+            builder.origin, count = node.origin._replace(backward=True), len(builder.nodes)
             operands = [Linear(*copy.type(x)) if x in dependent else copy.expr(x) for x in node.inputs]
             derived = _apply_rule(node, copy, [total(value) for value in node.outputs], operands)
+            if node.op is custom:  # the user's rule has lines of its own
+                for added in builder.nodes[count:]:
+                    added.origin = added.origin._replace(backward=True)
             for value, cotangent in zip(node.inputs, derived, strict=True):
                 accumulate(value, cotangent)
     totals = zip(map(total, unknowns), map(copy.type, unknowns), strict=True)

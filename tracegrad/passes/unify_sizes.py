@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tracegrad import ops
-from tracegrad.errors import GuardFailed
 from tracegrad.ir import Constant, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Copy
+from tracegrad.passes.effects import is_guard
 from tracegrad.passes.rewrite import Rewriter, Rules
 
 
@@ -44,27 +44,23 @@ def unify_sizes(graph: Graph) -> Graph:
     return builder.finish(map(copy.expr, graph.outputs))
 
 
-def _is_guard(node: Node) -> bool:
-    return node.op is ops.check and node.params["error"] is GuardFailed
-
-
 def early_nodes(graph: Graph) -> Iterator[Node]:
     """Arithmetic on the integer inputs. A guard may run early, but an error only where the call is sure to reach it."""
     known, is_reached = {x for x in graph.inputs if x.type == Type(INT64)}, True
     for node in graph.nodes:
         is_arithmetic = isinstance(node.op, ops.Elementwise) and not node.outputs[0].shape
-        can_move = is_arithmetic and (is_reached or not node.effect or _is_guard(node))
+        can_move = is_arithmetic and (is_reached or not node.effect or is_guard(node))
         if can_move and all(x in known or isinstance(x, Constant) for x in node.inputs):
             known.update(node.outputs)
             yield node
-        elif node.effect and (node.op is not ops.check or _is_guard(node)):
+        elif node.effect and (node.op is not ops.check or is_guard(node)):
             is_reached = False
 
 
 def _leaders(values: list[Value], nodes: list[Node]) -> dict[Value, Value]:
     """For each value that guards tie to others: the constant among them, or else the first of `values`."""
     groups: dict[Value, list[Value]] = {}
-    for pair in (pair for node in nodes if _is_guard(node) for pair in _equalities(node.inputs[1])):
+    for pair in (pair for node in nodes if is_guard(node) for pair in _equalities(node.inputs[1])):
         group = list(dict.fromkeys(member for value in pair for member in groups.get(value, [value])))
         groups.update(dict.fromkeys(group, group))
     rank = {value: position for position, value in reversed(list(enumerate(values)))}

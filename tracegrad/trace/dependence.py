@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tracegrad.ir import Constant, Effect, Node, Value
+from tracegrad.ir import Constant, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import stop_gradient
+from tracegrad.passes.effects import gives_ordered_results
 
 # Bits of a set. Plain integers, since enum.Flag is slow.
 CAPTURED = 1  # a NumPy array that the function was not given
@@ -15,6 +16,7 @@ ARRAY = 4  # any other argument, or state; or a run-time size that a number has 
 SIZE = 8  # an axis that `dynamic` names
 MANY = 16  # something with no one value: a carry, a row of a loop or of vmap, or an ordered effect
 DERIVATIVE = 32  # something that may be differentiated, by way of floats alone
+EFFECT = 64  # what an ordered effect returns, which is among the MANY
 
 
 class Dependences:
@@ -33,7 +35,7 @@ class Dependences:
         while value not in self._found:
             node = self._nodes[self._done]
             self._done += 1
-            bits = MANY if node.effect is Effect.ORDERED else 0
+            bits = MANY | EFFECT if gives_ordered_results(node) else 0
             for used in node.uses:
                 bits |= self.of(used)
             for output in node.outputs:

@@ -26,6 +26,11 @@ MANY_VALUES = (
     "Python needs the value of a traced array here, and in a loop's body or under vmap it has many; "
     "use tg.cond, tg.while_loop, tg.fori_loop or np.where"
 )
+_AFTER_EFFECT = (
+    "Python needs the value of a traced array here, but that comes from an operation with an effect, which runs only "
+    "after the whole function has been traced; use tg.cond, tg.while_loop or np.where, or return the value and branch "
+    "outside"
+)
 
 
 class Axis(int):
@@ -58,7 +63,7 @@ class Knowledge:
         if x.value not in self._answers:
             dependence, path = self.dependence(x.value), self._trace.path
             if dependence & on.MANY:
-                raise TracerError(MANY_VALUES)
+                raise TracerError(_AFTER_EFFECT if dependence & on.EFFECT else MANY_VALUES)
             known = self._known.evaluate(x.value)
             self._answers[x.value] = path.guard(x, known, question) if path and dependence else known
         return self._answers[x.value]

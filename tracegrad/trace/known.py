@@ -10,6 +10,7 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_integer
 from tracegrad.ir.interpreter import Arrays
+from tracegrad.passes.effects import silenced
 from tracegrad.passes.stabilize import is_subject
 from tracegrad.trace.outline import stabilized
 
@@ -33,7 +34,7 @@ class KnownValues:
             self._has_subjects = any(is_subject(node.op) for node in graph.nodes)
         if self._has_subjects:
             graph = self._unknown_part(wanted, _LOOKBACK)
-        outline = stabilized(graph)
+        outline = stabilized(silenced(graph))
         results = outline.plan()([*map(self._array, graph.inputs), *(x.data for x in outline.constants)])
         self._arrays.update(zip(graph.outputs, results, strict=True))
         self._bytes += sum(result.nbytes for result in results)

@@ -7,22 +7,25 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from itertools import repeat
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
 from tracegrad import tree
-from tracegrad.cuda.array import DeviceArray
+from tracegrad.cuda.array import DeviceArray, moved
+from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Graph, Type, Value, interpret
-from tracegrad.ir.dtypes import INT64
+from tracegrad.ir.dtypes import HANDLE, INT64
 from tracegrad.ops import Builder, Control, Copy, Expr
 from tracegrad.runtime.plan import Plan
 from tracegrad.runtime.residence import gpu_for, on_host
 from tracegrad.trace.cells import Cell
 from tracegrad.trace.frozen_draws import warning_of_draws
 from tracegrad.trace.guards import Path
+from tracegrad.trace.inspection import Inspector, Subject, inspector
 from tracegrad.trace.leaves import Varying, as_resident, describe, is_dynamic, is_value
 from tracegrad.trace.outline import stabilized
 from tracegrad.trace.source import user_errors
@@ -176,13 +179,35 @@ def call(graph: Graph | Plan, operands: Sequence[Any], forms: Iterable[Form | No
         results = trace.inline(graph, [Expr(trace, x) if isinstance(x, Constant) else trace.lift(x) for x in operands])
         return [wrap(result, form) for result, form in zip(results, forms, strict=False)]
     arrays = [x.data if isinstance(x, Constant) else as_resident(x) for x in operands]
+    if inspect := inspector.get():
+        return _inspected(inspect, graph, operands, arrays, forms)
     if DeviceArray in map(type, arrays):
         if device := gpu_for(x for x, given in zip(arrays, operands, strict=True) if is_placed(given)):
             from tracegrad.runtime.gpu.executable import remembered
 
             return in_forms(remembered(graph if isinstance(graph, Graph) else graph.graph, device)(arrays), forms)
         arrays = [*map(on_host, arrays)]
-    outputs = interpret(graph, arrays) if isinstance(graph, Graph) else graph(arrays)
+    return as_new(interpret(graph, arrays) if isinstance(graph, Graph) else graph(arrays), forms)
+
+
+def _inspected(
+    inspect: Inspector, graph: Graph | Plan, operands: Sequence[Any], arrays: list[Any], forms: Iterable[Form | None]
+) -> list[Any]:
+    subject = Subject(graph if isinstance(graph, Graph) else graph.graph)
+    device = gpu_for(x for x, given in zip(arrays, operands, strict=True) if is_placed(given))
+    outputs = inspect(subject, arrays, lambda _: call(graph, operands, repeat(Form.ARRAY)))
+    return delivered(outputs, device, forms)
+
+
+def delivered(outputs: Iterable[Any], device: Device | None, forms: Iterable[Form | None]) -> list[Any]:
+    """An inspector's outputs, as the caller expects them."""
+    if device is None:
+        return as_new(outputs, forms)
+    return in_forms([x if x.dtype == HANDLE else moved(x, device) for x in outputs], forms)
+
+
+def as_new(outputs: Iterable[np.ndarray], forms: Iterable[Form | None]) -> list[Any]:
+    """An interpreter's outputs, which may be views, as arrays of their own or as scalars."""
     return [
         np.array(x, order="C") if x.ndim or form is Form.ARRAY else x[()]
         for x, form in zip(outputs, forms, strict=False)

@@ -161,11 +161,11 @@ def apply(fn: Function, call: Reg, source: Reg, function: Reg) -> Reg:
 
 @step
 def is_unset(fn: Function, call: Reg, source: Reg, variable: Reg) -> Reg:
-    """Passes while a context variable holds None."""
-    none, value = data(fn, "_Py_NoneStruct"), fn.variable(PTR)
-    end_if(fn.call("PyContextVar_Get", I32, variable, none, value.address) != 0, Outcome.ERROR)
+    """Passes while a context variable has not been set, not even to None."""
+    value = fn.variable(PTR)
+    end_if(fn.call("PyContextVar_Get", I32, variable, variable, value.address) != 0, Outcome.ERROR)
     decref(value.get())
-    return _passes_if(value.get() == none)
+    return _passes_if(value.get() == variable)
 
 
 @step

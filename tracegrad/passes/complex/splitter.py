@@ -79,7 +79,7 @@ class _Splitter(Rewriter):
                     return [x.value for x in results]
             elif (result := rule(*operands, **params)) is not None:
                 return (result.value,)
-        if op is not ops.host_call and not isinstance(op, ops.External):
+        if not isinstance(op, ops.InPython | ops.External):
             raise UnsupportedError(f"{op.name} of complex numbers, at {self.origin}, cannot be compiled")
         return [self.loaded(value).value for value in super().emit(op, [self.stored(x) for x in operands], params)]
 

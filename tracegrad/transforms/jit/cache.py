@@ -21,6 +21,7 @@ from tracegrad.display.progress import progress
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Type
 from tracegrad.ops.loop_batching import for_threads
+from tracegrad.passes.effects import guards_first
 from tracegrad.passes.running import CompileOptions
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
@@ -41,6 +42,7 @@ from tracegrad.trace import (
 )
 from tracegrad.trace.cells import next_serial
 from tracegrad.trace.guards import Refutation
+from tracegrad.trace.inspection import Subject, inspector
 from tracegrad.trace.knowledge import SizesDiffer
 from tracegrad.trace.linalg_errors import handled_by
 from tracegrad.trace.recording import is_placed
@@ -49,6 +51,7 @@ from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.jit import settings
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.lost import warn_of_state
+from tracegrad.transforms.jit.names import input_words
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, name_of, why_traced
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
@@ -167,7 +170,8 @@ class Cache:
         with stage("trace"), stabilizing(stabilizes), handled_by(self.options.linalg_errors):
             function = partial(arguments.call, self.function)
             try:
-                return record(function, arguments.stand_ins, path)
+                recording = record(function, arguments.stand_ins, path)
+                return recording._replace(graph=guards_first(recording.graph)) if path.answers else recording
             except SizesDiffer as error:
                 mismatch = ValueError(*error.args).with_traceback(error.__traceback__)
             if path.dynamic:  # with fixed sizes, the operation that failed names the real shapes
@@ -183,7 +187,8 @@ class Cache:
             self.info, self.latest = CacheInfo(), None
 
     def _held(self, key: Key) -> list[Specialisation]:
-        return list(self._specialisations.get(key, {}).values())
+        held = list(self._specialisations.get(key, {}).values())
+        return [x for x in held if x.subject] if inspector.get() else held
 
     def _specialise(
         self, key: tuple[str, Key], arguments: Arguments, search: Search
@@ -192,6 +197,8 @@ class Cache:
 
         call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
         reason = why_traced(self.function, call, self.latest, self._held(key), search.refutations)
+        if inspector.get() and not self._held(key) and key in self._specialisations:
+            reason = "a tg.debug block needs its graph"
         passes, settings_key = self.passes(), key[1][0]
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
@@ -207,10 +214,15 @@ class Cache:
         if (advice := search.advice(path)) and advice.kind not in self._warnings:
             self._warnings.add(advice.kind)
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)
+        subject = inspector.get() and Subject(
+            passes.prepare(graph), input_words(self.function, arguments, views, cells)
+        )
         if before is None or not path.is_guarded:
             state, captured = State(cells, recording.writes, None), captures.capture(views, ())
             program = passes.prepare(graph)
-            return Specialisation(program, device, settings_key, recording, path, [], captured, state), [*cells]
+            once = Specialisation(program, device, settings_key, recording, path, [], captured, state)
+            once.subject = subject
+            return once, [*cells]
 
         warn_of_state(before.watches, before.found)
         own_state, disturbed = before.changes()
@@ -221,6 +233,7 @@ class Cache:
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
         watches = after.watches + sparse_watches(after, path.matrices, views)
         specialisation = Specialisation(program, device, settings_key, recording, path, watches, captured, state)
+        specialisation.subject = subject
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the
         # function made itself may be one that it would make afresh on the next call.
         if not disturbed and all(cell.serial < first_new_cell for cell in cells):

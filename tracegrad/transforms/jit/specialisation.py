@@ -19,7 +19,8 @@ from tracegrad.ir import Graph
 from tracegrad.runtime import captures, watches
 from tracegrad.runtime.residence import by_way_of_host, on_host
 from tracegrad.trace import Form, Path, Recording, as_array, call, user_errors
-from tracegrad.trace.recording import HOLE, in_forms
+from tracegrad.trace.inspection import Subject, inspector
+from tracegrad.trace.recording import HOLE, delivered, in_forms
 from tracegrad.trace.stack import innermost
 from tracegrad.transforms.jit import settings
 from tracegrad.transforms.jit.arguments import Arguments
@@ -53,6 +54,7 @@ class Specialisation:
         self.device, self.settings_key = device, settings_key
         self.table: Table | None = None
         self.last_used = 0
+        self.subject: Subject | None = None  # kept only if it was traced in a debugging block
 
     def check(self) -> list[Any] | None:
         """If it is valid: the objects that must stay alive while it runs."""
@@ -69,6 +71,9 @@ class Specialisation:
         def outputs_from(state: list[np.ndarray]) -> list[Any]:
             if self.changes:
                 self.changes.require_possible([*values, *captured, *state])
+            if self.subject and (inspect := inspector.get()):
+                outputs = inspect(self.subject, [*arrays, *captured, *state], self._outputs)
+                return delivered(outputs, self.device, self.forms)
             return self._outputs([*arrays, *captured, *state])
 
         outputs = self.state.around(outputs_from)

@@ -1,0 +1,152 @@
+"""`nans` and `monitor`: blocks in which every graph that runs is inspected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracegrad.debug.blame import Blame, has_bad
+from tracegrad.debug.reports import report
+from tracegrad.debug.walk import UNMARKED, Held, Walk, evaluate
+from tracegrad.errors import TracerError
+from tracegrad.ir import Graph, Node
+from tracegrad.ir.interpreter import Arrays
+from tracegrad.passes.effects import gives_ordered_results
+from tracegrad.runtime.residence import on_host
+from tracegrad.trace import active_trace
+from tracegrad.trace.inspection import Subject, inspected_by, inspector
+
+_ONLY_COMPILED = (
+    "a result has a NaN or an infinity in compiled code, but not when the graph is run by NumPy; "
+    'the two round differently, above all with fastmath, and mode="debug" compares them kernel by kernel'
+)
+
+
+class Operation(NamedTuple):
+    """What a monitor is told. The arrays are read-only, and `outputs` is None before the operation has run."""
+
+    name: str
+    file: str
+    line: int
+    inputs: tuple[np.ndarray, ...]
+    outputs: tuple[np.ndarray, ...] | None
+    steps: tuple[int, ...]  # of the loops around it, the outermost first
+    backward: bool
+
+
+Callback = Callable[[Operation], object]
+
+
+@contextmanager
+def nans(*, intermediates: bool = False) -> Iterator[None]:
+    """In this block, a call with a NaN or an infinity in its results raises FloatingPointError, naming the cause.
+
+    It covers `jit` and the other transforms, in this thread. With `intermediates`, the first one anywhere raises, even
+    if no result has it, and everything runs in NumPy. `@tg.debug.nans()` is a decorator.
+    """
+    outer = _current("nans")
+    with inspected_by(outer._replace(results=True, intermediates=bool(intermediates))):
+        yield
+
+
+@contextmanager
+def monitor(before: Callback | None = None, after: Callback | None = None) -> Iterator[None]:
+    """In this block, graphs run in NumPy, and `before(op)` and `after(op)` are called around each operation.
+
+    `op` has `name`, `file`, `line`, `inputs`, `outputs`, `steps` and `backward`.
+    """
+    for callback in (before, after):
+        if callback is not None and not callable(callback):
+            raise TypeError(f"monitor takes functions or None, not a {type(callback).__name__}")
+    outer = _current("monitor")
+    with inspected_by(outer._replace(monitors=(*outer.monitors, (before, after)))):
+        yield
+
+
+def _current(name: str) -> _Inspection:
+    if active_trace() is not None:
+        raise TracerError(
+            f"tg.debug.{name}() has nothing to watch inside a traced function, where nothing runs yet; "
+            "put it around the outermost call of jit, grad or the like"
+        )
+    outer = inspector.get()
+    return outer if isinstance(outer, _Inspection) else _Inspection()
+
+
+class _Inspection(NamedTuple):
+    """What all the open blocks ask for."""
+
+    results: bool = False
+    intermediates: bool = False
+    monitors: tuple[tuple[Callback | None, Callback | None], ...] = ()
+
+    def __call__(self, subject: Subject, arrays: list[Any], run: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
+        with inspected_by(None):
+            # What an effect has returned cannot be had a second time.
+            if self.monitors or self.intermediates or any(map(gives_ordered_results, subject.graph.nodes)):
+                return _Run(self, subject.graph, is_replay=False).outputs(subject.inputs, arrays)
+            outputs = run(arrays)
+            if any(has_bad(on_host(x)) for x in outputs):
+                again = _Run(self, subject.graph, is_replay=True).outputs(subject.inputs, arrays)
+                if not any(map(has_bad, again)) or any(np.isnan(on_host(x)).any() for x in outputs if _is_bad(x)):
+                    raise FloatingPointError(_ONLY_COMPILED)
+            return outputs
+
+
+def _is_bad(x: Any) -> bool:
+    return has_bad(on_host(x))
+
+
+class _Run(Walk):
+    def __init__(self, inspection: _Inspection, graph: Graph, is_replay: bool) -> None:
+        super().__init__()
+        self._inspection, self._graph, self._is_replay = inspection, graph, is_replay
+        self._blame = Blame()
+
+    def outputs(self, names: Sequence[str], arrays: Sequence[Any]) -> list[np.ndarray]:
+        inputs = [Held(on_host(x)) for x in arrays]
+        if self._inspection.results:
+            words = [*names, *["an argument, or an array that the function reads"] * (len(arrays) - len(names))]
+            inputs = [self._blame.input(x.array, name) for x, name in zip(inputs, words, strict=True)]
+        outputs = self.graph(self._graph, inputs)
+        self._refuse_marks(outputs)
+        return [x.array for x in outputs]
+
+    def _refuse_marks(self, results: Sequence[Held]) -> None:
+        first = min((int(x.marks.min()) for x in results if x.marks is not None and x.marks.size), default=UNMARKED)
+        if first != UNMARKED:
+            has_backward_pass = any(node.origin.backward for node in self._graph.all_nodes())
+            raise report(*self._blame.cause_of(first), has_backward_pass)
+
+    def operation(self, node: Node, operands: list[Held], sizes: Arrays) -> list[Held]:
+        if self._is_replay and not node.outputs:  # it has printed, or passed, already
+            return []
+        inspection, arrays = self._inspection, [x.array for x in operands]
+        for before, _ in inspection.monitors:
+            if before:
+                before(self._described(node, arrays, None))
+        results = evaluate(node, arrays, sizes)
+        for _, after in reversed(inspection.monitors):
+            if after:
+                after(self._described(node, arrays, results))
+        if not inspection.results:
+            return [*map(Held, results)]
+        held = [self._blame.result(node, operands, sizes, i, x, self.steps) for i, x in enumerate(results)]
+        if inspection.intermediates:
+            self._refuse_marks(held)
+        return held
+
+    def _described(self, node: Node, inputs: list[np.ndarray], outputs: list[np.ndarray] | None) -> Operation:
+        origin, steps = node.origin, tuple(step.number for step in self.steps)
+        results = None if outputs is None else tuple(map(_read_only, outputs))
+        shown = tuple(map(_read_only, inputs))
+        return Operation(node.op.name, origin.file, origin.line, shown, results, steps, origin.backward)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
