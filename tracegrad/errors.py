@@ -25,7 +25,15 @@ class VerificationError(Exception):
     """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
 
 
-class GuardFailed(Exception):
+class GuardError(Exception):
+    """What a guard raises. The code after a guard relies on it, and so never runs before it."""
+
+
+class PathNotExported(GuardError, ValueError):
+    """Python control flow would take this call another way than the call that was exported."""
+
+
+class GuardFailed(GuardError):
     """A compiled path does not suit this call. Only `jit` sees this, and takes another path."""
 
     def __init__(self, message: str) -> None:

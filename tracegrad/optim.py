@@ -11,6 +11,7 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_complex, is_inexact, real_dtype
+from tracegrad.pickling import Deferred, Wrapper, as_call, gives_picklable
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared, shared, update
@@ -150,9 +151,14 @@ def _require_fractions(**numbers: Any) -> None:
             raise ValueError(f"{name} must be at least 0 and less than 1, not {number}")
 
 
+def _picklable(rule: Rule, maker: str, **options: Any) -> Rule:
+    """It comes back as the rule of a new optimiser with these options."""
+    return Wrapper.of(rule, rule, lambda: (getattr, (Deferred(as_call(f"optim.{maker}", 0.0, **options)), "rule")))
+
+
 def sgd(lr: Any) -> Optimizer:
     """`p -= lr * g`. In every optimiser, `lr` is a number, a traced value, a shared variable or a schedule."""
-    return Optimizer(lambda rate, step, param, gradient: (param - rate * gradient,), lr)
+    return Optimizer(_picklable(lambda rate, step, param, gradient: (param - rate * gradient,), "sgd"), lr)
 
 
 def momentum(lr: Any, beta: Any = 0.9, *, nesterov: bool = False) -> Optimizer:
@@ -163,7 +169,7 @@ def momentum(lr: Any, beta: Any = 0.9, *, nesterov: bool = False) -> Optimizer:
         velocity = beta * _array(velocity) + gradient
         return param - rate * (gradient + beta * velocity if nesterov else velocity), velocity
 
-    return Optimizer(rule, lr, ("velocity",))
+    return Optimizer(_picklable(rule, "momentum", beta=beta, nesterov=nesterov), lr, ("velocity",))
 
 
 def adam(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> Optimizer:
@@ -184,7 +190,8 @@ def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weigh
         change = (rate * first) * mean / (size + eps)
         return param - (change if weight_decay is None else change + (rate * weight_decay) * param), mean, square
 
-    return Optimizer(rule, lr, ("mean", "square"), ("square",))
+    options = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
+    return Optimizer(_picklable(rule, "adamw", **options), lr, ("mean", "square"), ("square",))
 
 
 def global_norm(grads: Any) -> Any:
@@ -222,24 +229,28 @@ def _progress(steps: int) -> Schedule:
     return lambda step: np.minimum(step / steps, 1.0)
 
 
+@gives_picklable
 def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     """A straight line from `start` to `end`, where it stays after `steps`."""
     progress = _progress(steps)
     return lambda step: start + (end - start) * progress(step)
 
 
+@gives_picklable
 def cosine_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
     """Half a cosine wave from `start` to `end`, where it stays after `steps`."""
     progress = _progress(steps)
     return lambda step: end + (start - end) * (1 + np.cos(np.pi * progress(step))) / 2
 
 
+@gives_picklable
 def exponential_decay(start: float, steps: int, factor: float) -> Schedule:
     """`start`, smoothly multiplied by `factor` every `steps`."""
     _require_steps(steps)
     return lambda step: start * factor ** (step / steps)
 
 
+@gives_picklable
 def piecewise_constant(boundaries: Sequence[int], rates: Sequence[float]) -> Schedule:
     """`rates[0]` at first, and `rates[i + 1]` from step `boundaries[i]` on."""
     if len(rates) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
@@ -254,6 +265,7 @@ def piecewise_constant(boundaries: Sequence[int], rates: Sequence[float]) -> Sch
     return schedule
 
 
+@gives_picklable
 def warmup(then: float | Schedule, steps: int) -> Schedule:
     """Rises in a straight line over `steps` to the start of `then`, a rate or a schedule, and goes on with that."""
     progress = _progress(steps)

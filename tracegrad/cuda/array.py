@@ -18,6 +18,7 @@ from tracegrad.cuda.devices import Device, get_device
 from tracegrad.cuda.streams import LEGACY_STREAM, Stream
 from tracegrad.ir.dtypes import DType, canonical, short_name
 from tracegrad.operators import Arithmetic
+from tracegrad.pickling import as_call
 
 
 @cache
@@ -110,7 +111,7 @@ class DeviceArray(Arithmetic):
         return format(download(self), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return moved, (moved(self, None), self.contents.device)
+        return as_call("device_put", moved(self, None), str(self.contents.device))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

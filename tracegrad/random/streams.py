@@ -10,6 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.numpy.rules.operands import array
+from tracegrad.pickling import as_call
 from tracegrad.random import continuous, counts, derived, discrete, gammas, keys, shuffles
 from tracegrad.random.arguments import sampler
 from tracegrad.trace import Cell, Tracer, active_trace, assign, lift, wrap
@@ -34,6 +35,11 @@ class RandomStreams(Cell):
                 "make it outside, or use tg.random.key"
             )
         self.seed(seed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not RandomStreams:
+            return super().__reduce_ex__(protocol)
+        return *as_call("random.RandomStreams", 0), {**self.__getstate__(), "contents": np.array(self.contents)}
 
     def seed(self, seed: Any = None) -> None:
         """Starts again, as if newly made with this seed."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from tracegrad import ops, tree
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import BOOL, INT64
 from tracegrad.ops import Expr
+from tracegrad.pickling import wraps
 from tracegrad.sparse.entries import Entries, distinct, from_pointers, summed_at
 from tracegrad.sparse.values import entries, is_filled_in, is_sparse, outward
 from tracegrad.trace import Tracer, lift, traceable, wrap
@@ -33,7 +33,7 @@ def regular_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_au
     """
     grad(f, argnums, has_aux)  # checks them
 
-    @functools.wraps(f, updated=())
+    @wraps(f, "sparse.regular_grad", argnums=argnums, has_aux=has_aux)
     @traceable
     def gradient_of(*args: Any, **kwargs: Any) -> Any:
         chosen = {n % len(args) for n in np.ravel(argnums).tolist() if -len(args) <= n < len(args)}

@@ -98,7 +98,7 @@ class _Reach:
             return [(name, value.__func__), (name, value.__self__)]
         if kind.__module__ == "tracegrad.numpy.mirror":
             return [(name, value._function)]
-        if kind is functools.partial:
+        if issubclass(kind, functools.partial):
             return [*((name, part) for part in (value.func, *value.args)), *value.keywords.items()]
         if issubclass(kind, list | tuple):
             return [

@@ -15,6 +15,7 @@ from tracegrad.ir.graph import as_dim
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop import Scanned, run_scan
 from tracegrad.ops.nested import missing_sizes, nested_graph
+from tracegrad.pickling import wraps
 from tracegrad.trace import Tracer, active_trace, current_trace, lift, record, split, user_errors
 from tracegrad.transforms.closures import Closure, with_outer_sizes
 
@@ -29,7 +30,7 @@ def checkpoint(f: Callable[..., Any], *, static_argnums: int | Sequence[int] = (
     if not callable(f):
         raise TypeError(f"checkpoint takes a function, not a {type(f).__name__}")
 
-    @functools.wraps(f, updated=())
+    @wraps(f, "checkpoint")
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if active_trace() is None:
             return f(*args, **kwargs)

@@ -25,6 +25,7 @@ from tracegrad.passes.custom_rules import from_jvp, linear_map
 from tracegrad.passes.linearity import transposed
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.passes.transpose import conjugated
+from tracegrad.pickling import Wrapper, as_call
 from tracegrad.trace import (
     Recording,
     Tracer,
@@ -69,7 +70,7 @@ _open_rules: ContextVar[Mapping[Any, _OpenRule]] = ContextVar("open rules", defa
 
 @dataclass(eq=False)
 class _CustomFunction:
-    """Users get a plain function with this in its closure, where `jit` finds the rules and watches what they read."""
+    """Users get a function with this in its closure, where `jit` finds the rules and watches what they read."""
 
     function: Callable[..., Any]
     nondiff_argnums: list[int]
@@ -80,12 +81,20 @@ class _CustomFunction:
         return getattr(self.function, "__name__", repr(self.function))
 
     def as_function(self, **methods: Callable[..., Any]) -> Any:
-        @functools.wraps(self.function, updated=())
         def custom(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)
 
-        vars(custom).update(methods)
-        return custom
+        wrapper = Wrapper.of(custom, self.function, self.reduce)
+        vars(wrapper).update(methods)
+        return wrapper
+
+    def reduce(self) -> tuple[Any, ...]:
+        """How the wrapper is pickled."""
+        raise NotImplementedError
+
+    def _made_by(self, maker: str, setter: str) -> tuple[Any, ...]:
+        made = as_call(maker, self.function, nondiff_argnums=self.nondiff_argnums)
+        return (*made, {setter: self.rules}) if self.rules else made
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_trace() is None:
@@ -220,6 +229,9 @@ def custom_vjp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()
 class _CustomJvp(_CustomFunction):
     is_by_argument = False
 
+    def reduce(self) -> tuple[Any, ...]:
+        return self._made_by("custom_jvp", "defjvps" if self.is_by_argument else "defjvp")
+
     def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
         """Sets the rule: `jvp(*nondiff, primals, tangents)` gives `(result, tangent)`. Also a decorator."""
         self.rules, self.is_by_argument = (jvp,), False
@@ -248,6 +260,9 @@ class _CustomJvp(_CustomFunction):
 
 
 class _CustomVjp(_CustomFunction):
+    def reduce(self) -> tuple[Any, ...]:
+        return self._made_by("custom_vjp", "defvjp")
+
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """Sets the rule. `fwd(*args)` gives `(result, residuals)`, and `bwd(*nondiff, residuals, cotangent)` a tuple
         with a cotangent for each of the other arguments. None stands for zeros.

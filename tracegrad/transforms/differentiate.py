@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from tracegrad import tree
 from tracegrad.ir.dtypes import is_complex, is_differentiable
+from tracegrad.pickling import TiedToGlobals, Wrapper, as_call, travels_by_value
 from tracegrad.trace import Cell, Recording, Skeleton, describe, is_value, record, split, user_errors
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.write_back import left_alone
@@ -73,6 +74,40 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
 ) -> Callable[..., Any]:
     """A function that gives `(f(...), gradient)`; see `grad`. With `has_aux`, `((cost, aux), gradient)`."""
+    return _wrapper(_value_and_grad(f, argnums, has_aux, wrt), "value_and_grad", f, argnums, has_aux, wrt)
+
+
+def _wrapper(
+    made: Callable[..., Any], name: str, f: Callable[..., Any], argnums: Any, has_aux: bool, wrt: Any
+) -> Wrapper:
+    def reduce() -> tuple[Any, ...]:
+        if wrt is not None:
+            _require_copied_together(f, wrt)
+        return as_call(name, f, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+    return Wrapper.of(made, f, reduce)
+
+
+def _require_copied_together(f: Any, wrt: Any) -> None:
+    """A function that is not copied goes on reading the originals, and its gradient by the copies would be zero."""
+    from tracegrad.transforms.jit.watch import Walk
+
+    while not isinstance(f, FunctionType) and (inner := _wrapped_by(f)):
+        f = inner
+    if isinstance(f, FunctionType) and not travels_by_value(f):
+        found = set(map(id, Walk([f]).found))
+        if any(id(variable) in found for variable in split(wrt, is_value)[0]):
+            raise TiedToGlobals(
+                f"the gradient of {f.__name__} cannot be pickled, since the function would not read the copies of the "
+                "variables in wrt; decorate the function with it, make it a method of their owner, or use tg.export"
+            )
+
+
+def _wrapped_by(f: Any) -> Any:
+    return getattr(f, "__func__", None) or getattr(f, "__wrapped__", None) or getattr(f, "func", None)
+
+
+def _value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, wrt: Any) -> Callable[..., Any]:
     if not callable(f):
         raise TypeError("grad takes a function; for values inside a traced function use tg.gradients")
     if wrt is not None:
@@ -82,7 +117,6 @@ def value_and_grad(
     several = isinstance(argnums, Sequence)
     numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
-    @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         def cost_and_aux(*variables: Any) -> Any:
             result = call_with(f, args, kwargs, dict(zip(positions, variables, strict=True)))
@@ -110,9 +144,8 @@ def _by_shared_variables(f: Callable[..., Any], has_aux: bool, wrt: Any) -> Call
         raise TypeError(
             "wrt must be a tree of shared variables, such as tg.shared_variables(model) gives; for arrays, use argnums"
         )
-    by_first = value_and_grad(lambda _, /, *args, **kwargs: f(*args, **kwargs), has_aux=has_aux)
+    by_first = _value_and_grad(lambda _, /, *args, **kwargs: f(*args, **kwargs), 0, has_aux, None)
 
-    @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         return by_first(wrt, *args, **kwargs)
 
@@ -136,14 +169,13 @@ def grad(
     With `has_aux`, `f` returns `(cost, aux)` and the result is `(gradient, aux)`. With `wrt`, a tree of shared
     variables, the gradient is by the values that they have when `f` is entered, and not by any argument.
     """
-    with_value = value_and_grad(f, argnums, has_aux, wrt=wrt)
+    with_value = _value_and_grad(f, argnums, has_aux, wrt)
 
-    @functools.wraps(f, updated=())
     def gradient_of(*args: Any, **kwargs: Any) -> Any:
         value, gradient = with_value(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
-    return gradient_of
+    return _wrapper(gradient_of, "grad", f, argnums, has_aux, wrt)
 
 
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

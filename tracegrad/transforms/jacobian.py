@@ -12,6 +12,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import complex_dtype, is_complex, real_dtype
 from tracegrad.ops import Expr
+from tracegrad.pickling import wraps
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.derivative import Derivative, as_variables
@@ -61,7 +62,7 @@ def _jacobian(f: Function, argnums: Argnums, has_aux: bool, mode: Mode) -> Funct
         raise TypeError(f"a Jacobian is taken of a function, not of a {type(f).__name__}")
     numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
-    @functools.wraps(f, updated=())
+    @wraps(f, "jacfwd" if mode is _by_columns else "jacrev", argnums=argnums, has_aux=has_aux)
     def jacobian_of(*args: Any, **kwargs: Any) -> Any:
         def result_and_aux(variables: Any) -> tuple[Any, Any]:
             chosen = dict(zip(positions, variables if isinstance(argnums, Sequence) else [variables], strict=True))

@@ -20,6 +20,7 @@ from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical, is_complex, is_differentiable, is_inexact, is_integer
 from tracegrad.operators import Arithmetic
+from tracegrad.pickling import Wrapper, as_call
 from tracegrad.runtime.residence import home_of, named
 from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
 from tracegrad.trace.cells import locked, store, substitutes
@@ -40,6 +41,11 @@ class Shared(Cell, Arithmetic):
     def __init__(self, array: np.ndarray, name: str | None, strict: bool) -> None:
         super().__init__(array)
         self.name, self.strict = name, strict
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        value, name, strict = map(state.pop, ("contents", "name", "strict"))
+        return *as_call("shared", value, name, strict=strict, device=str(home_of(value) or "cpu")), state or None
 
     def as_operand(self) -> Any:
         if active_trace() is None:
@@ -298,7 +304,7 @@ def shared_variables(holder: Any) -> list[Shared]:
 
 def _parts(value: Any) -> list[Any]:
     """One level only, since objects may refer to each other in circles."""
-    if isinstance(value, Cell | Tracer | type | ModuleType | FunctionType):
+    if isinstance(value, Cell | Tracer | type | ModuleType | FunctionType | Wrapper):
         return []
     if isinstance(value, MethodType):
         return [value.__self__]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from tracegrad.ir import Dim, Type
 from tracegrad.ops import Expr
 from tracegrad.passes.batch import batch
 from tracegrad.passes.stabilize import stabilize
+from tracegrad.pickling import wraps
 from tracegrad.trace import (
     Cell,
     Form,
@@ -49,7 +49,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
                 raise TypeError(f"in_axes and out_axes must be made of ints and None, not {axis!r}")
 
-    @functools.wraps(f, updated=())
+    @wraps(f, "vmap", in_axes=in_axes, out_axes=out_axes)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         with user_errors():
             return _map(f, in_axes, out_axes, args, kwargs)

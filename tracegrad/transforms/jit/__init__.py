@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode, parse_names
 from tracegrad.ir import Graph
+from tracegrad.pickling import as_call, global_name
 from tracegrad.trace import user_errors
 from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.cache import Cache, CacheInfo, Options
@@ -109,11 +109,7 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         """Pickles by name where it replaced the function that it decorates. Compiled code does not travel."""
-        name = getattr(self, "__qualname__", "")
-        holder: Any = sys.modules.get(self.__module__)
-        if functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), holder) is self:
-            return name
-        return Jitted, (self._jit_cache.function, self._jit_cache.options)
+        return global_name(self) or as_call("jit", self._jit_cache.function, **_keywords(self._jit_cache.options))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Traces a call with these arguments, to show what would run. The cache is left alone."""
@@ -135,6 +131,19 @@ class Jitted:
     def clear_cache(self) -> None:
         """Forgets every specialisation, frees its code, and sets the counts of `cache_info` to zero."""
         self._jit_cache.clear()
+
+
+def _keywords(options: Options) -> dict[str, Any]:
+    """Those that make `jit` choose these options. Defaults are left out."""
+    keywords = options._asdict()
+    static, donated, axes = map(keywords.pop, ("static", "donated", "dynamic"))
+    keywords |= {
+        "static_argnums": tuple(sorted(static.positions)),
+        "static_argnames": tuple(sorted(static.names)),
+        "donate_argnums": tuple(sorted(donated.positions)),
+        "dynamic": {name: chosen for name, _, chosen in axes.named} or axes.everywhere,
+    }
+    return {name: value for name, value in keywords.items() if value != (jit.__kwdefaults__ or {})[name]}
 
 
 def _install_entry(weak: weakref.ref[Jitted], tables: list[Any], otherwise: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress, repeat
@@ -33,6 +34,9 @@ class BoundMethod(partial[Any]):
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> Any:
+        return operator.call, (self.func.__get__, *self.args)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":

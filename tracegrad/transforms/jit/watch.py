@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad.pickling import Wrapper
 from tracegrad.runtime import watches
 from tracegrad.runtime.values import Key, value_key
 from tracegrad.runtime.watches import (
@@ -256,8 +257,10 @@ class Walk:
             self._loosen_function(position)
         elif issubclass(kind, CONTAINERS):
             self._loosen_items(position)
+        elif kind is Wrapper:  # it never changes what it calls, so that needs no reading on each call
+            self._follow(self._root(value.func))
         for wrapper, names in _WRAPPERS.items():
-            for name in names if issubclass(kind, wrapper) else ():
+            for name in names if issubclass(kind, wrapper) and kind is not Wrapper else ():
                 self._follow(self._read(position, ATTRIBUTE, name))
         if kind is MethodType:
             return
