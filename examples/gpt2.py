@@ -11,7 +11,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from tqdm import trange
@@ -26,7 +25,7 @@ SAMPLE_TEXT = " ".join(topics["execmodel"].split())  # from the reference that P
 
 def load():
     """The tokenizer, and a dict of arrays without the attention masks that the file also holds."""
-    arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    arrays = tg.load(hf_hub_download(MODEL, "model.safetensors"))
     weights = {name.removeprefix("transformer."): x for name, x in arrays.items() if not name.endswith(".attn.bias")}
     return Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")), weights
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
-from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_image
 
 import tracegrad as tg
@@ -22,7 +21,7 @@ MEAN, SPREAD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.22
 
 
 def load():
-    return load_file(hf_hub_download(MODEL, "model.safetensors"))
+    return tg.load(hf_hub_download(MODEL, "model.safetensors"))
 
 
 def class_names():

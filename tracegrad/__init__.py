@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tracegrad.cuda.array import DeviceArray
     from tracegrad.debug.pp import pp
     from tracegrad.profiling import profile
+    from tracegrad.saving.checkpoints import load, save
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
     from tracegrad.transforms.custom import custom_jvp, custom_vjp
@@ -68,6 +69,7 @@ _TRANSFORMS = {
 _HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
 _HOME["pp"] = "debug.pp"
 _HOME["profile"] = "profiling"
+_HOME["load"] = _HOME["save"] = "saving.checkpoints"
 
 __all__ = [
     "DisconnectedInputError",

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import json
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path, PosixPath
 from types import ModuleType
@@ -61,6 +62,8 @@ def name_of(value: Any) -> str | None:
     """For what belongs to the program and not to its data. It has no module, so code may move."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, getattr(sys.modules.get("logging"), "Logger", ())):
+        return "logger"  # whose attributes lead to every other
     name = getattr(value, "__name__", None) if callable(value) or isinstance(value, ModuleType) else None
     return name if isinstance(name, str) else None
 

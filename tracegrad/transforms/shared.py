@@ -302,12 +302,19 @@ def shared_variables(holder: Any) -> list[Shared]:
     return [value for value in seen.values() if isinstance(value, Shared)]
 
 
+def is_transformed(value: Any) -> bool:
+    """Whether it is a function from `jit` or the like, whose other attributes are caches."""
+    return callable(value) and type(value).__module__.startswith("tracegrad.") and hasattr(value, "__wrapped__")
+
+
 def _parts(value: Any) -> list[Any]:
     """One level only, since objects may refer to each other in circles."""
     if isinstance(value, Cell | Tracer | type | ModuleType | FunctionType | Wrapper):
         return []
     if isinstance(value, MethodType):
         return [value.__self__]
+    if is_transformed(value):
+        return [value.__wrapped__]
     items: Iterable[Any] = ()
     if isinstance(value, Mapping):
         items = [value[key] for key in tree.leaf_order(list(value))]
