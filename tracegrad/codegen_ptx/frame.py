@@ -15,6 +15,7 @@ from tracegrad.loops.index import Atom, Integer, Var
 from tracegrad.loops.llvm import I32, I64, Module, Reg
 from tracegrad.loops.nest import Loop, Nest
 from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.steps import Step
 
 _MOST_FOR_32_BITS = 1 << 30  # leaves room for a counter to step past its end
 
@@ -26,6 +27,7 @@ class Context(NamedTuple):
     may_fail: bool  # if not, no kernel need wait to read the error record
     checks: list[Node]
     alignments: dict[Buffer, int]  # in bytes, of those that have less than the usual
+    sources: dict[object, Step] | None = None  # see `generate`
 
     def alignment(self, buffer: Buffer) -> int:
         return self.alignments.get(buffer, ALIGNMENT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tracegrad.codegen_ptx.contraction.steps import contract
@@ -26,14 +26,31 @@ from tracegrad.loops.lower import lower
 from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Buffer, Scalar, Scalars
-from tracegrad.loops.steps import Branch, Contraction, HostCall, Kernel, LibraryCall, Product, Repeat, Step, View
+from tracegrad.loops.steps import (
+    Branch,
+    Contraction,
+    HostCall,
+    Kernel,
+    LibraryCall,
+    Product,
+    Repeat,
+    Step,
+    View,
+    nests_of,
+    nodes_of,
+)
 from tracegrad.passes.running import DEFAULTS, CompileOptions
+from tracegrad.stages import stage
 
 
-def generate(graph: Graph, options: CompileOptions = DEFAULTS) -> Plan:
-    """The graph must have been through `runtime.pipeline.optimize_for_gpu`."""
-    program, context = lower(graph, options), Context(new_module(), bool(graph.effect), [], {})
-    steps = _block(context, program.steps)
+def generate(graph: Graph, options: CompileOptions = DEFAULTS, sources: dict[Any, Step] | None = None) -> Plan:
+    """The graph must have been through `runtime.pipeline.optimize_for_gpu`.
+
+    `sources` is given, for each step of the plan, the step of the loop IR that it is all or a part of.
+    """
+    program, context = lower(graph, options), Context(new_module(), bool(graph.effect), [], {}, sources)
+    with stage("write LLVM"):
+        steps = _block(context, program.steps)
     buffers = (program.inputs, program.constants, program.outputs)
     ends = zip((*program.inputs, *program.outputs), (*graph.inputs, *graph.outputs), strict=True)
     dtypes = {buffer: value.dtype for buffer, value in ends if is_complex(value.dtype)}
@@ -41,7 +58,16 @@ def generate(graph: Graph, options: CompileOptions = DEFAULTS) -> Plan:
 
 
 def _block(context: Context, steps: Sequence[Step]) -> list[Any]:
-    return [planned for step in steps for planned in _step(context, step)]
+    return [planned for step in steps for planned in _noted(context, step, _step(context, step))]
+
+
+def _noted(context: Context, source: Step, planned: Iterable[Any]) -> Iterator[Any]:
+    """The innermost source counts. A copy that only this target needs belongs to the operation that it is for."""
+    for step in planned:
+        if context.sources is not None:
+            for nest in nests_of(context.sources.setdefault(step, source)):
+                nest.nodes = nest.nodes or tuple(nodes_of(source)[:1])
+        yield step
 
 
 def _step(context: Context, step: Step) -> Iterator[Any]:
@@ -66,13 +92,14 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
 
 def _kernel(context: Context, kernel: Kernel) -> Iterator[Any]:
     if not any(map(tiling, kernel.nests)):
-        yield from (write_kernel(context, plan) for plan in schedule(kernel))
+        yield from _noted(context, kernel, (write_kernel(context, plan) for plan in schedule(kernel)))
         return
     for nest in kernel.nests:
+        part = Kernel([nest], kernel.rows, kernel.registers, kernel.registers)
         if tiles := tiling(nest):
-            yield write_tiled(context, tiles, kernel.registers)
+            yield from _noted(context, part, [write_tiled(context, tiles, kernel.registers)])
         else:
-            yield from _kernel(context, Kernel([nest], kernel.rows, kernel.registers, kernel.registers))
+            yield from _kernel(context, part)
 
 
 def _product(context: Context, product: Product) -> Iterator[Any]:
@@ -86,14 +113,19 @@ def _product(context: Context, product: Product) -> Iterator[Any]:
             view, copy = contiguous(view, shape)
             yield from _kernel(context, Kernel([copy]))
         views.append(view)
-    yield Product(views[0], views[1], product.depth, product.shape, product.result)
+    plain = Product(views[0], views[1], product.depth, product.shape, product.result, node=product.node)
+    yield from _noted(context, plain, [plain])
     for nest in product.epilogue.nests:
         yield from _nest(context, nest, product.epilogue.registers)
 
 
 def _contraction(context: Context, step: Contraction) -> Iterator[Any]:
     for each in contract(context, step):
-        yield from _nest(context, each, step.epilogue.registers) if isinstance(each, Nest) else [each]
+        if isinstance(each, Nest):
+            yield from _nest(context, each, step.epilogue.registers)
+        else:
+            own, launch = each
+            yield from _noted(context, own, [launch])
 
 
 def _nest(context: Context, nest: Nest, registers: set[Buffer]) -> Iterator[Any]:
@@ -151,5 +183,5 @@ def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:
         if current not in plan.by_rows and current.size != 0:
             view, copy = contiguous(View(result, 0, (1,)), [current.size])
             starts[result] = view.buffer
-            yield from (write_kernel(context, each) for each in alone(copy, set()))
+            yield from _noted(context, Kernel([copy]), (write_kernel(context, each) for each in alone(copy, set())))
     yield write_loop(context, plan, starts)

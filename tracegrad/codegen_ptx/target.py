@@ -41,9 +41,12 @@ def to_ptx(module: Module, arch: str) -> str:
         return target.emit_assembly(backend.parse(module, target))
 
 
-def cached_ptx(module: Module, arch: str, title: str) -> tuple[str, bool]:
-    """And whether the disk cache had it. The driver keeps its own cache of what it makes of PTX."""
-    key = disk.key_for(architecture(arch), module)
+def cached_ptx(module: Module, arch: str, title: str | None) -> tuple[str, bool]:
+    """And whether the disk cache had it. The driver keeps its own cache of what it makes of PTX.
+
+    With no `title`, the disk is left alone.
+    """
+    key = None if title is None else disk.key_for(architecture(arch), module)
     entry, is_from_disk = disk.remembered(
         key, lambda: disk.Entry(f"{title}, for {arch}", [to_ptx(module, arch).encode()])
     )

@@ -150,9 +150,10 @@ class Difference(Report):
 
     def _parts(self) -> list[str | Table[Any]]:
         a, b = self.before, self.after
+        ratio = b.seconds / a.seconds
         summary = (
             f"From {printable(a.name)} on {a.device} to {printable(b.name)} on {b.device}\n"
-            f"A plain call: {duration(a.seconds)} -> {duration(b.seconds)}, {b.seconds / a.seconds:.2f} times as long.\n"
+            f"A plain call: {duration(a.seconds)} -> {duration(b.seconds)}, {ratio:.2f} times as long.\n"
             f"Peak memory: {amount(a.memory.peak)} -> {amount(b.memory.peak)}.\n"
             f"Compiling: {duration(a.compile_seconds)} -> {duration(b.compile_seconds)}."
         )

@@ -86,11 +86,15 @@ class _Tree(NamedTuple):
     reading: Reading
     children: list[_Tree]
 
-    def descendants(self, into_loops: bool = True) -> Iterator[_Tree]:
+    @property
+    def is_timed(self) -> bool:
+        return self.reading.seconds is not None
+
+    def descendants(self, into_timed: bool = True) -> Iterator[_Tree]:
         for child in self.children:
             yield child
-            if into_loops or child.row.kind == "branch":
-                yield from child.descendants(into_loops)
+            if into_timed or not child.is_timed:
+                yield from child.descendants(into_timed)
 
 
 def _slowest_first(trees: Sequence[_Tree]) -> Iterator[KernelRow]:
@@ -112,10 +116,10 @@ class _Builder:
         _explain(row, first)
         inner = zip(*([x for block in reading.blocks for x in block] for reading in readings), strict=True)
         tree = _Tree(row, first, [self.tree(each, depth + 1) for each in inner])
-        if row.kind == "loop":
-            _share_out(tree)
-        elif row.kind == "branch":
+        if first.blocks and not tree.is_timed:
             _add_up(tree)
+        elif first.blocks:
+            _share_out(tree)
         return tree
 
 
@@ -129,7 +133,9 @@ def _explain(row: KernelRow, reading: Reading) -> None:
     cases = +reading.sizes
     usual = Sizes(step, cases.most_common(1)[0][0] if cases else None)
     row.kind, row.description = kind_of(step), describe(step, usual) + (" (sizes vary)" if len(cases) > 1 else "")
-    if isinstance(step, Repeat) and reading.blocks[0]:
+    if isinstance(step, Repeat) and not reading.blocks:
+        row.description += ", in one kernel"
+    elif isinstance(step, Repeat) and reading.blocks[0]:
         row.description += f", {max(x.calls for x in reading.blocks[0]):,} steps"
     if not isinstance(step, Branch | Repeat) and cases:
         counts = [(count(step, Sizes(step, values)), calls) for values, calls in cases.items()]
@@ -155,7 +161,7 @@ def _add_up(branch: _Tree) -> None:
 
 def _share_out(loop: _Tree) -> None:
     """What the timed steps leave of a loop's time goes to the untimed ones, by their estimated work."""
-    own = list(loop.descendants(into_loops=False))
+    own = list(loop.descendants(into_timed=False))
     timed = sum(child.row.seconds for child in loop.children)
     if timed > loop.row.seconds:  # samples can add up to more than the whole
         for inner in loop.descendants():
@@ -167,7 +173,7 @@ def _share_out(loop: _Tree) -> None:
     for row, each in untimed if work else ():
         row.seconds = row.own_seconds = rest * each / work
     loop.row.own_seconds = 0 if work else rest
-    for branch in (x for x in reversed(own) if x.row.kind == "branch"):
+    for branch in (x for x in reversed(own) if x.reading.blocks and not x.is_timed):
         _add_up(branch)
 
 

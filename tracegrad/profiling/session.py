@@ -32,9 +32,7 @@ _UNCOMPILED = (
     "this call runs uncompiled, since Python asks for too many traced values, so it has no kernels to profile; "
     "branch with tg.cond or np.where, and loop with tg.while_loop or tg.fori_loop"
 )
-_UNSTEADY = (
-    "this function is traced as a new program on each call, so it cannot be profiled; pass what changes as arguments"
-)
+_UNSTEADY = "this function is a new program on each call, so it cannot be profiled; pass what changes as arguments"
 
 
 class Session(Cache):

@@ -21,8 +21,8 @@ from tracegrad.loops.steps import Contraction
 _WORTH_PACKING = 8  # tiles that read the same part of `b`
 
 
-def contract(context: Context, step: Contraction) -> Iterator[Launch | Nest]:
-    """In order, with the nests that are left to be kernels of their own."""
+def contract(context: Context, step: Contraction) -> Iterator[tuple[Contraction, Launch] | Nest]:
+    """What one launch computes and that launch, in order with the nests that are left to be kernels of their own."""
     tiling, nests = choose(step), step.epilogue.nests
     if ix.estimate(tiling.down) >= _WORTH_PACKING and operands(context, step, tiling.tile)[1].is_scattered:
         packed, copy = contiguous(step.b, (step.groups, *step.depths, step.shape[-1] // step.groups))
@@ -33,8 +33,8 @@ def contract(context: Context, step: Contraction) -> Iterator[Launch | Nest]:
     result = step.result if tiling.parts == 1 else Buffer(step.result.dtype, (tiling.parts, *step.shape))
     is_consumed = step.is_consumed and bool(fused) and not any(step.result in nest.reads() for nest in later)
     epilogue = dataclasses.replace(step.epilogue, nests=fused, private=step.epilogue.registers)
-    own = dataclasses.replace(step, result=result, epilogue=epilogue, lodged_in=None, is_consumed=is_consumed)
-    yield write_contraction(context, own, tiling)
+    own = dataclasses.replace(step, epilogue=epilogue, lodged_in=None, is_consumed=is_consumed, followers=[])
+    yield own, write_contraction(context, dataclasses.replace(own, result=result), tiling)
     if tiling.parts > 1:
         nest = Nest([Var(0, tiling.parts), Var(1, step.result.size)], [])
         term = Scalars().load(result, nest.own_offset())
@@ -45,7 +45,7 @@ def contract(context: Context, step: Contraction) -> Iterator[Launch | Nest]:
 def _in_own_order(nest: Nest) -> Nest:
     """Fusion may have given it the result's order of loops. Alone, it does better to follow its stores."""
     variables = tuple(sorted(nest.variables, key=lambda var: var.depth))
-    return nest if variables == nest.variables else Nest(variables, nest.statements)
+    return nest if variables == nest.variables else Nest(variables, nest.statements, nodes=nest.nodes)
 
 
 def _is_elementwise(step: Contraction, nest: Nest) -> bool:

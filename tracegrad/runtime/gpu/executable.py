@@ -51,12 +51,15 @@ def plan_for(graph: Graph, options: CompileOptions, deterministic: bool, cudnn: 
     return _plan(graph, options, Policy(cudnn, deterministic))
 
 
-def _plan(graph: Graph, options: CompileOptions, policy: Policy) -> Plan:
-    return generate(optimize_for_gpu(graph, options, policy.deterministic, partial(claimed, policy=policy)), options)
+def _plan(graph: Graph, options: CompileOptions, policy: Policy, sources: dict[Any, Any] | None = None) -> Plan:
+    optimized = optimize_for_gpu(graph, options, policy.deterministic, partial(claimed, policy=policy))
+    return generate(optimized, options, sources)
 
 
 class GpuExecutable:
     """A function from NumPy and device arrays to new device arrays. The graph must have been stabilised."""
+
+    _sources: dict[Any, Any] | None = None  # for a profile: see `generate`
 
     def __init__(
         self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS, title: str = "kernels"
@@ -100,12 +103,15 @@ class GpuExecutable:
             return program
         with self._lock:
             if (settings, refused) not in self._programs:
-                plan = _plan(self._graph, self._options, Policy(*settings, self._device, refused))
+                plan = _plan(self._graph, self._options, Policy(*settings, self._device, refused), self._sources)
                 trips = (step.node.origin for step in all_steps(plan.steps) if type(step) is HostCall)
                 for origin in () if self._programs else dict.fromkeys(trips):
                     _warn(_HOST_CALL, origin)
-                self._programs[settings, refused] = Program(plan, self._device, settings[0], self._title)
+                self._programs[settings, refused] = self._load(plan, settings[0])
             return self._programs[settings, refused]
+
+    def _load(self, plan: Plan, cudnn: str) -> Program:
+        return Program(plan, self._device, cudnn, self._title)
 
 
 def remembered(graph: Graph, device: Device) -> GpuExecutable:

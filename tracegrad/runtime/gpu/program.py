@@ -52,7 +52,7 @@ def _packed(arrays: Iterable[np.ndarray]) -> tuple[np.ndarray, list[int]]:
 class Program:
     """The caller vouches for the types of the arrays. Threads may share it, since each call has its own memory."""
 
-    def __init__(self, plan: Plan, device: Device, cudnn: str, title: str = "kernels") -> None:
+    def __init__(self, plan: Plan, device: Device, cudnn: str, title: str | None = "kernels") -> None:
         self.device = device
         self.library_calls = LibraryCalls(plan.steps, device, cudnn)
         self._layout = Layout(plan)
@@ -115,7 +115,7 @@ class Program:
             if self._checks:
                 transfers.memset(stream, record, 0, RECORD_BYTES)
             call_library = partial(self.library_calls.run, prepared, arena + to_scratch)
-            Run(memory, self._kernels, allow_tf32, call_library, journal).block(self._layout.stages)
+            self._new_run(memory, self._kernels, allow_tf32, call_library, journal).block(self._layout.stages)
 
         try:
             if replays:
@@ -130,6 +130,9 @@ class Program:
             memory.wait()
         memory.blocks.update(zip(self._fixed.buffers, blocks, strict=True))
         return [self._result(memory, buffer, shape) for buffer, shape in self._outputs]
+
+    def _new_run(self, *parts: Any) -> Run:
+        return Run(*parts)
 
     def _gather(self, arrays: Sequence[Any], stream: Stream) -> tuple[list[int], list[Contents], dict[int, np.ndarray]]:
         """The address of each, the memory of those on the device, and by slot those that are still to be sent."""

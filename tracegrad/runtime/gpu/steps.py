@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,23 +35,28 @@ class Run:
             memory.place(born)
             if not is_fixed and isinstance(step, Product | Repeat | LibraryCall):
                 memory.vouch_for((step, memory.shape(numbers(step))))
-            if isinstance(step, Launch):
-                self._launch(step)
-            elif isinstance(step, Product):
-                multiply(memory, step, self._allow_tf32)
-            elif isinstance(step, Routine):
-                for launch in step.launches(memory.integer):
-                    self._launch(launch)
-            elif isinstance(step, Branch):
-                chosen = memory.read(step.index) if len(blocks) > 1 else 0  # a checkpoint is a branch with one block
-                self.block(blocks[min(max(chosen, 0), len(blocks) - 1)])
-            elif isinstance(step, Repeat):
-                self._repeat(step, *blocks)
-            elif isinstance(step, LibraryCall):
-                self._call_library(memory, step)
-            else:
-                self._call_host(step)
+            self._step(step, blocks)
             memory.release(dead)
+
+    def _step(self, step: Any, blocks: Sequence[Sequence[Stage]]) -> None:
+        memory = self._memory
+        if isinstance(step, Launch):
+            self._launch(step)
+        elif isinstance(step, Product):
+            multiply(memory, step, self._allow_tf32)
+        elif isinstance(step, Routine):
+            for launch in step.launches(memory.integer):
+                self._launch(launch)
+        elif isinstance(step, Branch):
+            chosen = memory.read(step.index) if len(blocks) > 1 else 0  # a checkpoint is a branch with one block
+            self.block(blocks[min(max(chosen, 0), len(blocks) - 1)])
+        elif isinstance(step, Repeat):
+            self._repeat(step, *blocks)
+        elif isinstance(step, LibraryCall):
+            self._call_library(memory, step)
+        else:
+            memory.wait()
+            self._upload(step, self._call_host(step, self._download(step)))
 
     def _launch(self, launch: Launch) -> None:
         memory = self._memory
@@ -97,12 +103,17 @@ class Run:
             if old:
                 transfers.copy(self._stream, memory.addresses[whole], old.address, filled * memory.integer(row.bytes))
 
-    def _call_host(self, call: HostCall) -> None:
-        memory, node = self._memory, call.node
-        memory.wait()
-        operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(node.inputs, call.shapes, strict=True)]
+    def _download(self, call: HostCall) -> list[np.ndarray]:
+        memory, values = self._memory, call.node.inputs
+        operands = [np.empty(memory.shape(shape), x.dtype) for x, shape in zip(values, call.shapes, strict=True)]
         for buffer, operand in zip(call.operands, operands, strict=True):
             transfers.download(self._stream, operand, memory.addresses[buffer])
-        results = self._journal.run(node, operands) if self._journal else node.op.run(operands, node.params)
+        return operands
+
+    def _call_host(self, call: HostCall, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
+        node = call.node
+        return self._journal.run(node, operands) if self._journal else node.op.run(operands, node.params)
+
+    def _upload(self, call: HostCall, results: Sequence[np.ndarray]) -> None:
         for buffer, result in zip(call.results, results, strict=True):
-            transfers.upload(self._stream, memory.addresses[buffer], result)
+            transfers.upload(self._stream, self._memory.addresses[buffer], result)
