@@ -21,7 +21,7 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
-def _available_cores() -> int:
+def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_THREADS)
 
@@ -80,6 +80,14 @@ def _parse_flag(value: Any) -> bool:
     return _FLAGS[str(value).lower()]
 
 
+def _parse_float64_check(value: Any) -> str | bool:
+    if str(value).lower() in _FLAGS:
+        return _parse_flag(value) and "warn"
+    if value not in ("auto", "warn", "raise"):
+        raise ValueError(f"must be 'auto', 'warn', 'raise' or False, not {value!r}")
+    return value
+
+
 def _user_cache() -> str:
     home = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(home):
@@ -108,14 +116,14 @@ def _parse_bytes(value: Any) -> int:
 
 
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
-    "threads": (_parse_threads, _available_cores),
+    "threads": (_parse_threads, available_cores),
     "mode": (parse_mode, lambda: "compile"),
     "default_float": (_parse_float, lambda: "float64"),
     "device": (parse_device, lambda: "cpu"),
     "deterministic": (_parse_flag, lambda: False),
     "allow_tf32": (_parse_flag, lambda: False),
     "cudnn": (_parse_cudnn, lambda: "auto"),
-    "warn_float64": (_parse_flag, lambda: True),
+    "warn_float64": (_parse_float64_check, lambda: "auto"),
     "linalg_errors": (parse_linalg_errors, lambda: "raise"),
     "include_passes": (parse_names, tuple),
     "exclude_passes": (parse_names, tuple),
@@ -212,7 +220,7 @@ class Config:
     deterministic: bool
     allow_tf32: bool
     cudnn: str
-    warn_float64: bool
+    warn_float64: str | bool  # "auto" warns only on a GPU
     linalg_errors: str  # outside `jit`, and for jitted functions that make no choice of their own
     include_passes: tuple[str, ...]
     exclude_passes: tuple[str, ...]

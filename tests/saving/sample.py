@@ -20,8 +20,8 @@ class Pair(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Layer:
     w: Any
-    heads: Any = tg.tree.static(default=2)
-    activation: Any = tg.tree.static(default=np.tanh)
+    heads: Any = tg.tree.static(default=2)  # noqa: RUF009
+    activation: Any = tg.tree.static(default=np.tanh)  # noqa: RUF009
 
 
 class Box:

@@ -206,6 +206,14 @@ def _handle(device: Device) -> _Handle:
     return device.libraries.get("cublas") or device.libraries.setdefault("cublas", _Handle(device))
 
 
+def require(device: Device | None) -> str:
+    """The library's file. Raises `Unavailable` if it is absent or too old, or cannot start on `device`."""
+    _bind(library := _open_library())
+    if device:
+        _handle(device)
+    return library._name
+
+
 def _check(call: str, status: int) -> None:
     if not status:
         return

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.configuration import config
 from tracegrad.cuda.array import DeviceArray, moved
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.foreign import is_on_gpu
@@ -123,6 +124,10 @@ def record(
     writes: dict[Any, Value] = {**written_arguments(trace, parameters, (captures | shared).values()), **trace.writes}
     captures |= {} if runs_now else shared
     graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *writes.values()]).pruned()
+    if config.warn_float64 in ("warn", "raise") and trace.parent is None:
+        from tracegrad.trace.float64 import report_float64
+
+        report_float64(graph)
     forms += [Form.ARRAY] * len(writes)
     ordered = tuple((parameters[value], dense) for value, dense in trace.in_c_order.items() if value in parameters)
     consulted = frozenset(trace.knowledge.consulted)

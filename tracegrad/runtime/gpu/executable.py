@@ -73,7 +73,7 @@ class GpuExecutable:
             _warn(_LISTS, next((node.origin for node in graph.all_nodes() if _has_list(node)), Origin("", 0)))
             self._on_host = by_way_of_host(compile_graph(graph, options), device)
             return
-        if config.warn_float64 and (wide := next(filter(_is_wide, graph.all_nodes()), None)):
+        if config.warn_float64 == "auto" and (wide := next(filter(_is_wide, graph.all_nodes()), None)):
             _warn(_FLOAT64, wide.origin)
         self.is_from_disk = self._program((config.cudnn, config.deterministic), _NONE).is_from_disk
 

@@ -16,7 +16,7 @@ from tracegrad.passes.stabilize import stabilize
 if TYPE_CHECKING:
     from tracegrad.extend.rewrites import Rewrite
 
-SETTINGS = ("default_float", "device", "linalg_errors", "include_passes", "exclude_passes")
+SETTINGS = ("default_float", "device", "linalg_errors", "warn_float64", "include_passes", "exclude_passes")
 
 rules: dict[str, Rewrite] = {}  # in the order that they run
 _serials: dict[str, int] = {}  # how often each name has been given to a rule

@@ -1,0 +1,28 @@
+"""The command line: `python -m tracegrad <command>`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from tracegrad import __version__
+
+
+def _info(_: argparse.Namespace) -> None:
+    from tracegrad.information import report
+
+    for line in report():
+        print(line, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m tracegrad")
+    parser.add_argument("--version", action="version", version=f"tracegrad {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+    commands.add_parser("info", help="show versions, the CPU, the cache, GPUs and settings").set_defaults(run=_info)
+    options = parser.parse_args(arguments)
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()
