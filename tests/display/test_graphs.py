@@ -71,7 +71,7 @@ def test_inputs_have_the_users_names():
     names = dict(zip(lowered.graph.names, lowered.graph.inputs, strict=False))
     assert len(lowered.graph.names) == len(lowered.graph.inputs) == len(lowered.optimized.inputs)
     assert names["x"].shape == (2, names["x.shape[1]"]) and names["m.indptr"].shape == (4,)
-    assert {"params['a']", "args[3]", "w", "shared variable", "captured array", "state"} < set(names)
+    assert {"params['a']", "rest[0]", "w", "shared variable", "captured array", "state"} < set(names)
 
 
 NAMES = [

@@ -69,6 +69,7 @@ def test_running_a_cell_unchanged_compiles_nothing(cell):
     cell("f = tg.jit(lambda x: same(x))\ntwice(f)")
     cell("def same(x): return x + 1")
     assert cell("twice(f), f.cache_info().compiles") == f"({both(4)}, 1)"
+    assert cell("f.cache_info().last_retrace") == "'same changed'"
 
 
 def save(cell, module, source):

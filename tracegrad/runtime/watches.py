@@ -212,6 +212,12 @@ def name_of_failure(watches: Sequence[Watch]) -> str | None:
     return None
 
 
+def global_that_died(watches: Sequence[Watch]) -> str | None:
+    """The name of one whose watched value is gone. This runs none of the user's code, so a finaliser may ask."""
+    watched = ((key, x) for _, read, key, x in watches if read is GLOBAL and isinstance(x, Identical))
+    return next((name for name, expected in watched if expected.reference.get() is ABSENT), None)
+
+
 def failures(watches: Sequence[Watch], found_before: Sequence[Any]) -> list[int]:
     """The positions of the watches that fail, leaving out those that depend on another failure."""
     found: list[Any] = []

@@ -7,31 +7,21 @@ function or a class. One that `jit` or `grad` has wrapped would go on running th
 from __future__ import annotations
 
 import importlib
-import os
-from types import FunctionType
+from functools import partial
 from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from tracegrad.pickling import Wrapper
 
 
 def teach_autoreload() -> None:
-    autoreload = importlib.import_module("IPython.extensions.autoreload")
-    getattr(autoreload, "UPDATE_RULES", []).insert(0, (_are_wrapped_alike, _update))
+    rules = getattr(importlib.import_module("IPython.extensions.autoreload"), "UPDATE_RULES", [])
+    rules.append((lambda old, new: type(old) is type(new) is Wrapper, _update_wrapper))
+    rules.append((lambda old, new: type(old) is type(new) and hasattr(type(old), "_jit_cache"), _update_jitted))
 
 
-def _are_wrapped_alike(old: Any, new: Any) -> bool:
-    if type(old) is not type(new) or old is new:
-        return False
-    if type(old) is FunctionType:
-        return old.__code__ is new.__code__ and old.__code__.co_filename.startswith(_PACKAGE)
-    return hasattr(type(old), "_jit_cache")
+def _update_wrapper(old: Wrapper, new: Wrapper) -> None:
+    partial.__setstate__(old, (new.func, new.args, new.keywords, dict(vars(new))))  # type: ignore[attr-defined]
 
 
-def _update(old: Any, new: Any) -> None:
-    vars(old).clear()
-    vars(old).update(vars(new))
-    if type(old) is FunctionType:
-        for ours, theirs in zip(old.__closure__ or (), new.__closure__ or (), strict=True):
-            ours.cell_contents = theirs.cell_contents
-    else:
-        type(old).__init__(old, new._jit_cache.function, new._jit_cache.options)
+def _update_jitted(old: Any, new: Any) -> None:
+    type(old).__init__(old, new._jit_cache.function, new._jit_cache.options)

@@ -28,6 +28,7 @@ from tracegrad.runtime import captures
 from tracegrad.runtime.fingerprint import Fingerprint, fingerprint
 from tracegrad.runtime.residence import gpu_for
 from tracegrad.runtime.values import Key
+from tracegrad.runtime.watches import global_that_died
 from tracegrad.stages import stage
 from tracegrad.trace import (
     Cell,
@@ -115,6 +116,7 @@ class Cache:
         self._tables: list[Table] = []  # the most recent first
         self._executables: dict[Key, Executable | GpuExecutable] = {}  # by fingerprint, the most recent last
         self.latest: Call | None = None  # that was traced
+        self._rebound: str | None = None  # a global whose old value has died since
         self._warnings: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
 
@@ -196,7 +198,7 @@ class Cache:
         from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
         call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
-        reason = why_traced(self.function, call, self.latest, self._held(key), search.refutations)
+        reason = why_traced(self.function, call, self.latest, self._held(key), search.refutations, self._rebound)
         if inspector.get() and not self._held(key) and key in self._specialisations:
             reason = "a tg.debug block needs its graph"
         passes, settings_key = self.passes(), key[1][0]
@@ -210,7 +212,7 @@ class Cache:
         placed = (as_resident(x) for x in (*arguments.values, *views, *cells) if is_placed(x))
         device = gpu_for(placed, self.options.device, config.device)
         self.info = self.info._replace(traces=self.info.traces + 1, last_retrace=reason)
-        self.latest = call
+        self.latest, self._rebound = call, None
         if (advice := search.advice(path)) and advice.kind not in self._warnings:
             self._warnings.add(advice.kind)
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)
@@ -296,6 +298,8 @@ class Cache:
     def discard(self, key: Key, ticket: object) -> None:
         group = self._specialisations.get(key, {})
         specialisation = group.pop(ticket, None)
+        if specialisation:
+            self._rebound = global_that_died(specialisation.watches) or self._rebound
         if not group:
             self._specialisations.pop(key, None)
         if specialisation and specialisation.table:

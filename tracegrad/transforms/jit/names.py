@@ -14,15 +14,19 @@ from tracegrad.transforms.jit.selection import Static
 
 def leaf_names(function: Callable[..., Any], arguments: Sequence[tree.Structure], keywords: Sequence[str]) -> list[str]:
     """Such as `x` and `params['w']`. The last `arguments` are those of the `keywords`."""
+    return names_by_paths(function, [*map(tree.paths, arguments)], keywords)
+
+
+def names_by_paths(function: Callable[..., Any], paths: Sequence[list[str]], keywords: Sequence[str]) -> list[str]:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
-    count = len(arguments) - len(keywords)
+    count = len(paths) - len(keywords)
     names = [*names[:count], *(f"{rest}[{i}]" for i in range(count - len(names))), *keywords]
-    return [name + path for name, structure in zip(names, arguments, strict=True) for path in tree.paths(structure)]
+    return [name + path for name, leaves in zip(names, paths, strict=True) for path in leaves]
 
 
 def input_words(

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ from tracegrad.places import place
 from tracegrad.runtime import watches
 from tracegrad.trace.guards import Refutation
 from tracegrad.transforms.jit.arguments import OnGpu
+from tracegrad.transforms.jit.names import names_by_paths
 from tracegrad.transforms.jit.selection import Static
 from tracegrad.transforms.jit.specialisation import Specialisation
 
@@ -32,8 +31,12 @@ def why_traced(
     before: Call | None,
     held: Sequence[Specialisation],
     refutations: Sequence[Refutation],
+    rebound: str | None,
 ) -> str | None:
-    """`held` are the specialisations for this call's key. None for the first trace."""
+    """`held` are the specialisations for this call's key. None for the first trace.
+
+    `rebound` is the global variable whose old value took a specialisation with it when it died.
+    """
     if before is None:
         return None
     if refutations:
@@ -43,6 +46,8 @@ def why_traced(
         latest = max(held, key=lambda specialisation: specialisation.last_used)
         changed = watches.name_of_failure(latest.watches)
         return f"{changed} changed" if changed else "a shared variable changed its shape"
+    if call.key == before.key and rebound:
+        return f"{rebound} changed"
     if call.key == before.key:
         return "something that the function reads was replaced, or could not be watched"
     return _difference(function, call, before)
@@ -50,7 +55,8 @@ def why_traced(
 
 def _difference(function: Callable[..., Any], call: Call, before: Call) -> str:
     if (call.paths, call.keywords) == (before.paths, before.keywords):
-        for name, new, old in zip(leaf_names(function, call), call.leaf_keys, before.leaf_keys, strict=True):
+        names = names_by_paths(function, call.paths, call.keywords)
+        for name, new, old in zip(names, call.leaf_keys, before.leaf_keys, strict=True):
             if new != old and new[0] is old[0] is Static:
                 return f"the static argument {name} has a new value"
             if new != old:
@@ -63,19 +69,6 @@ def name_of(function: Callable[..., Any]) -> str:
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-def leaf_names(function: Callable[..., Any], call: Call) -> list[str]:
-    return [name + path for name, paths in zip(_names(function, call), call.paths, strict=True) for path in paths]
-
-
-def _names(function: Callable[..., Any], call: Call) -> list[str]:
-    known: list[str] = []
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(function).parameters.values()
-        known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    positions = range(len(call.paths) - len(call.keywords))
-    return [*(known[i] if i < len(known) else f"args[{i}]" for i in positions), *call.keywords]
 
 
 def leaf_kind(kind: Any, *details: Any) -> str:

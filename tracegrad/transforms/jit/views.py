@@ -7,7 +7,6 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from tracegrad import tree
 from tracegrad.display.graphs import count_nodes, graph_parts
 from tracegrad.display.listing import Listing, highlighted
 from tracegrad.display.style import Html, card, counted, note, section, shortened, table
@@ -16,7 +15,8 @@ from tracegrad.places import printable, short_place
 from tracegrad.trace import Cell, Recording
 from tracegrad.transforms.jit.arguments import Arguments
 from tracegrad.transforms.jit.cache import Cache
-from tracegrad.transforms.jit.reasons import Call, leaf_kind, leaf_names, name_of
+from tracegrad.transforms.jit.names import leaf_names, names_by_paths
+from tracegrad.transforms.jit.reasons import leaf_kind, name_of
 from tracegrad.transforms.jit.selection import Static
 
 if TYPE_CHECKING:
@@ -29,9 +29,8 @@ _MOST_ARGUMENTS = 24
 
 def with_names(function: Callable[..., Any], arguments: Arguments, recording: Recording) -> Graph:
     """The recorded graph, with its inputs named as the user knows them."""
-    call = Call(("", None), [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
-    names = []
-    for name, (kind, *details) in zip(leaf_names(function, call), call.leaf_keys, strict=True):
+    leaves, names = leaf_names(function, arguments.structure.children, arguments.keywords), []
+    for name, (kind, *details) in zip(leaves, arguments.leaf_keys, strict=True):
         if kind is not Static:
             names += [*(f"{name}.shape[{axis}]" for axis, size in enumerate(details[1]) if size is None), name]
     names += [_captured(source) for source in recording.captures]
@@ -84,7 +83,7 @@ def _facts(cache: Cache) -> Iterator[tuple[str, str | None]]:
     yield "options", ", ".join(_options(cache))
     yield "traced again since", cache.info.last_retrace
     if call := cache.latest:
-        leaves = list(zip(leaf_names(cache.function, call), call.leaf_keys, strict=True))
+        leaves = list(zip(names_by_paths(cache.function, call.paths, call.keywords), call.leaf_keys, strict=True))
         for position, (name, key) in enumerate(leaves[:_MOST_ARGUMENTS]):
             yield "" if position else "last traced for", f"{name}: {leaf_kind(*key)}"
         if len(leaves) > _MOST_ARGUMENTS:
