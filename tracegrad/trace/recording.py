@@ -127,7 +127,7 @@ def record(
     if config.warn_float64 in ("warn", "raise") and trace.parent is None:
         from tracegrad.trace.float64 import report_float64
 
-        report_float64(graph)
+        report_float64(Graph(graph.inputs, trace.nodes, graph.outputs))  # with the forward pass that `grad` drops
     forms += [Form.ARRAY] * len(writes)
     ordered = tuple((parameters[value], dense) for value, dense in trace.in_c_order.items() if value in parameters)
     consulted = frozenset(trace.knowledge.consulted)
