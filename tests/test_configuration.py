@@ -154,3 +154,17 @@ def test_an_unknown_variable_is_named(files, monkeypatch):
     with pytest.warns(UserWarning, match="TRACEGRAD_THREAD is not a setting.*mean TRACEGRAD_THREADS") as caught:
         Config()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("text", "folder"), [("here", "tracegrad/here"), ("on", "cached/tracegrad")])
+def test_a_cache_folder_starts_from_its_file(files, tmp_path, monkeypatch, text, folder):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cached"))
+    files[0].write_text(f"cache = {text!r}")
+    assert Config().cache == str(tmp_path / folder)
+
+
+def test_the_libraries_constructors_follow_the_default_float():
+    with tg.config(default_float="float32"):
+        recurrent = tg.tree.leaves(tg.nn.init_recurrent(tg.random.key(0), "rnn", 1, 1))
+        assert {x.dtype.name for x in [tg.nn.one_hot(1, 2), tg.sparse.eye_array(2), *recurrent]} == {"float32"}
+        assert tg.nn.one_hot(1, 2, dtype=float).dtype == np.float64

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir.dtypes import canonical, is_float, is_integer
+from tracegrad.ir.dtypes import is_float, is_integer
 from tracegrad.nn.arguments import checked_indices
+from tracegrad.numpy.calls import float_or
 from tracegrad.numpy.rules.operands import array, cast, floating, one_axis, operand, positions, promotable, promote
 from tracegrad.numpy.rules.sizes import given_shape
 from tracegrad.ops import Expr
@@ -17,7 +18,7 @@ from tracegrad.trace import Tracer, traceable, wrap
 
 
 @traceable
-def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1) -> Tracer:
+def one_hot(labels: Any, num_classes: int, *, dtype: Any = None, axis: int = -1) -> Tracer:
     """A new `axis` of `num_classes` zeros, with a one at each label. A label out of range raises `IndexError`."""
     if isinstance(num_classes, int) and num_classes < 0:
         raise ValueError(f"num_classes must not be negative, not {num_classes}")
@@ -25,7 +26,7 @@ def one_hot(labels: Any, num_classes: int, *, dtype: Any = float, axis: int = -1
     labels = checked_indices(array(labels), classes, "label", "classes")
     axis = one_axis(axis, labels.ndim + 1)
     shape = (*labels.shape[:axis], classes, *labels.shape[axis:])
-    return wrap(ops.equal(labels.expand(shape, [axis]), positions(shape, axis)).astype(canonical(dtype)))
+    return wrap(ops.equal(labels.expand(shape, [axis]), positions(shape, axis)).astype(float_or(dtype)))
 
 
 def _with_target(pred: Any, target: Any) -> list[Expr]:

@@ -96,8 +96,10 @@ class Restorer:
         children = (self._fresh(child, device) for child in node["children"])
         if kind == "registered":
             return {"children": list(children), "data": static}
+        if kind == "deque":
+            return deque(children, static)
         if "keys" not in node:
-            return {"tuple": tuple, "list": list, "deque": partial(deque, maxlen=static)}[kind](children)
+            return {"tuple": tuple, "list": list}[kind](children)
         mapping: dict[Any, Any] = OrderedDict() if kind == "OrderedDict" else {}
         self._numbered[node.get("id", -1)] = ..., mapping
         mapping.update(zip(map(plain.decode, node["keys"]), children, strict=True))

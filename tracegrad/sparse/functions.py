@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.numpy.calls import float_or
 from tracegrad.numpy.rules.operands import array
 from tracegrad.sparse import construction, elementwise, products
 from tracegrad.sparse.entries import Entries, by_numpy, nonzero
@@ -94,8 +95,8 @@ def diags_array(
     return made.with_data(by_numpy(lambda x: x.astype(dtype or x.dtype), made.data))
 
 
-def eye_array(m: int, n: int | None = None, *, k: int = 0, dtype: Any = float, format: Any = None) -> Any:
-    return diags_array(1, offsets=k, shape=(m, m if n is None else n), format=format, dtype=dtype)
+def eye_array(m: int, n: int | None = None, *, k: int = 0, dtype: Any = None, format: Any = None) -> Any:
+    return diags_array(1, offsets=k, shape=(m, m if n is None else n), format=format, dtype=float_or(dtype))
 
 
 def _stacked(blocks: Sequence[Any], axis: int, format: Any, dtype: Any) -> Entries:
