@@ -25,7 +25,7 @@ _TOKENS = {
     "loops": {
         "comment": r"# .*",
         "keyword": r"^ *(?:kernel in|scratch|for|let|check|repeat|carry|case|followed in)\b",
-        "type": _TYPE,
+        "type": _TYPE + r"(?=[\[(])",
         "operation": r"\b\w+(?=\()|@",
     },
     "LLVM IR": {
