@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrad import tree
 from tracegrad.configuration import config
-from tracegrad.errors import DisconnectedInputError, FileFormatError, GradientError, TracerError, UnsupportedError
+from tracegrad.errors import (
+    DisconnectedInputError,
+    FileFormatError,
+    GradientError,
+    TracerError,
+    UnsupportedError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from tracegrad import cuda, debug, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
@@ -77,6 +84,7 @@ __all__ = [
     "GradientError",
     "TracerError",
     "UnsupportedError",
+    "VerificationError",
     "config",
     "tree",
 ]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-MODES = ("compile", "interpret")
+MODES = ("compile", "interpret", "debug")
 FLOATS = ("float16", "float32", "float64")
 CUDNN_MODES = ("auto", "require", "off")
 LINALG_ERRORS = ("raise", "nan")

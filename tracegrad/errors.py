@@ -22,7 +22,7 @@ class FileFormatError(ValueError):
 
 
 class VerificationError(Exception):
-    """An intermediate representation breaks its own rules: a fault in tracegrad, not in the traced program."""
+    """A pass, a rewrite rule or a kernel is at fault, and not the traced program."""
 
 
 class GuardError(Exception):

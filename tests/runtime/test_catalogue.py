@@ -125,3 +125,29 @@ def test_names_from_the_environment_are_checked_at_the_first_call(monkeypatch):
         tg.jit(np.sin)(1.0)
     monkeypatch.undo()
     tg.config.threads = tg.config.threads  # so that the listeners see the real settings again
+
+
+def test_only_the_users_checks_are_removed():
+    def f(x, i):
+        tg.fori_loop(0, 2, lambda _, c: tg.debug.check(x > 0, "x is {}", x) or c, 0)
+        return x[i] if x[0] < 0 else -x[i]
+
+    unchecked = tg.jit(f, include="remove_checks")
+    assert [unchecked(np.array([first, -2.0]), 1) for first in (-1, 1)] == [-2, 2]
+    with pytest.raises(IndexError):
+        unchecked(np.array([1, -2.0]), 2)
+    with pytest.raises(AssertionError, match="x is"):
+        tg.jit(f)(np.array([1, -2.0]), 1)
+
+
+def test_the_list_shows_what_is_in_force():
+    def statuses(*args):
+        return {each.name: each.status for each in tg.debug.passes(*args)}
+
+    assert statuses() == {name: entry.status for name, entry in built_in().items()}
+    with tg.extend.rewrite(np.sin, name="own")(lambda x: x), tg.config(exclude_passes="hoist"):
+        chosen = statuses(tg.jit(np.sin, fastmath=True, stabilize=False, exclude="cancel_term, own"))
+        assert statuses()["own"] == "on" and "<table" in tg.debug.passes()._repr_html_()
+        assert ["hoist", "off"] in [line.split()[:2] for line in str(tg.debug.passes()).splitlines()]
+    assert [chosen[name] for name in ("own", "hoist", "stabilize", "cancel_term")] == ["off"] * 4
+    assert [chosen[name] for name in ("cancel_factor", "multiply_add", "simplify")] == ["on", "on", "required"]

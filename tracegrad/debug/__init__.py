@@ -2,5 +2,6 @@
 
 from tracegrad.debug.blocks import monitor, nans
 from tracegrad.debug.messages import check, print
+from tracegrad.debug.pass_list import passes
 
-__all__ = ["check", "monitor", "nans", "print"]
+__all__ = ["check", "monitor", "nans", "passes", "print"]

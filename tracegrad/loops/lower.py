@@ -49,6 +49,10 @@ def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
     with compiling_with(options):
         block = _Block(elements, graph, inputs, [None] * len(graph.outputs))
     shapes = [elements.extents(value.shape) for value in graph.outputs]
+    if options.poison:
+        from tracegrad.loops.poison import poisoned
+
+        block.steps = poisoned(block.steps, {*inputs, *elements.constants})
     return LoopProgram(inputs, elements.constants, block.outputs, shapes, block.steps, _foreseen(graph, elements))
 
 

@@ -21,5 +21,10 @@ def _rational_sigmoid(x: Expr) -> Expr | None:
     return ops.minimum(ops.maximum(tanh * 0.5 + 0.5, 0), 1).astype(x.dtype)
 
 
+def remove_checks(graph: Graph) -> Graph:
+    """Those of `tg.debug.check`. Bounds checks and guards are another operation, and stay."""
+    return Rewriter(Rules({ops.assertion: [lambda *_, **__: []]})).rebuild(graph)
+
+
 def fast_sigmoid(graph: Graph) -> Graph:
     return Rewriter(Rules({ops.sigmoid: [_rational_sigmoid]})).rebuild(graph)

@@ -59,6 +59,13 @@ def _has_sizes(graph: Graph) -> bool:
     return any(value.type.sizes for value in graph.inputs)
 
 
+@_pass(OFF, "drops every tg.debug.check; indices are still checked", when=_has(ops.assertion))
+def _remove_checks(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.optional import remove_checks
+
+    return remove_checks(graph)
+
+
 @_pass(OFF, "replaces sigmoids by a fraction that is within 0.001 of them", when=_has(ops.sigmoid))
 def _fast_sigmoid(job: Job, graph: Graph) -> Graph:
     from tracegrad.passes.optional import fast_sigmoid

@@ -62,7 +62,7 @@ class GpuExecutable:
     _sources: dict[Any, Any] | None = None  # for a profile: see `generate`
 
     def __init__(
-        self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS, title: str = "kernels"
+        self, graph: Graph, device: Device, options: CompileOptions = DEFAULTS, title: str | None = "kernels"
     ) -> None:
         self._graph, self._device, self._options = graph, device, options
         self._programs: dict[tuple[Settings, Claims], Program] = {}

@@ -50,7 +50,8 @@ def jit(  # type: ignore[misc]
     stabilize: with False, unstable formulas such as `log(1 + x)` stay as they are written
     linalg_errors: whether a factorisation that fails should "raise" or give "nan"; None follows an enclosing `jit`,
         or else `tg.config.linalg_errors`, which starts as "raise"
-    mode: "compile", or "interpret" to run the graph with NumPy; None follows `tg.config.mode`
+    mode: "compile"; "interpret" to run the graph with NumPy; or "debug" to check every pass and kernel against that.
+        None follows `tg.config.mode`
     include, exclude: names of passes to switch on or off for this function, from `tg.debug.passes()`
     """
     mode, device = _parsed("mode", parse_mode, mode), _parsed("device", parse_device, device)

@@ -247,6 +247,11 @@ class Cache:
     def _program(self, mode: str, graph: Graph, device: Device | None, passes: settings.Passes) -> Any:
         if mode == "interpret":
             return passes.prepare(graph)
+        if mode == "debug":
+            from tracegrad.runtime.checked import CheckedProgram
+
+            self.info = self.info._replace(compiles=self.info.compiles + 1)
+            return CheckedProgram(graph, passes.rewritten, device, passes.options)
         return self._compile(passes.rewritten(graph), device, passes.options)
 
     def _compile(self, graph: Graph, device: Device | None, options: CompileOptions) -> Executable | GpuExecutable:
@@ -261,9 +266,9 @@ class Cache:
             del self._executables[next(iter(self._executables))]
         return executable
 
-    def _offer_natively(self, key: Key, specialisation: Specialisation, arguments: Arguments) -> None:
+    def _offer_natively(self, key: tuple[str, Key], specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
-        if isinstance(program, Graph) or table in self._tables:
+        if key[0] != "compile" or isinstance(program, Graph) or table in self._tables:
             return
         any_mode = self.options.mode is not None
         # The native entry tries paths blindly, which costs little only if they are few or short, and on the CPU.
