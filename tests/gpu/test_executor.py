@@ -12,6 +12,7 @@ from tests.gpu.comparing import agree, assert_on_gpu, normal, on_gpu, spent
 from tracegrad import ops
 from tracegrad.cuda.modules import Kernel
 from tracegrad.ir import Type
+from tracegrad.passes.running import DEFAULTS
 from tracegrad.runtime.gpu.executable import plan_for
 from tracegrad.runtime.gpu.layout import Layout
 from tracegrad.trace import current_trace, lift, wrap
@@ -197,7 +198,7 @@ def test_temporaries_share_memory():
     h = normal(200, 24)
     agree(f, h)
     graph = tg.jit(f).lower(h).graph
-    assert 2 * h.nbytes <= Layout(plan_for(graph, False, False)).arena_bytes < 3 * h.nbytes
+    assert 2 * h.nbytes <= Layout(plan_for(graph, DEFAULTS, False)).arena_bytes < 3 * h.nbytes
 
 
 def test_a_size_that_is_refused_or_too_large_leaves_the_function_usable():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +14,7 @@ from tracegrad.profiling.readings import Run
 from tracegrad.profiling.report import Profile
 from tracegrad.profiling.session import Session
 from tracegrad.trace import active_trace
+from tracegrad.trace.inspection import inspector
 from tracegrad.transforms.jit import Jitted, jit
 from tracegrad.transforms.jit.reasons import name_of
 
@@ -30,6 +32,8 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         raise TypeError(f"profile takes a function and then its arguments, not a {type(f).__name__}")
     if active_trace() is not None:
         raise TracerError("profile cannot run inside jit, grad or another transform; profile the outermost function")
+    if inspector.get():
+        raise ValueError("profile cannot run inside a tg.debug block, which changes how calls run; call it outside")
     jitted, args, kwargs = _unbound(f, args, kwargs)
     function, options = jitted._jit_cache.function, jitted._jit_cache.options
     if (mode := options.mode or config.mode) != "compile":
@@ -52,8 +56,8 @@ def _unbound(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Jit
         return f, args, kwargs
     if isinstance(f, partial) and isinstance(f.func, Jitted | partial):
         return _unbound(f.func, (*f.args, *args), {**f.keywords, **kwargs})
-    if isinstance(type(f).__call__, Jitted):
-        return type(f).__call__, (f, *args), kwargs
+    if isinstance(method := inspect.getattr_static(type(f), "__call__", None), Jitted):
+        return method, (f, *args), kwargs
     return jit(f), args, kwargs
 
 

@@ -60,7 +60,8 @@ def count(step: Kernel | Product | HostCall, sizes: Sizes) -> Counts:
     """Each array counts once, however often it is read, and what a step makes and uses up does not count."""
     if isinstance(step, HostCall):
         shapes = zip((*step.node.inputs, *step.node.outputs), (*step.shapes, *step.result_shapes), strict=True)
-        each = [value.dtype.itemsize * math.prod(sizes.shape(shape)) for value, shape in shapes]
+        # A lone number is a setting, such as a transform's length.
+        each = [value.dtype.itemsize * math.prod(sizes.shape(shape)) if shape else 0 for value, shape in shapes]
         return Counts(sum(each[: len(step.shapes)]), sum(each[len(step.shapes) :]), _flops_of_call(step, sizes))
     read: Counter[Buffer] = Counter()
     written: Counter[Buffer] = Counter()
@@ -111,6 +112,10 @@ def _flops_of_call(call: HostCall, sizes: Sizes) -> int | None:
         signal = shapes[0] if node.op.name == "rfft" else sizes.shape(call.result_shapes[0])
         is_real = not (is_complex(node.inputs[0].dtype) and is_complex(node.outputs[0].dtype))
         return round((2.5 if is_real else 5) * math.prod(signal) * math.log2(max(signal[node.params["axis"]], 1)))
+    if isinstance(node.op, ops.Delegated) and (role := getattr(node.params["routine"], "role", None)) is not None:
+        shapes.insert(role, sizes.shape(call.result_shapes[0]))
+        _, filters, convolved = shapes
+        return 2 * math.prod(convolved) * math.prod(filters[1:])
     if isinstance(node.op, ops.SparseProduct):
         return 2 * shapes[0][0] * shapes[3][1]
     if isinstance(node.op, ops.OnMatrices) and node.op.name in _LAPACK:

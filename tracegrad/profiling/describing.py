@@ -30,25 +30,25 @@ def kind_of(step: Step) -> str:
             return "indexing"
         other = "routine" if isinstance(step.node.op, ops.External) else "host"
         return next((name for kind, name in _CLASSES.items() if isinstance(step.node.op, kind)), other)
-    nest = max(step.nests, key=_rough_elements, default=None)
+    nest = max(step.nests, key=lambda nest: ix.estimate(nest.elements), default=None)
     if nest is None:
         return "copy"
     peers = [other for other in step.nests if other.elements == nest.elements]
-    if any(index_operands(index) for other in peers for index in other.indices()):
+    if any(map(_picks, peers)):
         return "indexing"
     if any(other.combining_stores() or other.carried() for other in peers):
         return "reduction"
-    return "elementwise" if any(isinstance(x, Apply) for other in step.nests for x in other.scalars) else "copy"
-
-
-def _rough_elements(nest: Nest) -> int:
-    return ix.estimate(nest.elements)
+    return "elementwise" if any(map(_computes, step.nests)) else "copy"
 
 
 def name_of(node: Node) -> str:
     if node.op is ops.host_call:
         function = node.params["function"]
         return getattr(function, "__name__", type(function).__name__)
+    if isinstance(node.op, ops.Delegated):
+        routine = node.params["routine"]
+        is_backward = getattr(routine, "backward", False) or getattr(routine, "role", 2) != 2
+        return type(routine).__name__.lower() + " backward" * is_backward
     return _NAMES.get(node.op.name, node.op.name)
 
 
@@ -83,7 +83,7 @@ def _type(dtype: DType, shape: Iterable[int]) -> str:
 
 def _largest(nests: Sequence[Nest], sizes: Sizes) -> str:
     """The type of what the largest nest runs over: an array of that size if it has one, or else its loops."""
-    nest = max(nests, key=lambda nest: sizes(nest.elements) * max(len(nest.stores), 1) ** (not nest.variables))
+    nest = max(nests, key=lambda nest: sizes(nest.elements) if nest.variables else len(nest.stores))
     buffers = [*(store.buffer for store in nest.stores), *(load.buffer for load in nest.loads)]
     if not buffers:
         return "[]"
@@ -95,13 +95,19 @@ def _largest(nests: Sequence[Nest], sizes: Sizes) -> str:
 
 
 def _operations(nests: Sequence[Nest]) -> str:
-    computed = (node for nest in nests if not _only_moves(nest) for node in nest.nodes)
-    nodes = dict.fromkeys(node for node in computed if not is_free(node))
-    names = Counter(map(name_of, nodes))
+    """A plain copy has the node that made its array or that needs it, but does not compute that node."""
+    nodes = dict.fromkeys(node for nest in nests if _computes(nest) for node in nest.nodes)
+    names = Counter(name_of(node) for node in nodes if not (is_free(node) or _is_a_step(node)))
     return ", ".join(name if n == 1 else f"{n} {name}" for name, n in names.items()) or "copy"
 
 
-def _only_moves(nest: Nest) -> bool:
-    """A copy that a product, a call or a loop needs has that one's node, but does not compute it."""
-    operations = (node.op for node in nest.nodes)
-    return any(op in (ops.dot, ops.contract) or isinstance(op, ops.ManyResults) for op in operations)
+def _computes(nest: Nest) -> bool:
+    return any(isinstance(x, Apply) for x in nest.scalars) or bool(nest.combining_stores()) or _picks(nest)
+
+
+def _picks(nest: Nest) -> bool:
+    return any(map(index_operands, nest.indices()))
+
+
+def _is_a_step(node: Node) -> bool:
+    return node.op in (ops.dot, ops.contract) or isinstance(node.op, ops.ManyResults)

@@ -31,7 +31,7 @@ from tracegrad.runtime.gpu.steps import Run
 
 _FIRST_CALLS = 32  # of a step, which are all timed
 _LATER_CALLS_PER_SAMPLE = 7
-_DOWN, _UP = "copy to the host", "copy to the GPU"
+_DOWN, _UP = "to the host", "to the GPU"
 
 
 class GpuBuilds(GpuExecutable):
@@ -135,7 +135,7 @@ class _Log:
             notes.shown_events += notes.calls <= _FIRST_CALLS
 
     def read(self) -> readings.Run:
-        sent = [self._reading(Transfer(f"{_UP} of the arguments", sum(self._sent)), [_UP])] if self._sent else []
+        sent = [self._reading(Transfer(f"of the arguments {_UP}", sum(self._sent)), [_UP])] if self._sent else []
         allocated = max((notes.allocated for notes in self.notes.values()), default=0)
         return readings.Run([*sent, *self._block(self._stages, 0)], self._memory._replace(allocated=allocated))
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tracegrad.places import printable
 from tracegrad.profiling.chrome import write_trace
 from tracegrad.profiling.compiling import StageRow, Stopwatch
 from tracegrad.profiling.readings import Run
 from tracegrad.profiling.rows import KernelRow, Line, Total, kernel_rows, totals
-from tracegrad.profiling.tables import Entry, Report, Table, amount, duration, located, rate
+from tracegrad.profiling.tables import Contents, Entry, Report, Table, amount, duration, located, rate
 
 _SHOWN_KERNELS = 20
 _SHOWN_ROWS = 10
@@ -29,7 +28,7 @@ class Profile(Report):
 
     def __init__(self, name: str, device: str, seconds: float, runs: Sequence[Run], stopwatch: Stopwatch) -> None:
         """The quickest run comes first."""
-        self.name, self.device, self.seconds, self.runs = name, device, seconds, len(runs)
+        self.name, self.device, self.seconds = name, device, seconds
         self.memory, self.compile_seconds, self._stopwatch = runs[0].memory, stopwatch.seconds, stopwatch
         rows = kernel_rows([run.readings for run in runs])
         self.kernel_seconds = sum(row.seconds for row in rows if row.depth == 0)
@@ -37,7 +36,7 @@ class Profile(Report):
         self.lines = _totals("line", totals(rows, lambda row, line, operation: line))
         self.classes = _totals("class", totals(rows, lambda row, line, operation: row.kind))
         self.operations = _totals("operation", totals(rows, lambda row, line, operation: operation))
-        self.stages = Table(("share", "time", "calls", "stage of compilation"), stopwatch.rows(), _stage_entry)
+        self.stages = Table(("share", "time", "calls", "stage of compiling"), stopwatch.rows(), _stage_entry)
 
     @property
     def memory_by_kernel(self) -> Table[KernelRow]:
@@ -63,21 +62,20 @@ class Profile(Report):
     def __sub__(self, before: Profile) -> Difference:
         return Difference(before, self) if isinstance(before, Profile) else NotImplemented
 
-    def _parts(self) -> list[str | Table[Any]]:
+    def _contents(self) -> Contents:
         memory, transfers = self.memory, f", {self.transfer_share:.0%} of it transfers" * (self.device != "cpu")
-        summary = (
-            f"Profile of {printable(self.name)} on {self.device}\n"
+        sentences = [
             f"A plain call takes {duration(self.seconds)}. The kernels add up to {duration(self.kernel_seconds)}"
-            f"{transfers}, each the least of {self.runs} runs.\n"
+            f"{transfers}. Each time is the least of several runs.",
             f"Peak memory is {amount(memory.peak)}: {amount(memory.arena)} of arena, {amount(memory.allocated)} "
-            f"allocated at run time and {amount(memory.results)} of results.\n"
-            f"Compiling took {duration(self.compile_seconds)}."
-        )
+            f"allocated at run time and {amount(memory.results)} of results.",
+            f"Compiling took {duration(self.compile_seconds)}.",
+        ]
         kernels = self.kernels._largest(_SHOWN_KERNELS)
         if any(row.is_estimated for row in kernels):
-            summary += "\nA time with ~ is too short for the clock, and is an estimated part of its loop's."
-        tables: list[Table[Any]] = [self.lines, self.classes, self.stages]
-        return [summary, *(table for table in (kernels, *(x._largest(_SHOWN_ROWS) for x in tables)) if table)]
+            sentences.append("A time with ~ is too short for the clock, and is an estimated part of its loop's.")
+        others = {name: getattr(self, name)._largest(_SHOWN_ROWS) for name in ("lines", "classes", "stages")}
+        return Contents(f"Profile of {self.name} on {self.device}", sentences, {"kernels": kernels, **others})
 
 
 def _title(row: KernelRow) -> str:
@@ -148,16 +146,15 @@ class Difference(Report):
 
         return Table(("change", "before", "after", heading), rows, entry)
 
-    def _parts(self) -> list[str | Table[Any]]:
+    def _contents(self) -> Contents:
         a, b = self.before, self.after
-        ratio = b.seconds / a.seconds
-        summary = (
-            f"From {printable(a.name)} on {a.device} to {printable(b.name)} on {b.device}\n"
-            f"A plain call: {duration(a.seconds)} -> {duration(b.seconds)}, {ratio:.2f} times as long.\n"
-            f"Peak memory: {amount(a.memory.peak)} -> {amount(b.memory.peak)}.\n"
-            f"Compiling: {duration(a.compile_seconds)} -> {duration(b.compile_seconds)}."
-        )
-        return [summary, *(x._largest(_SHOWN_ROWS) for x in (self.kernels, self.lines, self.classes) if x)]
+        sentences = [
+            f"A plain call: {duration(a.seconds)} -> {duration(b.seconds)}, {b.seconds / a.seconds:.2f} times as long.",
+            f"Peak memory: {amount(a.memory.peak)} -> {amount(b.memory.peak)}.",
+            f"Compiling: {duration(a.compile_seconds)} -> {duration(b.compile_seconds)}.",
+        ]
+        tables = {name: getattr(self, name)._largest(_SHOWN_ROWS) for name in ("kernels", "lines", "classes")}
+        return Contents(f"From {a.name} on {a.device} to {b.name} on {b.device}", sentences, tables)
 
 
 def _summed(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:

@@ -145,7 +145,7 @@ def _explain(row: KernelRow, reading: Reading) -> None:
         if counts[0][0].flops is not None:
             row.flops = round(scale * sum(calls * (each.flops or 0) for each, calls in counts))
     work = work_by_node(step, usual)
-    whole, by_line = sum(work.values()), defaultdict(float)
+    whole, by_line = sum(work.values()), defaultdict[Line, float](float)
     for node, each in work.items():
         line = Line.of(node.origin) if node.origin.line else NO_LINE
         key = (line, name_of(node))

@@ -43,10 +43,12 @@ class Session(Cache):
 
     def __init__(self, function: Callable[..., Any], options: Options, args: Any, kwargs: dict[str, Any]) -> None:
         super().__init__(function, options, self._take_entry)
-        self.stopwatch, self.device = Stopwatch(), None
+        self.stopwatch = Stopwatch()
+        self.device: Device | None = None
         self._args, self._kwargs, self._entry = args, kwargs, self.call
         self._effects, self._locks_held, self._has_run = Effects(), ExitStack(), False
         self._identity: Any = None
+        self._build: Any = None
         self._cells: dict[Cell, Any] = {}
         self._arrays: dict[int, tuple[Any, Any]] = {}  # the arguments that a call may change, each with a copy
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from tracegrad.display.style import Html, card, counted, escape, note, section
 from tracegrad.places import printable, short_place
 from tracegrad.profiling.rows import Line
 
 WIDTH = 120
 Row = TypeVar("Row")
 
-# Greys and a blue that let the page's background through, and the page's own text colour, suit every theme.
-_CELL = "padding:2px 8px;vertical-align:top;border-bottom:1px solid rgba(128,128,128,.25);"
-_BAR = "background:linear-gradient(to right,rgba(66,133,244,.45) {0:.1%},transparent {0:.1%});min-width:5em;"
+# These add to the style of a card. The colours let the page's background through, and so suit every theme.
+_CELL = "padding:2px 8px;vertical-align:top;border-bottom:1px solid var(--tg-rule);"
+_NUMBER = f"{_CELL}text-align:right;"
+_BAR = "background:linear-gradient(to right,rgba(47,129,247,.4) {0:.1%},transparent {0:.1%});min-width:6em"
 
 
 class Entry(NamedTuple):
@@ -61,44 +62,50 @@ class Table(Sequence[Row]):
             lines += [start + text, *(f"{'| ' * depth:>{len(start)}}  {note}" for note in notes)]
         return "\n".join(map(clipped, lines))
 
-    def _repr_html_(self) -> str:
-        *numbers, last = map(html.escape, self._headings)
-        head = "".join(f'<th style="{_CELL}text-align:right;white-space:nowrap">{x}</th>' for x in numbers)
-        head += f'<th style="{_CELL}text-align:left">{last}</th>'
+    def _html(self) -> Html:
+        *numbers, last = map(escape, self._headings)
+        head = "".join(f'<th style="{_NUMBER}">{x}</th>' for x in numbers) + f'<th style="{_CELL}">{last}</th>'
         body = "".join(map(_html_row, self._entries()))
-        style = "border-collapse:collapse;margin:4px 0 12px;table-layout:auto;font-variant-numeric:tabular-nums"
-        return f'<table style="{style}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+        return Html(
+            f'<div class="tg-scroll"><table style="width:100%"><tbody><tr>{head}</tr>{body}</tbody></table></div>'
+        )
+
+    def _repr_html_(self) -> str:
+        return card(f"by {self._headings[-1]}", counted(len(self), "row"), self._html())
 
 
 def _html_row(entry: Entry) -> str:
     styles = [_BAR.format(min(entry.bar, 1)), *[""] * (len(entry.cells) - 1)]
-    cells = "".join(
-        f'<td style="{_CELL}text-align:right;white-space:nowrap;{style}">{html.escape(cell)}</td>'
-        for cell, style in zip(entry.cells, styles, strict=True)
-    )
-    notes = "".join(f'<div style="opacity:.75;font-family:monospace">{html.escape(x)}</div>' for x in entry.notes)
-    style = f"{_CELL}text-align:left;padding-left:{8 + 20 * entry.depth}px"
-    return f'<tr>{cells}<td style="{style}">{html.escape(entry.text)}{notes}</td></tr>'
+    numbers = zip(entry.cells, styles, strict=True)
+    cells = "".join(f'<td style="{_NUMBER}{style}">{escape(cell)}</td>' for cell, style in numbers)
+    notes = "".join(f'<div class="tg-dim">{escape(x)}</div>' for x in entry.notes)
+    style = f"{_CELL}width:100%;white-space:pre-wrap;padding-left:{8 + 20 * entry.depth}px"
+    return f'<tr>{cells}<td style="{style}">{escape(entry.text)}{notes}</td></tr>'
+
+
+class Contents(NamedTuple):
+    title: str
+    sentences: list[str]
+    tables: dict[str, Table[Any]]  # by the attribute that has all its rows
 
 
 class Report:
-    """Paragraphs and tables."""
-
-    def _parts(self) -> list[str | Table[Any]]:
+    def _contents(self) -> Contents:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        parts = ("\n".join(map(clipped, x.split("\n"))) if isinstance(x, str) else repr(x) for x in self._parts())
-        return "\n\n".join(parts)
+        title, sentences, tables = self._contents()
+        summary = "\n".join(map(clipped, [title, *sentences]))
+        return "\n\n".join([summary, *(repr(table) for table in tables.values() if table)])
 
     def _repr_html_(self) -> str:
-        parts = (_paragraph(x) if isinstance(x, str) else x._repr_html_() for x in self._parts())
-        # The classes keep Jupyter from reading a pair of dollar signs as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _paragraph(text: str) -> str:
-    return f"<p>{'<br>'.join(map(html.escape, text.splitlines()))}</p>"
+        title, sentences, tables = self._contents()
+        sections = (
+            section(f"By {table._headings[-1]}", f".{name}", table._html(), is_open=position == 0)
+            for position, (name, table) in enumerate(tables.items())
+            if table
+        )
+        return card(title, "", note(" ".join(sentences)), *sections)
 
 
 def clipped(line: str) -> str:
@@ -124,7 +131,7 @@ def amount(nbytes: float) -> str:
 
 
 def rate(number: float | None) -> str:
-    return "" if number is None else f"{number:.1f}"
+    return "" if number is None else f"{number:.{1 if number >= 1 else 3}f}"
 
 
 def located(line: Line) -> str:

@@ -66,7 +66,7 @@ def _difference(function: Callable[..., Any], call: Call, before: Call) -> str:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, partial):
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
 
