@@ -85,19 +85,17 @@ class _Inspection(NamedTuple):
 
     def __call__(self, subject: Subject, arrays: list[Any], run: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
         with inspected_by(None):
+            if subject.graph.nodes and not subject.graph.nodes[0].origin.file:
+                return run(arrays)  # one operation on a DeviceArray, which is left alone as NumPy's own are
             # What an effect has returned cannot be had a second time.
             if self.monitors or self.intermediates or any(map(gives_ordered_results, subject.graph.nodes)):
                 return _Run(self, subject.graph, is_replay=False).outputs(subject.inputs, arrays)
             outputs = run(arrays)
-            if any(has_bad(on_host(x)) for x in outputs):
+            if bad := [x for x in map(on_host, outputs) if has_bad(x)]:
                 again = _Run(self, subject.graph, is_replay=True).outputs(subject.inputs, arrays)
-                if not any(map(has_bad, again)) or any(np.isnan(on_host(x)).any() for x in outputs if _is_bad(x)):
+                if not any(map(has_bad, again)) or any(np.isnan(x).any() for x in bad):
                     raise FloatingPointError(_ONLY_COMPILED)
             return outputs
-
-
-def _is_bad(x: Any) -> bool:
-    return has_bad(on_host(x))
 
 
 class _Run(Walk):

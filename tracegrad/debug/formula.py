@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Node, Op, Value
-from tracegrad.ir.dtypes import short_name
+from tracegrad.ir import Constant, Dim, Graph, Node, Op, Shape, Value
+from tracegrad.ir.dtypes import BOOL, short_name
 from tracegrad.ops.loop import ENDLESS, Layout
 
 _WIDTH = 72  # a longer formula gets a name
@@ -44,6 +45,7 @@ class Term(NamedTuple):
     text: str
     level: int = _ATOM  # how tightly it binds
     depth: int = 0  # of operations inside one another; a name or a number has none
+    truth: str = ""  # if it only turns a condition into a branch's index, or into a loop's length: that condition
 
     def within(self, level: int) -> str:
         return self.text if self.level >= level else f"({self.text})"
@@ -83,7 +85,7 @@ class Writer:
             if is_hidden(node):
                 uses[node.inputs[0]] += uses[node.outputs[0]]
             else:  # what a nested graph reads needs a name
-                uses.update(node.uses * (2 if node.graphs else 1))
+                uses.update(node.uses + (node.inputs[node.op is ops.cond :] if node.graphs else ()))
 
         def term(value: Value) -> Term:
             return _constant(value) if isinstance(value, Constant) else terms[value]
@@ -92,8 +94,10 @@ class Writer:
             if is_hidden(node):
                 results = [term(node.inputs[0])]
             elif node.graphs:
-                results = self._nested(node, [*map(term, node.inputs)], [term(size).text for size in node.sizes])
-                results = [self._named(x, v) if x.depth else x for x, v in zip(results, node.outputs, strict=True)]
+                results = self._nested(node, [*map(term, node.inputs)], [*map(term, node.sizes)], uses)
+                results = [
+                    self._named(x, v) if x.depth and uses[v] else x for x, v in zip(results, node.outputs, strict=True)
+                ]
             else:
                 whole = _operation(node, [*map(term, node.inputs)], term)
                 is_inlined = len(node.outputs) == 1 and uses[node.outputs[0]] == 1 and len(whole.text) <= _WIDTH
@@ -124,47 +128,68 @@ class Writer:
         if changed := [(name, x.text) for name, x in zip(names, terms, strict=True) if name != x.text]:
             self._write(" = ".join(map(", ".join, zip(*changed, strict=True))))
 
-    def _nested(self, node: Node, operands: list[Term], sizes: list[str]) -> list[Term]:
+    def _nested(self, node: Node, operands: list[Term], sizes: list[Term], uses: Counter[Value]) -> list[Term]:
         if node.op is ops.scan:
-            return self._loop(Layout(**node.params), operands, sizes)
+            loop = Layout(**node.params)
+            only_carries = loop.stops and not loop.xs and len(node.outputs) == 1 + loop.carries
+            if only_carries and sizes and sizes[0].truth and not uses[node.outputs[0]]:
+                return [Term(""), *self._while(loop, operands, sizes[0].truth)]
+            return self._loop(loop, operands, sizes)
         if node.op is ops.cond:
             return self._branch(node, operands)
         return self.graph(node.graphs[0], operands)
 
-    def _branch(self, node: Node, operands: list[Term]) -> list[Term]:
-        index, names, outer = operands[0].text, [self._name("r") for _ in node.outputs], self._indent
-        last = len(node.graphs) - 1
-        heads = [f"if {index} > 0:", "else:"] if last == 1 else [f"elif {index} == {i}:" for i in range(last, -1, -1)]
-        heads[-1], heads[0] = "else:", f"if {index} >= {last}:" if last != 1 else heads[0]
-        for head, graph in zip(heads, reversed(node.graphs), strict=True):
-            self._write(head)
-            self._indent, count = outer + "    ", len(self.lines)
-            self._assign(names, self.graph(graph, operands[1:]))
-            if len(self.lines) == count:
-                self._write("pass")
-            self._indent = outer
-        return [*map(Term, names)]
-
-    def _loop(self, loop: Layout, operands: list[Term], sizes: list[str]) -> list[Term]:
-        starts, xs, consts = loop.inputs(operands)
-        i, carries, outer = self._name("i"), [self._name("c") for _ in starts], self._indent
-        stacks = [self._name("y") for _ in loop.outputs(loop.body.outputs)[1]]
-        self._assign(carries, starts)
-        steps = "count()" if loop.length == ENDLESS else f"range({sizes[0] if sizes else loop.length})"
-        self._write(f"for {i} in {f'reversed({steps})' if loop.reverse else steps}:")
-        self._indent, count = outer + "    ", len(self.lines)
-        rows = [Term(f"{x.within(_ATOM)}[{i}]") for x in xs]
-        new, ys, stop = loop.outputs(self.graph(loop.body, [*map(Term, carries), *rows, *consts]))
-        for name, y in zip(stacks, ys, strict=True):
-            self._write(f"{name}[{i}] = {y.text}")
-        stop = [self._named(x, loop.body.outputs[-1]) if x.depth or x.text in carries else x for x in stop]
-        self._assign(carries, new)
-        for flag in stop:
-            self._write(f"if {flag.text}: break")
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        self._write(f"{head}:")
+        outer, count = self._indent, len(self.lines)
+        self._indent += "    "
+        yield
         if len(self.lines) == count:
             self._write("pass")
         self._indent = outer
-        return [*[Term(f"{i} + 1", _SUM)] * loop.stops, *map(Term, (*carries, *stacks))]
+
+    def _branch(self, node: Node, operands: list[Term]) -> list[Term]:
+        index, last = operands[0], len(node.graphs) - 1
+        if last == 0:
+            return self.graph(node.graphs[0], operands[1:])
+        if index.truth and last == 1:
+            heads = [f"if {index.truth}", "else"]
+        else:  # the index is clamped
+            name = (self._named(index, node.inputs[0]) if index.depth else index).text
+            heads = [f"if {name} >= {last}", *(f"elif {name} == {i}" for i in range(last - 1, 0, -1)), "else"]
+        names = [self._name("r") for _ in node.outputs]
+        for head, graph in zip(heads, reversed(node.graphs), strict=True):
+            with self._block(head):
+                self._assign(names, self.graph(graph, operands[1:]))
+        return [*map(Term, names)]
+
+    def _while(self, loop: Layout, operands: list[Term], condition: str) -> list[Term]:
+        starts, _, consts = loop.inputs(operands)
+        names, builder = [*(self._name("c") for _ in starts), self._name("go")], ops.Builder()
+        *carries, stop = builder.inline(loop.body, builder.inputs_like(loop.body.inputs))
+        body = builder.finish([*carries, *(stop.made_by(ops.invert) or [~stop])])
+        self._assign(names, [*starts, Term(condition)])
+        with self._block(f"while {names[-1]}"):
+            self._assign(names, self.graph(body, [*map(Term, names[:-1]), *consts]))
+        return [*map(Term, names[:-1])]
+
+    def _loop(self, loop: Layout, operands: list[Term], sizes: list[Term]) -> list[Term]:
+        starts, xs, consts = loop.inputs(operands)
+        i, carries = self._name("i"), [self._name("c") for _ in starts]
+        stacks = [self._name("y") for _ in loop.outputs(loop.body.outputs)[1]]
+        self._assign(carries, starts)
+        steps = "count()" if loop.length == ENDLESS else f"range({sizes[0].text if sizes else loop.length})"
+        with self._block(f"for {i} in {f'reversed({steps})' if loop.reverse else steps}"):
+            rows = [Term(f"{x.within(_ATOM)}[{i}]") for x in xs]
+            new, ys, stop = loop.outputs(self.graph(loop.body, [*map(Term, carries), *rows, *consts]))
+            for name, y in zip(stacks, ys, strict=True):
+                self._write(f"{name}[{i}] = {y.text}")
+            stop = [self._named(x, loop.body.outputs[-1]) if x.depth or x.text in carries else x for x in stop]
+            self._assign(carries, new)
+            for flag in stop:
+                self._write(f"if {flag.text}: break")
+        return [*[Term(f"{i} + 1", _SUM, 1)] * loop.stops, *map(Term, (*carries, *stacks))]
 
 
 def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) -> Term:
@@ -189,13 +214,20 @@ def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) 
         return Term(_PREFIX[op] + operands[0].within(_SIGN), _SIGN, depth)
     arguments = [x.text for x in operands]
     if op is ops.convert:
-        return Term(f"{params['dtype']}({arguments[0]})", _ATOM, depth)
+        return Term(
+            f"{params['dtype']}({arguments[0]})", _ATOM, depth, arguments[0] if node.inputs[0].dtype == BOOL else ""
+        )
+    if op is ops.select and arguments[1:] == [str(ENDLESS), "0"]:
+        return Term(f"where({arguments[0]}, inf, 0)", _ATOM, depth, arguments[0])
+    if op in (ops.print_line, ops.assertion):
+        arguments.insert(op is ops.assertion, repr(params["template"]))
+        return Term(f"{'print' if op is ops.print_line else 'check'}({', '.join(arguments)})", _ATOM, depth)
     if op is ops.transpose and params["order"] == (1, 0):
         return Term(f"{operands[0].within(_ATOM)}.T", _ATOM, depth)
     if op is ops.gather:
         return Term(f"{operands[0].within(_ATOM)}[{', '.join(arguments[1:])}]", _ATOM, depth)
-    if op is ops.slice and not node.sizes and not node.inputs[0].type.sizes:
-        return Term(f"{operands[0].within(_ATOM)}[{_window(node.inputs[0].shape, **params)}]", _ATOM, depth)
+    if op is ops.slice:
+        return Term(f"{operands[0].within(_ATOM)}[{_window(node.inputs[0].shape, text, **params)}]", _ATOM, depth)
     if op is ops.check or (isinstance(op, ops.Reduction) and len(params["axes"]) == len(node.inputs[0].shape)):
         params = {}
     names = {"axes": "axis"} if isinstance(op, ops.Reduction) else {}
@@ -203,8 +235,16 @@ def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) 
     return Term(f"{_RENAMED.get(op, op.name)}({', '.join(arguments)})", _ATOM, depth)
 
 
-def _window(whole: Any, starts: Any, steps: Any, shape: Any) -> str:
-    def axis(size: int, start: int, step: int, count: int) -> str:
+def _window(whole: Shape, text: Callable[[Dim], str], starts: Shape, steps: Sequence[int], shape: Shape) -> str:
+    def axis(size: Dim, start: Dim, step: int, count: Dim) -> str:
+        if count == 1 != size:  # axes of length 1 are hidden
+            return text(start)
+        if isinstance(size, Value) or isinstance(start, Value) or isinstance(count, Value):
+            if step != 1:
+                return f"{text(start)} + {step} * arange({text(count)})"
+            return (
+                f"{text(start)}:{text(start)} + {text(count)}" if start else ":" if count is size else f":{text(count)}"
+            )
         stop = start + step * count
         begins, ends = start == (0 if step > 0 else size - 1) and count, count and not 0 <= stop < size
         return f"{'' if begins else start}:{'' if ends else stop}{'' if step == 1 else f':{step}'}"

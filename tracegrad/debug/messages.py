@@ -61,6 +61,10 @@ def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
+def _converted(value: Any, conversion: str | None) -> Any:
+    return f"{{!{conversion}}}".format(value) if conversion else value
+
+
 def _is_array(leaf: Any) -> bool:
     return is_value(leaf) and type(leaf) not in (int, float, complex)
 
@@ -108,7 +112,7 @@ class _Message:
     def _tree(self, value: Any, spec: str, conversion: str | None) -> str:
         leaves, structure = tree.flatten(value, sparse="whole")
         if not any(map(_is_array, leaves)):
-            return _escaped(format(_FORMATTER.convert_field(value, conversion), spec))
+            return _escaped(format(_converted(value, conversion), spec))
         fields = [self._field(x, spec, conversion) if _is_array(x) else None for x in leaves]
         if structure.kind is None:
             return str(fields[0])
@@ -120,11 +124,11 @@ class _Message:
         x: Any = lift(leaf) if active_trace() else as_array(leaf)
         if x.dtype == HANDLE:
             raise UnsupportedError("a tg.List cannot be shown in a message; show its arrays, or xs.concatenate()")
-        _FORMATTER.convert_field("", conversion)  # a bad conversion or spec is refused now, and not when it runs
+        _converted("", conversion)  # a bad conversion or spec is refused now, and not when it runs
         formatted(np.zeros((), x.dtype), spec, conversion == "r")
         number, kind = len(self.operands), "!c" if is_complex(x.dtype) else "!r" if conversion == "r" else ""
         self.operands += [x.real, x.imag] if is_complex(x.dtype) else [x]
-        return f"{{{number}{kind}:{spec}}}"
+        return f"{{{number}{kind}{':' if spec else ''}{spec}}}"
 
 
 def _layout(structure: tree.Structure, marks: list[Any], count: int) -> str:

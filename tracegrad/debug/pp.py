@@ -10,16 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad import tree
+from tracegrad import ops, tree
 from tracegrad.debug.formula import Term, Writer, is_hidden, type_of
 from tracegrad.ir import Graph, Value
+from tracegrad.ir.dtypes import BOOL
 from tracegrad.passes.effects import silenced
-from tracegrad.passes.simplify import simplify
-from tracegrad.trace import Cell, Path, Tracer, active_trace, current_trace, is_dynamic, record, split, user_errors
+from tracegrad.passes.rewrite import Rules
+from tracegrad.passes.simplify import RULES, simplify
+from tracegrad.trace import Cell, Path, Tracer, active_trace, current_trace, record, split, user_errors
 from tracegrad.trace.knowledge import Axis
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.trace import Trace
 from tracegrad.transforms.jit.names import leaf_names
+
+_READABLE = Rules()
+
+
+@_READABLE.on(ops.not_equal)
+def truth_of_a_bool(x: ops.Expr, y: ops.Expr) -> ops.Expr | None:
+    return x if x.dtype == BOOL and y.uniform == 0 else None
 
 
 class Formula(str):
@@ -104,21 +113,18 @@ def _of_value(tracer: Tracer, depth: int | None, types: bool) -> Formula:
 
 def _locals(frame: FrameType | None) -> Iterator[tuple[Any, str]]:
     """The names that the user's open functions have for values and shared variables. Later ones are better."""
-    frames = []
+    frames, traced = [], 0
     while frame:
-        if not str(frame.f_globals.get("__name__")).startswith("tracegrad.") and frame.f_locals is not frame.f_globals:
+        if not str(frame.f_globals.get("__name__")).startswith("tracegrad."):
             frames.append(frame)
+        traced = len(frames) if frame.f_code is record.__code__ else traced
         frame = frame.f_back
-    for frame in reversed(frames):
+    for frame in frames[:traced]:
         for name, held in reversed(frame.f_locals.items()):
-            is_plain = type(held) in (dict, list, tuple) and all(map(is_dynamic, _items(held)))
-            leaves, structure = tree.flatten(held) if is_plain else ([held], None)
-            for leaf, path in zip(leaves, tree.paths(structure) if structure else [""], strict=True):
-                yield leaf.value if isinstance(leaf, Tracer) else id(leaf), name + path
-
-
-def _items(held: Any) -> Any:
-    return held.values() if type(held) is dict else held
+            with suppress(RecursionError, TypeError):  # it is not a tree
+                leaves, structure = tree.flatten(held)
+                for leaf, path in zip(leaves, tree.paths(structure), strict=True):
+                    yield leaf.value if isinstance(leaf, Tracer) else id(leaf), name + path
 
 
 def _name_of_input(trace: Trace, value: Value, known: dict[Any, str], number: int) -> str:
@@ -151,7 +157,7 @@ def _name_of(source: Any, known: dict[Any, str], number: int) -> str:
 
 
 def _written(graph: Graph, names: list[str], depth: int | None, types: bool) -> tuple[list[str], list[Term]]:
-    graph, terms = simplify(graph), [*map(Term, names)]
+    graph, terms = simplify(graph, RULES + _READABLE), [*map(Term, names)]
     writer = Writer(names, types)
     if types:
         writer.lines += [f"# {name}: {type_of(x)}" for name, x in zip(names, graph.inputs, strict=True)]

@@ -18,9 +18,9 @@ def report(cause: Cause, element: int, has_backward_pass: bool) -> FloatingPoint
         return FloatingPointError(f"{what} came in with {node}{place}, and reaches a result")
     origin, name = node.origin, node.op.name
     if origin.derivative_of or origin.backward:
-        which = "in the backward pass" if has_backward_pass else "in a forward derivative"
-        of = f" of the {origin.derivative_of}" if origin.derivative_of else ""
-        lines = [f"{name} made {what} {which}{of} at {origin}"]
+        which = " in the backward pass," if has_backward_pass or origin.backward else ""
+        of = f" for the derivative of {origin.derivative_of}" if origin.derivative_of else ""
+        lines = [f"{name} made {what}{which}{of} at {origin}"]
     else:
         lines = [f"{name} made {what} at {origin}"]
     if source := linecache.getline(origin.file, origin.line).strip():

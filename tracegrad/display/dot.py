@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterator, Sequence
 
 from tracegrad.display.style import shortened
-from tracegrad.ir import UNKNOWN, Constant, Graph, Node, Value
+from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.printer import Printer
 from tracegrad.places import printable, short_place
 
@@ -69,7 +69,7 @@ class _Writer:
         title = f"{node.op.name}({', '.join(map(printer.text, node.inputs))})"
         results = [printer.definition(value) for value in node.outputs]
         results = results if len(results) <= 4 else [*results[:3], f"and {len(results) - 3} more"]
-        where = "" if node.origin == UNKNOWN else short_place(node.origin.file, node.origin.line)
+        where = "" if not node.origin.line else short_place(node.origin.file, node.origin.line)
         colour = _NESTING if node.graphs else _EFFECT if node.effect else _PURE
         last = " · ".join(filter(None, [*results[-1:], where]))
         ending = [last] if len(last) <= _LONGEST_TEXT else [*results[-1:], where]

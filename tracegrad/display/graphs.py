@@ -11,7 +11,7 @@ from tracegrad.display.dot import to_dot
 from tracegrad.display.listing import highlighted
 from tracegrad.display.style import Html, card, counted, note, section, shortened, table
 from tracegrad.files import replacing
-from tracegrad.ir import UNKNOWN, Graph
+from tracegrad.ir import Graph
 from tracegrad.places import short_place
 
 # The time for a layout grows much faster than these.
@@ -85,7 +85,7 @@ def _picture(graph: Graph) -> Html:
 
 
 def _source_lines(graph: Graph) -> list[tuple[str, str]]:
-    places = sorted({node.origin[:2] for node in graph.all_nodes() if node.origin != UNKNOWN})[:_MOST_SOURCE_LINES]
+    places = sorted({node.origin[:2] for node in graph.all_nodes() if node.origin.line})[:_MOST_SOURCE_LINES]
     for file in {file for file, _ in places}:
         linecache.checkcache(file)
     texts = ((short_place(*place), linecache.getline(*place).strip()) for place in places)

@@ -44,11 +44,11 @@ class _Batcher:
         self._region: list[Node] = []
         self._waiting: set[Value] = set()
         self._region_end = 0
-        self._region_is_ordered = False
+        self._region_effect = Effect.PURE
 
     def add(self, node: Node, position: int) -> None:
         self._builder.origin = node.origin
-        follows_region = self._region_is_ordered and node.effect is Effect.ORDERED
+        follows_region = self._region_effect and node.effect and Effect.ORDERED in (self._region_effect, node.effect)
         if not follows_region and self._waiting.isdisjoint(node.uses):
             if self._batched.isdisjoint(node.uses):
                 self._copy.node(node)
@@ -105,7 +105,7 @@ class _Batcher:
 
     def _defer(self, node: Node) -> None:
         self._region.append(node)
-        self._region_is_ordered |= node.effect is Effect.ORDERED
+        self._region_effect = max(self._region_effect, node.effect)
         self._waiting.update(node.outputs)
         self._batched.update(node.outputs)
         for value in filter(self._is_ragged, node.outputs):
@@ -131,4 +131,4 @@ class _Batcher:
 
         loop = run_scan(self._builder, step, [], [*map(copy.expr, own)], [*map(copy.expr, shared)], self._size)
         copy.update((value, y.value) for value, y in zip(results, loop.ys, strict=True))
-        self._region, self._waiting, self._region_is_ordered = [], set(), False
+        self._region, self._waiting, self._region_effect = [], set(), Effect.PURE

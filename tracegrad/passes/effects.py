@@ -42,6 +42,16 @@ def silenced(graph: Graph) -> Graph:
     return _without(graph, _is_output) if graph.effect is Effect.ORDERED else graph
 
 
+def without_messages(graph: Graph) -> Graph:
+    """The same nodes, less the prints and assertions, and what only those read."""
+    nodes = [node for node in graph.nodes if node.outputs]
+    return Graph(graph.inputs, nodes, graph.outputs).pruned()
+
+
+def copy_silenced(copy: Copy, node: Node) -> None:
+    _copy_without(copy, node, _is_output)
+
+
 def _without(graph: Graph, is_dropped: Callable[[Node], bool]) -> Graph:
     copy = Copy(Builder())
     copy.inputs(graph.inputs)

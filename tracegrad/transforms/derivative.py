@@ -12,10 +12,11 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
-from tracegrad.ir import Graph, Type, Value
+from tracegrad.ir import Constant, Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_complex, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
 from tracegrad.ops.nested import with_outputs
+from tracegrad.passes.effects import gives_ordered_results, silenced
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.transpose import adjoint
@@ -26,6 +27,7 @@ from tracegrad.trace import (
     Tracer,
     Varying,
     active_trace,
+    as_resident,
     call,
     current_trace,
     describe,
@@ -34,6 +36,7 @@ from tracegrad.trace import (
     traceable,
     wrap,
 )
+from tracegrad.trace.inspection import inspector
 from tracegrad.trace.outline import stabilized
 
 
@@ -174,6 +177,8 @@ class Derivative:
     def pullback(self) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
         """The results now, and a function that pulls cotangents back later, from saved residuals."""
         part = self._outline.derived((len(self.variables), self._wanted), self._linearize)
+        if inspector.get() and active_trace() is None and not any(map(gives_ordered_results, part.primal.nodes)):
+            return self._pullback_without_residuals(part)
         values = self._call(part.primal, lambda: part.primal, self.operands, [], self.forms)
         residuals = values[len(self.results) :]
 
@@ -184,6 +189,24 @@ class Derivative:
             return _completed(self._call((part.linear, seeded), graph, residuals, directions, []), self.operands)
 
         return values[: len(self.results)], pull
+
+    def _pullback_without_residuals(self, part: Linearized) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+        """For a debugging block, to which a residual would be a result with no history. Each pull starts afresh."""
+        residents = [x if isinstance(x, Constant) else as_resident(x) for x in self.operands]
+        operands, count = [x.copy() if isinstance(x, np.ndarray) else x for x in residents], len(self.results)
+        values = call(Graph(part.primal.inputs, part.primal.nodes, part.results).pruned(), self.operands, self.forms)
+        quiet = part._replace(primal=silenced(part.primal))
+
+        def pull(cotangents: Sequence[Any]) -> list[Any]:
+            seeded, directions = self._seeds(cotangents)
+            _require_list_shapes(cotangents, values)
+            both = _joined(quiet, self._transposed(quiet, seeded, directions), lambda results, derived: derived)
+            graph = Graph(both.inputs, both.nodes, both.outputs[count:])
+            return _completed(
+                call(graph, [*operands, *directions, *_sizes_of(directions).values()], repeat(None)), operands
+            )
+
+        return values, pull
 
     def composed(self, role: Hashable, use: Callable[[Derivative], list[Tracer]]) -> list[Tracer]:
         """`use(self)`, inside a trace, and remembered as one graph. It must depend on nothing but its `role`."""

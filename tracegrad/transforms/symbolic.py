@@ -10,9 +10,10 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.errors import DisconnectedInputError
-from tracegrad.ir import Effect, Graph, Value
+from tracegrad.ir import Graph, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.passes.effects import copy_silenced, gives_ordered_results
 from tracegrad.trace import (
     Cell,
     Skeleton,
@@ -67,10 +68,10 @@ class _History:
                 self.copy[value] = ops.perturb(self.copy.expr(value), self.copy.expr(outer)).value
             self._mark(trace, value)
         for node in trace.nodes:
-            if node.effect is Effect.ORDERED:
+            if gives_ordered_results(node):
                 self.copy.update({value: self._input(trace, value) for value in node.outputs})
             else:
-                self.copy.node(node)
+                copy_silenced(self.copy, node)
             for value in node.outputs:
                 self._mark(trace, value)
 

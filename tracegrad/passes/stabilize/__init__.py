@@ -9,6 +9,7 @@ from tracegrad.ir import Constant, Graph, Op, Value
 from tracegrad.ir.dtypes import is_complex, is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.passes.effects import without_messages
 from tracegrad.passes.rewrite import Rewriter, Rules
 from tracegrad.passes.stabilize import captures, differences, lengths, logarithms, matrices, quotients, special
 from tracegrad.passes.stabilize.alignment import counts
@@ -91,6 +92,8 @@ class Stabilizer(Rewriter):
         logged = {see(Expr(self, node.inputs[0])).core.value for node in graph.nodes if node.op in LOGARITHMS}
         if not logged:
             return set()
+        if graph.effect and len((quiet := without_messages(graph)).nodes) < len(graph.nodes):
+            return self._compensated(quiet)
         # In `log(u)` and `log(1 - u)`, a cross-entropy, nothing cancels.
         used = {value for node in graph.nodes if node.op not in LOGARITHMS for value in node.inputs}
         found: set[Value] = set()
