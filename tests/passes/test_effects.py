@@ -1,12 +1,21 @@
 """An ordered effect happens once a call, whichever of the function's paths the call starts on."""
 
+import contextlib
+import io
+from functools import partial
+
 import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.loop_programs import LoopProgram
+from tests.passes.test_control_programs import graph_of
 from tracegrad import ops
-from tracegrad.ir import Effect, Type, verify
-from tracegrad.passes.effects import is_guard
+from tracegrad.errors import GuardFailed
+from tracegrad.ir import Effect, Type, interpret, verify
+from tracegrad.ops import Builder, Copy
+from tracegrad.passes.effects import guards_first, is_guard
+from tracegrad.runtime.executable import compile_graph
 from tracegrad.trace import current_trace, lift, wrap
 
 say = tg.debug.print
@@ -126,3 +135,60 @@ def test_a_guard_that_an_effect_decides_on_is_refused(capsys):
     with pytest.raises(tg.UnsupportedError, match=r"would happen twice.*test_effects.py"):
         tg.jit(f)(1.0)
     assert not capsys.readouterr().out
+
+
+def _with_effects(graph, rng, kind):
+    """With prints, and checks of one `kind` that sometimes fail, at random places at every depth."""
+    builder = Builder()
+    copy = Copy(builder)
+    copy.inputs(graph.inputs)
+    for node in graph.nodes:
+        params = node.params_with(copy)
+        if node.graphs:
+            params = {**params, "graphs": tuple(_with_effects(inner, rng, kind) for inner in node.graphs)}
+        copy.update(zip(node.outputs, builder.emit(node.op, [copy[x] for x in node.inputs], params), strict=True))
+        label, draw = str(rng.integers(10**6)), rng.random()
+        if draw < 0.1:
+            builder.apply(ops.print_line, [], {"template": label})
+        elif draw < 0.15 and node.outputs and node.outputs[-1].dtype == float:
+            x = copy.expr(node.outputs[-1])
+            ok = ops.sin(x.sum(range(x.ndim)) * 100 + 0.5) < 0.9
+            if kind == "guard":
+                ops.check(builder.size(0), ok, error=GuardFailed, message=label + " {}")
+            else:
+                builder.apply(ops.assertion, [ok, x][: rng.integers(1, 3)], {"template": label, "instances": 0})
+    return builder.finish(map(copy.expr, graph.outputs))
+
+
+def _events(run, arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            run(arguments)
+            failed = None
+        except AssertionError as error:
+            failed = str(error).split()[0]
+        except GuardFailed as error:
+            failed = error.guard
+    return printed.getvalue().split(), failed
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_compiled_programs_print_and_fail_in_order(seed):
+    graph, arguments = graph_of(LoopProgram(seed), 0)
+    graph = _with_effects(graph, np.random.default_rng(seed), "assertion")
+    (printed, failed), expected = (
+        _events(compile_graph(graph), arguments),
+        _events(partial(interpret, graph), arguments),
+    )
+    # Of two checks that both fail, with no print between them, either may raise.
+    assert (printed, failed is None) == (expected[0], expected[1] is None)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_guard_fails_before_anything_is_printed(seed):
+    graph, arguments = graph_of(LoopProgram(seed), 0)
+    graph = _with_effects(graph, np.random.default_rng(seed), "guard")
+    printed, failed = _events(partial(interpret, graph), arguments)
+    verify(ahead := guards_first(graph))
+    assert _events(partial(interpret, ahead), arguments) == (printed if failed is None else [], failed)
+    assert _events(compile_graph(ahead), arguments)[0] == (printed if failed is None else [])
