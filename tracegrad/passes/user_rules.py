@@ -32,6 +32,8 @@ _COMMUTATIVE += (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor)
 class UserRule(Protocol):
     """The graphs of a rule take its operands, and then `sizes_of` their types."""
 
+    name: str
+    summary: str
     arity: int
     depth: int  # of the pattern, in nodes that are not glue
     heads: set[Op | None]  # what `head` may give for the pattern's result

@@ -14,11 +14,11 @@ from tracegrad.passes.running import CompileOptions, run_pass
 from tracegrad.passes.stabilize import stabilize
 
 if TYPE_CHECKING:
-    from tracegrad.extend.rewrites import Rewrite
+    from tracegrad.passes.user_rules import UserRule
 
 SETTINGS = ("default_float", "device", "linalg_errors", "warn_float64", "include_passes", "exclude_passes")
 
-rules: dict[str, Rewrite] = {}  # in the order that they run
+rules: dict[str, UserRule] = {}  # in the order that they run
 _serials: dict[str, int] = {}  # how often each name has been given to a rule
 _lock = threading.RLock()
 # One interned string stands for all of it, so that the native entry has one pointer to compare.
@@ -35,13 +35,13 @@ _refresh()
 listeners.append(_refresh)
 
 
-def add_rule(rule: Rewrite) -> None:
+def add_rule(rule: UserRule) -> None:
     with _lock:
         rules[rule.name], _serials[rule.name] = rule, _serials.get(rule.name, 0) + 1
         _refresh()
 
 
-def remove_rule(rule: Rewrite) -> None:
+def remove_rule(rule: UserRule) -> None:
     with _lock:
         if rules.get(rule.name) is rule:
             del rules[rule.name]
@@ -59,7 +59,7 @@ class Passes(NamedTuple):
     """Those that are in force for one function."""
 
     options: CompileOptions
-    rules: tuple[Rewrite, ...]
+    rules: tuple[UserRule, ...]
     stabilizes: bool
 
     @classmethod
