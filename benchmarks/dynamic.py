@@ -37,6 +37,7 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1.0, help="stretches the sizes")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each workload")
     options = parser.parse_args()
+    tg.config.cache = "off"
     tg.jit(lambda x: np.exp(x @ x))(np.ones((200, 200), "float32"))  # what a process compiles once is not charged
     print("| Workload | Fixed, µs | Dynamic, µs | Ratio | Ratio of first calls |\n|---|--:|--:|--:|--:|")
     for name, workload in WORKLOADS.items():

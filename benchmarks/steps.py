@@ -43,6 +43,7 @@ def indexing(steps):
 
 
 def measure(build, steps):
+    tg.config.cache = "off"
     tg.jit(lambda x: np.exp(x @ x))(np.ones((200, 200), "float32"))  # what a process compiles once is not charged
     idle = peak_mb()
     f, x = build(steps)

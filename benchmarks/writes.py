@@ -33,6 +33,7 @@ def measure(function, n):
 
 
 if __name__ == "__main__":
+    tg.config.cache = "off"
     tg.jit(np.exp)(np.ones(2))  # what a process compiles once is not charged
     print("| Loop | Writes | First call | Later calls | ns a write |\n|---|--:|--:|--:|--:|")
     for name, loop, n in (("`tg.fori_loop`", tg.fori_loop, 100_000), ("Python's `for`", python_loop, 300)):

@@ -50,11 +50,15 @@ def _is_ours(found: os.stat_result) -> bool:
     return found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def _is_private_file(found: os.stat_result) -> bool:
+    return stat.S_ISREG(found.st_mode) and _is_ours(found)
+
+
 def read(key: str) -> Entry | None:
     """None if it is missing or damaged."""
     with suppress(OSError), open(os.path.join(folder(), key), "rb", opener=_open_at_once) as file:
         found = os.fstat(file.fileno())
-        if stat.S_ISREG(found.st_mode) and _is_ours(found) and found.st_size <= config.cache_size:
+        if _is_private_file(found) and found.st_size <= config.cache_size:
             return decode(key, file.read())
     return None
 
@@ -83,7 +87,8 @@ def keep(key: str | None, entry: Entry) -> None:
         path = os.path.join(folder(create=True), key)
         _make_room(len(data))
         with suppress(FileNotFoundError):
-            os.unlink(path)  # a damaged one must not pass on its permissions, or be followed as a link
+            if not _is_private_file(os.lstat(path)):
+                os.unlink(path)  # it must not pass on its permissions, or be followed as a link
         with replacing(path, durable=False, mode=0o600) as file:
             file.write(data)
 
