@@ -1,5 +1,6 @@
-"""Runs before anything imports tracegrad: a developer's own settings files must not reach the tests."""
+"""Runs before anything imports tracegrad, here or in a child process."""
 
 import os
 
-os.environ["TRACEGRAD_CONFIG"] = "off"
+os.environ["TRACEGRAD_CONFIG"] = "off"  # a developer's own settings files must not reach the tests
+os.environ["TRACEGRAD_CACHE"] = "off"  # they must compile what they test, and leave nothing behind

@@ -1,12 +1,8 @@
 """What holds for the tests of every folder. Any of them may ask for a GPU."""
 
-import os
 from collections.abc import MappingView, Set
 
 import pytest
-
-# Before tracegrad is imported, here or in a child: tests must compile what they test, and leave nothing behind.
-os.environ["TRACEGRAD_CACHE"] = "off"
 
 from tests.gpu.conftest import gpu, pytest_collection_modifyitems  # noqa: F401
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Gives a context that surrounds the stage of that name. Stages nest.
 Observer: TypeAlias = Callable[[str], AbstractContextManager[object]]
@@ -22,9 +26,22 @@ def observed_by(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
-@contextmanager
-def stage(name: str) -> Iterator[None]:
-    with ExitStack() as stack:
+class stage(ExitStack):
+    """A `with` block or a decorator. That of `contextlib` would add a frame, which errors would take for the user's."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __enter__(self) -> stage:
         for observer in _observers.get():
-            stack.enter_context(observer(name))
-        yield
+            self.enter_context(observer(self._name))
+        return self
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def staged(*args: P.args, **kwargs: P.kwargs) -> T:
+            with stage(self._name):
+                return function(*args, **kwargs)
+
+        return staged
