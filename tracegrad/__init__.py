@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tracegrad import cuda, debug, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
     from tracegrad.cuda.array import DeviceArray
     from tracegrad.debug.pp import pp
+    from tracegrad.extend.functions import as_op
     from tracegrad.profiling import profile
     from tracegrad.saving.checkpoints import load, save
     from tracegrad.transforms.branches import cond, switch
@@ -74,6 +75,7 @@ _TRANSFORMS = {
     "vmap": ("vmap",),
 }
 _HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
+_HOME["as_op"] = "extend.functions"
 _HOME["pp"] = "debug.pp"
 _HOME["profile"] = "profiling"
 _HOME["load"] = _HOME["save"] = "saving.checkpoints"

@@ -166,8 +166,10 @@ def test_every_derivative_rule_is_in_the_table(monkeypatch):
     unused.discard(("copy", "jvp"))  # copies are dropped before any derivative is taken
     unused -= {
         ("undefined", "jvp"),
-        ("no_tangent", "jvp"),
-        ("no_tangent", "transpose"),
+        ("foreign", "jvp"),
+        ("no_derivative", "jvp"),
+        ("missing_tangent", "jvp"),
+        ("missing_tangent", "transpose"),
         ("reflectors", "jvp"),
     }  # refuse
     assert not unused, sorted(unused)

@@ -10,7 +10,7 @@ from typing import Any
 from tracegrad.codegen_ptx.contraction.steps import contract
 from tracegrad.codegen_ptx.copies import contiguous
 from tracegrad.codegen_ptx.frame import Context
-from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
+from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan, UserLaunch
 from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.codegen_ptx.rows import write_kernel
 from tracegrad.codegen_ptx.schedule import alone, schedule
@@ -83,6 +83,8 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
         yield from _repeat(context, step)
     elif isinstance(step, LibraryCall):
         yield from _library_call(context, step)
+    elif isinstance(step, HostCall) and step.node.params.get("language") == "ptx":
+        yield from _library_call(context, UserLaunch(**vars(step)))
     else:
         assert isinstance(step, HostCall)
         yield from ROUTINES[step.node.op](context.module, step) if step.node.op in ROUTINES else [step]

@@ -11,6 +11,7 @@ from tracegrad.ir.dtypes import DType
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.scalars import Buffer, Scalar
+from tracegrad.loops.steps import LibraryCall
 
 ALIGNMENT = 16  # of every buffer but the rows of a `Repeat`, which lie where they fall
 MOST_BLOCKS = 2**31 - 1
@@ -44,6 +45,15 @@ class Routine:
 
     buffers: list[Buffer]  # all that they use
     launches: Callable[[Callable[[Integer], int]], Iterable[Launch]]
+
+
+@dataclass(eq=False)
+class UserLaunch(LibraryCall):
+    """Of a user's own kernel; see `ops.foreign`. Like ours, it does nothing once the error record is set."""
+
+    @property
+    def reads(self) -> bool:
+        return False
 
 
 class Plan(NamedTuple):

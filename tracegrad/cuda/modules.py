@@ -77,7 +77,7 @@ _arguments = _Arguments()
 
 
 class Kernel:
-    """An entry of a module, all of whose parameters have 64 bits."""
+    """An entry of a module, none of whose parameters has more than 64 bits."""
 
     def __init__(self, module: Module, name: str, handle: Any, arity: int) -> None:
         self.module, self.name, self.handle = module, name, handle
@@ -85,6 +85,12 @@ class Kernel:
 
     def launch(self, stream: Stream, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         """Queues `blocks` of `threads`, both along x. Each argument is an address or an int64."""
+        self.launch_grid(stream, (blocks, 1, 1), (threads, 1, 1), arguments)
+
+    def launch_grid(
+        self, stream: Stream, blocks: Sequence[int], threads: Sequence[int], arguments: Sequence[int]
+    ) -> None:
+        """Along three axes. A parameter of fewer than 64 bits takes its argument's lowest."""
         if stream.device is not self.module.device:
             raise ValueError(f"{self.name} was loaded on {self.module.device}, and the stream is on {stream.device}")
         values, table = _arguments.room
@@ -92,4 +98,4 @@ class Kernel:
             self._pack(values, 0, *arguments)
         except struct.error as error:
             raise TypeError(f"wrong arguments for {self.name}: {error}") from None
-        cu.cuLaunchKernel(self.handle, blocks, 1, 1, threads, 1, 1, 0, stream.prepare(self), table, 0)
+        cu.cuLaunchKernel(self.handle, *blocks, *threads, 0, stream.prepare(self), table, 0)

@@ -1,22 +1,24 @@
 """Users' own operations and rewrite rules. Each name loads on first use."""
 
-import importlib
-from typing import Any
+# ruff: noqa: F401
+from typing import TYPE_CHECKING
 
-# By module of this package.
-_NAMES: dict[str, tuple[str, ...]] = {
-    "rewrites": ("rewrite",),
+from tracegrad.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from tracegrad.extend.files import load_npy
+    from tracegrad.extend.formulas import elementwise
+    from tracegrad.extend.functions import as_op
+    from tracegrad.extend.kernels import ptx_kernel
+    from tracegrad.extend.rewrites import rewrite
+    from tracegrad.extend.undefined import grad_not_implemented, grad_undefined
+
+_HOMES = {
+    "files": "load_npy",
+    "formulas": "elementwise",
+    "functions": "as_op",
+    "kernels": "ptx_kernel",
+    "rewrites": "rewrite",
+    "undefined": "grad_not_implemented grad_undefined",
 }
-_HOME = {name: module for module, names in _NAMES.items() for name in names}
-
-__all__ = [*_HOME]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOME:
-        raise AttributeError(f"module 'tracegrad.extend' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"tracegrad.extend.{_HOME[name]}"), name))
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+__all__, __getattr__, __dir__ = on_first_use(__name__, _HOMES)

@@ -115,6 +115,7 @@ class Op:
     """What the IR needs to know of an operation. `tracegrad.ops` defines them."""
 
     name: str
+    runs_user_code = False  # and so may raise, never return, or read what is outside the graph, whatever its effect
 
     def result_types(self, inputs: Sequence[Value], params: Params) -> Sequence[Type]:
         raise NotImplementedError

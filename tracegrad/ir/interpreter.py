@@ -22,10 +22,20 @@ class Arrays(dict[Value, np.ndarray]):
         try:
             results = node.op.run([self[value] for value in node.inputs], node.params_with(self))
         except Exception as error:
-            if node.effect is Effect.MAY_FAIL:
+            if node.effect is Effect.MAY_FAIL or node.op.runs_user_code:
                 locate(error, str(node.origin))
             raise
         self.update(zip(node.outputs, map(np.asarray, results), strict=True))
+
+
+def run_on_host(node: Node, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """For compiled code that leaves a node to Python."""
+    try:
+        return node.op.run(operands, node.params)
+    except Exception as error:
+        if node.op.runs_user_code:
+            locate(error, str(node.origin))
+        raise
 
 
 def interpret(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -48,6 +48,7 @@ from tracegrad.ops.elementwise import (
     subtract,
     trunc,
 )
+from tracegrad.ops.foreign import foreign
 from tracegrad.ops.fourier import Fourier
 from tracegrad.ops.index_maps import (
     broadcast,
@@ -70,6 +71,7 @@ from tracegrad.ops.loop import scan
 from tracegrad.ops.markers import clip_cotangent, copy, grad_clip, perturb, stop_gradient
 from tracegrad.ops.messages import assertion, print_line
 from tracegrad.ops.nested import Batched, Control, Linearized, size_operands
+from tracegrad.ops.no_derivative import missing_tangent, no_derivative
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first
 from tracegrad.ops.products import contract, dot, swap_last
 from tracegrad.ops.random import philox32, philox64, swap_each

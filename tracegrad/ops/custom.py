@@ -25,6 +25,8 @@ class CustomRule:
     linear: the node is linear in this many last operands, whatever its graph looks like
     transpose(): the other operands, then a cotangent for each result -> cotangents of the linear operands
     separate(graph, tangents): a graph like those of `jvp`, with no loop left that computes both results and tangents
+    elementwise: this many last operands have one shape, and the node's one result is an elementwise function of them
+    reference(*those): gives that result by NumPy, in place of the graph
     """
 
     name: str
@@ -32,6 +34,8 @@ class CustomRule:
     separate: Callable[[Graph, int], Graph]
     linear: int = 0
     transpose: Callable[[], Graph] | None = None
+    elementwise: int = 0
+    reference: Callable[..., np.ndarray] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -45,6 +49,10 @@ def infer_call(*operands: Value, graphs: tuple[Graph], **_: Any) -> list[Type]:
 
 def evaluate_call(*arrays: np.ndarray, graphs: tuple[Graph], **_: Any) -> list[np.ndarray]:
     return interpret(graphs[0], arrays)
+
+
+def _evaluate(*arrays: np.ndarray, graphs: tuple[Graph], rule: CustomRule) -> list[np.ndarray]:
+    return [rule.reference(*arrays[-rule.elementwise :])] if rule.reference else interpret(graphs[0], arrays)
 
 
 def with_gaps(results: Sequence[Expr], derived: Sequence[Expr]) -> list[Expr | None]:
@@ -81,9 +89,9 @@ def _batch(
     batch: Batch, instances: Instances, *operands: Expr, graphs: tuple[Graph], rule: CustomRule
 ) -> tuple[list[Expr], list[bool]]:
     """Batches the rule too, when it is asked for. Every float result is batched, since its tangent may have to be."""
-    builder, (body,), fixed = operands[0].builder, graphs, len(operands) - rule.linear
+    builder, (body,), fixed = operands[0].builder, graphs, len(operands) - rule.linear - rule.elementwise
     sizes = size_operands(builder, instances.size)
-    batched = [*instances.batched[:fixed], *[True] * rule.linear]
+    batched = [*instances.batched[:fixed], *[True] * (len(operands) - fixed)]
     floats = [is_differentiable(value.dtype) for value in body.outputs]
 
     def for_instances(graph: Graph, inputs: list[bool], outputs: list[bool]) -> Batched:
@@ -109,7 +117,7 @@ def _batch(
     return builder.apply(custom, inputs, params), varying
 
 
-custom: Control = Control("custom", infer_call, evaluate_call, jvp=_jvp, transpose=_transpose, batch=_batch)
+custom: Control = Control("custom", infer_call, _evaluate, jvp=_jvp, transpose=_transpose, batch=_batch)
 
 
 def _refuse(*operands: Any, message: str, **_: Any) -> NoReturn:

@@ -63,7 +63,8 @@ def dependences(graph: Graph, inputs: Sequence[Dependence]) -> list[Dependence]:
     for node in graph.nodes:
         operands = [of(value) for value in node.inputs]
         results = _results(node, operands)
-        if node.op in (ops.host_call, ops.print_line, ops.assertion) and Degree.LINEAR in operands:
+        is_ordered_op = node.op is ops.foreign and node.params["ordered"]
+        if (is_ordered_op or node.op in (ops.host_call, ops.print_line, ops.assertion)) and Degree.LINEAR in operands:
             return [node] * len(graph.outputs)  # it has to see the real values
         known.update(zip(node.outputs, results, strict=True))
     return [of(value) for value in graph.outputs]

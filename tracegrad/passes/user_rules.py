@@ -174,6 +174,8 @@ def _same_parameter(a: Any, b: Any) -> bool:
             return False
         inputs = dict(zip(a.inputs, b.inputs, strict=True))
         return any(_match(list(zip(a.outputs, b.outputs, strict=True)), inputs))
+    if isinstance(a, ops.CustomRule):  # each call has its own, and their graphs are compared
+        return a.name == b.name
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
     return isinstance(b, Value) if isinstance(a, Value) else a == b  # run-time sizes are matched with the operands

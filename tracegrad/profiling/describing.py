@@ -24,7 +24,7 @@ def kind_of(step: Step) -> str:
     if isinstance(step, Branch | Repeat):
         return "loop" if isinstance(step, Repeat) else "branch"
     if isinstance(step, LibraryCall):
-        return "cudnn"
+        return "routine" if step.node.op is ops.foreign else "cudnn"
     if isinstance(step, HostCall):
         if step.node.op is ops.nonzero:
             return "indexing"
@@ -42,6 +42,8 @@ def kind_of(step: Step) -> str:
 
 
 def name_of(node: Node) -> str:
+    if node.op is ops.foreign:
+        return node.params["name"]
     if node.op is ops.host_call:
         function = node.params["function"]
         return getattr(function, "__name__", type(function).__name__)

@@ -193,7 +193,7 @@ class _TimedRun(Run):
         if isinstance(step, Launch | Routine) or type(step) is HostCall:  # these time their parts
             super()._step(step, blocks)
         else:
-            name = "cuBLAS" if isinstance(step, Product) else "cuDNN" if isinstance(step, LibraryCall) else ""
+            name = "cuBLAS" if isinstance(step, Product) else "cuDNN" if type(step) is LibraryCall else ""
             with self._log.timing(notes, name):
                 super()._step(step, blocks)
         notes.allocated = max(notes.allocated, sum(block.nbytes for block in memory.blocks.values()))

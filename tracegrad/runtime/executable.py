@@ -16,11 +16,13 @@ from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table, make_entry, release_arenas
 from tracegrad.codegen_cpu.entry.cpython import word
+from tracegrad.codegen_cpu.entry.hosts import NativeFunction
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, FORECAST_SYMBOL, Program
 from tracegrad.errors import GuardFailed, locate
 from tracegrad.ir import Graph, Node, Origin, Value
 from tracegrad.ir.dtypes import HANDLE, DType
+from tracegrad.ir.interpreter import run_on_host
 from tracegrad.ir.maps import ArrayMap, as_map
 from tracegrad.ops.effects import failure
 from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform
@@ -84,7 +86,7 @@ class Executable:
         self._positions = {value: position for position, value in enumerate(inputs)}
         self._has_sizes = any(type.sizes for type in self.inputs)
         self._constants = [np.require(constant, requirements=["C", "A"]) for constant in program.constants]
-        host_functions = [partial(_call_host, node) for node in program.host_calls]
+        host_functions = [*map(_host_function, program.host_calls)]
         self._launch = (
             library[ENTRY_SYMBOL],
             program.arena_bytes,
@@ -202,6 +204,12 @@ def _failure(checks: Sequence[tuple[Any, Origin]], misses: bool, status: int, co
     return SystemError(f"compiled code ended with status {status}")
 
 
+def _host_function(node: Node) -> Callable[[int], None] | NativeFunction:
+    if node.params.get("language") == "c":
+        return node.params["function"].native([len(value.shape) for value in node.inputs])
+    return partial(_call_host, node)
+
+
 def _call_host(node: Node, arguments: int) -> None:
     words = (word(arguments, index) for index in itertools.count())
 
@@ -209,6 +217,7 @@ def _call_host(node: Node, arguments: int) -> None:
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or arguments)
         return np.ndarray(shape, dtype, memoryview(memory))
 
-    operands = [view(next(words), value.dtype, [next(words) for _ in value.shape]).copy() for value in node.inputs]
-    for value, result in zip(node.outputs, node.op.run(operands, node.params), strict=True):
-        view(next(words), *value.type)[...] = result
+    # These are the program's own memory. The operation hands copies to Python.
+    operands = [view(next(words), value.dtype, [next(words) for _ in value.shape]) for value in node.inputs]
+    for value, result in zip(node.outputs, run_on_host(node, operands), strict=True):
+        view(next(words), value.dtype, result.shape)[...] = result

@@ -19,6 +19,11 @@ DERIVATIVE = 32  # something that may be differentiated, by way of floats alone
 EFFECT = 64  # what an ordered effect returns, which is among the MANY
 
 
+def _runs_user_code(node: Node) -> bool:
+    """Such a node may give another value on the next call, from the same operands."""
+    return node.op.runs_user_code or any(x.op.runs_user_code for graph in node.graphs for x in graph.all_nodes())
+
+
 class Dependences:
     """Of the values of one growing graph. Each node is looked at once, when a later value is first asked about."""
 
@@ -35,7 +40,7 @@ class Dependences:
         while value not in self._found:
             node = self._nodes[self._done]
             self._done += 1
-            bits = MANY | EFFECT if gives_ordered_results(node) else 0
+            bits = MANY | EFFECT if gives_ordered_results(node) else ARRAY if _runs_user_code(node) else 0
             for used in node.uses:
                 bits |= self.of(used)
             for output in node.outputs:

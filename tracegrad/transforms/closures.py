@@ -37,9 +37,9 @@ from tracegrad.transforms.bodies import hole_paths, reordered, type_name
 T = TypeVar("T")
 
 
-def traced(values: Any) -> tuple[list[Tracer], Skeleton]:
+def traced(values: Any, sparse: tree.SparseAs = "data") -> tuple[list[Tracer], Skeleton]:
     """The run-time leaves of a tree as new tracers of the innermost trace, which no in-place operator can rebind."""
-    leaves, skeleton = split(values, is_value)
+    leaves, skeleton = split(values, is_value, sparse)
     return [Tracer(current_trace(), lift(leaf).value, describe(leaf)[1]) for leaf in leaves], skeleton
 
 

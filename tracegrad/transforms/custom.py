@@ -100,7 +100,7 @@ class _CustomFunction:
         if active_trace() is None:
             return self.function(*args, **kwargs)
         with user_errors():
-            return _Call(self, self._by_position(args, kwargs)).emit()
+            return CustomCall(self, self._by_position(args, kwargs)).emit()
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         # The defaults of NumPy's functions, such as `out`, are no arguments of a rule.
@@ -121,12 +121,15 @@ class _CustomFunction:
             args.insert(number, arg)
         return args
 
-    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+    def derivative(self, call: CustomCall, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         """Runs the rule on flat arguments. Gives the flat results, then a tangent for each."""
         raise NotImplementedError
 
+    def completed(self, call: CustomCall, rule: ops.CustomRule) -> ops.CustomRule:
+        return rule
 
-class _Call:
+
+class CustomCall:
     """One call of a custom function inside a trace."""
 
     def __init__(self, function: _CustomFunction, args: Sequence[Any]) -> None:
@@ -164,7 +167,8 @@ class _Call:
             return closure.graph(recording, [*operands, *arguments])
 
         count = self.primal.result_count
-        params = {"graphs": (body,), "rule": from_jvp(self.name, body, rule_graph, len(arguments), count)}
+        derivative = self.function.completed(self, from_jvp(self.name, body, rule_graph, len(arguments), count))
+        params = {"graphs": (body,), "rule": derivative}
         return closure.deliver(self.primal, current_trace().apply(ops.custom, operands, params))
 
     def _rule(self) -> Callable[[], Recording]:
@@ -213,7 +217,7 @@ def custom_jvp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()
 
     The arguments at `nondiff_argnums` may be any objects. They have no derivative, and the rule takes them first.
     """
-    custom = _CustomJvp(function, sorted(map(operator.index, nondiff_argnums)))
+    custom = CustomJvp(function, sorted(map(operator.index, nondiff_argnums)))
     return custom.as_function(defjvp=custom.defjvp, defjvps=custom.defjvps)
 
 
@@ -222,11 +226,11 @@ def custom_vjp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()
 
     The arguments at `nondiff_argnums` may be any objects. They have no derivative, and `bwd` takes them first.
     """
-    custom = _CustomVjp(function, sorted(map(operator.index, nondiff_argnums)))
+    custom = CustomVjp(function, sorted(map(operator.index, nondiff_argnums)))
     return custom.as_function(defvjp=custom.defvjp)
 
 
-class _CustomJvp(_CustomFunction):
+class CustomJvp(_CustomFunction):
     is_by_argument = False
 
     def reduce(self) -> tuple[Any, ...]:
@@ -250,7 +254,7 @@ class _CustomJvp(_CustomFunction):
         terms = [share(t, result, *primals) for share, t in zip(self.rules, tangents, strict=True) if share]
         return result, tree.map(lambda x, *parts: sum(parts, Slot.of(x).zeros()), result, *terms)
 
-    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+    def derivative(self, call: CustomCall, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         if not self.rules:
             raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defjvp")
         jvp: Callable[..., Any] = self._sum_of_shares if self.is_by_argument else self.rules[0]
@@ -259,7 +263,9 @@ class _CustomJvp(_CustomFunction):
         return [*call.like_results(result, "its rule's result"), *call.like_results(tangent, "its rule's tangent")]
 
 
-class _CustomVjp(_CustomFunction):
+class CustomVjp(_CustomFunction):
+    lacks = "has a custom_vjp, and so no forward derivative; use reverse mode, or give it a custom_jvp"
+
     def reduce(self) -> tuple[Any, ...]:
         return self._made_by("custom_vjp", "defvjp")
 
@@ -269,49 +275,61 @@ class _CustomVjp(_CustomFunction):
         """
         self.rules = fwd, bwd
 
-    def derivative(self, call: _Call, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+    def run_fwd(self, args: Sequence[Any]) -> Any:
+        return self.rules[0](*args)
+
+    def run_bwd(self, call: CustomCall, residuals: Any, cotangent: Any) -> Any:
+        return self.rules[1](*call.nondiff, residuals, cotangent)
+
+    def pushforward(self, call: CustomCall, primals: list[Tracer]) -> Callable[[list[Tracer]], list[Tracer]] | None:
+        """What gives the flat results' tangents from the flat arguments', if there is a rule for that too."""
+        return None
+
+    def derivative(self, call: CustomCall, primals: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
         if not self.rules:
             raise TypeError(f"{self.name} has no derivative yet; give it one with {self.name}.defvjp")
-        fwd, _ = self.rules
-        returned = fwd(*self.merged(call.nondiff, call.arguments.fill(primals)))
+        returned = self.run_fwd(self.merged(call.nondiff, call.arguments.fill(primals)))
         result, residuals = _pair(returned, f"the fwd rule of {self.name}", "(result, residuals)")
         results = call.like_results(result, "the result of its fwd rule")
-        derived = iter(self._linear_map(call, residuals, results, [t for t in tangents if is_differentiable(t.dtype)]))
+        moving = [t for t in tangents if is_differentiable(t.dtype)]
+        derived = iter(self._linear_map(call, primals, residuals, results, moving))
         return [*results, *(next(derived) if _moves(slot) else slot.zeros() for slot in call.results)]
 
-    def _linear_map(self, call: _Call, residuals: Any, results: list[Tracer], tangents: list[Tracer]) -> list[Tracer]:
+    def _linear_map(
+        self, call: CustomCall, primals: list[Tracer], residuals: Any, results: list[Tracer], tangents: list[Tracer]
+    ) -> list[Tracer]:
         """Applies the map whose transpose is `bwd`."""
         slots = [slot for slot in call.results if _moves(slot)]
         if not slots or not tangents:
             return [slot.zeros() for slot in slots]
-        message = (
-            f"{self.name} has a custom_vjp, and so no forward derivative; use reverse mode, or give it a custom_jvp "
-            f"(it is called at {call.line})"
-        )
+        message, known = f"{self.name} {self.lacks} (it is called at {call.line})", self.pushforward(call, primals)
 
-        def unknown(*directions: Tracer) -> list[Tracer]:
+        def push(*directions: Tracer) -> list[Tracer]:
+            if known:
+                remaining = iter(directions)
+                derived = known([next(remaining) if _moves(slot) else slot.zeros() for slot in map(Slot.of, primals)])
+                return [x for x, slot in zip(derived, call.results, strict=True) if _moves(slot)]
             operands = [lift(x) for x in (*directions, *pulled.captures)]
             return [wrap(ops.undefined(lift(slot.zeros()), *operands, message=message)) for slot in slots]
 
         seeds = [slot.here() for slot in slots]
         pulled = record(functools.partial(self._pull_back, call, residuals, results), seeds)
-        pushed = record(unknown, tangents)
+        pushed = stateless(record(push, tangents), f"the jvp rule of {self.name}")
         closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
         fixed, directions = closure.operands(), [lift(t) for t in tangents]
         backward = stabilize(closure.graph(pulled, [*fixed, *(lift(slot.zeros()) for slot in slots)]))
         backward = conjugated(backward, len(slots))  # `bwd` is the adjoint
         # A Hessian takes the forward derivative of `fwd` and `bwd`, and so of any such function that they call.
-        forward = transposed(backward, len(slots)) if call.is_inside_rule else None
+        forward = transposed(backward, len(slots)) if call.is_inside_rule and not known else None
         forward = forward or closure.graph(pushed, [*fixed, *directions])
         params = linear_map(f"{self.name}.bwd", forward, len(tangents), lambda: backward)
         return [wrap(x) for x in current_trace().apply(ops.custom, [*fixed, *directions], params)]
 
-    def _pull_back(self, call: _Call, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
-        _, bwd = self.rules
+    def _pull_back(self, call: CustomCall, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
         remaining, (structure, leaves) = iter(seeds), call.arguments
         derived = (next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
         cotangent = call.primal.results.fill_derived(results, derived)
-        returned = bwd(*call.nondiff, residuals, cotangent)
+        returned = self.run_bwd(call, residuals, cotangent)
         if not isinstance(returned, tuple | list) or len(returned) != len(structure.children):
             raise TypeError(
                 f"the bwd rule of {self.name} must return a tuple of {len(structure.children)} cotangents, "

@@ -242,8 +242,10 @@ def cuLaunchKernel(machine, handle, blocks, by, bz, threads, ty, tz, shared, str
     function, stream = machine.find(handle, Function), machine.stream(stream)
     module, name = function.module, function.name
     require(module.loaded and module.gpu is stream.gpu, "INVALID_HANDLE")
-    require(0 < blocks < 2**31 and 0 < threads <= function.most_threads)
-    assert (by, bz, ty, tz, shared, extra) == (1, 1, 1, 1, 0, 0), "only launches along x are simulated"
+    require(0 < blocks < 2**31 and 0 < by < 2**16 and 0 < bz < 2**16 and tz <= 64)
+    axes, blocks, threads = ((blocks, by, bz), (threads, ty, tz)), blocks * by * bz, threads * ty * tz
+    require(0 < threads <= function.most_threads)
+    assert (shared, extra) == (0, 0), "dynamic shared memory is not simulated"
     pointers = (ctypes.c_uint64 * function.arity).from_address(table)
     arguments = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
 
@@ -252,7 +254,7 @@ def cuLaunchKernel(machine, handle, blocks, by, bz, threads, ty, tz, shared, str
             raise UseAfterFree(f"the module of {name} was unloaded before it ran")
         for argument in arguments:
             machine.check_owner(module.gpu, argument, name)
-        _program(module.ptx).launch(machine.memory, name, blocks, threads, arguments)
+        _program(module.ptx).launch(machine.memory, name, blocks, threads, arguments, axes=axes)
 
     machine.enqueue(stream, run)
     machine.counts["launches"] += 1

@@ -23,14 +23,14 @@ class Program:
         # Each kernel's name, and the number of its parameters.
         self.kernels = {name: len(f.parameters) for name, f in self._module.functions.items() if f.is_kernel}
 
-    def launch(self, memory, name, blocks, threads, arguments, step_limit=20_000_000):
-        """Raises ValueError for a launch that the driver would refuse."""
+    def launch(self, memory, name, blocks, threads, arguments, step_limit=20_000_000, axes=None):
+        """Raises ValueError for a launch that the driver would refuse. `axes` parts blocks and threads in three."""
         if self.kernels.get(name) != len(arguments):
             raise ValueError(f"there is no kernel {name} of {len(arguments)} parameters")
         entry, variables = self._decode(name)
         shared = sum(-(-v.size // v.align) * v.align for v in variables if v.space == "shared")
         _check_limits(self._module.functions[name].directives, blocks, threads, shared)
-        launch = Launch(memory, self._table_memory, blocks, threads, arguments)
+        launch = Launch(memory, self._table_memory, blocks, threads, arguments, axes)
         footprint = 1 + shared + launch.stride * sum(v.size for v in variables if v.space != "shared")
         at_once = max(min(_THREADS_AT_ONCE // launch.stride, _BYTES_AT_ONCE // footprint), 1)
         with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """The state of a launch, and of the threads that are at one instruction."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +17,8 @@ class Launch:
     launch's results are void, and the others may read what that thread never wrote.
     """
 
-    def __init__(self, memory, tables, blocks, threads, arguments):
+    def __init__(self, memory, tables, blocks, threads, arguments, axes=None):
+        self.axes = dict(zip(("ctaid", "tid"), axes or ((blocks, 1, 1), (threads, 1, 1)), strict=True))
         self.memory, self.tables, self.block_count, self.threads = memory, tables, blocks, threads
         self.arguments = b"".join((int(argument) % 2**64).to_bytes(8, "little") for argument in arguments)
         self.record, self.failed = arguments[0] if arguments else None, False
@@ -67,10 +69,11 @@ class Group(dict):
             bit = 1 << (self.ids & 31)
             masks = {"eq": bit, "lt": bit - 1, "le": 2 * bit - 1, "gt": -2 * bit, "ge": -bit}
             return self.ids & 31 if name == "laneid" else masks[name[-2:]]
-        if name in ("tid.x", "ctaid.x"):
-            return self.names & 1023 if name == "tid.x" else self.names >> 10
-        sizes = {"ntid.x": self.launch.threads, "nctaid.x": self.launch.block_count}
-        return np.array([sizes.get(name, name.startswith("n"))])
+        register, _, axis = name.partition(".")
+        sizes, axis = self.launch.axes[register.removeprefix("n")], "xyz".index(axis)
+        if register.startswith("n"):
+            return np.array([sizes[axis]])
+        return (self.names & 1023 if register == "tid" else self.names >> 10) // math.prod(sizes[:axis]) % sizes[axis]
 
     def keep_only(self, live):
         for key in self.keys() - live:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,21 @@ from tracegrad.codegen_cpu.machine import host, lock
 from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function
 
 
-def host_table(functions: Sequence[Callable[[int], None]]) -> np.ndarray:
+class NativeFunction(NamedTuple):
+    """An `i32 (ptr context, ptr arguments)` that needs no Python."""
+
+    address: int
+    owner: object  # what keeps it loaded
+
+
+def host_table(functions: Sequence[Callable[[int], None] | NativeFunction]) -> np.ndarray:
     """The context's table for `functions`, each of which is given the address of its arguments. Keep them alive.
 
     The Python functions lie before the table's start, in reverse, where the native ones find them.
     """
     with lock:
         native = _trampolines(max(8, 1 << len(functions).bit_length()))[: len(functions)]
+    native = [f.address if isinstance(f, NativeFunction) else x for f, x in zip(functions, native, strict=True)]
     return np.array([*map(id, reversed(functions)), *native], np.uint64)[len(functions) :]
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Dim, Type
 from tracegrad.ir.dtypes import DType
 from tracegrad.ops.builder import Expr
@@ -15,7 +14,7 @@ from tracegrad.ops.elementwise import select
 from tracegrad.ops.index_maps import pad_axis, slice_axis
 from tracegrad.ops.linalg.matrices import adjoint, height
 from tracegrad.ops.linalg.triangular import solve_triangular
-from tracegrad.ops.primitive import Primitive
+from tracegrad.ops.no_derivative import missing_tangents
 from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.spectral.complement import completed, leading
 from tracegrad.ops.spectral.factorisation import factorisation
@@ -49,19 +48,12 @@ def _evaluate(a: np.ndarray, least: tuple[int], full: bool, vectors: bool) -> Se
 qr = factorisation("qr", _types, _evaluate, _jvp)
 
 
-def _refuse(*_: Any) -> NoReturn:
-    raise UnsupportedError("the reflectors of a QR factorisation in mode 'raw' have no derivative; use another mode")
-
-
-# (result, the matrix's tangent): stands for the result's tangent, and raises unless it turns out to be dead code.
-no_tangent = Primitive(
-    "no_tangent", lambda result, t: result.type, _refuse, jvp=_refuse, transpose=_refuse, decompose=_refuse
-)
+_RAW = "the reflectors of a QR factorisation in mode 'raw' have no derivative; use another mode"
 
 # Gives the transpose of LAPACK's packed factors, and the reflectors' `least` scales.
 reflectors = factorisation(
     "reflectors",
     lambda dtype, m, n, least: [Type(dtype, (n, m)), Type(dtype, least)],
     lambda a, least: np.linalg.qr(a, "raw"),
-    lambda t, *results, least: [no_tangent(result, t) for result in results],
+    lambda t, *results, least: missing_tangents(results, [t], _RAW),
 )

@@ -15,7 +15,7 @@ def hoist(graph: Graph) -> Graph:
 
 def may_not_end(node: Node) -> bool:
     if not isinstance(node.op, ops.Control):
-        return False
+        return node.op.runs_user_code
     if node.op is ops.scan and node.params["stops"] and (node.sizes or node.params["shape"] == (ENDLESS,)):
         return True
     return any(may_not_end(inner) for graph in node.graphs for inner in graph.nodes)

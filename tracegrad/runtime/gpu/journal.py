@@ -8,6 +8,7 @@ import numpy as np
 
 from tracegrad.ir import Node
 from tracegrad.ir.graph import Params
+from tracegrad.ir.interpreter import run_on_host
 
 
 class Journal:
@@ -23,6 +24,6 @@ class Journal:
     def run(self, node: Node, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         at = self._position
         if at == len(self._entries) or self._entries[at][0] != node.params:  # other rounding may take another branch
-            self._entries[at:] = [(node.params, node.op.run(operands, node.params))]
+            self._entries[at:] = [(node.params, run_on_host(node, operands))]
         self._position += 1
         return self._entries[at][1]

@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
 
 class LibraryCalls:
     def __init__(self, steps: Sequence[Any], device: Device, mode: str) -> None:
-        self.steps, self._mode = [step for step in all_steps(steps) if isinstance(step, LibraryCall)], mode
+        self.steps, self._mode = [step for step in all_steps(steps) if type(step) is LibraryCall], mode
         self._handle: Any = handle_for(device) if self.steps else None
         self._prepared: dict[bool, Prepared] = {}
 

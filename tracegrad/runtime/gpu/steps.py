@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.codegen_ptx.plan import Launch, Routine
+from tracegrad.codegen_ptx.plan import Launch, Routine, UserLaunch
 from tracegrad.cuda import transfers
 from tracegrad.cuda.modules import Kernel
+from tracegrad.errors import locate
+from tracegrad.ir import Type
+from tracegrad.ir.interpreter import run_on_host
 from tracegrad.loops.steps import Branch, HostCall, LibraryCall, Product, Repeat, Rows
+from tracegrad.ops.foreign import argument_count
 from tracegrad.runtime.gpu.journal import Journal
 from tracegrad.runtime.gpu.layout import Stage, numbers
 from tracegrad.runtime.gpu.memory import Memory
@@ -52,6 +56,8 @@ class Run:
             self.block(blocks[min(max(chosen, 0), len(blocks) - 1)])
         elif isinstance(step, Repeat):
             self._repeat(step, *blocks)
+        elif isinstance(step, UserLaunch):
+            self._launch_users(step)
         elif isinstance(step, LibraryCall):
             self._call_library(memory, step)
         else:
@@ -64,6 +70,18 @@ class Run:
         arguments = [memory.record, *addresses, *map(memory.integer, launch.integers)]
         blocks = launch.blocks(memory.integer(launch.items))
         self._kernels[launch.name].launch(self._stream, blocks, launch.threads, arguments)
+
+    def _launch_users(self, call: UserLaunch) -> None:
+        memory, node = self._memory, call.node
+        count = argument_count(node.inputs, node.params["results"])
+        addresses = [memory.addresses[buffer] for buffer in (*call.operands[:count], *call.results)]
+        arrays = zip((*node.inputs[:count], *node.outputs), (*call.shapes[:count], *call.result_shapes), strict=True)
+        types = [Type(value.dtype, memory.shape(shape)) for value, shape in arrays]
+        try:
+            node.params["function"].launch(self._stream, memory.record, addresses, types[:count], types[count:])
+        except Exception as error:
+            locate(error, str(node.origin))
+            raise
 
     def _repeat(self, loop: Repeat, body: Sequence[Stage]) -> None:
         memory, at = self._memory, self._memory.addresses
@@ -112,7 +130,7 @@ class Run:
 
     def _call_host(self, call: HostCall, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
         node = call.node
-        return self._journal.run(node, operands) if self._journal else node.op.run(operands, node.params)
+        return self._journal.run(node, operands) if self._journal else run_on_host(node, operands)
 
     def _upload(self, call: HostCall, results: Sequence[np.ndarray]) -> None:
         for buffer, result in zip(call.results, results, strict=True):
