@@ -40,7 +40,7 @@ def elementwise(
         if not callable(function) and (function is not None or role == "formula"):
             raise TypeError(f"the {role} of {name} must be a function, not {function!r}")
     op = _Elementwise(formula, [], (derivative or formula,), name, reference, derivative)
-    made_by = as_call("extend.elementwise", name, formula, reference=reference, derivative=derivative)
+    made_by = partial(as_call, "extend.elementwise", name, formula, reference=reference, derivative=derivative)
     return as_function(name, op.apply, made_by)
 
 

@@ -34,7 +34,9 @@ def as_op(
     `fn` is taken to be pure, unless it is `ordered`. If it is `vectorized`, `vmap` calls it once for all instances.
     """
     require_readable(result_type)
-    made_by = as_call("as_op", fn, result_type, jvp=jvp, vjp=vjp, vectorized=vectorized, ordered=ordered, name=name)
+    made_by = partial(
+        as_call, "as_op", fn, result_type, jvp=jvp, vjp=vjp, vectorized=vectorized, ordered=ordered, name=name
+    )
     op: Any
     if native := c_function(fn):
         from tracegrad.extend.c_functions import COp

@@ -63,7 +63,7 @@ def ptx_kernel(
     dtypes = [*map(canonical, dtypes)] if isinstance(dtypes, tuple | list) else canonical(dtypes)
     op = _KernelOp(read_entry(ptx, entry), dtypes, launch, scalars, cpu, vectorized)
     options = {"dtypes": dtypes, **functions, "jvp": jvp, "vjp": vjp, "vectorized": vectorized}
-    made_by = as_call("extend.ptx_kernel", ptx, entry, result_type, **options)
+    made_by = partial(as_call, "extend.ptx_kernel", ptx, entry, result_type, **options)
     return as_function(entry, Differentiable(entry, partial(op, result_type), Signature(None), jvp, vjp).call, made_by)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import tree
+from tracegrad.errors import TracerError
 from tracegrad.extend import result_types
 from tracegrad.extend.result_types import Results
 from tracegrad.extend.rules import Signature
@@ -26,6 +27,11 @@ def untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = innermost.set(None)
     try:
         return function(*args, **kwargs)
+    except TracerError as error:
+        error.add_note(
+            "an op's function runs on real arrays, and cannot close over traced ones; pass them as arguments"
+        )
+        raise
     finally:
         innermost.reset(token)
 

@@ -48,8 +48,10 @@ def name_of(function: Any) -> str:
     return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 
-def as_function(name: str, apply: Callable[..., Any], made_by: tuple[Any, ...], like: Any = None) -> Callable[..., Any]:
-    """What users call, in a trace or outside. It is pickled as the call that it was `made_by`.
+def as_function(
+    name: str, apply: Callable[..., Any], made_by: Callable[[], tuple[Any, ...]], like: Any = None
+) -> Callable[..., Any]:
+    """What users call, in a trace or outside. `made_by()` says how to pickle it.
 
     Its `__wrapped__` does not lead to `like`, or `jit` would watch what that reads.
     """
@@ -64,7 +66,7 @@ def as_function(name: str, apply: Callable[..., Any], made_by: tuple[Any, ...], 
         op.__module__, op.__qualname__, op.__doc__ = like.__module__, like.__qualname__, like.__doc__
     if parameters := Signature(like).parameters:
         vars(op)["__signature__"] = parameters
-    return Wrapper.of(op, op, lambda: made_by)
+    return Wrapper.of(op, op, made_by)
 
 
 @dataclass(eq=False)
