@@ -1,5 +1,6 @@
 import re
 import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import llvmlite.binding as llvm
@@ -217,4 +218,6 @@ def test_a_jitted_function_shows_its_signature_and_its_cache():
         ["traced again since", "the argument x was ndarray f64[3], and is ndarray f32[4]"],
         ["last traced for", "x: ndarray f32[4]"],
     ]
+    assert repr(tg.jit(tg.grad(chain))).startswith("<jit chain(x, length)")
+    assert repr(tg.jit(partial(chain, length=3))).startswith("<jit chain(x, *, length=3)")
     assert "jit tanh(" in shown(tg.jit(np.tanh)).text

@@ -43,8 +43,8 @@ def _render(source: str, format: str) -> bytes:
     try:
         return graphviz.pipe("dot", format, source.encode(), quiet=True)
     except graphviz.ExecutableNotFound:
-        fix = "install Graphviz, as with apt install graphviz or brew install graphviz"
-        raise CannotDraw(f"A picture needs the dot program, which is not on the PATH: {fix}.") from None
+        fix = "apt install graphviz, or brew install graphviz"
+        raise CannotDraw(f"A picture needs the dot program on the PATH: {fix}.") from None
     except (graphviz.CalledProcessError, OSError) as error:
         raise CannotDraw(f"Graphviz could not draw this graph: {error}") from None
 
