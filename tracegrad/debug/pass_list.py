@@ -24,7 +24,7 @@ class PassList(list[Pass]):
     def _repr_html_(self) -> str:
         from tracegrad.display.style import card, table
 
-        rows = [("\N{EM SPACE}" * bool(each.part_of) + each.name, each.status, each.summary) for each in self]
+        rows = [("  " * bool(each.part_of) + each.name, each.status, each.summary) for each in self]
         return card("passes", "in the order that they run", table(rows))
 
 
