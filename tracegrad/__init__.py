@@ -16,7 +16,21 @@ from tracegrad.errors import (
 )
 
 if TYPE_CHECKING:
-    from tracegrad import cuda, debug, dnn, extend, linalg, nn, numpy, optim, random, sparse, special, stats
+    from tracegrad import (
+        cuda,
+        debug,
+        distributed,
+        dnn,
+        extend,
+        linalg,
+        nn,
+        numpy,
+        optim,
+        random,
+        sparse,
+        special,
+        stats,
+    )
     from tracegrad.cuda.array import DeviceArray
     from tracegrad.debug.pp import pp
     from tracegrad.extend.functions import as_op
@@ -45,6 +59,7 @@ __version__ = "0.1.0"
 _SUBMODULES = (
     "cuda",
     "debug",
+    "distributed",
     "dnn",
     "extend",
     "linalg",

@@ -16,14 +16,17 @@ from tracegrad.codegen_cpu.repeat import write_repeat
 from tracegrad.codegen_cpu.schedule import Schedule, schedule
 from tracegrad.codegen_cpu.writer import WORK_PER_STEP, Writer, needs_of
 from tracegrad.errors import GuardFailed
+from tracegrad.loops import index as ix
+from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.in_place import only_copies, overwritable
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import I64, Function
+from tracegrad.loops.llvm import I64, VOID, Function
 from tracegrad.loops.nest import size_buffers
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step, all_steps
 
 _UNKNOWN_STEPS = 1 << 24  # enough that the caller treats the call as a long one
+_WORK_BETWEEN_POLLS = 10_000 * WORK_PER_NANOSECOND
 
 
 class Part(NamedTuple):
@@ -77,9 +80,11 @@ class ProgramWriter(Writer):
         for buffer in kept:
             last_need.pop(buffer, None)
         for i, part in enumerate(planned):
-            checks = len(self.target.checks)
+            checks, work = len(self.target.checks), self.work
             self._place(part)
             self.run(part)
+            if self.has_messages and ix.estimate(self.work - work) > _WORK_BETWEEN_POLLS:
+                self.fn.call("tg_ranks_progress", VOID)  # MPI moves a message on only while it is being called
             if any(node.params["error"] is GuardFailed for node in self.target.checks[checks:]):
                 self.work_to_last_guard = self.work
             self.memory.release(buffer for buffer in part.needs if last_need.get(buffer) == i)

@@ -14,6 +14,7 @@ from tracegrad.loops.llvm import I32, PTR, Reg
 from tracegrad.loops.steps import HostCall
 
 _WORK_PER_SORTED_ELEMENT = 4 * WORK_PER_NANOSECOND
+_WORK_PER_MESSAGE = 10**8 * WORK_PER_NANOSECOND  # a wait may be long, so the call must let go of the GIL
 
 
 def write_call(writer: Writer, call: HostCall) -> None:
@@ -66,6 +67,9 @@ def _call_plainly(writer: Writer, call: HostCall) -> None:
         callee = f"{callee}_{short_name(call.node.inputs[0].dtype)}"
         shapes = [(math.prod(shape[:-1]), shape[-1]) if shape else () for shape in shapes]
         writer.work += _WORK_PER_SORTED_ELEMENT * sum(buffer.size for buffer in call.operands)
+    if isinstance(call.node.op, ops.communication.Native):
+        writer.work += _WORK_PER_MESSAGE
+        writer.has_messages = True
     words: list[Reg | int] = []
     for buffer, shape in zip(call.operands, shapes, strict=True):
         words += [memory.address(buffer), *map(memory.integer, shape)]

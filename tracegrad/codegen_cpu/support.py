@@ -91,6 +91,13 @@ def _lists() -> Library:
 
 
 @cache
+def _ranks() -> Library:
+    from tracegrad.codegen_cpu.ranks import layout, routines
+
+    return _load_scalar("messages between ranks", layout.SYMBOLS, routines.define, attributes=UNOPTIMIZED)
+
+
+@cache
 def _fourier() -> Library:
     from tracegrad.codegen_cpu import fourier
 
@@ -168,5 +175,6 @@ _PARTS: dict[str, Callable[[str, Machine], Library]] = {
     "tg_driver.": _driver,
     "tg_follow": lambda *_: _following(),
     "tg_list_": lambda *_: _lists(),
+    "tg_ranks_": lambda *_: _ranks(),
     "tg_fourier": lambda *_: _fourier(),
 }

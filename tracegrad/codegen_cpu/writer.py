@@ -37,6 +37,7 @@ class Writer:
         self.target = Target(machine, checks=[])
         self.work: Integer = 0
         self.host_calls: list[Node] = []
+        self.has_messages = False  # that may be in flight
         self.packed: dict[Product, Buffer] = {}
 
     def put_words(self, record: Reg, words: Sequence[Reg | int]) -> Reg:

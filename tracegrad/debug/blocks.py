@@ -14,7 +14,7 @@ from tracegrad.debug.walk import UNMARKED, Held, Walk, evaluate
 from tracegrad.errors import TracerError
 from tracegrad.ir import Graph, Node
 from tracegrad.ir.interpreter import Arrays
-from tracegrad.passes.effects import gives_ordered_results
+from tracegrad.ops.nested import gives_ordered_results
 from tracegrad.runtime.residence import on_host
 from tracegrad.trace import active_trace
 from tracegrad.trace.inspection import Subject, inspected_by, inspector

@@ -1,7 +1,7 @@
 """The primitives, by family, and the builder that their rules are written in."""
 
 # ruff: noqa: F401
-from tracegrad.ops import linalg, lists, loop_batching, special, spectral
+from tracegrad.ops import communication, linalg, lists, loop_batching, special, spectral
 from tracegrad.ops.branch import cond
 from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
 from tracegrad.ops.checkpoint import checkpoint

@@ -7,13 +7,22 @@ from collections.abc import Sequence
 from tracegrad.ir import Effect, Graph, Node
 from tracegrad.ops.builder import Expr
 from tracegrad.ops.custom import evaluate_call, infer_call
-from tracegrad.ops.nested import Batch, Control, Linearize, Transpose, active_outputs, size_operands, with_outputs
+from tracegrad.ops.nested import (
+    Batch,
+    Control,
+    Linearize,
+    Transpose,
+    active_outputs,
+    gives_ordered_results,
+    size_operands,
+    with_outputs,
+)
 from tracegrad.ops.primitive import Instances, Linear
 
 
 def _can_run_again(node: Node) -> bool:
-    """Nested graphs can: they are replayed without their effects."""
-    return node.effect is not Effect.ORDERED or isinstance(node.op, Control)
+    """Nested graphs are replayed without their effects, so they can unless an effect gives a result."""
+    return node.effect is not Effect.ORDERED or (isinstance(node.op, Control) and not gives_ordered_results(node))
 
 
 def _jvp(

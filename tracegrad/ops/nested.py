@@ -121,6 +121,18 @@ class Control(ManyResults):
         return max(graph.effect for graph in params["graphs"])
 
 
+def leaves(node: Node) -> list[Node]:
+    """The node itself, or else those inside it that hold no graphs."""
+    return (
+        [inner for graph in node.graphs for inner in graph.all_nodes() if not inner.graphs] if node.graphs else [node]
+    )
+
+
+def gives_ordered_results(node: Node) -> bool:
+    """Whether its results may be unknown until an ordered effect has happened. Those of a loop that prints are not."""
+    return node.effect is Effect.ORDERED and any(x.outputs and x.effect is Effect.ORDERED for x in leaves(node))
+
+
 def with_outputs(graph: Graph, kept: Sequence[bool]) -> Graph:
     return Graph(graph.inputs, graph.nodes, [x for x, on in zip(graph.outputs, kept, strict=True) if on]).pruned()
 

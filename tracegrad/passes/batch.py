@@ -13,6 +13,7 @@ from tracegrad.errors import UnsupportedError, locate
 from tracegrad.ir import Constant, Dim, Effect, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Batched, Builder, Control, Copy, Expr, Instances, ManyResults, Primitive, size_operands
+from tracegrad.ops.communication import Communication, messages_in
 from tracegrad.ops.loop import run_scan, scan
 from tracegrad.passes.windows import WINDOWS, by_indices
 
@@ -27,6 +28,11 @@ def batch(graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[boo
     for position, node in enumerate(graph.nodes):
         batcher.add(node, position)
     return batcher.finish(forced)
+
+
+def _sends_derivatives(node: Node) -> bool:
+    """Tangents that are zero on this rank may differ by instance on another, so all ranks batch them."""
+    return isinstance(node.op, ManyResults) and any(message.is_derived for message in messages_in(node))
 
 
 class _Batcher:
@@ -50,7 +56,7 @@ class _Batcher:
         self._builder.origin = node.origin
         follows_region = self._region_effect and node.effect and Effect.ORDERED in (self._region_effect, node.effect)
         if not follows_region and self._waiting.isdisjoint(node.uses):
-            if self._batched.isdisjoint(node.uses):
+            if self._batched.isdisjoint(node.uses) and not _sends_derivatives(node):
                 self._copy.node(node)
                 return
             if self._apply_rule(node) or self._apply_by_indices(node):
@@ -84,7 +90,7 @@ class _Batcher:
         made = op.batch(*callback, instances, *map(self._copy.expr, node.inputs), **node.params_with(self._copy))
         if made is None:
             return False
-        if not isinstance(op, Control):
+        if not isinstance(op, Control | Communication):
             made = (made if isinstance(op, ManyResults) else [made]), [True] * len(node.outputs)
         for value, result, is_batched in zip(node.outputs, *made, strict=True):
             self._copy[value] = result.value

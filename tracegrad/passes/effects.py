@@ -11,18 +11,7 @@ from tracegrad.errors import GuardFailed, UnsupportedError, locate
 from tracegrad.ir import Effect, Graph, Node, Value
 from tracegrad.ops import Builder, Copy
 from tracegrad.ops.loop import Layout
-
-
-def _leaves(node: Node) -> list[Node]:
-    """The node itself, or else those inside it that hold no graphs."""
-    return (
-        [inner for graph in node.graphs for inner in graph.all_nodes() if not inner.graphs] if node.graphs else [node]
-    )
-
-
-def gives_ordered_results(node: Node) -> bool:
-    """Whether its results may be unknown until an ordered effect has happened. Those of a loop that prints are not."""
-    return node.effect is Effect.ORDERED and any(x.outputs and x.effect is Effect.ORDERED for x in _leaves(node))
+from tracegrad.ops.nested import leaves
 
 
 def is_guard(node: Node) -> bool:
@@ -30,7 +19,7 @@ def is_guard(node: Node) -> bool:
 
 
 def _has_guard(node: Node) -> bool:
-    return any(map(is_guard, _leaves(node)))
+    return any(map(is_guard, leaves(node)))
 
 
 def _is_output(node: Node) -> bool:
@@ -65,7 +54,7 @@ def _copy_without(copy: Copy, node: Node, is_dropped: Callable[[Node], bool]) ->
     inputs = [copy[value] for value in node.inputs]
     if is_dropped(node):
         copy.update(zip(node.outputs, inputs, strict=False))
-    elif node.graphs and any(map(is_dropped, _leaves(node))):
+    elif node.graphs and any(map(is_dropped, leaves(node))):
         copy.builder.origin = node.origin
         params = {**node.params_with(copy), "graphs": tuple(_without(graph, is_dropped) for graph in node.graphs)}
         copy.update(zip(node.outputs, copy.builder.emit(node.op, inputs, params), strict=True))

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from tracegrad.ir import Effect, Graph, Op, Value
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Control, Expr, ManyResults
+from tracegrad.ops.communication import Communication
 from tracegrad.passes.running import rule_gate
 
 # rule(*operands, **params) gives the node's replacement, or None where it does not apply. The rule of an operation
@@ -65,6 +66,8 @@ class Rewriter(Builder):
             if (replaced := self.rewrite(op, inputs, params)) is not None:
                 return replaced
             params = {**params, "graphs": tuple(map(self.nested, params["graphs"]))}
+        if isinstance(op, Communication) and (replaced := self.rewrite(op, inputs, params)) is not None:
+            return replaced
         if isinstance(op, Control) or op.effect(params) is Effect.ORDERED:
             return super().emit(op, inputs, params)
         key = (op, *inputs, *sorted(params.items()), self.origin.stabilize)

@@ -73,6 +73,13 @@ def _fast_sigmoid(job: Job, graph: Graph) -> Graph:
     return fast_sigmoid(graph)
 
 
+@_pass(ON, "starts messages between ranks as soon as their arrays can be ready", when=_has(ops.communication.start))
+def _start_early(job: Job, graph: Graph) -> Graph:
+    from tracegrad.passes.start_early import start_early
+
+    return start_early(graph)
+
+
 @_pass(ON, "gives one name to run-time sizes that must be equal", when=_has_sizes)
 def _unify_sizes(job: Job, graph: Graph) -> Graph:
     from tracegrad.passes.unify_sizes import unify_sizes

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tracegrad.ir import Constant, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import stop_gradient
-from tracegrad.passes.effects import gives_ordered_results
+from tracegrad.ops.nested import gives_ordered_results
 
 # Bits of a set. Plain integers, since enum.Flag is slow.
 CAPTURED = 1  # a NumPy array that the function was not given

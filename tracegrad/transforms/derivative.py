@@ -15,11 +15,10 @@ from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir import Constant, Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_complex, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
-from tracegrad.ops.nested import with_outputs
-from tracegrad.passes.effects import gives_ordered_results, silenced
-from tracegrad.passes.linearize import linearize
+from tracegrad.ops.nested import gives_ordered_results, with_outputs
+from tracegrad.passes.effects import silenced
 from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.transpose import adjoint
+from tracegrad.passes.tokens import adjoint_in_step, linearize_in_step
 from tracegrad.runtime.plan import Plan
 from tracegrad.trace import (
     Cell,
@@ -226,7 +225,7 @@ class Derivative:
             graph = self._outline.graph()
             active = [position < len(self.variables) for position in range(len(graph.inputs))]
             differentiated = [position < self._wanted for position in range(len(graph.outputs))]
-            self._linearized = linearize(mask_branches(graph, differentiated), active)
+            self._linearized = linearize_in_step(mask_branches(graph, differentiated), active)
         return self._linearized
 
     def _seeds(self, cotangents: Sequence[Any]) -> tuple[tuple[bool, ...], list[Any]]:
@@ -237,7 +236,7 @@ class Derivative:
 
     def _transposed(self, part: Linearized, seeded: Sequence[bool], directions: list[Any]) -> Graph:
         is_linear = [False] * part.residuals + [True] * len(self.variables)
-        return _fitting(adjoint(with_outputs(part.linear, seeded), is_linear), directions)
+        return _fitting(adjoint_in_step(with_outputs(part.linear, seeded), is_linear), directions)
 
     def _call(
         self,

@@ -13,7 +13,8 @@ from tracegrad.errors import DisconnectedInputError
 from tracegrad.ir import Graph, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
-from tracegrad.passes.effects import copy_silenced, gives_ordered_results
+from tracegrad.ops.nested import gives_ordered_results
+from tracegrad.passes.effects import copy_silenced
 from tracegrad.trace import (
     Cell,
     Skeleton,

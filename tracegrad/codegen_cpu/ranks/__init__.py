@@ -1,0 +1,1 @@
+"""The routines through which compiled code calls MPI, with no Python between."""

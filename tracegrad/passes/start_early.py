@@ -1,0 +1,53 @@
+"""Lets a message travel while the rest of a graph runs, by putting off whatever its start does not need.
+
+Nodes with effects keep their order, so every rank still sends and receives in the order that it was written in.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+from tracegrad.ir import Graph, Node, Value
+from tracegrad.ops import Builder, Copy
+from tracegrad.ops.communication import start, wait
+
+
+def start_early(graph: Graph) -> Graph:
+    builder = Builder()
+    copy = Copy(builder)
+    copy.inputs(graph.inputs)
+    for node in _reordered(graph):
+        builder.origin, params = node.origin, node.params_with(copy)
+        if node.graphs and node.effect:
+            params = {**params, "graphs": tuple(map(start_early, node.graphs))}
+        copy.update(zip(node.outputs, builder.emit(node.op, [copy[x] for x in node.inputs], params), strict=True))
+    return builder.finish(map(copy.expr, graph.outputs))
+
+
+def _reordered(graph: Graph) -> list[Node]:
+    # Moving work to between a start and a wait that follows at once would only keep it from being fused.
+    early = {node for node, after in pairwise(graph.nodes) if node.op is start and not _awaits(after, node)}
+    done: list[Node] = []
+    put_off: list[Node] = []
+    for node in graph.nodes:
+        put_off.append(node)
+        if node in early or node.op is wait:
+            needed = _needed(put_off) if node in early else set(put_off)
+            done += [x for x in put_off if x in needed]
+            put_off = [x for x in put_off if x not in needed]
+    return done + put_off
+
+
+def _awaits(node: Node, started: Node) -> bool:
+    return node.op is wait and node.inputs[1] is started.outputs[1]
+
+
+def _needed(nodes: list[Node]) -> set[Node]:
+    """Those with effects, and what they read."""
+    read: set[Value] = set()
+    needed = set()
+    for node in reversed(nodes):
+        if node.effect or not read.isdisjoint(node.outputs):
+            needed.add(node)
+            read.update(node.uses, *(value.type.sizes for value in node.uses))
+    return needed
