@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 import tracegrad as tg
 from tests.gpu.compare import on_gpu
 from tests.graphs import normal
+from tracegrad.errors import VerificationError
 from tracegrad.loops.lower import lower
 
 X = normal(4, 6)
@@ -94,3 +95,25 @@ def test_it_can_be_either_side_of_a_rewrite():
 def test_mistakes(formula, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tg.value_and_grad(lambda x: np.sum(tg.extend.elementwise("op", formula, **options)(x)))(X)
+
+
+def test_an_unselected_branch_adds_nothing_to_a_gradient():
+    root = tg.extend.elementwise("root", np.sqrt, derivative=lambda x: 0.5 / root(x))
+    x = np.array([-1.0, 0.0, 4.0])
+
+    def f(x):
+        return np.where(x > 0, root(np.log(x + 1) * 0 + x), 0).sum()
+
+    for wrap in (lambda f: f, tg.jit, lambda f: tg.jit(f, dynamic=True)):
+        assert_allclose(wrap(tg.grad(f))(x), [0, 0, 0.25])
+    assert_allclose(tg.hessian(f)(x), np.diag([0, 0, -1 / 32]))
+
+
+def test_debugging_tools_know_ops_by_name():
+    log = tg.as_op(lambda x: x * np.nan, float, name="spoil")
+    assert tg.pp(lambda x: log(softsign(x)), X) == "t1 = softsign(x)\nreturn spoil(t1)"
+    with tg.debug.nans(), pytest.raises(FloatingPointError, match="spoil made a NaN"):
+        tg.jit(log)(X)
+    wrong = tg.extend.elementwise("wrong", np.square, reference=np.sin)
+    with pytest.raises(VerificationError, match=r"test_formulas\.py"):
+        tg.jit(lambda x: wrong(x), mode="debug")(X)

@@ -141,7 +141,8 @@ class _Run(Walk):
         origin, steps = node.origin, tuple(step.number for step in self.steps)
         results = None if outputs is None else tuple(map(_read_only, outputs))
         shown = tuple(map(_read_only, inputs))
-        return Operation(node.op.name, origin.file, origin.line, shown, results, steps, origin.backward)
+        name = node.params.get("name", node.op.name)
+        return Operation(name, origin.file, origin.line, shown, results, steps, origin.backward)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

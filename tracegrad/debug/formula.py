@@ -13,6 +13,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Constant, Dim, Graph, Node, Op, Shape, Value
 from tracegrad.ir.dtypes import BOOL, short_name
+from tracegrad.ops.foreign import argument_count
 from tracegrad.ops.loop import ENDLESS, Layout
 
 _WIDTH = 72  # a longer formula gets a name
@@ -137,6 +138,9 @@ class Writer:
             return self._loop(loop, operands, sizes)
         if node.op is ops.cond:
             return self._branch(node, operands)
+        if node.op is ops.custom and (rule := node.params["rule"]).elementwise:
+            own = operands[-rule.elementwise :]
+            return [Term(f"{rule.name}({', '.join(x.text for x in own)})", _ATOM, 1 + max(x.depth for x in own))]
         return self.graph(node.graphs[0], operands)
 
     @contextmanager
@@ -213,6 +217,9 @@ def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) 
     if op in _PREFIX:
         return Term(_PREFIX[op] + operands[0].within(_SIGN), _SIGN, depth)
     arguments = [x.text for x in operands]
+    if op is ops.foreign:
+        given = arguments[: argument_count(arguments, params["results"])]
+        return Term(f"{params['name']}({', '.join(given)})", _ATOM, depth)
     if op is ops.convert:
         return Term(
             f"{params['dtype']}({arguments[0]})", _ATOM, depth, arguments[0] if node.inputs[0].dtype == BOOL else ""

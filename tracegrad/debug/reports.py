@@ -16,7 +16,7 @@ def report(cause: Cause, element: int, has_backward_pass: bool) -> FloatingPoint
     place = f" at index {index} of shape {cause.shape}" if index else ""
     if isinstance(node, str):
         return FloatingPointError(f"{what} came in with {node}{place}, and reaches a result")
-    origin, name = node.origin, node.op.name
+    origin, name = node.origin, node.params.get("name", node.op.name)
     if origin.derivative_of or origin.backward:
         which = " in the backward pass," if has_backward_pass or origin.backward else ""
         of = f" for the derivative of {origin.derivative_of}" if origin.derivative_of else ""

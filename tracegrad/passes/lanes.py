@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Node, Value
-from tracegrad.ir.dtypes import BOOL
+from tracegrad.ir.dtypes import BOOL, is_differentiable
 from tracegrad.ops import Copy, Expr, Linear
 
 # How far simplification looks along a chain of conditions. Beyond it, formulas are just as right, and longer.
@@ -18,10 +18,16 @@ _REARRANGING = (ops.reshape, ops.transpose, ops.slice, ops.pad, ops.concatenate)
 _NORMALISING = (ops.softmax, ops.log_softmax)
 
 
+def _is_elementwise(node: Node) -> bool:
+    if node.op is ops.custom and (count := node.params["rule"].elementwise):
+        return not any(is_differentiable(value.dtype) for value in node.inputs[:-count])
+    return isinstance(node.op, ops.Elementwise)
+
+
 def can_trace_back(node: Node) -> bool:
     """Whether the lanes of a node's result tell which lanes of its operands matter."""
     known = node.op in (*_REARRANGING, *_NORMALISING, ops.broadcast, ops.logsumexp)
-    return known or isinstance(node.op, ops.Elementwise | ops.Reduction)
+    return known or _is_elementwise(node) or isinstance(node.op, ops.Reduction)
 
 
 class Branch(NamedTuple):
@@ -104,7 +110,7 @@ class LaneAlgebra:
         """The lanes of an operand that `lanes` of the node's result depend on."""
         if node.op is ops.select:
             return self.within(lanes, Branch(node.inputs[0], position == 1))
-        if lanes is ALL or isinstance(node.op, ops.Elementwise):
+        if lanes is ALL or _is_elementwise(node):
             return lanes
         return self._cut(ALL, Feeding(lanes, node, position), max(lanes.ready, self._positions[node]))
 
