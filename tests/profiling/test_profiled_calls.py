@@ -1,5 +1,6 @@
 """What `profile` takes, and what it leaves behind."""
 
+import ctypes
 import functools
 import threading
 
@@ -114,3 +115,18 @@ def test_what_cannot_be_profiled():
         tg.profile(np.exp, X)
     with pytest.raises(ValueError, match="runs uncompiled"), pytest.warns(RuntimeWarning, match="uncompiled"):
         tg.profile(lambda x: [bool(each > 0) for each in x], X)
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_an_ordered_operation_of_the_users_runs_once(in_c):
+    seen = []
+
+    def note(x):
+        seen.append(x)
+        return 2.0
+
+    function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(note) if in_c else note
+    op = tg.as_op(function, np.float64, ordered=True, name="note")
+    profile = tg.profile(lambda x: op(x[0]) * x, X)
+    assert seen == [1.0]
+    assert [row.description for row in profile.kernels if row.kind == "host"] == ["note"]

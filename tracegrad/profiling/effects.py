@@ -10,6 +10,7 @@ import numpy as np
 
 from tracegrad.ir import Effect, Node, Op
 from tracegrad.ir.graph import Params
+from tracegrad.ir.interpreter import run_on_host
 
 
 class Effects:
@@ -27,13 +28,13 @@ class Effects:
         if node.effect is not Effect.ORDERED:
             return node
         stand_in = copy.copy(node)
-        stand_in.op = _Once(self, node.op)
+        stand_in.op, stand_in.params = _Once(self, node), {}  # with no language, a C function goes by way of Python too
         return stand_in
 
-    def run(self, op: Op, arrays: Sequence[np.ndarray], params: Params) -> list[np.ndarray]:
+    def run(self, node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         start = time.perf_counter()
         if self._position == len(self._calls):
-            results = [np.array(result) for result in op.run(arrays, params)]
+            results = [np.array(result) for result in run_on_host(node, arrays)]
             self._calls.append((results, time.perf_counter() - start))
         results, seconds = self._calls[self._position]
         self._position += 1
@@ -43,11 +44,11 @@ class Effects:
 
 
 class _Once(Op):
-    def __init__(self, effects: Effects, op: Op) -> None:
-        self._effects, self._op, self.name = effects, op, op.name
+    def __init__(self, effects: Effects, node: Node) -> None:
+        self._effects, self._node, self.name = effects, node, node.op.name
 
     def run(self, arrays: Sequence[np.ndarray], params: Params) -> Sequence[np.ndarray]:
-        return self._effects.run(self._op, arrays, params)
+        return self._effects.run(self._node, arrays)
 
     def effect(self, params: Params) -> Effect:
         return Effect.ORDERED
