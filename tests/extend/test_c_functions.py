@@ -1,6 +1,5 @@
 import ctypes
 import ctypes.util
-import gc
 import sys
 from ctypes import CFUNCTYPE, POINTER, c_double, c_float, c_int, c_int8, c_int64, c_void_p
 
@@ -49,16 +48,12 @@ def test_a_scalar_function_is_mapped_with_no_python(source):
     f, events = tg.jit(lambda x: op(x) + 1), []
     assert_allclose(op(X), scipy.special.j0(X))
     f(X), f(X)
-    del op
-    gc.collect()
-    op = tg.as_op(source(), float)
-    f(X), f(X)
     sys.setprofile(lambda frame, event, _: event == "call" and events.append(frame.f_code.co_name))
     try:
         got = f(X)
     finally:
         sys.setprofile(None)
-    assert "_call_host" not in events
+    assert events == []
     assert_allclose(got, scipy.special.j0(X) + 1)
 
 
@@ -177,6 +172,8 @@ def test_sizes_that_differ_only_at_run_time_are_refused():
         (lambda: tg.as_op(ADD, float)(X), TypeError, "was given 1"),
         (lambda: tg.as_op(ADD, X)(X, X, np.arange(2)), TypeError, "is one number"),
         (lambda: tg.as_op(ADD, float, vectorized=True), ValueError, "cannot be vectorized"),
+        (lambda: tg.as_op(ADD, X)(X, X, np.uint64(2**63)), OverflowError, "cannot hold"),
+        (lambda: tg.as_op(ADD, None)(X, X, X), TypeError, "ordered=True"),
         (lambda: tg.as_op(3, float), TypeError, "needs a Python"),
     ],
 )

@@ -152,6 +152,23 @@ def test_a_function_is_not_called_where_the_program_would_not_call_it():
     assert_array_equal(branch(np.stack([4 * np.eye(2), -np.eye(2)])), [2 * np.eye(2), -np.eye(2)])
 
 
+def test_it_is_not_called_past_a_failed_guard_or_for_a_finished_instance():
+    calls = []
+    op = tg.as_op(opaque(lambda x: x - 1, calls), float)
+    f = tg.jit(lambda x: op(x) if x.sum() > 0 else x)
+    f(np.ones(2)), calls.clear()
+    assert_array_equal(f(-np.ones(2)), [-1, -1])
+    assert calls == []
+    down = tg.jit(tg.vmap(lambda x: tg.while_loop(lambda x: x > 0, op, x)))
+    assert_array_equal(down(np.array([1.0, 3.0, -1.0])), [0, 0, -1])
+    assert sorted(x for (x,) in calls) == [1, 1, 2, 3]
+
+
+def test_an_op_with_no_results_must_be_ordered():
+    with pytest.raises(TypeError, match="ordered=True"):
+        tg.as_op(print, None)(1.0)
+
+
 def test_python_may_branch_on_a_result():
     state = {"sign": 1}
     op = tg.as_op(lambda: tnp.ones(()) * state["sign"], float)

@@ -13,12 +13,12 @@ from tracegrad.extend.c_adapters import CCall
 from tracegrad.extend.c_signatures import CFunction
 from tracegrad.extend.result_types import Results
 from tracegrad.ir import Type
-from tracegrad.ir.dtypes import INT64, DType, is_integer
+from tracegrad.ir.dtypes import INT64, DType, bounds, is_integer
 from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Expr
 from tracegrad.ops.foreign import Batching, call_foreign
 from tracegrad.trace import Tracer, current_trace, is_value, lift, wrap
-from tracegrad.transforms.bodies import adopted, type_name
+from tracegrad.transforms.bodies import type_name
 from tracegrad.transforms.closures import traced
 
 
@@ -31,11 +31,13 @@ def flat_arguments(name: str, args: Sequence[Any]) -> list[Tracer]:
 
 
 def passed_as(x: Expr, dtype: DType | None, role: str) -> Expr:
-    """`x` in the dtype that compiled code of the user's expects. An int64 must fit in a narrower integer."""
+    """`x` in the dtype that compiled code of the user's expects. An integer must fit."""
     if dtype is None:
         return x
-    if is_integer(x.dtype) and is_integer(dtype):
-        return adopted(x.astype(INT64), dtype) if x.dtype != dtype else x
+    if is_integer(x.dtype) and is_integer(dtype) and not np.can_cast(x.dtype, dtype):
+        least, greatest = max(bounds(dtype)[0], bounds(x.dtype)[0]), min(bounds(dtype)[1], bounds(x.dtype)[1])
+        message = f"{role} must be {dtype}, which cannot hold {{}}"
+        return ops.check(x, (x >= least) & (x <= greatest), error=OverflowError, message=message).astype(dtype)
     if not np.can_cast(x.dtype, dtype, "same_kind"):
         raise TypeError(f"{role} must be {dtype}, and {x.dtype} cannot be converted to that without loss")
     return x.astype(dtype)
@@ -56,6 +58,7 @@ class COp:
             raise TypeError(f"{self.name} is a C function, and takes no keywords")
         leaves = flat_arguments(self.name, args)
         results = result_types.read(result_type, tree.unflatten(tree.flatten(args)[1], leaves), {}, leaves)
+        result_types.require_purpose(self.name, results, self._ordered)
         outputs = (self._on_arrays if self._pointers else self._on_elements)(leaves, results)
         return tree.unflatten(results.structure, map(wrap, outputs)) if outputs else None
 

@@ -143,12 +143,10 @@ class _KernelOp(PythonOp):
             for i, (x, dtype) in enumerate(zip(leaves, dtypes, strict=True))
         ]
         results = super().__call__(result_type, *Skeleton(tree.flatten(args)[1], (HOLE,) * len(arrays)).fill(arrays))
-        self._require_parameters(len(arrays), 0 if results is None else len(tree.leaves(results)))
+        self._require_parameters(len(arrays), len(tree.leaves(results)))
         return results
 
     def _require_parameters(self, arguments: int, results: int) -> None:
-        if not results:
-            raise TypeError(f"the result_type of {self.name} has no arrays, so it would never be launched")
         parameters, count = self.entry.parameters, arguments + results
         addresses, rest = parameters[:count], parameters[count:]
         fits = len(addresses) == count and all(x.dtype.itemsize == 8 and x.dtype.kind != "f" for x in addresses)

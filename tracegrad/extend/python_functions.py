@@ -100,6 +100,7 @@ class PythonOp:
     def __call__(self, result_type: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves, arguments = traced((args, kwargs), "whole")
         results = result_types.read(result_type, *self.signature.by_position(*arguments.fill(leaves)), leaves)
+        result_types.require_purpose(self.name, results, self._ordered)
         outputs = call_foreign(
             current_trace(),
             [lift(x) for x in leaves],

@@ -39,6 +39,11 @@ def read(result_type: Any, args: Sequence[Any], kwargs: Mapping[str, Any], leave
     return Results(structure, types, bool(parts) and all(shape is None for shape, _ in parts))
 
 
+def require_purpose(name: str, results: Results, ordered: bool) -> None:
+    if not results.types and not ordered:
+        raise TypeError(f"{name} has no results, so it would never run; for a side effect, use as_op with ordered=True")
+
+
 def require_readable(result_type: Any) -> None:
     if not _is_function(result_type):
         _collect(result_type, [])
