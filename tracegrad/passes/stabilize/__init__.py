@@ -98,7 +98,7 @@ class Stabilizer(Rewriter):
         used = {value for node in graph.nodes if node.op not in LOGARITHMS for value in node.inputs}
         found: set[Value] = set()
         for node in graph.nodes:
-            if node.op in (ops.add, ops.subtract) and node.outputs[0] in used and not is_complex(node.outputs[0].dtype):
+            if node.op in (ops.add, ops.subtract) and node.outputs[0] in used and is_float(node.outputs[0].dtype):
                 parts = differences.two_terms(node.op, *(Expr(self, value) for value in node.inputs))
                 if any(part.seen.number == 1 for part in parts) and parts[0].inverse != parts[1].inverse:
                     found.update(part.seen.core.value for part in parts)
