@@ -3,6 +3,7 @@ import threading
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tracegrad as tg
 from tests.passes.test_effects import echo
@@ -77,6 +78,13 @@ def test_each_result_is_traced_to_its_own_cause(mix):
     assert "log(-1.0)" in blamed(f, x, 0) and "log(-3.0)" in blamed(f, x, 2)
     with tg.debug.nans():
         assert np.isfinite(f(x, 1))
+
+
+def test_through_lists_sparse_matrices_and_factorisations():
+    x = A([1.0, -2])
+    assert "log(-2.0)" in blamed(tg.jit(lambda x: tg.List([x, np.log(x)]).concatenate()), x)
+    assert "log(-2.0)" in blamed(tg.jit(lambda m, x: m @ np.log(x)), scipy.sparse.csr_array(np.eye(2)), x)
+    assert "log(-2.0)" in blamed(tg.jit(lambda x: np.linalg.solve(np.diag(x), np.log(x))), x)
 
 
 def test_a_product_that_overflows():
@@ -166,7 +174,7 @@ def test_effects_happen_once_and_state_stays(effect, capsys):
 def test_paths_decorators_and_threads():
     f, seen = tg.jit(lambda x: np.log(x) if x > -5 else x), []
 
-    @tg.debug.nans()
+    @tg.debug.nans
     def run(x):
         thread = threading.Thread(target=lambda: seen.append(f(-1.0)))
         thread.start(), thread.join()

@@ -79,7 +79,7 @@ def on_a_size(x, y, echo):
 CALLS = [([1.0, 2], 1.0), ([-1.0, -2], 5.0), ([1.0, 2], 5.0), ([-1.0, -2], 1.0), ([1.0, -3], 3.5)]
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "interpret"}, {"dynamic": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"mode": "interpret"}, {"mode": "debug"}, {"dynamic": True}], ids=str)
 @pytest.mark.parametrize("f", [flat, after_a_loop_that_prints, in_a_loop, in_a_branch, in_a_checkpoint, on_a_size])
 def test_each_effect_happens_once(f, options, capsys):
     def traced(x, y):

@@ -7,7 +7,7 @@ that the program was given, as a constant or an input, has no mark: it is taken 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.debug.walk import UNMARKED, Held, Step
 from tracegrad.ir import Effect, Node
-from tracegrad.ir.dtypes import is_complex, is_inexact, short_name
+from tracegrad.ir.dtypes import HANDLE, is_complex, is_inexact, short_name
 from tracegrad.ir.interpreter import Arrays
 
 _MOST_TRIALS = 16  # of one operation, to learn which causes reach which of its results
@@ -40,6 +40,10 @@ def is_bad(array: np.ndarray) -> np.ndarray:
 
 def has_bad(array: np.ndarray) -> bool:
     return is_inexact(array.dtype) and not np.isfinite(array).all()
+
+
+def earliest(values: Iterable[Held]) -> int:
+    return min((int(x.marks.min(initial=UNMARKED)) for x in values if x.marks is not None), default=UNMARKED)
 
 
 class Blame:
@@ -67,6 +71,8 @@ class Blame:
     def result(
         self, node: Node, operands: list[Held], sizes: Arrays, position: int, array: np.ndarray, steps: Sequence[Step]
     ) -> Held:
+        if array.dtype == HANDLE:  # a list has one mark for all that it holds
+            return Held(array, np.full(array.shape, earliest(operands)))
         if not has_bad(array):
             return Held(array)
         if isinstance(node.op, ops.Elementwise):
@@ -105,12 +111,13 @@ def _by_trials(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For any operation: runs it again with ones for the bad elements, but for those of the earliest causes."""
     bad, marks = is_bad(array), np.full(array.shape, UNMARKED)
-    if not any(has_bad(x.array) for x in operands):
+    has_lists = any(x.array.dtype == HANDLE for x in operands)
+    if not has_lists and not any(has_bad(x.array) for x in operands):
         return marks, bad
+    if has_lists or node.effect is Effect.ORDERED or isinstance(node.op, ops.InPython):  # no trial is possible
+        return np.full(array.shape, earliest(operands)), np.isnan(array)
     given = np.unique(np.concatenate([_marks(x).ravel() for x in operands]))
     given = given[given != UNMARKED]
-    if node.effect is Effect.ORDERED:
-        return (np.full(array.shape, given[0]) if given.size else marks), np.isnan(array)
 
     def spoiled_by(latest: int) -> np.ndarray:
         trial = [

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracegrad.debug.blame import Blame, has_bad
+from tracegrad.debug.blame import Blame, earliest, has_bad
 from tracegrad.debug.reports import report
 from tracegrad.debug.walk import UNMARKED, Held, Walk, evaluate
 from tracegrad.errors import TracerError
 from tracegrad.ir import Graph, Node
+from tracegrad.ir.dtypes import HANDLE
 from tracegrad.ir.interpreter import Arrays
 from tracegrad.ops.nested import gives_ordered_results
 from tracegrad.runtime.residence import on_host
@@ -40,15 +42,21 @@ class Operation(NamedTuple):
 Callback = Callable[[Operation], object]
 
 
-@contextmanager
-def nans(*, intermediates: bool = False) -> Iterator[None]:
+def nans(f: Callable[..., Any] | None = None, /, *, intermediates: bool = False) -> Any:
     """In this block, a call with a NaN or an infinity in its results raises FloatingPointError, naming the cause.
 
     It covers `jit` and the other transforms, in this thread. With `intermediates`, the first one anywhere raises, even
-    if no result has it, and everything runs in NumPy. `@tg.debug.nans()` is a decorator.
+    if no result has it, and everything runs in NumPy. It is also a decorator, with or without options.
     """
-    outer = _current("nans")
-    with inspected_by(outer._replace(results=True, intermediates=bool(intermediates))):
+    if f is not None and not callable(f):
+        raise TypeError(f"nans takes a function to decorate, not a {type(f).__name__}; options go by keyword")
+    block = _nans(bool(intermediates))
+    return block if f is None else block(f)
+
+
+@contextmanager
+def _nans(intermediates: bool) -> Iterator[None]:
+    with inspected_by(replace(_current("nans"), results=True, intermediates=intermediates)):
         yield
 
 
@@ -62,7 +70,7 @@ def monitor(before: Callback | None = None, after: Callback | None = None) -> It
         if callback is not None and not callable(callback):
             raise TypeError(f"monitor takes functions or None, not a {type(callback).__name__}")
     outer = _current("monitor")
-    with inspected_by(outer._replace(monitors=(*outer.monitors, (before, after)))):
+    with inspected_by(replace(outer, monitors=(*outer.monitors, (before, after)))):
         yield
 
 
@@ -76,7 +84,8 @@ def _current(name: str) -> _Inspection:
     return outer if isinstance(outer, _Inspection) else _Inspection()
 
 
-class _Inspection(NamedTuple):
+@dataclass(frozen=True)
+class _Inspection:
     """What all the open blocks ask for."""
 
     results: bool = False
@@ -114,7 +123,7 @@ class _Run(Walk):
         return [x.array for x in outputs]
 
     def _refuse_marks(self, results: Sequence[Held]) -> None:
-        first = min((int(x.marks.min()) for x in results if x.marks is not None and x.marks.size), default=UNMARKED)
+        first = earliest(x for x in results if x.array.dtype != HANDLE)
         if first != UNMARKED:
             has_backward_pass = any(node.origin.backward for node in self._graph.all_nodes())
             raise report(*self._blame.cause_of(first), has_backward_pass)

@@ -169,7 +169,8 @@ def _written(graph: Graph, names: list[str], depth: int | None, types: bool) -> 
 
 def _last_operations(graph: Graph, depth: int) -> Graph:
     """What lies farther from the results becomes more inputs."""
-    distance, kept, cut = dict.fromkeys(graph.outputs, 0), [], []
+    distance, kept = dict.fromkeys(graph.outputs, 0), []
+    cut: list[Value] = []
     for node in reversed(graph.nodes):
         own = min((distance[x] for x in node.outputs if x in distance), default=depth)
         if own >= depth:
