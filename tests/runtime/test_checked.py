@@ -183,6 +183,7 @@ DELICATE = {
     "bfloat16": (lambda x: np.exp(x).sum(0), X.astype(ml_dtypes.bfloat16)),
     "complex": (lambda z: np.fft.fft(np.exp(z) / z), np.array([1e-9 + 1j, 3 - 1e-12j, 2j, 1])),
     "not finite": (lambda x: (np.log(x), x.sum(), np.tanh(x) * x), np.array([0, -1, np.inf, np.nan])),
+    "factors of infinities": (np.linalg.cholesky, np.stack([np.eye(3), np.full((3, 3), np.inf)])),
     "empty": (lambda x: (x * 2, x.sum(0)), np.zeros((0, 3))),
 }
 
@@ -191,7 +192,7 @@ class TestNoFalseAlarm:
     @pytest.mark.parametrize("name", DELICATE)
     def test_delicate_programs(self, name):
         f, x = DELICATE[name]
-        np.testing.assert_equal(debugged(f)(x), tg.jit(f)(x))
+        np.testing.assert_equal(debugged(f, linalg_errors="nan")(x), tg.jit(f, linalg_errors="nan")(x))
 
     @pytest.mark.parametrize("name", list(TABLE)[::40])
     def test_operations(self, name):

@@ -14,7 +14,7 @@ from tracegrad.codegen_cpu.generate import generate
 from tracegrad.codegen_cpu.machine import host
 from tracegrad.cuda.array import moved
 from tracegrad.cuda.devices import Device
-from tracegrad.errors import GuardFailed, VerificationError
+from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, verify
 from tracegrad.ir.dtypes import HANDLE
 from tracegrad.passes import algebra
@@ -22,7 +22,7 @@ from tracegrad.passes.addresses import has_handles
 from tracegrad.passes.optional import fast_sigmoid, remove_checks
 from tracegrad.passes.running import CompileOptions, Transform, holding, rule_name, supervisor
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.runtime.checked.compare import Outcome, Reference, outcome_of
+from tracegrad.runtime.checked.compare import Outcome, Reference, is_failed_check, outcome_of
 from tracegrad.runtime.checked.kernels import Kernels
 from tracegrad.runtime.checked.replay import Tape
 from tracegrad.runtime.checked.trail import Applied
@@ -82,9 +82,7 @@ class CheckedProgram:
         with self._lock, self._tape.for_one_call():
             real = Reference(self._real, arguments, self._tape, is_real=True)
             # Of errors, only a failed check is something that every version of the graph must have.
-            if isinstance(real.outcome, Exception) and (
-                isinstance(real.outcome, GuardFailed) or not getattr(real.outcome, "_located", False)
-            ):
+            if isinstance(real.outcome, Exception) and not is_failed_check(real.outcome):
                 raise real.outcome
             reference = cache(lambda graph: real if graph is real.graph else Reference(graph, arguments, self._tape))
             self._check_passes(reference)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, interpret
 from tracegrad.ir.dtypes import HANDLE, is_complex, short_name
 from tracegrad.ir.maps import as_map, dims_of, elements_of
@@ -96,6 +97,11 @@ def outcome_of(program: Callable[[], Sequence[Any]], tape: Tape, is_real: bool =
         return [part for x in tape.run(lambda: [*program()], is_real) for part in _parts(on_host(x))]
     except Exception as error:
         return error
+
+
+def is_failed_check(error: Exception) -> bool:
+    """Or else the error of a user's own function. Those are the ones that get a source line."""
+    return getattr(error, "_located", False) and not isinstance(error, GuardFailed)
 
 
 def _parts(x: np.ndarray) -> list[np.ndarray]:

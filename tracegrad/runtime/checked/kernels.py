@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracegrad.errors import VerificationError
+import numpy as np
+
+from tracegrad.errors import GuardFailed, VerificationError
 from tracegrad.ir import UNKNOWN, Constant, Effect, Graph, Node, Value, interpret
 from tracegrad.ir.graph import Params
 from tracegrad.loops.lower import lower
@@ -15,8 +17,8 @@ from tracegrad.loops.successors import successors
 from tracegrad.loops.verifier import verify_program
 from tracegrad.ops.effects import host_call
 from tracegrad.passes.running import CompileOptions, compiling_with
-from tracegrad.runtime.checked.compare import Reference, outcome_of
-from tracegrad.runtime.checked.replay import Tape
+from tracegrad.runtime.checked.compare import Reference, is_failed_check, outcome_of
+from tracegrad.runtime.checked.replay import Diverged, Tape
 from tracegrad.runtime.checked.rounding import Arrays, instrumented
 from tracegrad.runtime.checked.trail import quoted
 
@@ -43,8 +45,10 @@ class Kernels:
 
     def check(self, arrays: Arrays, tape: Tape, within: str = "") -> None:
         got = outcome_of(lambda: self._run([*map(np.array, arrays)]), tape)
-        if isinstance(got, Exception):  # the check of the whole function judges that
-            return
+        if isinstance(got, Exception):
+            if isinstance(got, GuardFailed | Diverged) or is_failed_check(got):
+                return  # the check of the whole function judges that
+            raise got
         known = dict(zip((*self._graph.inputs, *self._shown), (*arrays, *got[: len(self._shown)]), strict=True))
         for step, values in self._results.items():
             part = _part(self._graph, values, known)

@@ -16,6 +16,10 @@ from tracegrad.ops import InPython
 from tracegrad.passes.control.sweep import Patch, map_nested
 
 
+class Diverged(RuntimeError):
+    """A run has more effects than the real one had."""
+
+
 class Tape:
     """What the effects gave in the one real run. For one call at a time."""
 
@@ -64,7 +68,7 @@ class Tape:
             returned.append([*map(np.array, call.op.run(arrays, call.params))])
         self._turns[call] += 1
         if self._turns[call] > len(returned):
-            raise RuntimeError(f"{call.op.name} runs more than {len(returned)} times")
+            raise Diverged(f"{call.op.name} runs more than {len(returned)} times")
         return returned[self._turns[call] - 1]
 
 

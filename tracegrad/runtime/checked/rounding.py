@@ -94,7 +94,12 @@ class Noise:
             return [self._result(result, arrays, _LIBRARY_ULPS * count**0.5, name)]
         # Factorisations and transforms are accurate by the measure of a whole matrix.
         moved = [self._moved(x, whole=True) for x in arrays]
-        return [self._moved(np.asarray(x), _LIBRARY_ULPS, whole=True) for x in op.run(moved, params)]
+        results = [self._moved(np.asarray(x), _LIBRARY_ULPS, whole=True) for x in op.run(moved, params)]
+        if all(np.isfinite(x).all() for x in arrays if is_inexact(x)):
+            return results
+        # How far a NaN or an infinity spreads in them is left open.
+        anything = self._rng.choice([np.nan, 1])
+        return [np.full(x.shape, anything, x.dtype) if is_inexact(x) else x for x in results]
 
     def _moved(self, x: np.ndarray, ulps: float = 1, whole: bool = False) -> np.ndarray:
         if not is_inexact(x):
