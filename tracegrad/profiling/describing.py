@@ -28,7 +28,8 @@ def kind_of(step: Step) -> str:
     if isinstance(step, HostCall):
         if step.node.op is ops.nonzero:
             return "indexing"
-        other = "routine" if isinstance(step.node.op, ops.External) else "host"
+        is_routine = isinstance(step.node.op, ops.External) or step.node.params.get("language") == "ptx"
+        other = "routine" if is_routine else "host"
         return next((name for kind, name in _CLASSES.items() if isinstance(step.node.op, kind)), other)
     nest = max(step.nests, key=lambda nest: ix.estimate(nest.elements), default=None)
     if nest is None:
