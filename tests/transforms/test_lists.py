@@ -207,3 +207,10 @@ def test_under_vmap_and_jacobians(run):
 def test_what_needs_arrays_says_so(use):
     with pytest.raises(TypeError, match=r"cannot take a tg\.List"):
         use(tg.List(ARRAYS))
+
+
+def test_lists_beside_a_logarithm():
+    def f(x):
+        return tg.List([np.log(x)])[0]
+
+    np.testing.assert_array_equal(tg.jit(f, mode="interpret")(np.ones(2)), [0, 0])
