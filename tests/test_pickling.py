@@ -64,6 +64,10 @@ def tripled(tangent, result, x):
     return 3 * tangent.sum()
 
 
+def pulled(primals, cotangent):
+    return (4 * cotangent + 0 * primals[0],)
+
+
 class Model:
     def __init__(self):
         self.w = tg.shared(np.array([1.0, 2.0]), "w", strict=True)
@@ -101,6 +105,7 @@ FUNCTIONS = {
     "defjvp": (tg.grad(with_rule(tg.custom_jvp, "defjvp", doubled_jvp, function=total)), [2, 2]),
     "defjvps": (tg.grad(with_rule(tg.custom_jvp, "defjvps", tripled)), [3, 3]),
     "defvjp": (tg.grad(with_rule(tg.custom_vjp, "defvjp", forward, backward)), 7 * X),
+    "as_op": (tg.jit(tg.grad(tg.as_op(total, ((), float), vjp=pulled)), mode="interpret"), [4, 4]),
     "method": (Model().scaled, [0.5, 4]),
     "method of grad": (Model().gradient, [1, 8]),
 }
@@ -129,6 +134,7 @@ def test_options_survive(copied):
     assert (gradient[0].tolist(), aux) == ([0.75, 12], 4)
     options = {"static_argnames": "power", "donate_argnums": 0, "dynamic": {"x": -1}, "fastmath": True}
     jitted = tg.jit(cubes, **options, stabilize=False, linalg_errors="nan", mode="interpret", device="cpu")
+    assert set(tg.jit.__kwdefaults__) >= set(jitted._jit_cache.options._fields) - {"static", "donated"}
     assert copied(jitted)._jit_cache.options == jitted._jit_cache.options
     sparse = scipy.sparse.csr_array(np.eye(2))
     np.testing.assert_array_equal(copied(tg.sparse.regular_grad(total))(sparse), np.ones((2, 2)))
@@ -210,11 +216,11 @@ if __name__ == "__main__":
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             print(*pool.map(slope, [3.0, 4.0]))
-    print(*joblib.Parallel(2)(joblib.delayed(f)(4.0) for f in (factorial, slope)))
+    print(*joblib.Parallel(2)(joblib.delayed(f)(4.0) for f in (factorial, slope, tg.export(slope, 1.0))))
 """
 
 
 def test_process_pools(tmp_path):
     (script := tmp_path / "pools.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["11.0", "26.0", "11.0", "26.0", "24.0", "26.0"], done.stderr
+    assert done.stdout.split() == ["11.0", "26.0", "11.0", "26.0", "24.0", "26.0", "26.0"], done.stderr

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     )
     from tracegrad.cuda.array import DeviceArray
     from tracegrad.debug.pp import pp
+    from tracegrad.exporting import export, load_function
     from tracegrad.extend.functions import as_op
     from tracegrad.profiling import profile
     from tracegrad.saving.checkpoints import load, save
@@ -92,6 +93,7 @@ _TRANSFORMS = {
 _HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
 _HOME["as_op"] = "extend.functions"
 _HOME["pp"] = "debug.pp"
+_HOME["export"] = _HOME["load_function"] = "exporting"
 _HOME["profile"] = "profiling"
 _HOME["load"] = _HOME["save"] = "saving.checkpoints"
 

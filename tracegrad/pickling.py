@@ -8,15 +8,16 @@ import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, ParamSpec
 
 P = ParamSpec("P")
 
 
-class _Public(NamedTuple):
-    """Unpickles as `tracegrad.<name>`, wherever that is defined by then."""
+class _Public:
+    """Unpickles as `tracegrad.<name>`, wherever that is defined by then. A colon follows a module to import."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         resolve, (name,) = self.__reduce__()
@@ -25,7 +26,7 @@ class _Public(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         from pkgutil import resolve_name
 
-        return resolve_name, (f"tracegrad:{self.name}",)
+        return resolve_name, (f"tracegrad.{self.name}" if ":" in self.name else f"tracegrad:{self.name}",)
 
 
 def as_call(name: str, /, *args: Any, **options: Any) -> tuple[Any, ...]:
@@ -87,7 +88,7 @@ class Wrapper(functools.partial[Any]):
             self.__module__, self.__name__, self.__qualname__ = owner.__module__, name, f"{owner.__qualname__}.{name}"
 
     def __repr__(self) -> str:
-        return f"<function {self.__qualname__} at {id(self):#x}>"  # type: ignore[attr-defined]
+        return f"<function {self.__qualname__} at {id(self):#x}>"
 
     def __reduce__(self) -> Any:
         return global_name(self) or self._reduce()

@@ -15,7 +15,7 @@ from tracegrad.codegen_cpu.products import room_for_packing, write_product
 from tracegrad.codegen_cpu.repeat import write_repeat
 from tracegrad.codegen_cpu.schedule import Schedule, schedule
 from tracegrad.codegen_cpu.writer import WORK_PER_STEP, Writer, needs_of
-from tracegrad.errors import GuardFailed
+from tracegrad.errors import GuardError
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.in_place import only_copies, overwritable
@@ -85,7 +85,7 @@ class ProgramWriter(Writer):
             self.run(part)
             if self.has_messages and ix.estimate(self.work - work) > _WORK_BETWEEN_POLLS:
                 self.fn.call("tg_ranks_progress", VOID)  # MPI moves a message on only while it is being called
-            if any(node.params["error"] is GuardFailed for node in self.target.checks[checks:]):
+            if any(issubclass(node.params["error"], GuardError) for node in self.target.checks[checks:]):
                 self.work_to_last_guard = self.work
             self.memory.release(buffer for buffer in part.needs if last_need.get(buffer) == i)
 

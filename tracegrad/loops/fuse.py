@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracegrad.errors import GuardFailed
+from tracegrad.errors import GuardError
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.followers import attach_followers
@@ -156,7 +156,7 @@ class _Fusion:
         profile = _Profile(nest)
         read = nest.reads()
         group = self._open(Kernel([nest]), profile) if is_excluded("fusion") else self._place(nest, profile, read)
-        if any(isinstance(s, Check) and s.node.params["error"] is GuardFailed for s in nest.statements):
+        if any(isinstance(s, Check) and issubclass(s.node.params["error"], GuardError) for s in nest.statements):
             self.barrier = group  # unless a guard holds, what follows it is another program's work
         for buffer in read:
             self.last_user[buffer] = max(self.last_user.get(buffer, group), group, key=lambda g: g.place)

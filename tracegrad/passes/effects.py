@@ -7,7 +7,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from tracegrad import ops
-from tracegrad.errors import GuardFailed, UnsupportedError, locate
+from tracegrad.errors import GuardError, UnsupportedError, locate
 from tracegrad.ir import Effect, Graph, Node, Value
 from tracegrad.ops import Builder, Copy
 from tracegrad.ops.loop import Layout
@@ -15,7 +15,7 @@ from tracegrad.ops.nested import leaves
 
 
 def is_guard(node: Node) -> bool:
-    return node.op is ops.check and node.params["error"] is GuardFailed
+    return node.op is ops.check and issubclass(node.params["error"], GuardError)
 
 
 def _has_guard(node: Node) -> bool:

@@ -7,6 +7,7 @@ from tracegrad.ir import Constant, Effect, Graph, Node, Value
 from tracegrad.ops.loop import ENDLESS
 from tracegrad.passes.control.scopes import VIEWS, Loop, Scan
 from tracegrad.passes.control.sweep import Patch, innermost_first
+from tracegrad.passes.effects import is_guard
 
 
 def hoist(graph: Graph) -> Graph:
@@ -24,14 +25,16 @@ def may_not_end(node: Node) -> bool:
 def _invariant_nodes(scan: Scan) -> list[Node]:
     """Those that can run before the loop. One that may fail or not end must be certain to be reached."""
     invariant, nodes, is_reached = set(scan.consts), [], scan.surely_runs
+    is_guarded = False  # by a guard that stays, and that run-time sizes after it may rely on
     for node in scan.body.nodes:
         is_risky = bool(node.effect) or may_not_end(node)
         can_move = not is_risky or (is_reached and node.effect is not Effect.ORDERED)
+        can_move &= not (is_guarded and any(value.type.sizes for value in (*node.inputs, *node.outputs)))
         if can_move and all(value in invariant or isinstance(value, Constant) for value in node.uses):
             invariant.update(node.outputs)
             nodes.append(node)
         elif is_risky:
-            is_reached = False
+            is_reached, is_guarded = False, is_guarded or is_guard(node)
     return nodes
 
 

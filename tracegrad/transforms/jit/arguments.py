@@ -36,7 +36,7 @@ class BoundMethod(partial[Any]):
         return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
     def __reduce__(self) -> Any:
-        return operator.call, (self.func.__get__, *self.args)  # type: ignore[attr-defined]
+        return operator.call, (self.func.__get__, *self.args)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
