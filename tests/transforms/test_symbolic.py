@@ -115,3 +115,15 @@ def test_subgraph_grad_backpropagates_in_stages():
         np.testing.assert_allclose(got, expected)
     with pytest.raises(ValueError, match="needs a cost"):
         tg.jit(lambda x: tg.subgraph_grad([x], []))(x)
+
+
+def test_a_derivative_through_an_ordered_call_is_refused_and_not_zero():
+    doubled = tg.as_op(lambda x: 2 * x, lambda x: x, jvp=lambda xs, ts: 2 * ts[0], ordered=True)
+
+    def in_a_loop(x):
+        return tg.fori_loop(0, 2, lambda _, x: doubled(x), x)
+
+    for call in (doubled, in_a_loop):
+        with pytest.raises(tg.UnsupportedError, match="differentiate a function instead"):
+            tg.jit(lambda x, call=call: tg.gradients(x + call(x), x))(1.0)
+        assert tg.jit(lambda x, y, call=call: tg.gradients(x * call(y), x))(1.0, 3.0) == call(3.0)

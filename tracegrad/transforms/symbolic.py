@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.errors import DisconnectedInputError
-from tracegrad.ir import Graph, Value
+from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.ops.nested import gives_ordered_results
@@ -31,6 +31,11 @@ from tracegrad.trace import (
 from tracegrad.trace.tracer import Form
 from tracegrad.transforms.derivative import Derivative, require_differentiable
 from tracegrad.transforms.differentiate import jvp, require_cost, vjp
+
+_ORDERED = (
+    "a derivative between values would have to repeat this message or ordered call; differentiate a function instead, "
+    "as in tg.grad(f) or tg.Rop(f, x, v)"
+)
 
 
 class _History:
@@ -70,11 +75,20 @@ class _History:
             self._mark(trace, value)
         for node in trace.nodes:
             if gives_ordered_results(node):
-                self.copy.update({value: self._input(trace, value) for value in node.outputs})
+                self._take_results(trace, node)
             else:
                 copy_silenced(self.copy, node)
             for value in node.outputs:
                 self._mark(trace, value)
+
+    def _take_results(self, trace: Trace, node: Node) -> None:
+        """An effect cannot happen again, so its results are given, and a derivative through it raises."""
+        self.builder.origin = node.origin
+        causes = [self.copy.expr(value) for value in node.inputs if is_differentiable(value.dtype)]
+        for value in node.outputs:
+            self.copy[value] = self._input(trace, value)
+            if causes and is_differentiable(value.dtype):
+                self.copy[value] = ops.no_derivative(self.copy.expr(value), *causes, message=_ORDERED).value
 
     def _input(self, trace: Trace, value: Value) -> Value:
         self.operands.append(Tracer(trace, value, Form.ARRAY))
