@@ -124,3 +124,14 @@ def test_bad_rules_are_refused():
     cell = tg.shared(X)
     with rewrite(np.sin, name="stateful")(lambda x: x + cell), pytest.raises(TypeError, match="shared variables"):
         tg.jit(np.sin)(X)
+
+
+def test_the_disk_cache_tells_rules_and_passes_apart(tmp_path):
+    def result(**options):
+        return tg.jit(lambda x, y: np.cos(x) * y / y, **options)(0.0, np.float64(0))
+
+    with tg.config(cache=tmp_path):
+        assert np.isnan(result()) and result(include="cancel_factor") == 1
+        for shift in (5, 6):
+            with rewrite(np.cos, name="shifted")(lambda x, shift=shift: x + shift):
+                assert result(include="cancel_factor") == shift

@@ -25,8 +25,8 @@ Binding: TypeAlias = dict[Value, Value]  # from a pattern's values to the graph'
 
 # How many of these a formula has depends on the types alone.
 GLUE = (ops.broadcast, ops.convert, ops.reshape, ops.transpose)
-_COMMUTATIVE = (ops.add, ops.multiply, ops.maximum, ops.minimum, ops.equal, ops.not_equal)
-_COMMUTATIVE += (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor)
+_COMMUTATIVE = {ops.add, ops.multiply, ops.maximum, ops.minimum, ops.equal, ops.not_equal}
+_COMMUTATIVE |= {ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor}
 
 
 class UserRule(Protocol):

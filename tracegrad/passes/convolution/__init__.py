@@ -51,10 +51,11 @@ RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
 
 def cpu_rules() -> Rules:
     rules = Rules(RULES)
-    for op, by_winograd, *plain in (
-        (ops.conv, winograd.output, thin.output, direct.output),
-        (ops.conv_filters, winograd.filters, thin.filters, direct.filters),
-    ):
+    algorithms: dict[Convolution, list[Rule]] = {
+        ops.conv: [winograd.output, thin.output, direct.output],
+        ops.conv_filters: [winograd.filters, thin.filters, direct.filters],
+    }
+    for op, (by_winograd, *plain) in algorithms.items():
         fast: dict[str, Rule] = {"fft_convolution": fft.rule(op), "winograd": by_winograd}
         rules[op] = [_on_plain_operands(op), *(rule for name, rule in fast.items() if not is_excluded(name)), *plain]
     return rules

@@ -74,6 +74,7 @@ _TOO_MUCH_TO_WATCH = (
     "this jitted function can read too many Python objects to watch them all, so changes to the farthest will go "
     "unseen until clear_cache(); pass what changes as arguments"
 )
+CallKey = tuple[str, tuple[str, Key]]  # the mode, the settings and the arguments
 _clock = itertools.count()
 
 
@@ -145,7 +146,7 @@ class Cache:
     def new_path(self, refutations: Sequence[Refutation] = (), is_guarded: bool = True) -> Path:
         return Path(refutations, is_guarded, bool(self.options.dynamic))
 
-    def _run(self, key: tuple[str, Key], arguments: Arguments) -> Any:
+    def _run(self, key: CallKey, arguments: Arguments) -> Any:
         search = Search()
         while True:
             found = search.next_among(self._held(key))
@@ -192,9 +193,7 @@ class Cache:
         held = list(self._specialisations.get(key, {}).values())
         return [x for x in held if x.subject] if inspector.get() else held
 
-    def _specialise(
-        self, key: tuple[str, Key], arguments: Arguments, search: Search
-    ) -> tuple[Specialisation, list[Any]]:
+    def _specialise(self, key: CallKey, arguments: Arguments, search: Search) -> tuple[Specialisation, list[Any]]:
         from tracegrad.transforms.jit.watch import Walk  # on first use, to keep `import tracegrad` quick
 
         call = Call(key, [*map(tree.paths, arguments.structure.children)], arguments.keywords, arguments.leaf_keys)
@@ -266,7 +265,7 @@ class Cache:
             del self._executables[next(iter(self._executables))]
         return executable
 
-    def _offer_natively(self, key: tuple[str, Key], specialisation: Specialisation, arguments: Arguments) -> None:
+    def _offer_natively(self, key: CallKey, specialisation: Specialisation, arguments: Arguments) -> None:
         program, table = specialisation.program, specialisation.table
         if key[0] != "compile" or isinstance(program, Graph) or table in self._tables:
             return
