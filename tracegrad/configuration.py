@@ -21,9 +21,19 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+    return min(len(usable_cores()), MAX_THREADS)
+
+
+def limit_default_threads(count: int) -> None:
+    """To this process's share of a machine. A number that the user chose stays."""
+    _SETTINGS["threads"] = (_parse_threads, lambda: min(count, MAX_THREADS))
+    if config._sources["threads"] == "default":
+        config._assign("threads", min(count, MAX_THREADS), "default", label="threads")
 
 
 def _parse_threads(value: Any) -> int:
@@ -267,7 +277,8 @@ class Config:
             yield
         finally:
             for name, value, source in before:
-                self._assign(name, value, source, label=name)
+                is_default_threads = (name, source) == ("threads", "default")  # which joining a job changes
+                self._assign(name, _SETTINGS[name][1]() if is_default_threads else value, source, label=name)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, str]]:
         return dict(vars(self)), dict(self._sources)

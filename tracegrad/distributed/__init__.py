@@ -1,5 +1,6 @@
 """Many processes, on one machine or many, that exchange arrays inside compiled and differentiated functions."""
 
+from tracegrad.distributed import ending
 from tracegrad.distributed.collectives import (
     all_gather,
     all_reduce,
@@ -11,7 +12,7 @@ from tracegrad.distributed.collectives import (
     send,
 )
 from tracegrad.distributed.messages import Pending
-from tracegrad.distributed.world import rank, size
+from tracegrad.distributed.world import local_rank, local_size, rank, size
 
 __all__ = [
     "Pending",
@@ -20,9 +21,13 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "local_rank",
+    "local_size",
     "rank",
     "recv",
     "reduce_scatter",
     "send",
     "size",
 ]
+
+ending.watch()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tracegrad.codegen_cpu.ranks.layout import Engine, Request
 from tracegrad.distributed import world
 from tracegrad.distributed.problems import describe
 from tracegrad.ir.dtypes import DType
-from tracegrad.ops.communication import DTYPES
+from tracegrad.ops.communication import DTYPES, Kind
 
 # Those that are never summed only have to be moved.
 _MPI_TYPES = {
@@ -29,41 +29,89 @@ _MPI_TYPES = {
     "complex64": "C_FLOAT_COMPLEX",
     "complex128": "C_DOUBLE_COMPLEX",
 }
+_FORKED = "a process that a rank has forked cannot send or receive messages; hand its results to the rank"
 
 
 class Connection(NamedTuple):
-    greetings: Any  # our own communicators, so that a user's messages never meet ours
-    payloads: Any
+    engine: Any
     post: Any
     collect: Any
     poll: Any
+    close: Any
+
+
+_connection: Connection | None = None
+_why_closed = ""
 
 
 def connection() -> Connection:
-    """All ranks must ask for it before any has it."""
-    with lock:
-        return _connect()
+    global _connection
+    job = world.job()  # which may wait for other ranks, and so comes before the lock
+    if job.size > 1 and job.process != os.getpid():
+        raise RuntimeError(_FORKED)
+    if _connection is None:
+        with lock:
+            _connection = _connection or _connect(job)
+    return _connection
 
 
-@cache
-def _connect() -> Connection:
-    mpi = world.mpi()
-    greetings, payloads = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
-    for communicator in (greetings, payloads):
-        communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)
-    library = ctypes.CDLL(mpi.__file__)  # it finds the symbols of whichever MPI the module is linked to
-    routines = [library[f"MPI_{word.name.capitalize()}"] for word in Engine if word < Engine.SUM]
-    types = [getattr(mpi, _MPI_TYPES.get(name, f"{name.upper()}_T")) for name in DTYPES]
-    words = [ctypes.cast(routine, ctypes.c_void_p).value for routine in routines]
-    words += [*(x.handle for x in (mpi.SUM, mpi.MAX, greetings, payloads)), greetings.Get_rank()]
-    words += [x.handle for x in types]
-    (ctypes.c_uint64 * Engine.LOCK).from_address(support.address(layout.ENGINE, host()))[:] = words
+def _connect(job: world.Job) -> Connection:
+    engine = (ctypes.c_uint64 * Engine.SIZE).from_address(support.address(layout.ENGINE, host()))
+    if job.size > 1 and not _why_closed:
+        engine[: Engine.IS_OPEN] = _words_of_mpi(job)
+    engine[Engine.IS_OPEN] = not _why_closed
 
     def native(name: str, *parameters: Any) -> Any:
         return ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(support.address(name, host()))
 
+    def in_child() -> None:
+        engine[Engine.LOCK] = 0
+        if job.size > 1:
+            close(_FORKED)
+
+    os.register_at_fork(after_in_child=in_child)
     steps = (native(name, ctypes.c_void_p, ctypes.c_void_p) for name in (layout.POST, layout.COLLECT))
-    return Connection(greetings, payloads, *steps, native(layout.POLL, ctypes.c_int64))
+    return Connection(engine, *steps, native(layout.POLL, ctypes.c_int64), native(layout.CLOSE))
+
+
+def _words_of_mpi(job: world.Job) -> list[Any]:
+    mpi = world.mpi()
+    library = ctypes.CDLL(mpi.__file__)  # it finds the symbols of whichever MPI the module is linked to
+    routines = [library[f"MPI_{word.name.capitalize()}"] for word in Engine if word < Engine.SUM]
+    types = [getattr(mpi, _MPI_TYPES.get(name, f"{name.upper()}_T")) for name in DTYPES]
+    tag_mask = (1 << (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1).bit_length() - 1) - 1
+    words = [ctypes.cast(routine, ctypes.c_void_p).value for routine in routines]
+    words += [*(x.handle for x in (mpi.SUM, mpi.MAX, job.greetings, job.payloads)), job.rank, tag_mask]
+    return words + [x.handle for x in types]
+
+
+def close(why: str) -> None:
+    """From now on no thread calls MPI for us, and messages fail."""
+    global _why_closed
+    _why_closed = _why_closed or why
+    if _connection:
+        _connection.close()
+
+
+def _requests() -> Iterator[Any]:
+    address = connection().engine[Engine.FIRST]
+    while address:
+        yield (words := (ctypes.c_int64 * Request.SIZE).from_address(address))
+        address = words[Request.NEXT]
+
+
+def in_flight() -> list[tuple[int, Kind]]:
+    """The tickets and kinds of the messages that have not been awaited."""
+    return [(words[Request.TICKET], Kind(words[Request.KIND])) for words in _requests()]
+
+
+def finish() -> None:
+    """Once all ranks have ended: lets the payloads arrive that somebody has begun to receive."""
+    for words in _requests():
+        kind = words[Request.KIND]
+        if kind != Kind.SEND and (kind != Kind.RECV or words[Request.PHASE] == layout.MOVING):
+            while not has_ended(np.array(words[Request.TICKET])):
+                pass
 
 
 def _call(routine: Any, *arguments: np.ndarray | None) -> None:
@@ -97,6 +145,8 @@ def collect(ticket: np.ndarray, dtype: DType, shape: Sequence[int]) -> tuple[np.
 
 def problem(code: int) -> Exception:
     """The error for a code that `collect` gave. Ask once."""
+    if code == layout.UNKNOWN_TICKET and _why_closed:
+        return RuntimeError(_why_closed)
     if code == layout.UNKNOWN_TICKET:
         return ValueError("this message has been awaited already, or was never started")
     words = (ctypes.c_int64 * Request.SIZE).from_address(-code)

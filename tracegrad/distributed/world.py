@@ -1,33 +1,146 @@
-"""The processes of the job."""
+"""The processes of the job, which this one joins the first time that it asks about them."""
 
 from __future__ import annotations
 
 import os
+import stat
 import sys
-from functools import cache
-from typing import Any
+import threading
+from collections import Counter
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
 
-_LAUNCHERS = ("PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE")
-
-
-def mpi() -> Any:
-    from mpi4py import MPI
-
-    return MPI
+from tracegrad import configuration, launchers
+from tracegrad.launchers import Launch
 
 
-@cache
-def _place() -> tuple[int, int]:
-    if "mpi4py.MPI" not in sys.modules and not any(name in os.environ for name in _LAUNCHERS):
-        return 0, 1
-    return mpi().COMM_WORLD.Get_rank(), mpi().COMM_WORLD.Get_size()
+class Job(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    # Our own communicators, so that a user's messages never meet ours. A process on its own has none.
+    greetings: Any = None
+    payloads: Any = None
+    notes: Any = None  # for Python's own use
+    process: int = 0  # a forked child has another
+    has_started_mpi: bool = False
+
+
+joined: Job | None = None
+_joining = threading.RLock()
 
 
 def rank() -> int:
     """This process's number, from 0 to `size() - 1`."""
-    return _place()[0]
+    return job().rank
 
 
 def size() -> int:
     """The number of processes that the launcher started, or 1 without one."""
-    return _place()[1]
+    return job().size
+
+
+def local_rank() -> int:
+    """This process's number among those on its machine, from 0 to `local_size() - 1`."""
+    return job().local_rank
+
+
+def local_size() -> int:
+    """The number of the job's processes on this machine."""
+    return job().local_size
+
+
+def mpi() -> Any:
+    """mpi4py's module, for a job of several ranks."""
+    job()
+    return sys.modules["mpi4py.MPI"]
+
+
+def job() -> Job:
+    """The first call returns once every rank has made its own."""
+    global joined
+    if joined is None:
+        with _joining:
+            if joined is None:
+                joined = _join()
+                if joined.size > 1:
+                    from tracegrad.distributed import ending
+
+                    ending.watch()
+    return joined
+
+
+def _join() -> Job:
+    launch = launchers.launch()
+    if launch is None and ("mpi4py.MPI" not in sys.modules or launchers.is_child_of_rank()):
+        return Job()
+    launchers.claim()
+    is_ours = "mpi4py.MPI" not in sys.modules
+    module = _load(launch) if launch and is_ours else sys.modules["mpi4py.MPI"]
+    if not module.Is_initialized():
+        if launch is None:
+            return Job()
+        module.Init_thread()
+    if module.Is_finalized():
+        raise RuntimeError("MPI has been finalized, so this process cannot join its job; call MPI.Finalize() last")
+    everyone = module.COMM_WORLD
+    if launch and everyone.size < launch.least_size:
+        raise RuntimeError(_wrong_launcher(launch, everyone.size, module.get_vendor()[0]))
+    if everyone.size == 1:
+        return Job()
+    communicators = [everyone.Dup() for _ in range(3)]
+    for communicator in communicators[:2]:
+        communicator.Set_errhandler(module.ERRORS_ARE_FATAL)  # native code does not look at what MPI returns
+    machine = communicators[2].Split_type(module.COMM_TYPE_SHARED)
+    local = machine.rank, machine.size
+    cores = configuration.usable_cores()
+    configuration.limit_default_threads(share_of_cores(cores, machine.allgather(cores)))
+    machine.Free()
+    return Job(everyone.rank, everyone.size, *local, *communicators, os.getpid(), is_ours)
+
+
+def share_of_cores(own: Collection[int], all_ranks: Sequence[Collection[int]]) -> int:
+    """Each core is divided among the ranks that may run on it."""
+    users = Counter(core for cores in all_ranks for core in cores)
+    return max(1, int(sum(Fraction(1, users[core]) for core in own)))
+
+
+def _load(launch: Launch) -> Any:
+    started = f"{launch.launcher} started this process as rank {launch.rank}"
+    if (line := os.environ.get("PMI_FD", "")).isdecimal() and not _is_socket(int(line)):
+        raise RuntimeError(
+            f"{started}, but its line to the launcher (PMI_FD={line}) is closed. Launch Python directly, or keep the "
+            "line open with close_fds=False. If this is a rank's child, import tracegrad.distributed in the rank first"
+        )
+    try:
+        import mpi4py
+
+        mpi4py.rc.finalize = False  # or a forked child would do it too
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            f"{started}, but MPI cannot be loaded ({error}). Run `pip install 'tracegrad[mpi]'`; or for a cluster's "
+            "own MPI, load its module and run `pip install mpi4py`"
+        ) from None
+    return MPI
+
+
+def _is_socket(descriptor: int) -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except OSError:
+        return False
+
+
+def _wrong_launcher(launch: Launch, size: int, library: str) -> str:
+    fix = (
+        "Give srun the --mpi= that this MPI speaks (`srun --mpi=list` shows them), or use its mpiexec"
+        if launch.launcher == "srun" or "SLURM_STEP_NUM_TASKS" in os.environ
+        else "Use the mpiexec that came with it"
+    )
+    return (
+        f"{launch.launcher} started {launch.least_size} or more ranks, but the MPI that mpi4py loaded, {library}, "
+        f"sees {size}. {fix}; or `pip uninstall mpich`, or set MPI4PY_LIBMPI, so that the launcher's own MPI is loaded"
+    )

@@ -5,11 +5,12 @@ from __future__ import annotations
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.ops.communication import DTYPES, NAMED_AXES
 
-POST, COLLECT, POLL, PROGRESS, ENGINE = SYMBOLS = (
+POST, COLLECT, POLL, PROGRESS, CLOSE, ENGINE = SYMBOLS = (
     "tg_ranks_post",
     "tg_ranks_collect",
     "tg_ranks_poll",
     "tg_ranks_progress",
+    "tg_ranks_close",
     "tg_ranks_engine",
 )
 FAREWELL_TAG = 32767  # the greatest that every MPI has; a rank that has ended its program sends it to the others
@@ -18,7 +19,7 @@ UNKNOWN_TICKET = -1
 
 
 class Engine(Words):
-    """Python fills in the words up to the last of `TYPES`. Handles take a word, whether they are ints or pointers."""
+    """Python fills in the words up to `IS_OPEN`. Handles take a word, whether they are ints or pointers."""
 
     IALLREDUCE = 0
     IALLGATHER = 1
@@ -35,8 +36,10 @@ class Engine(Words):
     GREETINGS = 12  # a communicator
     PAYLOADS = 13  # and another
     RANK = 14
-    TYPES = 15  # one for each of `DTYPES`
-    LOCK = TYPES + len(DTYPES)
+    TAG_MASK = 15  # the bits that a tag may have
+    TYPES = 16  # one for each of `DTYPES`
+    IS_OPEN = TYPES + len(DTYPES)  # if not, MPI is never called, and every ticket is unknown
+    LOCK = IS_OPEN + 1
     FIRST = LOCK + 1  # of the requests that have not been collected, in the order they were posted
     TICKETS = LOCK + 2  # so far
     COLLECTIVES = LOCK + 3
@@ -74,5 +77,5 @@ class Request(Words):
     SIZE = HEARD + 2 * COUNT
 
 
-GREETING, AGREED, MOVING, DONE = range(4)  # phases
+GREETING, AGREED, MOVING, DONE, UNMET = range(5)  # phases; the last is that of a message to oneself
 DISAGREED, PEER_ENDED, TOO_LARGE = range(1, 4)  # problems

@@ -4,6 +4,7 @@
     i32 tg_ranks_collect(ptr context, ptr arguments)    `ops.communication.collect`
     i32 tg_ranks_poll(i64 ticket)                       moves messages on, pauses, and says whether that one has ended
     void tg_ranks_progress()                            moves messages on
+    void tg_ranks_close()                               forgets all messages, and refuses new ones
 
 A message begins with a greeting, in which the ranks compare what they are about to do: MPI itself would hang or give
 garbage if they differed. Payloads lie in memory of their own, so a call may fail while one is in flight.
@@ -16,7 +17,7 @@ from contextlib import contextmanager
 
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.ranks import layout
-from tracegrad.codegen_cpu.ranks.layout import AGREED, DONE, GREETING, MOVING, Engine, Request
+from tracegrad.codegen_cpu.ranks.layout import AGREED, DONE, GREETING, MOVING, UNMET, Engine, Request
 from tracegrad.loops.llvm import F64, I32, I64, PTR, VOID, Function, Module, Reg
 from tracegrad.ops.communication import DTYPES, Kind
 
@@ -36,6 +37,9 @@ def define(module: Module) -> None:
         _write_place_of(fn)
     with module.function(layout.PROGRESS, VOID, (), export=True) as fn, _locked(fn):
         fn.call("advance", VOID)
+    with module.function(layout.CLOSE, VOID, (), export=True) as fn, _locked(fn):
+        for word in (Engine.IS_OPEN, Engine.FIRST):
+            word.store(fn.symbol(layout.ENGINE), 0)
     with module.function(layout.POLL, I32, (I64,), export=True) as fn:
         _write_poll(fn)
     with module.function(layout.POST, I32, (PTR, PTR), export=True) as fn:
@@ -112,7 +116,9 @@ def _write_place_of(fn: Function) -> None:
 
 def _write_post(fn: Function) -> None:
     header, _, operand, _, ticket = (fn.load(PTR, fn.args[1].offset(i, I64)) for i in range(5))
-    given, got = (_block_bytes(header) * blocks.load(header) for blocks in (Request.GIVES, Request.GETS))
+    is_too_large = Request.COUNT.load(header) > _MOST_ELEMENTS
+    block_bytes = fn.select(is_too_large, fn.const(I64, 0), _block_bytes(header))
+    given, got = (block_bytes * blocks.load(header) for blocks in (Request.GIVES, Request.GETS))
     to_result = fn.select(_is(header, Kind.BROADCAST), fn.const(I64, 0), (given + 63) & -64)
     request = fn.call("calloc", PTR, fn.const(I64, Request.SIZE), fn.const(I64, 8))
     block = fn.call("tg_allocate", PTR, _own_context(fn), to_result + got)
@@ -124,14 +130,15 @@ def _write_post(fn: Function) -> None:
     fn.call("memcpy", PTR, block, operand, given)
     Request.BLOCK.store(request, block)
     Request.RESULT.store(request, block.offset(to_result))
-    with fn.when(Request.COUNT.load(request) > _MOST_ELEMENTS):
+    with fn.when(is_too_large):
         Request.PROBLEM.store(request, layout.TOO_LARGE)
-    with _locked(fn):
+    fn.store(fn.const(F64, 0), ticket)
+    with _locked(fn), fn.when(_engine(fn, Engine.IS_OPEN) != 0):
         fn.store(request, fn.call("place_of", PTR, fn.const(I64, 0)))
         Request.TICKET.store(request, number := _increment(fn, Engine.TICKETS))
         fn.choose(_is(request, Kind.SEND, Kind.RECV), lambda: _greet_peer(request), lambda: _greet_all(request))
         fn.call("advance", VOID)
-    fn.store(number.to(F64), ticket)
+        fn.store(number.to(F64), ticket)
     fn.ret(Status.OK)
 
 
@@ -151,18 +158,49 @@ def _greet_peer(request: Reg) -> None:
     words = (Request.TICKET + 1, _type(fn, DTYPES.index("int64")), Request.PEER.load(request))
     route = (*words, Request.TAG.load(request), Engine.GREETINGS, Request.GREETING.address(request))
     Request.SERIAL.store(request, Request.TICKET.load(request))
-    fn.choose(
-        is_sender,
-        lambda: _mpi(fn, Engine.ISEND, request, *route),
-        lambda: _mpi(fn, Engine.IRECV, Request.HEARD.address(request), *route),
-    )
-    with fn.when(is_sender & (Request.PROBLEM.load(request) == 0)):
-        _move_between_two(request, Engine.ISEND, request)
+
+    def greet() -> None:
+        fn.choose(
+            is_sender,
+            lambda: _mpi(fn, Engine.ISEND, request, *route),
+            lambda: _mpi(fn, Engine.IRECV, Request.HEARD.address(request), *route),
+        )
+        with fn.when(is_sender & (Request.PROBLEM.load(request) == 0)):
+            _move_between_two(request, Engine.ISEND, request)
+
+    fn.choose(Request.PEER.load(request) == _engine(fn, Engine.RANK), lambda: _meet_self(request), greet)
+
+
+def _meet_self(request: Reg) -> None:
+    """What a rank sends itself is handed over, so a process on its own needs no MPI."""
+    fn, is_sender = request.fn, _is(request, Kind.SEND)
+    _enter(request, UNMET)
+    current = fn.variable(PTR, _engine(fn, Engine.FIRST).to(PTR))
+    with fn.forever() as walking:
+        walking.leave_if((other := current.get()) == 0)
+        current.set(Request.NEXT.load(other, PTR))
+        walking.repeat_if((Request.PHASE.load(other) != UNMET) | (Request.TAG.load(other) != Request.TAG.load(request)))
+        walking.repeat_if(Request.KIND.load(other) == Request.KIND.load(request))
+        sender, receiver = fn.select(is_sender, request, other), fn.select(is_sender, other, request)
+        fn.call("memcpy", PTR, Request.HEARD.address(receiver), sender, fn.const(I64, 8 * (Request.TICKET + 1)))
+        Request.SERIAL.store(receiver, Request.TICKET.load(sender))
+        with fn.when(_expects_another(receiver)):
+            Request.PROBLEM.store(receiver, layout.DISAGREED)
+        with fn.when(Request.PROBLEM.load(receiver) == 0):
+            fn.call("memcpy", PTR, *(Request.BLOCK.load(x, PTR) for x in (receiver, sender)), _block_bytes(sender))
+        _enter(sender, DONE)
+        _enter(receiver, DONE)
+        current.set(fn.const(I64, 0).to(PTR))
+
+
+def _expects_another(receiver: Reg) -> Reg:
+    words = map(Request.DTYPE.address, (receiver, Request.HEARD.address(receiver)))
+    return receiver.fn.call("memcmp", I32, *words, receiver.fn.const(I64, 8 * (Request.COUNT - Request.DTYPE))) != 0
 
 
 def _move_between_two(request: Reg, routine: Engine, sender: Reg) -> None:
     """As the `sender` describes it. Its ticket is the tag, so that payloads need not be received in order."""
-    fn, tag = request.fn, Request.TICKET.load(sender) & layout.FAREWELL_TAG
+    fn, tag = request.fn, Request.TICKET.load(sender) & _engine(request.fn, Engine.TAG_MASK)
     elements = (Request.BLOCK.load(request), Request.COUNT.load(sender), _type(fn, Request.DTYPE.load(sender)))
     _mpi(fn, routine, *elements, Request.PEER.load(request), tag, Engine.PAYLOADS, Request.PAYLOAD.address(request))
 
@@ -202,8 +240,7 @@ def _hear_peer(request: Reg) -> None:
     _enter(request, MOVING)
     with fn.when(_is(request, Kind.RECV)):
         Request.SERIAL.store(request, Request.TICKET.load(heard))
-        compared = fn.const(I64, 8 * (Request.COUNT - Request.DTYPE))
-        with fn.when(fn.call("memcmp", I32, *map(Request.DTYPE.address, (request, heard)), compared) != 0):
+        with fn.when(_expects_another(request)):
             fn.call("tg_free", VOID, _own_context(fn), Request.BLOCK.load(request, PTR))
             Request.BLOCK.store(request, fn.call("tg_allocate", PTR, _own_context(fn), _block_bytes(heard)))
             Request.PROBLEM.store(request, layout.DISAGREED)
@@ -245,7 +282,7 @@ def _write_poll(fn: Function) -> None:
     with fn.when(phase.get() == DONE):
         fn.ret(1)
     # A payload moves only while it is polled, so only a rank that waits for another to arrive may sleep.
-    with fn.when((polls.get() > _POLLS_BEFORE_SLEEPING) & (phase.get() == GREETING)):
+    with fn.when((polls.get() > _POLLS_BEFORE_SLEEPING) & (phase.get() != MOVING)):
         fn.call("usleep", I32, fn.const(I32, _SLEEP_MICROSECONDS))
     with fn.when(polls.get() > _POLLS_BEFORE_YIELDING):
         fn.call("sched_yield", I32)

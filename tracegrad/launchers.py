@@ -1,0 +1,60 @@
+"""What `mpiexec` or `srun` has told this process through its environment. Nothing here loads MPI."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+_CLAIM = "_TRACEGRAD_RANK"  # a rank's children inherit the launcher's variables, and this one with them
+
+
+class Launch(NamedTuple):
+    launcher: str
+    rank: int
+    least_size: int  # some launchers do not say how many ranks there are
+    local_rank: int | None
+
+
+# The variables of the rank, the size and the local rank. An mpiexec comes before srun, which it may run inside.
+_LAUNCHERS = (
+    ("Open MPI's mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("MPICH's or Intel's mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("MPICH's or Intel's mpiexec", "PMI_ID", "", "MPI_LOCALRANKID"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _told() -> Launch | None:
+    for launcher, *variables in _LAUNCHERS:
+        rank, size, local_rank = map(_number, variables)
+        # A batch script has a task's variables but no step's, and a shell from `srun --pty` is one process.
+        if launcher == "srun" and (size is None or "SLURM_PTY_PORT" in os.environ):
+            continue
+        if rank is not None and local_rank is not None:
+            return None if size == 1 else Launch(launcher, rank, size or rank + 1, local_rank)
+    rank, size = _number("PMI_RANK" if "PMI_RANK" in os.environ else "PMIX_RANK"), _number("PMI_SIZE")
+    if rank is None or size == 1 or "SLURM_PTY_PORT" in os.environ:
+        return None
+    return Launch("a PMI or PMIx launcher", rank, size or rank + 1, _number("PMI_LOCAL_RANK"))
+
+
+def is_child_of_rank() -> bool:
+    """A job that a rank launches has other variables, and its processes are ranks."""
+    process, _, launch = os.environ.get(_CLAIM, "").partition(" ")
+    return launch == repr(_told()) and process != str(os.getpid())
+
+
+def launch() -> Launch | None:
+    """None if this process is on its own."""
+    return None if is_child_of_rank() else _told()
+
+
+def claim() -> None:
+    """Keeps the processes that this one starts from taking themselves for its rank."""
+    if found := launch():
+        os.environ[_CLAIM] = f"{os.getpid()} {found!r}"
