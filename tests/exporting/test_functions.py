@@ -128,6 +128,7 @@ def test_it_has_state_of_its_own(loaded, tmp_path):
     f = loaded(model.step, x, 0.5)
     assert_same(model.w.get_value(), X)
     assert sorted(f.state) == ["random", "w"]
+    assert [id(variable) for variable in tg.shared_variables(f)] == [id(f.state["w"])]
     assert_same([f(x, 0.5), f(x[:1], 0.5)], [model.step(x, 0.5), model.step(x[:1], 0.5)])
     f.save(tmp_path / "later.tg")
     unpickled, w = pickle.loads(pickle.dumps((f, f.state["w"])))
@@ -159,6 +160,14 @@ def test_dynamic_axes(loaded, mode):
     for call in (f, tg.jit(lambda x, y: f(x, y), mode=mode), functools.partial(in_loop, 1)):
         with pytest.raises(ValueError, match=f"dynamic axes do not suit.*{at_line(differences, 1)}"):
             call(np.ones(3_000_000), X)
+
+
+def test_nothing_that_relies_on_its_sizes_leaves_a_loop_before_they_are_checked(loaded):
+    f = loaded(tg.jit(lambda x, y: (x * y).sum(), dynamic=True), X, X)
+    in_loop = tg.jit(lambda n, x, y: tg.fori_loop(0, n, lambda _, total: np.sin(total) + f(x, y), 0.0), dynamic=True)
+    graph = in_loop.lower(2, X, X).optimized
+    order = [node.op.name for node in graph.all_nodes() if node.op.name == "sum" or "error" in node.params]
+    assert order[-2:] == ["check", "sum"]
 
 
 @pytest.mark.parametrize("mode", ["interpret", "compile"])

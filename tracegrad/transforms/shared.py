@@ -314,7 +314,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__self__]
     if is_transformed(value):
-        return [value.__wrapped__]
+        return [value.__wrapped__, getattr(value, "state", None)]  # an exported function has its own
     items: Iterable[Any] = ()
     if isinstance(value, Mapping):
         items = [value[key] for key in tree.leaf_order(list(value))]
