@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tracegrad import tree
@@ -108,6 +109,9 @@ __all__ = [
     "tree",
 ]
 __all__ += [*_SUBMODULES, *_HOME]
+
+if "PMI_FD" in os.environ:
+    importlib.import_module("tracegrad.launchers").watch_for_early_failure()
 
 
 def __getattr__(name: str) -> Any:

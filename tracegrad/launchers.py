@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from typing import NamedTuple
+import stat
+import sys
+from typing import Any, NamedTuple
 
 _CLAIM = "_TRACEGRAD_RANK"  # a rank's children inherit the launcher's variables, and this one with them
 
@@ -58,3 +61,28 @@ def claim() -> None:
     """Keeps the processes that this one starts from taking themselves for its rank."""
     if found := launch():
         os.environ[_CLAIM] = f"{os.getpid()} {found!r}"
+
+
+def has_lost_line() -> bool:
+    """Whether the socket that the launcher handed down was closed on the way, as `subprocess` does."""
+    if (descriptor := _number("PMI_FD")) is None:
+        return False
+    try:
+        return not stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except OSError:
+        return True
+
+
+def watch_for_early_failure() -> None:
+    """MPICH's mpiexec lets the others wait for ever for a rank that fails before it has joined."""
+    process, usual = os.getpid(), sys.excepthook
+
+    def failed(kind: Any, error: BaseException, trace: Any) -> None:
+        if os.getpid() != process or "tracegrad.distributed" in sys.modules:
+            usual(kind, error, trace)
+        else:
+            importlib.import_module("tracegrad.distributed.ending").main_failed(usual, kind, error, trace)
+
+    if launch() and not has_lost_line():
+        failed.__wrapped__ = usual  # type: ignore[attr-defined]
+        sys.excepthook = failed

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import array
 import atexit
+import ctypes
 import fcntl
+import inspect
 import io
 import os
 import stat
@@ -52,11 +54,8 @@ def watch() -> None:
 def _install_hooks() -> None:
     process, in_main, in_thread = os.getpid(), sys.excepthook, threading.excepthook
 
-    def main_failed(kind: Any, error: BaseException, trace: Any) -> None:
-        if os.getpid() != process or hasattr(sys, "ps1") or sys.flags.inspect:
-            in_main(kind, error, trace)
-        else:
-            _fail(error, None if in_main is sys.__excepthook__ else lambda: in_main(kind, error, trace))
+    def failed(*failure: Any) -> None:
+        in_main(*failure) if os.getpid() != process else main_failed(in_main, *failure)
 
     def thread_failed(failure: Any) -> None:
         if os.getpid() != process or failure.exc_type is SystemExit:
@@ -65,10 +64,17 @@ def _install_hooks() -> None:
             _fail(failure.exc_value, None if in_thread is threading.__excepthook__ else lambda: in_thread(failure))
             _abort(1)
 
-    sys.excepthook, threading.excepthook = main_failed, thread_failed
+    sys.excepthook, threading.excepthook = failed, thread_failed
     atexit.register(lambda: os.getpid() == process and _at_exit())
     if isinstance(sys.stdout, io.TextIOWrapper):  # a rank that is killed cannot flush
         sys.stdout.reconfigure(line_buffering=True)
+
+
+def main_failed(usual: Any, kind: Any, error: BaseException, trace: Any) -> None:
+    if hasattr(sys, "ps1") or sys.flags.inspect:
+        usual(kind, error, trace)
+    else:
+        _fail(error, None if inspect.unwrap(usual) is sys.__excepthook__ else lambda: usual(kind, error, trace))
 
 
 def _has_mpi() -> bool:
@@ -136,13 +142,25 @@ def _fail(error: BaseException, show: Callable[[], None] | None) -> None:
         deadline = threading.Timer(_SECONDS_TO_CLEAN_UP, _abort, [status])  # other threads may never end
         deadline.daemon = True
         deadline.start()
-        if _has_mpi():
-            from mpi4py.run import set_abort_status
-
-            set_abort_status(status)
         if show:
             show()
         _deliver_output()
+        with suppress(ImportError, RuntimeError):
+            _prepare_abort(status)
+
+
+def _prepare_abort(status: int) -> None:
+    """Only a process that has started MPI can be sure to end the job. That may wait for the others, or the deadline."""
+    if launchers.has_lost_line() and not _has_mpi():
+        return
+    import mpi4py.run
+
+    mpi4py.rc.initialize = False  # which would hold the GIL
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        ctypes.CDLL(MPI.__file__).MPI_Init(None, None)
+    mpi4py.run.set_abort_status(status)
 
 
 def _is_told_by_another(job: Job, error: BaseException) -> bool:

@@ -13,11 +13,11 @@ _SAME_ORDER = "all ranks must communicate in the same order"
 
 def describe(words: Sequence[int], rank: int) -> Exception:
     kind, peer = Kind(words[Request.KIND]), words[Request.PEER]
-    own = f"{kind.name.lower()} of {_type(words)}"
+    own = "barrier" if kind is Kind.BARRIER else f"{kind.name.lower()} of {_type(words)}"
     if words[Request.PROBLEM] == layout.TOO_LARGE:
         return ValueError(f"{own}: a message may have at most 2**31 - 1 elements a rank; send it in parts")
     if words[Request.PROBLEM] == layout.PEER_ENDED:
-        return RuntimeError(f"rank {peer} has ended, while rank {rank} waits for it in a {own}")
+        return _has_ended(peer, rank, own)
     heard = words[Request.HEARD :]
     if kind is Kind.RECV:
         if words[Request.STAMP] != heard[Request.STAMP]:
@@ -28,6 +28,8 @@ def describe(words: Sequence[int], rank: int) -> Exception:
         (first, by_first), (second, by_second) = sorted(extremes, key=lambda extreme: extreme[1])
         if first != second:
             break
+    if word == Request.KIND and Kind.EXIT in (first, second) and kind is not Kind.EXIT:
+        return _has_ended(by_first if first == Kind.EXIT else by_second, rank, own)
     if word == Request.STAMP:
         return _out_of_step(by_first, by_second)
     sides = f"rank {by_first} {_phrase(word, first)}, but rank {by_second} {_phrase(word, second)}"
@@ -35,6 +37,10 @@ def describe(words: Sequence[int], rank: int) -> Exception:
         return RuntimeError(f"ranks are out of step: {sides}; {_SAME_ORDER}")
     subject = {Request.DTYPE: "dtype", Request.PEER: "root", Request.TAG: "contents"}.get(word, "shape")  # type: ignore[call-overload]
     return ValueError(f"ranks disagree on the {subject} in {kind.name.lower()}: {sides} (rank {rank}: {_type(words)})")
+
+
+def _has_ended(peer: int, rank: int, own: str) -> Exception:
+    return RuntimeError(f"rank {peer} has ended, while rank {rank} waits for it in {own}")
 
 
 def _out_of_step(first: int, second: int) -> Exception:
@@ -54,7 +60,7 @@ def _type(words: Sequence[int]) -> str:
 
 def _phrase(word: int, value: int) -> str:
     if word == Request.KIND:
-        return "has ended" if value == Kind.EXIT else f"calls {Kind(value).name.lower()}"
+        return f"calls {Kind(value).name.lower()}"
     if word == Request.DTYPE:
         return f"has {DTYPES[value]}"
     if word == Request.PEER:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import sys
 import threading
 from collections import Counter
@@ -109,9 +108,9 @@ def share_of_cores(own: Collection[int], all_ranks: Sequence[Collection[int]]) -
 
 def _load(launch: Launch) -> Any:
     started = f"{launch.launcher} started this process as rank {launch.rank}"
-    if (line := os.environ.get("PMI_FD", "")).isdecimal() and not _is_socket(int(line)):
+    if launchers.has_lost_line():
         raise RuntimeError(
-            f"{started}, but its line to the launcher (PMI_FD={line}) is closed. Launch Python directly, or keep the "
+            f"{started}, but its line to the launcher (PMI_FD) is closed. Launch Python directly, or keep the "
             "line open with close_fds=False. If this is a rank's child, import tracegrad.distributed in the rank first"
         )
     try:
@@ -125,13 +124,6 @@ def _load(launch: Launch) -> Any:
             "own MPI, load its module and run `pip install mpi4py`"
         ) from None
     return MPI
-
-
-def _is_socket(descriptor: int) -> bool:
-    try:
-        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
-    except OSError:
-        return False
 
 
 def _wrong_launcher(launch: Launch, size: int, library: str) -> str:
