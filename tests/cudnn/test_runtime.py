@@ -16,6 +16,7 @@ from tracegrad.cuda.devices import get_device
 from tracegrad.cudnn import api, handles, plans, routines
 from tracegrad.ir import Type
 from tracegrad.ops.convolution import OUTPUT, Sliding
+from tracegrad.runtime.gpu.journal import Journal
 from tracegrad.trace import current_trace, lift, wrap
 
 X, W = normal(2, 3, 5, 5), normal(3, 3, 3, 3) / 5
@@ -223,3 +224,35 @@ def test_sizes_that_the_data_decides(calls):
     for x, total in [(abs(X), 1), (-abs(X), 1), (abs(X), 2)]:
         assert_same(f, x, W, jitted=jitted)
         assert calls["ConvolutionForward"] == total
+
+
+@pytest.mark.simulated
+@pytest.mark.filterwarnings("ignore:this runs on the host")
+def test_prints_and_pure_ops_around_a_refusal(calls, gpu, capsys):
+    double = tg.as_op(lambda x: x * 2, lambda x: x)
+
+    def f(x, w):
+        tg.debug.print("before {}", double(w).size)
+        y = layer(double(x), w)
+        tg.debug.print("after")
+        return double(y)
+
+    gpu.fail("cudnnConvolutionForward", "NOT_SUPPORTED")
+    with tg.config(cudnn="auto"):
+        assert_near(on_gpu(f)(X, W), 2 * layer(2 * X, W))
+    assert capsys.readouterr().out.splitlines() == ["before 81", "after"]
+
+
+def test_a_journal_replays_only_ordered_effects(capsys):
+    def f(x, y):
+        double = tg.as_op(lambda x: x * 2, float)
+        tg.debug.print("once")
+        return double(x), double(y)
+
+    say, first, second = (node for node in tg.jit(f).lower(1.0, 2.0).graph.nodes if isinstance(node.op, ops.InPython))
+    journal = Journal()
+    for order in [(first, say, second), (second, first, say)]:
+        found = {node: journal.run(node, [np.array(1.0 + (node is second))] * len(node.inputs)) for node in order}
+        assert (found[first], found[second]) == ([2], [4])
+        journal.rewind()
+    assert capsys.readouterr().out == "once\n"

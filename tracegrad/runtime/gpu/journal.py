@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracegrad.ir import Node
+from tracegrad.ir import Effect, Node
 from tracegrad.ir.graph import Params
 from tracegrad.ir.interpreter import run_on_host
 
 
 class Journal:
-    """What Python's functions have returned during one call of a program. Nothing else that it does has an effect."""
+    """What the ordered effects have returned during one call. Pure functions run again, perhaps in another order."""
 
     def __init__(self) -> None:
         self._entries: list[tuple[Params, Sequence[np.ndarray]]] = []
@@ -22,6 +22,8 @@ class Journal:
         self._position = 0
 
     def run(self, node: Node, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        if node.effect is not Effect.ORDERED:
+            return run_on_host(node, operands)
         at = self._position
         if at == len(self._entries) or self._entries[at][0] != node.params:  # other rounding may take another branch
             self._entries[at:] = [(node.params, run_on_host(node, operands))]
