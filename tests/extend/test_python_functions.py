@@ -56,6 +56,7 @@ def line_of(function, offset=0):
         lambda x: x.dtype,
         lambda x: np.empty(x.shape, x.dtype),
         np.empty_like,
+        lambda x: {"shape": x.shape, "dtype": x.dtype},
     ],
 )
 def test_spellings_of_a_result_type(result_type):
@@ -66,7 +67,13 @@ def test_spellings_of_a_result_type(result_type):
 
 @pytest.mark.parametrize(
     ("result_type", "message"),
-    [((2, 3), "no dtype"), (object(), "none of them"), ("nonsense", "nonsense"), (((None,), float), "must be known")],
+    [
+        ((2, 3), "no dtype"),
+        (object(), "none of them"),
+        ("same", "'same' is none of them"),
+        (np.ndarray, "none of them"),
+        (((None,), float), "must be known"),
+    ],
 )
 def test_bad_result_types(result_type, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -388,3 +395,31 @@ def test_ops_are_pickled_with_rules_that_lead_back_to_them():
     f = pickle.loads(cloudpickle.dumps(tg.jit(lambda x: fixed(exp(x) + cube(x), 2.0))))
     assert_allclose(tg.grad(f)(1.0), 2 * (np.e + 3))
     assert pickle.loads(pickle.dumps(tg.as_op(np.sin, float)))(1.0) == np.sin(1)
+
+
+def test_as_a_decorator():
+    @tg.as_op(result_type=float, jvp=lambda primals, tangents: (np.cos(primals[0]) * tangents[0],))
+    def sine(x):
+        return np.sin(np.asarray(x))
+
+    assert tg.value_and_grad(sine)(1.0) == (np.sin(1.0), np.cos(1.0))
+    for args in [(float,), (np.float64, np.sin)]:
+        with pytest.raises(TypeError, match="a function and then its result_type"):
+            tg.as_op(*args)
+
+
+@pytest.mark.parametrize(
+    "vjp", [lambda x, g: g / x, lambda x, g: np.cos(x) * g, lambda g, primals: primals[0], lambda ans, x: lambda g: g]
+)
+def test_a_vjp_of_another_convention_is_shown_an_example(vjp):
+    with pytest.raises((TypeError, IndexError), match="lambda primals, g"):
+        tg.grad(tg.as_op(np.log, float, vjp=vjp))(2.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "fix"),
+    [(np.ma.log, "filled"), (scipy.sparse.coo_array, "toarray"), (np.sum, r"declare \(\(\), np.float64\)")],
+)
+def test_results_that_are_not_the_declared_array(function, fix):
+    with pytest.raises((TypeError, ValueError), match=fix):
+        tg.as_op(function, float)(np.eye(2))

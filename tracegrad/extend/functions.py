@@ -8,14 +8,14 @@ from typing import Any
 
 from tracegrad.extend.c_signatures import c_function
 from tracegrad.extend.python_functions import PythonOp
-from tracegrad.extend.result_types import require_readable
+from tracegrad.extend.result_types import is_dtype, require_readable
 from tracegrad.extend.rules import Differentiable, Signature, as_function, name_of
 from tracegrad.pickling import as_call
 
 
 def as_op(
-    fn: Any,
-    result_type: Any,
+    fn: Any = ...,
+    result_type: Any = ...,
     *,
     jvp: Callable[..., Any] | None = None,
     vjp: Any = None,
@@ -32,11 +32,18 @@ def as_op(
     cotangents; it may also be a pair `(fwd, bwd)`, as for `custom_vjp`. Both are traced.
 
     `fn` is taken to be pure, unless it is `ordered`. If it is `vectorized`, `vmap` calls it once for all instances.
+    Without `fn`, this is a decorator: `@as_op(result_type=float)`.
     """
+    if result_type is ... or (is_dtype(fn) and not is_dtype(result_type)):
+        raise TypeError(
+            "as_op takes a function and then its result_type, as in as_op(fn, lambda x: x); "
+            "as a decorator, write @as_op(result_type=lambda x: x)"
+        )
     require_readable(result_type)
-    made_by = partial(
-        as_call, "as_op", fn, result_type, jvp=jvp, vjp=vjp, vectorized=vectorized, ordered=ordered, name=name
-    )
+    options: dict[str, Any] = {"jvp": jvp, "vjp": vjp, "vectorized": vectorized, "ordered": ordered, "name": name}
+    if fn is ...:
+        return partial(as_op, result_type=result_type, **options)
+    made_by = partial(as_call, "as_op", fn, result_type, **options)
     op: Any
     if native := c_function(fn):
         from tracegrad.extend.c_functions import COp

@@ -58,15 +58,20 @@ class PythonCall:
         return [*map(self._checked, parts, types, tree.paths(self._results))]
 
     def _checked(self, part: Any, type: Type, path: str) -> np.ndarray:
+        if isinstance(part, np.ma.MaskedArray):
+            raise TypeError(f"{self} returned a masked array, whose mask would be lost; return its .filled(value)")
+        if hasattr(part, "toarray"):
+            raise TypeError(f"{self} returned a sparse array; return its .toarray(), or its data and indices")
         array = np.array(part, order="C")
         if part.__class__ in (int, float, complex) and adopts(array.dtype, type.dtype):
             array = np.array(part, type.dtype)
         if array.dtype.newbyteorder("=") != type.dtype or array.shape != type.shape:
             found = "None" if part is None else f"{array.dtype} of shape {array.shape}"
             error = TypeError if array.shape == type.shape or part is None else ValueError
+            fix = f"; for a single number, declare ((), np.{type.dtype})" if found.endswith("()") and type.shape else ""
             raise error(
                 f"{self} returned {found}{path and f' as its result{path}'}, but its result_type is {type.dtype} of "
-                f"shape {type.shape}"
+                f"shape {type.shape}{fix}"
             )
         return array.astype(type.dtype, copy=False)
 

@@ -69,27 +69,32 @@ def call_with_some(function: Callable[..., Any], args: Sequence[Any], kwargs: Ma
 
 def shape_and_dtype(spec: Any) -> tuple[Any, Any] | None:
     """Of one array, with a shape of None for a dtype alone. None if `spec` is anything else."""
-    if _is_dtype(spec):
+    if is_dtype(spec):
         return None, spec
     if type(spec) in (bool, int, float, complex):
         return (), type(spec)
     if isinstance(spec, Tracer):
         return spec.shape, describe(spec)[0].dtype
-    if hasattr(spec, "shape") and hasattr(spec, "dtype"):
+    if hasattr(spec, "shape") and hasattr(spec, "dtype") and not isinstance(spec, type):
         return spec.shape, spec.dtype
+    if type(spec) is dict and spec.keys() == {"shape", "dtype"} and _is_shape(spec["shape"]):
+        return spec["shape"], spec["dtype"]
     if type(spec) in (tuple, list) and len(spec) == 2:
         for shape, dtype in (spec, spec[::-1]):
-            if _is_dtype(dtype) and _is_shape(shape):
+            if is_dtype(dtype) and _is_shape(shape):
                 return shape, dtype
     return None
 
 
 def _is_function(spec: Any) -> bool:
-    return callable(spec) and shape_and_dtype(spec) is None
+    return callable(spec) and not isinstance(spec, type) and shape_and_dtype(spec) is None
 
 
-def _is_dtype(spec: Any) -> bool:
-    return isinstance(spec, np.dtype | str) or (isinstance(spec, type) and np.dtype(spec) != object)
+def is_dtype(spec: Any) -> bool:
+    try:
+        return isinstance(spec, np.dtype | str | type) and np.dtype(spec) != object
+    except TypeError:
+        return False
 
 
 def _is_size(spec: Any) -> bool:

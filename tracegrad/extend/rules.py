@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +12,18 @@ from typing import Any
 from tracegrad import tree
 from tracegrad.pickling import Wrapper
 from tracegrad.trace import Tracer, is_value, traceable, user_errors
+from tracegrad.trace.signatures import signature_of, unless_it_takes
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.custom import CustomCall, CustomJvp, CustomVjp
 
-_JVP = "jvp(primals, tangents) takes two tuples, with an entry for each argument, and gives (result, tangent)"
+_JVP = (
+    "jvp(primals, tangents) takes two tuples, even for one argument, and gives (result, tangent) or the tangent alone; "
+    "for sin, it is `lambda primals, tangents: np.cos(primals[0]) * tangents[0]`"
+)
 _VJP = (
-    "vjp(primals, cotangent) takes the tuple of arguments and the result's cotangent, and gives a tuple with a "
-    "cotangent for each argument; or it is a pair (fwd, bwd), as for tg.custom_vjp"
+    "vjp(primals, cotangent) takes the tuple of arguments, even for one, and the result's cotangent, and gives a tuple "
+    "with a cotangent for each argument; for sin, it is `lambda primals, g: (np.cos(primals[0]) * g,)`. It may also be "
+    "a pair (fwd, bwd), as for tg.custom_vjp"
 )
 
 
@@ -26,10 +31,7 @@ class Signature:
     """Puts keyword and default arguments in their positions, as rules take them."""
 
     def __init__(self, function: Any) -> None:
-        try:
-            self.parameters: inspect.Signature | None = inspect.signature(function)
-        except (TypeError, ValueError):
-            self.parameters = None
+        self.parameters = signature_of(function)
         # The defaults of a library's function, such as `out` or `check_finite`, are no arguments of a rule.
         package = str(getattr(function, "__module__", None)).partition(".")[0]
         self._has_defaults = inspect.isfunction(getattr(function, "__func__", function))
@@ -64,7 +66,7 @@ def as_function(
     op.__name__ = op.__qualname__ = name
     if inspect.isfunction(like) and like.__name__ == name:  # the op may take its place in its module
         op.__module__, op.__qualname__, op.__doc__ = like.__module__, like.__qualname__, like.__doc__
-    if parameters := Signature(like).parameters:
+    if parameters := signature_of(like):
         vars(op)["__signature__"] = parameters
     return Wrapper.of(op, op, made_by)
 
@@ -104,12 +106,8 @@ class Differentiable:
 def _require_arity(rule: Any, role: str, convention: str) -> None:
     if not callable(rule):
         raise TypeError(f"{role} must be a function, not {rule!r}: {convention}")
-    if parameters := Signature(rule).parameters:
-        by_position = [each for each in parameters.parameters.values() if each.kind is not each.KEYWORD_ONLY]
-        try:
-            parameters.replace(parameters=by_position).bind(None, None)
-        except TypeError:
-            raise TypeError(f"{role} takes {parameters}, but {convention}") from None
+    if parameters := unless_it_takes(rule, 2):
+        raise TypeError(f"{role} takes {parameters}, but {convention}")
 
 
 @contextmanager
@@ -117,7 +115,7 @@ def _explaining(convention: str) -> Iterator[None]:
     """A rule that was written for another convention fails in its own ways."""
     try:
         yield
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
         if convention not in getattr(error, "__notes__", ()):
             error.add_note(convention)
         raise
@@ -130,6 +128,8 @@ def _run_jvp(jvp: Any, call: CustomCall, primals: list[Tracer], tangents: list[T
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2
         has_result = is_pair and sum(map(is_value, tree.leaves(returned))) == 2 * len(call.results)
         result, tangent = returned if has_result else (None, returned)
+        if isinstance(tangent, tuple | list) and len(tangent) == 1 and call.primal.results.structure.kind is None:
+            (tangent,) = tangent
         return result, call.like_results(tangent, "the tangent from its jvp")
 
 
@@ -150,9 +150,12 @@ class _Reverse(CustomVjp):
         return self.rules[0](*args) if self.rules[0] else (CustomCall(self, args).emit(), tuple(args))
 
     def run_bwd(self, call: CustomCall, residuals: Any, cotangent: Any) -> Any:
-        with _explaining(_VJP):
-            returned = self.rules[1](residuals, cotangent)
+        returned = self.rules[1](residuals, cotangent)
         return (returned,) if is_value(returned) and len(call.arguments.structure.children) == 1 else returned
+
+    def pull_back(self, call: CustomCall, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
+        with nullcontext() if self.rules[0] else _explaining(_VJP):
+            return super().pull_back(call, residuals, results, *seeds)
 
     def pushforward(self, call: CustomCall, primals: list[Tracer]) -> Callable[[list[Tracer]], list[Tracer]] | None:
         return self.rules[2] and (lambda tangents: _run_jvp(self.rules[2], call, primals, tangents)[1])

@@ -313,7 +313,7 @@ class CustomVjp(_CustomFunction):
             return [wrap(ops.undefined(lift(slot.zeros()), *operands, message=message)) for slot in slots]
 
         seeds = [slot.here() for slot in slots]
-        pulled = record(functools.partial(self._pull_back, call, residuals, results), seeds)
+        pulled = record(functools.partial(self.pull_back, call, residuals, results), seeds)
         pushed = stateless(record(push, tangents), f"the jvp rule of {self.name}")
         closure = Closure(stateless(pulled, f"the bwd rule of {self.name}"), pushed)
         fixed, directions = closure.operands(), [lift(t) for t in tangents]
@@ -325,7 +325,7 @@ class CustomVjp(_CustomFunction):
         params = linear_map(f"{self.name}.bwd", forward, len(tangents), lambda: backward)
         return [wrap(x) for x in current_trace().apply(ops.custom, [*fixed, *directions], params)]
 
-    def _pull_back(self, call: CustomCall, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
+    def pull_back(self, call: CustomCall, residuals: Any, results: list[Tracer], *seeds: Tracer) -> list[Tracer]:
         remaining, (structure, leaves) = iter(seeds), call.arguments
         derived = (next(remaining) if _moves(slot) else slot.zeros() for slot in call.results)
         cotangent = call.primal.results.fill_derived(results, derived)
@@ -333,7 +333,7 @@ class CustomVjp(_CustomFunction):
         if not isinstance(returned, tuple | list) or len(returned) != len(structure.children):
             raise TypeError(
                 f"the bwd rule of {self.name} must return a tuple of {len(structure.children)} cotangents, "
-                "one for each argument that is not in nondiff_argnums"
+                f"one for each argument{' that is not in nondiff_argnums' * bool(self.nondiff_argnums)}"
             )
         found = [x for x, leaf in zip(_leaves_or_none(structure, tuple(returned)), leaves, strict=True) if leaf is HOLE]
         return [
