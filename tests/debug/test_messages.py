@@ -63,7 +63,7 @@ def test_every_kind_of_value(lines):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda x: say(x), TypeError, "format string"),
+        (lambda x: check(x > 0, x), TypeError, "format string"),
         (lambda x: say("x is", x), ValueError, "no field for value 0"),
         (lambda x: say("{} {}", x), IndexError, "at least 2 values, but has 1"),
         (lambda x: say("{y}", x=x), ValueError, "no value of that name"),
@@ -322,3 +322,25 @@ def test_printing_keeps_gradients_right_at_repeated_eigenvalues_and_in_masked_la
 
     np.testing.assert_allclose(tg.grad(trace_of_exp)(np.eye(2)).sum(), np.e)
     assert tg.grad(masked)(np.array([-1.0, 4])).tolist() == [0, 0.25]
+
+
+@each_way
+def test_other_spellings(way, capsys):
+    def f(x):
+        say(x)
+        say(x[0], "of", {"x": x})
+        say("{x}", x=x[1], ordered=True)
+        say("{ordered}", ordered=False)
+        check(ok=x > 0, message="not positive")
+        check(x > 1)
+
+    with pytest.raises(AssertionError, match="a check failed"):
+        way(f)(np.array([1, 2]))
+    assert capsys.readouterr().out.splitlines() == ["[1 2]", "1 of {'x': [1 2]}", "2", "False"]
+
+
+@pytest.mark.parametrize("call", [lambda x: say(f"x = {x}"), lambda x: check(x > 0, f"{x} is negative")])
+def test_an_f_string_has_no_values(call):
+    with pytest.warns(RuntimeWarning, match="formatted while tracing") as caught:
+        tg.jit(call).lower(np.ones(2))
+    assert caught[0].filename == __file__

@@ -227,3 +227,33 @@ def test_monitors_nest_and_may_call_jit():
     assert len(outer) == len(inner) and not outer[0].backward and outer[-1].backward
     with pytest.raises(TypeError, match="functions or None"), tg.debug.monitor(3):
         pass
+
+
+def test_a_block_may_be_used_again_and_inside_itself():
+    block, f = tg.debug.nans(), tg.jit(np.log)
+    for _ in range(2):
+        with block, pytest.raises(FloatingPointError):
+            with block:
+                f(1.0)
+            f(0.0)
+    assert f(0.0) == -np.inf
+
+
+def test_a_decorated_function_is_blamed_at_the_users_line():
+    with pytest.raises(FloatingPointError, match=r"log made an infinity at \S*test_nans.py"):
+        tg.debug.nans(tg.jit(np.log))(0.0)
+    with pytest.raises(tg.TracerError, match=r"outermost.*at \S*test_nans.py"):
+        tg.jit(tg.debug.nans(np.log))(0.0)
+
+
+@pytest.mark.parametrize("block", [tg.debug.nans, tg.debug.monitor])
+def test_a_block_that_is_never_entered_warns(block):
+    with pytest.warns(RuntimeWarning, match="write `with tg.debug") as caught:
+        block()
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("callback", [lambda: None, lambda name, inputs: None])
+def test_a_monitor_of_another_convention(callback):
+    with pytest.raises(TypeError, match=r"calls it as after\(op\), and op has name, file"):
+        tg.debug.monitor(print, callback)

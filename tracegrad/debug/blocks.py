@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ContextDecorator, ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from tracegrad.ops.nested import gives_ordered_results
 from tracegrad.runtime.residence import on_host
 from tracegrad.trace import active_trace
 from tracegrad.trace.inspection import Subject, inspected_by, inspector
+from tracegrad.trace.signatures import unless_it_takes
+from tracegrad.trace.source import user_line
 
 _ONLY_COMPILED = (
     "a result has a NaN or an infinity in compiled code, but not when the graph is run by NumPy; "
@@ -50,38 +54,65 @@ def nans(f: Callable[..., Any] | None = None, /, *, intermediates: bool = False)
     """
     if f is not None and not callable(f):
         raise TypeError(f"nans takes a function to decorate, not a {type(f).__name__}; options go by keyword")
-    block = _nans(bool(intermediates))
+    block = _Block("nans", lambda outer: replace(outer, results=True, intermediates=bool(intermediates)))
     return block if f is None else block(f)
 
 
-@contextmanager
-def _nans(intermediates: bool) -> Iterator[None]:
-    with inspected_by(replace(_current("nans"), results=True, intermediates=intermediates)):
-        yield
-
-
-@contextmanager
-def monitor(before: Callback | None = None, after: Callback | None = None) -> Iterator[None]:
+def monitor(before: Callback | None = None, after: Callback | None = None) -> _Block:
     """In this block, graphs run in NumPy, and `before(op)` and `after(op)` are called around each operation.
 
     `op` has `name`, `file`, `line`, `inputs`, `outputs`, `steps` and `backward`.
     """
-    for callback in (before, after):
-        if callback is not None and not callable(callback):
+    for role, callback in (("before", before), ("after", after)):
+        if callback is None:
+            continue
+        if not callable(callback):
             raise TypeError(f"monitor takes functions or None, not a {type(callback).__name__}")
-    outer = _current("monitor")
-    with inspected_by(replace(outer, monitors=(*outer.monitors, (before, after)))):
-        yield
+        if parameters := unless_it_takes(callback, 1):
+            raise TypeError(
+                f"`{role}` takes {parameters}, but monitor calls it as {role}(op), and op has "
+                f"{', '.join(Operation._fields)}"
+            )
+    return _Block("monitor", lambda outer: replace(outer, monitors=(*outer.monitors, (before, after))))
 
 
-def _current(name: str) -> _Inspection:
-    if active_trace() is not None:
-        raise TracerError(
-            f"tg.debug.{name}() has nothing to watch inside a traced function, where nothing runs yet; "
-            "put it around the outermost call of jit, grad or the like"
-        )
-    outer = inspector.get()
-    return outer if isinstance(outer, _Inspection) else _Inspection()
+_exits: ContextVar[tuple[ExitStack, ...]] = ContextVar("open debugging blocks", default=())
+
+
+class _Block(ContextDecorator):
+    """A `with` block or a decorator, for any number of uses and threads."""
+
+    def __init__(self, name: str, extended: Callable[[_Inspection], _Inspection]) -> None:
+        self._name, self._extended = name, extended
+        self._unused_at: tuple[str, int] | None = user_line()
+
+    def __call__(self, f: Any) -> Any:
+        self._unused_at = None
+        return super().__call__(f)
+
+    def __enter__(self) -> None:
+        self._unused_at = None
+        if active_trace() is not None:
+            raise TracerError(
+                f"tg.debug.{self._name}() has nothing to watch inside a traced function, where nothing runs yet; "
+                "put it around the outermost call of jit, grad or the like"
+            )
+        outer, stack = inspector.get(), ExitStack()
+        stack.enter_context(inspected_by(self._extended(outer if isinstance(outer, _Inspection) else _Inspection())))
+        _exits.set((*_exits.get(), stack))
+
+    def __exit__(self, *error: object) -> None:
+        *outer, stack = _exits.get()
+        _exits.set(tuple(outer))
+        stack.close()
+
+    def __repr__(self) -> str:
+        return f"<a block, for `with tg.debug.{self._name}(...):`>"
+
+    def __del__(self) -> None:
+        if self._unused_at:  # as a statement, it looks like a switch
+            message = f"this has watched nothing; write `with tg.debug.{self._name}(...):` around the calls"
+            warnings.warn_explicit(message, RuntimeWarning, *self._unused_at)
 
 
 @dataclass(frozen=True)

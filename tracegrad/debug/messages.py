@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import string
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,14 +19,23 @@ from tracegrad.trace import active_trace, as_array, describe, is_value, lift, us
 from tracegrad.trace.source import user_line
 
 _FORMATTER = string.Formatter()
+_TRACER = re.compile(r"\bTracer\(")
+_FORMATTED_EARLY = (
+    'this message was formatted while tracing, so it has no values; in place of f"x = {x}", pass "x = {}", x'
+)
 
 
-def print(fmt: str, /, *values: Any, **named: Any) -> None:
+def print(fmt: Any, /, *values: Any, **named: Any) -> None:
     """Writes `fmt.format(*values, **named)` to `sys.stdout`, each time that the program gets here.
 
-    A value may be a tree of arrays. A format spec, as in "{:.3f}", applies to every element.
+    A value may be a tree of arrays. A format spec, as in "{:.3f}", applies to every element. With no format
+    string first, the values are written with spaces between them.
     """
     with user_errors():
+        if not isinstance(fmt, str):
+            fmt, values = " ".join(["{}"] * (1 + len(values))), (fmt, *values)
+        if isinstance(named.get("ordered"), bool) and "{ordered" not in fmt:  # as in JAX; here prints always are
+            del named["ordered"]
         message = _Message(fmt, values, named)
         if trace := active_trace():
             trace.apply(print_line, message.operands, {"template": message.template})
@@ -33,7 +43,7 @@ def print(fmt: str, /, *values: Any, **named: Any) -> None:
             write_line(*message.operands, template=message.template)
 
 
-def check(ok: Any, message: str, /, *values: Any, **named: Any) -> None:
+def check(ok: Any, message: str = "a check failed", *values: Any, **named: Any) -> None:
     """Raises AssertionError unless `ok` is true everywhere. The `message` is formatted as by `print`."""
     with user_errors():
         if not (type(ok) is bool or is_value(ok)) or describe(ok)[0].dtype != BOOL:
@@ -75,6 +85,8 @@ class _Message:
     def __init__(self, fmt: str, values: Sequence[Any], named: Mapping[str, Any]) -> None:
         if not isinstance(fmt, str):
             raise TypeError(f'the message must be a format string, such as "x = {{}}", not a {type(fmt).__name__}')
+        if _TRACER.search(fmt):
+            warnings.warn_explicit(_FORMATTED_EARLY, RuntimeWarning, *user_line())
         self.operands: list[Any] = []
         self._values, self._named, self._next = values, named, itertools.count()
         self._used: set[int | str] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,11 @@ import numpy as np
 from tracegrad.errors import TracerError, locate
 from tracegrad.places import place
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+    contextlib.__file__,  # its decorators stand between the user's line and ours
+)
 _MISTAKES = (TypeError, ValueError, IndexError, OverflowError)
 
 
