@@ -179,6 +179,7 @@ DELICATE = {
     "fft": (lambda x: tg.nn.conv(x, normal(2, 32, 5, 5, dtype="f"), algo="fft"), SKEWED),
     "ill-conditioned": (np.linalg.inv, 1 / (np.arange(1.0, 5) + np.arange(4)[:, None]).astype("f")),
     "near a root": (scipy.special.digamma, 1.4616321449683623 + np.linspace(-1e-9, 1e-9, 9)),
+    "far tail": (lambda x: scipy.special.gammaincc(x, 2 * x + 4e-4), np.geomspace(1e-9, 400, 60)),
     "half": (lambda x: np.tanh(x @ x.T).sum(0), X.astype(np.float16)),
     "bfloat16": (lambda x: np.exp(x).sum(0), X.astype(ml_dtypes.bfloat16)),
     "complex": (lambda z: np.fft.fft(np.exp(z) / z), np.array([1e-9 + 1j, 3 - 1e-12j, 2j, 1])),

@@ -97,7 +97,9 @@ class CheckedProgram:
             before, may_improve = reference(applied.before), applied in self._improving
 
             def differs(graph: Graph, before: Reference = before, may_improve: bool = may_improve) -> Any:
-                return before.difference(reference(graph).outcome, may_improve)
+                # A decomposition may lean on more digits than SciPy's functions have. Users' rules get no such credit.
+                after = reference(graph)
+                return before.difference(after.outcome, may_improve, None if may_improve else after)
 
             if difference := differs(applied.after):
                 node = None if difference.position is None else applied.before.outputs[difference.position].node

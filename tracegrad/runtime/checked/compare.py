@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -44,8 +45,11 @@ class Reference:
         self.results = interpret(self.graph, self._arrays)
         return self.results
 
-    def difference(self, got: Outcome, may_improve: bool = False) -> Difference | None:
-        """With `may_improve`, anything can replace an error, a NaN or an infinity."""
+    def difference(self, got: Outcome, may_improve: bool = False, other: Reference | None = None) -> Difference | None:
+        """With `may_improve`, anything can replace an error, a NaN or an infinity.
+
+        If `got` is the outcome of an `other` graph, its rounding counts too.
+        """
         want = self.outcome
         if isinstance(want, Exception) and (may_improve or isinstance(got, Exception)):
             return None
@@ -55,20 +59,24 @@ class Reference:
         assert isinstance(want, list) and isinstance(got, list)
         with np.errstate(all="ignore"):
             doubts = [_Doubt(position, *pair, may_improve) for position, pair in enumerate(zip(want, got, strict=True))]
-            doubts, idle, usable = [doubt for doubt in doubts if len(doubt.where)], 0, 0
-            seeds = itertools.count()
-            while doubts and idle < _PATIENCE:
-                noisy, idle = self._noisy(next(seeds)), idle + 1
-                if isinstance(noisy, list) and _form(noisy) == _form(want):
-                    usable += 1
-                    idle *= not sum(doubt.explain(noisy[doubt.position]) for doubt in doubts)
-                    doubts = [doubt for doubt in doubts if len(doubt.where)]
-        if not doubts or not usable:
+            doubts = self._unexplained(doubts)
+            if doubts and other and not other._unexplained([doubt.mirrored() for doubt in doubts]):
+                return None
+        if not doubts:
             return None
         position, count = doubts[0].position, len(self.graph.outputs)
         is_own = position < count and all(value.dtype != HANDLE for value in self.graph.outputs)
         subject = f"result {position}" if is_own else "a list, or an operand of an effect,"
         return Difference(position if is_own else None, f"{subject} {doubts[0]}")
+
+    def _unexplained(self, doubts: list[_Doubt]) -> list[_Doubt]:
+        seeds, idle, usable = itertools.count(), 0, 0
+        while (doubts := [doubt for doubt in doubts if len(doubt.where)]) and idle < _PATIENCE:
+            noisy, idle = self._noisy(next(seeds)), idle + 1
+            if isinstance(noisy, list) and _form(noisy) == _form(self.outcome):
+                usable += 1
+                idle *= not sum(doubt.explain(noisy[doubt.position]) for doubt in doubts)
+        return doubts if usable else []
 
     def _noisy(self, seed: int) -> Outcome:
         noise = Noise(seed, _ULPS[seed % len(_ULPS)])
@@ -134,6 +142,11 @@ class _Doubt:
             is_right |= np.where(np.isfinite(want), near, may_improve)
         self.where = np.flatnonzero(~is_right)
         self._spread = np.zeros(len(self.where))
+
+    def mirrored(self) -> _Doubt:
+        twin = copy.copy(self)
+        twin._want, twin._got, twin._spread = self._got, self._want, np.zeros(len(self.where))
+        return twin
 
     def explain(self, noisy: np.ndarray) -> bool:
         """Whether this run accounts for any more of them."""

@@ -39,6 +39,8 @@ _SPREADING_SUMS = _names("contract conv conv_image conv_filters")
 _PRODUCTS = _names("prod cumprod softmax log_softmax logsumexp")
 _LIBRARY_ULPS = 8  # by which two good implementations of a function differ
 _WINOGRAD_ULPS = 4
+# In the tails of the gamma and beta families, SciPy's results too are the exponentials of large rounded numbers.
+_TAIL_ULPS = 512
 
 
 class _Instrumented(Op):
@@ -91,7 +93,8 @@ class Noise:
         if isinstance(op, ops.Elementwise) or name in _PRODUCTS:
             (result,) = map(np.asarray, op.run([self._moved(x) for x in arrays], params))
             count = arrays[0].size / max(result.size, 1) if name == "prod" else 1
-            return [self._result(result, arrays, _LIBRARY_ULPS * count**0.5, name)]
+            ulps = _TAIL_ULPS if "gamma" in name or "beta" in name else _LIBRARY_ULPS
+            return [self._result(result, arrays, ulps * count**0.5, name)]
         # Factorisations and transforms are accurate by the measure of a whole matrix.
         moved = [self._moved(x, whole=True) for x in arrays]
         results = [self._moved(np.asarray(x), _LIBRARY_ULPS, whole=True) for x in op.run(moved, params)]
@@ -105,6 +108,7 @@ class Noise:
         if not is_inexact(x):
             return x
         size = _largest(widened(x), tuple(range(x.ndim))[-2:]) if whole else np.abs(widened(x))
+        size = np.where(size > 0, np.maximum(size, float(ml_dtypes.finfo(x.dtype).tiny)), 0)  # for subnormal numbers
         return self._shifted(x, size * (epsilon(x) * (ulps if x.itemsize > 2 else 1)))
 
     def _shifted(self, x: np.ndarray, error: np.ndarray) -> np.ndarray:

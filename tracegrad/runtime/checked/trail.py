@@ -44,7 +44,8 @@ class Applied:
     def fault(self, what: str, is_wrong: Callable[[Graph], bool], origins: Iterable[Origin] = ()) -> VerificationError:
         if culprit := self._first_wrong_rule(is_wrong):
             rule, op, origin = culprit
-            subject = f"the rule {rule_name(rule)!r} for {op.name}, in the pass {self.name!r},"
+            called = f" {rule_name(rule)!r}" if rule_name(rule).isidentifier() else ""
+            subject = f"the rule{called} for {op.name}, in the pass {self.name!r},"
             return VerificationError(f"{subject} {what}{quoted([origin])}")
         return VerificationError(f"the pass {self.name!r} {what}{quoted(origins)}")
 
