@@ -52,15 +52,20 @@ class ConvNet:
         return (self.scores(images, training=False).argmax(axis=1) == labels).mean()
 
 
+def digits(rng):
+    """The images, their labels, and the indices of those to test on and to train on."""
+    pixels, labels = load_digits(return_X_y=True)
+    images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
+    return images, labels, *np.split(rng.permutation(len(images)), [HELD_OUT])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=20)
     epochs = parser.parse_args().epochs
 
     rng = np.random.default_rng(0)
-    pixels, labels = load_digits(return_X_y=True)
-    images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
-    test, train = np.split(rng.permutation(len(images)), [HELD_OUT])
+    images, labels, test, train = digits(rng)
 
     model = ConvNet(rng)
     optimizer = tg.optim.adamw(tg.optim.cosine_decay(0.01, epochs * len(train) // BATCH))

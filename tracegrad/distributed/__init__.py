@@ -12,6 +12,9 @@ from tracegrad.distributed.collectives import (
     send,
 )
 from tracegrad.distributed.messages import Pending
+from tracegrad.distributed.parallel import data_parallel
+from tracegrad.distributed.replicas import replicate
+from tracegrad.distributed.shards import shard
 from tracegrad.distributed.world import local_rank, local_size, rank, size
 
 __all__ = [
@@ -21,12 +24,15 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "data_parallel",
     "local_rank",
     "local_size",
     "rank",
     "recv",
     "reduce_scatter",
+    "replicate",
     "send",
+    "shard",
     "size",
 ]
 

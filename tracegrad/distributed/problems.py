@@ -9,6 +9,10 @@ from tracegrad.codegen_cpu.ranks.layout import Request
 from tracegrad.ops.communication import DTYPES, NAMED_AXES, Kind
 
 _SAME_ORDER = "all ranks must communicate in the same order"
+_SAME_BUCKETS = (
+    ". Under data_parallel, results must have the same names, shapes and order of first use on all ranks, and so must "
+    "the batch its length; ranks that load their own shards need sharded=True"
+)
 
 
 def describe(words: Sequence[int], rank: int) -> Exception:
@@ -36,7 +40,10 @@ def describe(words: Sequence[int], rank: int) -> Exception:
     if word == Request.KIND:
         return RuntimeError(f"ranks are out of step: {sides}; {_SAME_ORDER}")
     subject = {Request.DTYPE: "dtype", Request.PEER: "root", Request.TAG: "contents"}.get(word, "shape")  # type: ignore[call-overload]
-    return ValueError(f"ranks disagree on the {subject} in {kind.name.lower()}: {sides} (rank {rank}: {_type(words)})")
+    hint = _SAME_BUCKETS if words[Request.TAG] else ""  # of collectives, only buckets have tags
+    return ValueError(
+        f"ranks disagree on the {subject} in {kind.name.lower()}: {sides} (rank {rank}: {_type(words)}){hint}"
+    )
 
 
 def _has_ended(peer: int, rank: int, own: str) -> Exception:

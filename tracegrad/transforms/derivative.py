@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from copy import copy as shallow_copy
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,15 @@ from tracegrad.trace import (
 )
 from tracegrad.trace.inspection import inspector
 from tracegrad.trace.outline import stabilized
+
+
+class Gradient(NamedTuple):
+    variable: Any
+    cotangent: Any
+
+
+# For a transform that must tell gradients from other values: all that are taken, as backward passes end them.
+gradient_log: ContextVar[list[Gradient] | None] = ContextVar("gradient log", default=None)
 
 
 def require_differentiable(leaves: Sequence[Any]) -> None:
@@ -171,7 +181,7 @@ class Derivative:
         seeded, directions = self._seeds(cotangents)
         outputs, count = self._call(("back", seeded), graph, self.operands, directions, self.forms), len(self.results)
         _require_list_shapes(cotangents, outputs[:count])
-        return outputs[:count], _completed(outputs[count:], self.operands)
+        return outputs[:count], self._logged(_completed(outputs[count:], self.operands))
 
     def pullback(self) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
         """The results now, and a function that pulls cotangents back later, from saved residuals."""
@@ -185,7 +195,8 @@ class Derivative:
             seeded, directions = self._seeds(cotangents)
             _require_list_shapes(cotangents, values)
             graph = partial(self._transposed, part, seeded, directions)
-            return _completed(self._call((part.linear, seeded), graph, residuals, directions, []), self.operands)
+            derived = self._call((part.linear, seeded), graph, residuals, directions, [])
+            return self._logged(_completed(derived, self.operands))
 
         return values[: len(self.results)], pull
 
@@ -219,6 +230,15 @@ class Derivative:
             return use(self)
         stand_ins = [Varying(type, Form.ARRAY) for type in self._operand_types]
         return self._call(role, lambda: record(at, stand_ins).graph, self.operands, [], self.forms)
+
+    def _logged(self, cotangents: list[Any]) -> list[Any]:
+        """A backward pass is done with a variable when it gets to its first use."""
+        if (log := gradient_log.get()) is not None:
+            graph = self._outline.graph()
+            uses = {x: i for i, x in enumerate(dict.fromkeys(x for node in graph.nodes for x in node.inputs))}
+            order = sorted(range(len(cotangents)), key=lambda i: -uses.get(graph.inputs[i], len(uses)))
+            log.extend(Gradient(self.operands[i], cotangents[i]) for i in order)
+        return cotangents
 
     def _linearize(self) -> Linearized:
         if self._linearized is None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,21 @@ def _wrapper(
             _require_copied_together(f, wrt)
         return as_call(name, f, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
-    return Wrapper.of(made, f, reduce)
+    wrapper = Wrapper.of(made, f, reduce)
+    vars(wrapper)["_argnums"] = argnums if wrt is None else ()
+    return wrapper
+
+
+def differentiated_positions(f: Any, count: int) -> list[int] | None:
+    """Which of `count` positional arguments `f` takes a gradient by; None unless it is, or wraps, a `grad`."""
+    bound = 0
+    while f is not None:
+        if isinstance(f, Wrapper) and (argnums := vars(f).get("_argnums")) is not None:
+            numbers = argnums if isinstance(argnums, Sequence) else [argnums]
+            return [position - bound for position in _positions(numbers, count + bound) if position >= bound]
+        bound += 1 if isinstance(f, MethodType) else len(f.args) if type(f) is partial else 0
+        f = _wrapped_by(f)
+    return None
 
 
 def _require_copied_together(f: Any, wrt: Any) -> None:

@@ -292,6 +292,11 @@ def _substituted_in(trace: Trace, tracers: Mapping[Shared, Tracer]) -> Iterator[
 
 def shared_variables(holder: Any) -> list[Shared]:
     """Each shared variable in a tree or in an object's attributes, at any depth: once, in the order that it is met."""
+    return [cell for cell in cells_in(holder) if isinstance(cell, Shared)]
+
+
+def cells_in(holder: Any) -> list[Cell]:
+    """Random streams too."""
     seen: dict[int, Any] = {}
     pending = [holder]
     while pending:
@@ -299,7 +304,7 @@ def shared_variables(holder: Any) -> list[Shared]:
         if id(value) not in seen:
             seen[id(value)] = value
             pending += reversed(_parts(value))
-    return [value for value in seen.values() if isinstance(value, Shared)]
+    return [value for value in seen.values() if isinstance(value, Cell)]
 
 
 def is_transformed(value: Any) -> bool:

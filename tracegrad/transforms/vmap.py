@@ -60,7 +60,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 @traceable
 def _map(f: Callable[..., Any], in_axes: Any, out_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves, structure = tree.flatten((args, kwargs))
-    axes = _axes_of_leaves(in_axes, args, "in_axes", "the positional arguments") + [0] * len(tree.leaves(kwargs))
+    axes = axes_of_leaves(in_axes, args, "in_axes", "the positional arguments") + [0] * len(tree.leaves(kwargs))
     positional, keywords = map(tree.paths, structure.children)
     names = [*(f"args{path}" for path in positional), *(f"kwargs{path}" for path in keywords)]
     sliced = {}
@@ -69,7 +69,7 @@ def _map(f: Callable[..., Any], in_axes: Any, out_axes: Any, args: tuple[Any, ..
             x = lift(rows)
             problem = f"in_axes is {axis} for {name}, which is {type_name(x.value.type)}; None leaves it unmapped"
             sliced[position] = x.move_axis(_within(axis, x.ndim, problem), 0)
-    size, arrays = _common_size(list(sliced.values()), [names[position] for position in sliced])
+    size, arrays = common_size(list(sliced.values()), [names[position] for position in sliced])
 
     def one_instance(*tracers: Tracer) -> Any:
         own = dict(zip(sliced, tracers, strict=True))
@@ -119,7 +119,7 @@ def run_instances(
 
 def _stack_results(recording: Recording, outputs: list[Expr], batched: list[bool], size: Dim, out_axes: Any) -> Any:
     skeleton = recording.results
-    axes = _axes_of_leaves(out_axes, skeleton.fill([HOLE] * len(outputs)), "out_axes", "the result", "whole")
+    axes = axes_of_leaves(out_axes, skeleton.fill([HOLE] * len(outputs)), "out_axes", "the result", "whole")
     axes = [axis for axis, leaf in zip(axes, skeleton.leaves, strict=True) if leaf is HOLE]
     results = []
     for x, differs, axis, path, form in zip(
@@ -136,7 +136,7 @@ def _stack_results(recording: Recording, outputs: list[Expr], batched: list[bool
     return skeleton.fill(results)
 
 
-def _axes_of_leaves(axes: Any, values: Any, name: str, role: str, sparse: tree.SparseAs = "data") -> list[int | None]:
+def axes_of_leaves(axes: Any, values: Any, name: str, role: str, sparse: tree.SparseAs = "data") -> list[Any]:
     """An axis for each leaf of `values`, from a tree that may stop short of the leaves."""
     prefix = _with_none_as_leaf(tree.flatten(axes)[1])
     try:
@@ -162,7 +162,7 @@ def _within(axis: int, rank: int, problem: str) -> int:
     return operator.index(axis) % rank
 
 
-def _common_size(arrays: Sequence[Expr], names: Sequence[str]) -> tuple[Dim, list[Expr]]:
+def common_size(arrays: Sequence[Expr], names: Sequence[str]) -> tuple[Dim, list[Expr]]:
     """The number of instances, and the arrays with just that as their first dimension. A fixed number is preferred."""
     if not arrays:
         raise ValueError("vmap needs at least one array to map over, but in_axes selects none")
