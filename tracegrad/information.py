@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
 from collections.abc import Callable, Iterator
 from importlib import metadata
 
 import llvmlite.binding as llvm
 
 import tracegrad
-from tracegrad import cudnn
+from tracegrad import cudnn, launchers
 from tracegrad.codegen_cpu.machine import host
 from tracegrad.configuration import available_cores, config, config_files
 from tracegrad.cuda import cublas
@@ -26,7 +27,13 @@ _FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx
 
 def report() -> Iterator[str]:
     """Line by line, so that what comes before a driver that hangs is seen."""
-    for title, rows in ("Versions", _versions()), ("CPU", _cpu()), ("Cache", _cache()), ("GPU", _gpu()):
+    for title, rows in {
+        "Versions": _versions(),
+        "CPU": _cpu(),
+        "Cache": _cache(),
+        "GPU": _gpu(),
+        "MPI": _mpi(),
+    }.items():
         yield title
         yield from (f"  {name:14}  {value}" for name, value in rows)
     yield "Settings"
@@ -89,6 +96,22 @@ def _gpu() -> Rows:
     first = usable[0] if usable else None
     yield "cuBLAS", _or_why_not(lambda: _cublas(first))
     yield "cuDNN", _or_why_not(lambda: _cudnn(first))
+
+
+def _mpi() -> Rows:
+    launch = launchers.launch()
+    yield "launcher", f"{launch.launcher}, as rank {launch.rank}" if launch else "none, so the size is 1"
+    yield "mpiexec", shutil.which("mpiexec") or "not on the PATH"
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False  # starting MPI would wait for the other ranks
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        yield "library", f"unavailable. {str(error).splitlines()[0]}; pip install 'tracegrad[mpi]'"
+    else:
+        name, version = MPI.get_vendor()
+        yield "library", f"{name} {'.'.join(map(str, version))}, through mpi4py {mpi4py.__version__}"
 
 
 def _cudnn(device: Device | None) -> str:

@@ -9,6 +9,7 @@ import sys
 from typing import Any, NamedTuple
 
 _CLAIM = "_TRACEGRAD_RANK"  # a rank's children inherit the launcher's variables, and this one with them
+local_rank_by_mpi = 0
 
 
 class Launch(NamedTuple):
@@ -55,6 +56,12 @@ def is_child_of_rank() -> bool:
 def launch() -> Launch | None:
     """None if this process is on its own."""
     return None if is_child_of_rank() else _told()
+
+
+def local_rank() -> int:
+    """Known before the job is joined, if the launcher tells it. A rank's children have that of their parent."""
+    told = _told()
+    return told.local_rank if told and told.local_rank is not None else local_rank_by_mpi
 
 
 def claim() -> None:

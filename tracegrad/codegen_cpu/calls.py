@@ -67,14 +67,14 @@ def _call_plainly(writer: Writer, call: HostCall) -> None:
         callee = f"{callee}_{short_name(call.node.inputs[0].dtype)}"
         shapes = [(math.prod(shape[:-1]), shape[-1]) if shape else () for shape in shapes]
         writer.work += _WORK_PER_SORTED_ELEMENT * sum(buffer.size for buffer in call.operands)
-    if isinstance(call.node.op, ops.communication.Native):
+    if is_message := isinstance(call.node.op, ops.communication.Native):
         writer.work += _WORK_PER_MESSAGE
         writer.has_messages = True
     words: list[Reg | int] = []
     for buffer, shape in zip(call.operands, shapes, strict=True):
         words += [memory.address(buffer), *map(memory.integer, shape)]
     record = writer.record([*words, *map(memory.address, call.results)])
-    if isinstance(call.node.op, ops.InPython):
+    if isinstance(call.node.op, ops.InPython) or (is_message and writer.sends_by_python):
         callee = fn.load(PTR, Context.HOST_FUNCTIONS.load(writer.context, PTR).offset(len(writer.host_calls), PTR))
         writer.host_calls.append(call.node)
     writer.return_on_failure(fn.call(callee, I32, writer.context, record))

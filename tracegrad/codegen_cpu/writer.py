@@ -38,6 +38,7 @@ class Writer:
         self.work: Integer = 0
         self.host_calls: list[Node] = []
         self.has_messages = False  # that may be in flight
+        self.sends_by_python = False  # so that a profile can send each message once
         self.packed: dict[Product, Buffer] = {}
 
     def put_words(self, record: Reg, words: Sequence[Reg | int]) -> Reg:

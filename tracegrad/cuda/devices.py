@@ -6,7 +6,7 @@ import re
 import threading
 from collections import deque
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from tracegrad.configuration import config
@@ -132,7 +132,7 @@ class Device:
 
 
 def get_device(name: str | Device = "cuda") -> Device:
-    """The device called "cuda" (the first), "cuda:1" or a name given to `reg_context`."""
+    """The device called "cuda:1", or by a name given to `reg_context`. "cuda" is the first, or a rank's own."""
     if isinstance(name, Device):
         return name
     if not isinstance(name, str):
@@ -141,8 +141,8 @@ def get_device(name: str | Device = "cuda") -> Device:
         return _contexts[name]
     if not (match := _SPELLING.fullmatch(name)):
         raise ValueError(f'a GPU is called "cuda", "cuda:<number>" or a name given to reg_context, not {name!r}')
-    index = int(match[1] or 0)
     count = cu.cuDeviceGetCount()
+    index = int(match[1]) if match[1] else _local_rank() % max(count, 1)
     if index >= count:
         raise Unavailable(
             f"There is no {name}: CUDA sees {count} GPU{'s' * (count != 1)}, numbered from 0. "
@@ -152,6 +152,14 @@ def get_device(name: str | Device = "cuda") -> Device:
         if index not in _opened:
             _opened[index] = Device(index)
         return _opened[index]
+
+
+@cache
+def _local_rank() -> int:
+    """Asked once, so that "cuda" never changes its meaning."""
+    from tracegrad.launchers import local_rank
+
+    return local_rank()
 
 
 def gpu_or_default(name: str | Device | None) -> Device:

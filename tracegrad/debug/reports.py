@@ -7,6 +7,7 @@ import linecache
 import numpy as np
 
 from tracegrad.debug.blame import Cause
+from tracegrad.ops.communication import Communication
 
 
 def report(cause: Cause, element: int, has_backward_pass: bool) -> FloatingPointError:
@@ -16,6 +17,8 @@ def report(cause: Cause, element: int, has_backward_pass: bool) -> FloatingPoint
     place = f" at index {index} of shape {cause.shape}" if index else ""
     if isinstance(node, str):
         return FloatingPointError(f"{what} came in with {node}{place}, and reaches a result")
+    if isinstance(node.op, Communication):
+        return FloatingPointError(f"{what} arrived by {node.params['message']} between ranks at {node.origin}")
     origin, name = node.origin, node.params.get("name", node.op.name)
     if origin.derivative_of or origin.backward:
         which = " in the backward pass," if has_backward_pass or origin.backward else ""

@@ -94,6 +94,7 @@ def _join() -> Job:
         communicator.Set_errhandler(module.ERRORS_ARE_FATAL)  # native code does not look at what MPI returns
     machine = communicators[2].Split_type(module.COMM_TYPE_SHARED)
     local = machine.rank, machine.size
+    launchers.local_rank_by_mpi = machine.rank
     cores = configuration.usable_cores()
     configuration.limit_default_threads(share_of_cores(cores, machine.allgather(cores)))
     machine.Free()

@@ -119,6 +119,8 @@ class GraphWriter:
         # Outside all rules, `undefined` would have to run.
         if (node.op is ops.undefined and "jvp" in self.kept) or node.op.name == "missing_tangent":
             return node.params["message"]
+        if isinstance(node.op, ops.communication.Communication):
+            return "a message between ranks cannot be exported, since it suits one rank of one job; export the model"
         if node.op.name not in STORABLE:
             return f"the primitive {node.op.name} cannot be exported, since it is no part of the file format"
         if node.op is ops.check and node.params["error"] not in (GuardFailed, *ERRORS.values()):

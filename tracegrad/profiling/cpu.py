@@ -41,7 +41,12 @@ class CpuBuilds:
         return CpuInstrument(self._build)
 
     def _build(self, new_writer: NewWriter) -> Any:
-        program = generate(self._optimized, host(), self._options, new_writer)
+        def replayable(*arguments: Any) -> Any:
+            writer = new_writer(*arguments)
+            writer.sends_by_python = True
+            return writer
+
+        program = generate(self._optimized, host(), self._options, replayable)
         executable = load(self._graph, replace(program, host_calls=[*map(self._effects.once, program.host_calls)]))
         return by_way_of_host(executable, self._device) if self._device else executable
 

@@ -13,6 +13,7 @@ from tracegrad.errors import DisconnectedInputError
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import HANDLE, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
+from tracegrad.ops.communication import Kind, messages_in
 from tracegrad.ops.nested import gives_ordered_results
 from tracegrad.passes.effects import copy_silenced
 from tracegrad.trace import (
@@ -54,6 +55,7 @@ class _History:
         self.handles = self.builder.inputs_like([*(x.value for x in variables), *sizes])[: len(variables)]
         self._given: dict[Value, Value | None] = {tracer.value: None for tracer in given}
         self._constants = {tracer.value for tracer in constants}
+        self._sent: list[Expr] = []
         self._handles_of: dict[Value, list[Expr]] = {}
         for variable, handle in zip(variables, self.handles, strict=True):
             self._handles_of.setdefault(variable.value, []).append(handle)
@@ -62,7 +64,12 @@ class _History:
         for trace in _innermost().lineage():
             self._copy_trace(trace)
         outputs = [self._given.get(result.value) or self.copy[result.value] for result in results]
+        if self._sent:  # other ranks' costs depend on these, though this rank's does not
+            outputs = [self._after_sends(Expr(self.builder, x)).value for x in outputs]
         return Graph(self.builder.inputs, self.builder.nodes, outputs).pruned(keep_effects=False)
+
+    def _after_sends(self, x: Expr) -> Expr:
+        return ops.no_derivative(x, *self._sent, message=_ORDERED) if is_differentiable(x.dtype) else x
 
     def _copy_trace(self, trace: Trace) -> None:
         outer_values = {inner: outer for outer, inner in trace.captured_values.items()}
@@ -85,6 +92,8 @@ class _History:
         """An effect cannot happen again, so its results are given, and a derivative through it raises."""
         self.builder.origin = node.origin
         causes = [self.copy.expr(value) for value in node.inputs if is_differentiable(value.dtype)]
+        if any(message.kind is Kind.SEND and message.is_differentiable for message in messages_in(node)):
+            self._sent += causes
         for value in node.outputs:
             self.copy[value] = self._input(trace, value)
             if causes and is_differentiable(value.dtype):

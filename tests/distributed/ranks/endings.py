@@ -1,0 +1,67 @@
+"""`endings.py <what rank 1 does> <what the others wait in>`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+
+import tracegrad as tg
+from tracegrad import distributed as dist
+
+LARGE = np.ones(1 << 20)
+
+
+def fail():
+    raise KeyError("the first error")
+
+
+def fail_in_a_thread():
+    threading.Thread(target=fail).start()
+    threading.Event().wait()
+
+
+def fail_beside_a_thread():
+    threading.Thread(target=threading.Event().wait).start()
+    fail()
+
+
+def interrupt():
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    tg.jit(lambda x: dist.recv(x, 0, tag=9))(1.0)
+
+
+def leave_unawaited():
+    dist.all_reduce(LARGE, wait=False)
+    dist.send(LARGE, (dist.rank() + 1) % dist.size(), wait=False)
+    dist.recv(LARGE, (dist.rank() + 1) % dist.size(), tag=3, wait=False)
+
+
+def finalize():
+    from mpi4py import MPI
+
+    MPI.Finalize()
+
+
+ACTS = {
+    "raise": fail,
+    "thread": fail_in_a_thread,
+    "beside": fail_beside_a_thread,
+    "exit": lambda: sys.exit(1),
+    "return": lambda: None,
+    "interrupt": interrupt,
+    "unawaited": leave_unawaited,
+    "finalize": finalize,
+    "collective": lambda: tg.jit(dist.all_reduce)(1.0),
+    "recv": lambda: dist.recv(1.0, 1),
+    "send": lambda: dist.send(LARGE, 1),
+    "unawaited_and_late": lambda: (leave_unawaited(), time.sleep(0.5)),
+    "sleep": lambda: time.sleep(1),
+}
+told = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+if "unjoined" not in sys.argv:
+    print(f"rank {dist.rank()} was here")
+    dist.barrier()
+ACTS[sys.argv[1 if told == 1 else 2]]()
