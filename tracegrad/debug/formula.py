@@ -57,11 +57,13 @@ def type_of(value: Value) -> str:
 
 
 def is_hidden(node: Node) -> bool:
-    """Broadcasts, and reshapes that only add or drop axes of length 1."""
+    """Broadcasts that NumPy would make by itself, and reshapes that only add or drop axes of length 1."""
     if node.op is ops.reshape:
         before, after = ([n for n in x.shape if n != 1] for x in (node.inputs[0], node.outputs[0]))
         return before == after
-    return node.op in (ops.broadcast, ops.copy)
+    if node.op is ops.broadcast:
+        return not node.inputs[0].shape or all(axis < len(node.params["axes"]) for axis in node.params["axes"])
+    return node.op is ops.copy
 
 
 def _constant(value: Constant) -> Term:
@@ -214,6 +216,11 @@ def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) 
         needs = {_POWER: (_ATOM, _SIGN), _COMPARISON: (_OR, _OR)}.get(level, (level, level + 1))
         space = "" if level == _POWER else " "
         return Term(f"{left.within(needs[0])}{space}{symbol}{space}{right.within(needs[1])}", level, depth)
+    if op is ops.integer_power:
+        return Term(f"{operands[0].within(_ATOM)}**{params['exponent']}", _POWER, depth)
+    if op is ops.broadcast:
+        index = ["None" if axis in params["axes"] else ":" for axis in range(len(params["shape"]))]
+        return Term(f"{operands[0].within(_ATOM)}[{', '.join(index[index.index(':') :])}]", _ATOM, depth)
     if op in _PREFIX:
         return Term(_PREFIX[op] + operands[0].within(_SIGN), _SIGN, depth)
     arguments = [x.text for x in operands]
@@ -237,8 +244,7 @@ def _operation(node: Node, operands: list[Term], term: Callable[[Value], Term]) 
         return Term(f"{operands[0].within(_ATOM)}[{_window(node.inputs[0].shape, text, **params)}]", _ATOM, depth)
     if op is ops.check or (isinstance(op, ops.Reduction) and len(params["axes"]) == len(node.inputs[0].shape)):
         params = {}
-    names = {"axes": "axis"} if isinstance(op, ops.Reduction) else {}
-    arguments += [f"{names.get(name, name)}={text(x)}" for name, x in params.items() if x is not False]
+    arguments += [f"{'axis' if name == 'axes' else name}={text(x)}" for name, x in params.items() if x is not False]
     return Term(f"{_RENAMED.get(op, op.name)}({', '.join(arguments)})", _ATOM, depth)
 
 
