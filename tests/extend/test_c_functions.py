@@ -174,6 +174,7 @@ def test_sizes_that_differ_only_at_run_time_are_refused():
         (lambda: tg.as_op(ADD, float, vectorized=True), ValueError, "cannot be vectorized"),
         (lambda: tg.as_op(ADD, X)(X, X, np.uint64(2**63)), OverflowError, "cannot hold"),
         (lambda: tg.as_op(ADD, None)(X, X, X), TypeError, "ordered=True"),
+        (lambda: tg.as_op(libm("cos", c_int, c_double), float)(X), TypeError, "set the function's restype"),
         (lambda: tg.as_op(3, float), TypeError, "needs a Python"),
     ],
 )

@@ -93,8 +93,11 @@ class COp:
 
     def _as_declared(self, returned: Expr, dtype: DType) -> Expr:
         is_flag = is_integer(returned.dtype) and dtype.kind == "b"
-        if not (is_flag or np.can_cast(returned.dtype, dtype, "same_kind")):
-            raise TypeError(f"{self.name} returns {returned.dtype}, but its result_type is {dtype}")
+        # An int where a float is declared is most often a restype that was never set, and so garbage.
+        is_unset = returned.dtype == np.intc and not is_flag and not is_integer(dtype)
+        if is_unset or not (is_flag or np.can_cast(returned.dtype, dtype, "same_kind")):
+            fix = "; ctypes assumes that until you set the function's restype" if is_unset else ""
+            raise TypeError(f"{self.name} returns {returned.dtype}, but its result_type is {dtype}{fix}")
         return returned.astype(dtype)
 
     def _on_arrays(self, leaves: list[Tracer], results: Results) -> list[Expr]:
