@@ -24,7 +24,7 @@ def test_info_without_the_cuda_packages_says_what_to_install(tmp_path):
     done = run("-c", source, "info", TRACEGRAD_CONFIG=str(tmp_path / "settings.toml"), TRACEGRAD_CACHE="")
     assert (done.returncode, done.stderr) == (0, "")
     found = rows(done.stdout)
-    assert all('pip install "tracegrad[cuda13]"' in found[name] for name in ("driver", "cuBLAS", "cuDNN"))
+    assert all('pip install "tracegrad[cuda13]"' in found[name] for name in ("driver", "cuBLAS", "cuDNN", "NCCL"))
     assert found["default_float"].split() == ["'float32'", f"({tmp_path / 'settings.toml'})"]
     assert found["folder"].strip() == str(tmp_path / "compiled")
 

@@ -19,6 +19,7 @@ from tracegrad.cuda.devices import Device, get_device
 from tracegrad.cuda.driver import CudaError, cu
 from tracegrad.cudnn.handles import handle_for
 from tracegrad.disk import store
+from tracegrad.nccl import api as nccl
 
 Rows = Iterator[tuple[str, str]]
 _PACKAGES = ("numpy", "scipy", "llvmlite", "ml_dtypes", "safetensors", "cuda-bindings")
@@ -96,6 +97,7 @@ def _gpu() -> Rows:
     first = usable[0] if usable else None
     yield "cuBLAS", _or_why_not(lambda: _cublas(first))
     yield "cuDNN", _or_why_not(lambda: _cudnn(first))
+    yield "NCCL", _or_why_not(lambda: f"{nccl.library().version}, loaded")
 
 
 def _mpi() -> Rows:

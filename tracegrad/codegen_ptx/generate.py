@@ -10,7 +10,7 @@ from typing import Any
 from tracegrad.codegen_ptx.contraction.steps import contract
 from tracegrad.codegen_ptx.copies import contiguous
 from tracegrad.codegen_ptx.frame import Context
-from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan, UserLaunch
+from tracegrad.codegen_ptx.plan import ALIGNMENT, MessageCall, Plan, UserLaunch
 from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.codegen_ptx.rows import write_kernel
 from tracegrad.codegen_ptx.schedule import alone, schedule
@@ -18,7 +18,7 @@ from tracegrad.codegen_ptx.small_loops import small_loop
 from tracegrad.codegen_ptx.target import new_module
 from tracegrad.codegen_ptx.thread_loops import write_loop
 from tracegrad.codegen_ptx.tiles import tiling, write_tiled
-from tracegrad.ir import Graph
+from tracegrad.ir import Effect, Graph
 from tracegrad.ir.dtypes import is_complex
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
@@ -36,6 +36,7 @@ from tracegrad.loops.steps import (
     Repeat,
     Step,
     View,
+    all_steps,
     nests_of,
     nodes_of,
 )
@@ -81,6 +82,8 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
         yield dataclasses.replace(step, blocks=[_block(context, block) for block in step.blocks])
     elif isinstance(step, Repeat):
         yield from _repeat(context, step)
+    elif isinstance(step, LibraryCall) and step.node.effect is Effect.ORDERED:
+        yield from _library_call(context, MessageCall(**vars(step), checks_before=len(context.checks)))
     elif isinstance(step, LibraryCall):
         yield from _library_call(context, step)
     elif isinstance(step, HostCall) and step.node.params.get("language") == "ptx":
@@ -178,7 +181,11 @@ def _repeat(context: Context, loop: Repeat) -> Iterator[Any]:
         context.alignments.update(dict.fromkeys((current, following), min(context.alignment(result), ALIGNMENT)))
     plan = small_loop(loop)
     if plan is None:
-        yield dataclasses.replace(loop, body=_block(context, loop.body))
+        checks, body = len(context.checks), _block(context, loop.body)
+        for step in all_steps(body):
+            if isinstance(step, MessageCall) and len(context.checks) > checks:
+                step.checks_before = None
+        yield dataclasses.replace(loop, body=body)
         return
     starts = {}
     for result, current, _, _ in loop.carries if plan.by_rows else ():

@@ -56,6 +56,17 @@ class UserLaunch(LibraryCall):
         return False
 
 
+@dataclass(eq=False)
+class MessageCall(LibraryCall):
+    """Of `nccl.claims`. The host greets the other ranks each time, so no graph can record it."""
+
+    checks_before: int | None = 0  # how many may have run; None in a loop that runs some again and again
+
+    @property
+    def reads(self) -> bool:
+        return True
+
+
 class Plan(NamedTuple):
     """A step is a `Launch`, a `Routine`, or the loop IR's `Branch`, `Repeat`, `HostCall`, `LibraryCall` or `Product`.
 

@@ -105,6 +105,8 @@ def _leave() -> None:
         return
     _is_over = True
     _flush()
+    for hook in transport.before_leaving:
+        hook()
     if unawaited := transport.in_flight():
         kinds = ", ".join(sorted({kind.name.lower() for _, kind in unawaited}))
         _say(f"ends with {len(unawaited)} started message{'s' * (len(unawaited) > 1)} never awaited ({kinds})\n")
@@ -126,6 +128,12 @@ def _leave() -> None:
         if has_sent and rank != job.rank:
             job.greetings.Recv(bytearray(), rank, FAREWELL_TAG)
     world.mpi().Request.Waitall(farewells)
+
+
+def end_job(error: BaseException) -> None:
+    """For an error that nobody is left to catch."""
+    _fail(error, None)
+    _abort(1)
 
 
 def _fail(error: BaseException, show: Callable[[], None] | None) -> None:

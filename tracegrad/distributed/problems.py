@@ -26,6 +26,8 @@ def describe(words: Sequence[int], rank: int) -> Exception:
     if kind is Kind.RECV:
         if words[Request.STAMP] != heard[Request.STAMP]:
             return _out_of_step(rank, peer)
+        if words[Request.BY_NCCL] != heard[Request.BY_NCCL]:
+            return _on_other_devices(kind, *((rank, peer) if words[Request.BY_NCCL] else (peer, rank)))
         return ValueError(f"ranks disagree: rank {peer} sent {_type(heard)}, but rank {rank} expects {_type(words)}")
     for word in (Request.KIND, Request.STAMP, *range(Request.DTYPE, Request.COUNT), Request.PEER, Request.TAG):
         extremes = (divmod(x, 1 << layout.RANK_BITS) for x in (heard[word], ~heard[word + Request.COUNT]))
@@ -36,6 +38,8 @@ def describe(words: Sequence[int], rank: int) -> Exception:
         return _has_ended(by_first if first == Kind.EXIT else by_second, rank, own)
     if word == Request.STAMP:
         return _out_of_step(by_first, by_second)
+    if word == Request.BY_NCCL:
+        return _on_other_devices(kind, *((by_first, by_second) if first else (by_second, by_first)))
     sides = f"rank {by_first} {_phrase(word, first)}, but rank {by_second} {_phrase(word, second)}"
     if word == Request.KIND:
         return RuntimeError(f"ranks are out of step: {sides}; {_SAME_ORDER}")
@@ -54,6 +58,13 @@ def _out_of_step(first: int, second: int) -> Exception:
     return RuntimeError(
         f"ranks {first} and {second} are at the derivatives of different messages; {_SAME_ORDER}, differentiate the "
         "same messages, and wait for those with one tag in the order that they were started in"
+    )
+
+
+def _on_other_devices(kind: Kind, on_gpu: int, on_host: int) -> Exception:
+    return ValueError(
+        f"ranks disagree on the device in {kind.name.lower()}: rank {on_gpu} is on a GPU with NCCL, but rank {on_host} "
+        "is on the CPU or lacks NCCL; give the function the same kind of device, and the same mode, on every rank"
     )
 
 

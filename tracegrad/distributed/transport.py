@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,9 @@ class Connection(NamedTuple):
 
 _connection: Connection | None = None
 _why_closed = ""
+# For `distributed.gpu`: what it must do before this rank says that it has ended, and when it fails or all have ended.
+before_leaving: list[Callable[[], None]] = []
+on_closing: list[Callable[[str], None]] = []
 
 
 def connection() -> Connection:
@@ -89,6 +92,8 @@ def close(why: str) -> None:
     """From now on no thread calls MPI for us, and messages fail."""
     global _why_closed
     _why_closed = _why_closed or why
+    for hook in on_closing:
+        hook(why)
     if _connection:
         _connection.close()
 
@@ -148,7 +153,7 @@ def problem(code: int) -> Exception:
     if code == layout.UNKNOWN_TICKET and _why_closed:
         return RuntimeError(_why_closed)
     if code == layout.UNKNOWN_TICKET:
-        return ValueError("this message has been awaited already, or was never started")
+        return ValueError("this message has been awaited already, was never started, or was started on a GPU")
     words = (ctypes.c_int64 * Request.SIZE).from_address(-code)
     error = describe(list(words), world.rank())
     if words[Request.PROBLEM] != layout.PEER_ENDED:  # MPI may still write to that one

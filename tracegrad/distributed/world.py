@@ -23,6 +23,7 @@ class Job(NamedTuple):
     greetings: Any = None
     payloads: Any = None
     notes: Any = None  # for Python's own use
+    turns: Any = None  # for `distributed.gpu`
     process: int = 0  # a forked child has another
     has_started_mpi: bool = False
 
@@ -89,7 +90,7 @@ def _join() -> Job:
         raise RuntimeError(_wrong_launcher(launch, everyone.size, module.get_vendor()[0]))
     if everyone.size == 1:
         return Job()
-    communicators = [everyone.Dup() for _ in range(3)]
+    communicators = [everyone.Dup() for _ in range(4)]
     for communicator in communicators[:2]:
         communicator.Set_errhandler(module.ERRORS_ARE_FATAL)  # native code does not look at what MPI returns
     machine = communicators[2].Split_type(module.COMM_TYPE_SHARED)

@@ -86,11 +86,12 @@ class Native(External):
     """What a `Communication` becomes on the CPU. `codegen_cpu.ranks` has the routines."""
 
 
-def header(message: Message, dtype: DType, block: Sequence[Any], stamp: Any) -> list[Any]:
+def header(message: Message, dtype: DType, block: Sequence[Any], stamp: Any, by_nccl: bool = False) -> list[Any]:
     """The words that `codegen_cpu.ranks.layout.Request` starts with: numbers, or expressions if the sizes are."""
     dims = [*block[: NAMED_AXES - 1], math.prod(block[NAMED_AXES - 1 :]), *[1] * NAMED_AXES][:NAMED_AXES]
-    agreed = [int(message.kind), message.peer, message.tag, DTYPES.index(dtype.name), stamp, len(block), *dims]
-    return [*agreed, math.prod(block), dtype.itemsize, message.gives, message.gets]
+    agreed = [int(message.kind), message.peer, message.tag, DTYPES.index(dtype.name), stamp, int(by_nccl)]
+    count = 0 if by_nccl else math.prod(block)  # of the elements that MPI moves
+    return [*agreed, len(block), *dims, count, dtype.itemsize, message.gives, message.gets]
 
 
 def _transport() -> Any:

@@ -112,7 +112,7 @@ def _flops_of_call(call: HostCall, sizes: Sizes) -> int | None:
         signal = shapes[0] if node.op.name == "rfft" else sizes.shape(call.result_shapes[0])
         is_real = not (is_complex(node.inputs[0].dtype) and is_complex(node.outputs[0].dtype))
         return round((2.5 if is_real else 5) * math.prod(signal) * math.log2(max(signal[node.params["axis"]], 1)))
-    if isinstance(node.op, ops.Delegated) and (role := getattr(node.params["routine"], "role", None)) is not None:
+    if isinstance(node.op, ops.Delegated) and (role := getattr(node.params.get("routine"), "role", None)) is not None:
         shapes.insert(role, sizes.shape(call.result_shapes[0]))
         _, filters, convolved = shapes
         return 2 * math.prod(convolved) * math.prod(filters[1:])

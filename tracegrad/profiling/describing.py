@@ -24,7 +24,7 @@ def kind_of(step: Step) -> str:
     if isinstance(step, Branch | Repeat):
         return "loop" if isinstance(step, Repeat) else "branch"
     if isinstance(step, LibraryCall):
-        return "routine" if step.node.op is ops.foreign else "cudnn"
+        return "cudnn" if "routine" in step.node.params else "routine"
     if isinstance(step, HostCall):
         if step.node.op is ops.nonzero:
             return "indexing"
@@ -48,7 +48,7 @@ def name_of(node: Node) -> str:
     if node.op is ops.host_call:
         function = node.params["function"]
         return getattr(function, "__name__", type(function).__name__)
-    if isinstance(node.op, ops.Delegated):
+    if isinstance(node.op, ops.Delegated) and "routine" in node.params:
         routine = node.params["routine"]
         is_backward = getattr(routine, "backward", False) or getattr(routine, "role", 2) != 2
         return type(routine).__name__.lower() + " backward" * is_backward

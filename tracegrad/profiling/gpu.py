@@ -41,6 +41,7 @@ class GpuBuilds(GpuExecutable):
         self._sources: dict[Any, Step] = {}
         self._effects, self.program = effects, self
         self.log: _Log | None = None
+        self.sent = Journal()  # only the first run sends messages, since ranks may make different numbers of runs
         super().__init__(graph, device, options)
 
     def ordinary(self) -> GpuBuilds:
@@ -76,6 +77,10 @@ class _Program(Program):
         results = sum(x.bytes for x in self._fixed.buffers if isinstance(x.bytes, int))
         log.begin(self._layout.stages, Memory(arena, 0, results), arrays)
         return super().__call__(arrays, journal)
+
+    def _sent_so_far(self, journal: Journal | None) -> Journal:
+        self._builds.sent.rewind()
+        return self._builds.sent
 
     def _new_run(self, *parts: Any) -> Run:
         log = self._builds.log

@@ -31,6 +31,7 @@ class Job(NamedTuple):
     rules: Rules
     deterministic: bool = False
     claim: Transform = lambda graph: graph
+    has_nccl: Callable[[], bool] = lambda: True
 
 
 class Pass(NamedTuple):
@@ -78,6 +79,13 @@ def _start_early(job: Job, graph: Graph) -> Graph:
     from tracegrad.passes.start_early import start_early
 
     return start_early(graph)
+
+
+@_pass(ON, "hands messages between ranks to NCCL", when=_has(ops.communication.start, ops.communication.wait), only=GPU)
+def _nccl(job: Job, graph: Graph) -> Graph:
+    from tracegrad.nccl.claims import claimed
+
+    return claimed(graph) if job.has_nccl() else graph
 
 
 @_pass(ON, "gives one name to run-time sizes that must be equal", when=_has_sizes)
@@ -172,13 +180,14 @@ def optimize_for_gpu(
     options: CompileOptions = DEFAULTS,
     deterministic: bool = False,
     claim: Transform = lambda graph: graph,
+    has_nccl: Callable[[], bool] = lambda: True,
 ) -> Graph:
     """`claim` hands operations to a library, while they are still whole."""
     from tracegrad.passes.parallel_swaps import swaps_in_parallel
 
     rules = Rules({**_rules(options), ops.dot: [decompose.dot_as_loops_or_blas]})
     rules[ops.swap_each] = [swaps_in_parallel, *rules[ops.swap_each]]
-    return _run(Job(options, GPU, rules, deterministic, claim), graph)
+    return _run(Job(options, GPU, rules, deterministic, claim, has_nccl), graph)
 
 
 def _rules(options: CompileOptions) -> Rules:

@@ -11,7 +11,7 @@ from tests.gpu.driver.machine import Machine, UseAfterFree, WrongDevice
 from tracegrad.cuda import cublas, devices, driver, memory
 from tracegrad.cudnn import api
 
-__all__ = ["Machine", "UseAfterFree", "WrongDevice", "install", "simulate"]
+__all__ = ["Machine", "UseAfterFree", "WrongDevice", "install", "preferring_faults", "simulate"]
 
 
 @contextmanager
@@ -34,21 +34,21 @@ def simulate():
             raise machine.raised
 
 
-def _pass_faults_on(patch, machine):
+def preferring_faults(machine, check):
     """What was raised within a call is raised by it, in place of the error for its status."""
 
-    def preferring_faults(check):
-        def checked(*arguments):
-            raised, machine.raised = machine.raised, None
-            if raised:
-                raise raised
-            return check(*arguments)
+    def checked(*arguments):
+        raised, machine.raised = machine.raised, None
+        if raised:
+            raise raised
+        return check(*arguments)
 
-        return checked
+    return checked
 
-    patch.setattr(driver, "failure", preferring_faults(driver.failure))
-    patch.setattr(cublas, "_check", preferring_faults(cublas._check))
-    patch.setattr(api.Library, "failure", preferring_faults(api.Library.failure))
+
+def _pass_faults_on(patch, machine):
+    for owner, name in (driver, "failure"), (cublas, "_check"), (api.Library, "failure"):
+        patch.setattr(owner, name, preferring_faults(machine, getattr(owner, name)))
 
 
 def _see_through_the_pool(patch, machine):

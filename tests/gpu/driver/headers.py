@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 _FILES = {"cuda.h": "cudart", "driver_types.h": "cudart", "library_types.h": "cudart", "cublas_api.h": "cublas"}
-_FILES |= {f"cudnn_{part}.h": "cudnn" for part in ("graph", "ops", "cnn", "adv")}
+_FILES |= {f"cudnn_{part}.h": "cudnn" for part in ("graph", "ops", "cnn", "adv")} | {"nccl.h": "nccl"}
 _SCALARS = {
     "int": ctypes.c_int,
     "unsigned int": ctypes.c_uint,
@@ -23,6 +23,7 @@ _SCALARS = {
     "CUdevice": ctypes.c_int,
     "CUdeviceptr": ctypes.c_uint64,
     "cudaDataType": ctypes.c_int,
+    "char": ctypes.c_ubyte,
 }
 
 
@@ -55,9 +56,8 @@ def constants():
 
 @cache
 def _declarations():
-    found = re.findall(
-        r"(?:CUresult CUDAAPI|cublasStatus_t CUBLASWINAPI|CUDNNWINAPI)\s+(\w+)\s*\(([^)]*)\)\s*;", _text()
-    )
+    results = r"CUresult CUDAAPI|cublasStatus_t CUBLASWINAPI|CUDNNWINAPI|ncclResult_t|const char\*"
+    found = re.findall(rf"(?:{results})\s+(\w+)\s*\(([^)]*)\)\s*;", _text())
     declared = dict(reversed(found))  # later ones are for the driver's own use
     renamed = re.findall(r"#define (cu\w+)[ \t]+(cu\w+)\n", _text())
     return {new: declared[old] for old, new in renamed if old in declared} | declared
@@ -71,7 +71,7 @@ def _handles():
 def parameters(function):
     """The ctypes type of each parameter of a function that returns a status. Every pointer is a `c_void_p`."""
     declared = _declarations()[function]
-    return [] if declared.strip() == "void" else [_type(parameter) for parameter in declared.split(",")]
+    return [] if declared.strip() in ("void", "") else [_type(parameter) for parameter in declared.split(",")]
 
 
 def cudnn_result(function):
@@ -85,12 +85,25 @@ def cudnn_result(function):
 def fields(struct):
     """As a `ctypes.Structure` lists them."""
     body = re.search(rf"typedef struct\s*\w*\s*\{{([^}}]*)\}}\s*{struct}\s*;", _text())[1]
+    body = re.sub(r"\[([A-Z_]+)\]", lambda macro: f"[{constants()[macro[1]]}]", body)
     found = re.findall(r"(\w+)\s+(\w+)(?:\[(\d+)\])?\s*;", body)
     return [(name, _type(f"{kind} x") * int(count) if count else _type(f"{kind} x")) for kind, name, count in found]
+
+
+@cache
+def _structure(name):
+    return type(name, (ctypes.Structure,), {"_fields_": fields(name)})
+
+
+def nccl_result(function):
+    written = re.search(rf"(ncclResult_t|const char\*)\s+{function}\(", _text())[1]
+    return ctypes.c_int if written == "ncclResult_t" else ctypes.c_char_p
 
 
 def _type(parameter):
     name = " ".join(parameter.replace("const ", "").split()[:-1])
     if "*" in parameter or "[" in parameter or name in _handles():
         return ctypes.c_void_p
+    if name == "ncclUniqueId":
+        return _structure(name)
     return ctypes.c_int if name in _enums() else _SCALARS[name]

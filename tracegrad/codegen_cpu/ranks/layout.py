@@ -55,8 +55,9 @@ class Request(Words):
     TAG = 2
     DTYPE = 3
     STAMP = 4
-    NDIM = 5
-    DIMS = 6
+    BY_NCCL = 5
+    NDIM = 6
+    DIMS = 7
     COUNT = DIMS + NAMED_AXES  # of elements in a block
     ITEM_BYTES = COUNT + 1
     GIVES = COUNT + 2

@@ -12,12 +12,14 @@ from tracegrad.codegen_ptx.generate import generate
 from tracegrad.codegen_ptx.plan import Plan
 from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
+from tracegrad.cuda.driver import Unavailable
 from tracegrad.cudnn.claims import Policy, claimed
 from tracegrad.display.progress import progress
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Node, Origin
 from tracegrad.ir.dtypes import FLOAT64, HANDLE, real_dtype
 from tracegrad.loops.steps import HostCall, all_steps
+from tracegrad.ops.communication import Communication
 from tracegrad.passes.addresses import has_handles
 from tracegrad.passes.running import DEFAULTS, CompileOptions
 from tracegrad.runtime.executable import compile_graph
@@ -52,8 +54,21 @@ def plan_for(graph: Graph, options: CompileOptions, deterministic: bool, cudnn: 
 
 
 def _plan(graph: Graph, options: CompileOptions, policy: Policy, sources: dict[Any, Any] | None = None) -> Plan:
-    optimized = optimize_for_gpu(graph, options, policy.deterministic, partial(claimed, policy=policy))
+    has_nccl = partial(_has_nccl, graph) if policy.device else lambda: True
+    optimized = optimize_for_gpu(graph, options, policy.deterministic, partial(claimed, policy=policy), has_nccl)
     return generate(optimized, options, sources)
+
+
+def _has_nccl(graph: Graph) -> bool:
+    from tracegrad.runtime.gpu.messages import ranks
+
+    try:
+        ranks().require_nccl()
+    except Unavailable as error:
+        origin = next(node.origin for node in graph.all_nodes() if isinstance(node.op, Communication))
+        _warn(f"messages between ranks are copied to the host and back. {error}", origin)
+        return False
+    return True
 
 
 class GpuExecutable:

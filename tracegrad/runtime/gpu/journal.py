@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,22 @@ class Journal:
 
     def __init__(self) -> None:
         self._entries: list[tuple[Params, Sequence[np.ndarray]]] = []
-        self._position = 0
+        self._messages: list[tuple[Hashable, Any]] = []
+        self._position = self._sent = 0
 
     def rewind(self) -> None:
-        self._position = 0
+        self._position = self._sent = 0
+
+    def send_once(self, key: Hashable, send: Callable[[], Any]) -> Any:
+        if self._sent == len(self._messages):
+            self._messages.append((key, send()))
+        elif self._messages[self._sent][0] != key:
+            raise RuntimeError(
+                "this call started over without cuDNN, and now takes a branch with other messages than those that "
+                'it has sent; set tg.config.cudnn = "off"'
+            )
+        self._sent += 1
+        return self._messages[self._sent - 1][1]
 
     def run(self, node: Node, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         if node.effect is not Effect.ORDERED:

@@ -54,7 +54,7 @@ class Layout:
 
     def _stage(self, step: Any, dying: list[Buffer]) -> Stage:
         bound: list[Buffer] = []  # the loop gives these their addresses
-        needed = _needs(step)
+        needed = needs(step)
         if isinstance(step, Repeat):
             bound += [x.row for x in (*step.reads, *step.writes)] + [carry.current for carry in step.carries]
             bound += [carry.next for carry in step.carries if carry.in_place]
@@ -75,7 +75,7 @@ class Layout:
         return Stage(step, born, dead, blocks, is_fixed(step))
 
 
-def _needs(step: Any) -> list[Buffer]:
+def needs(step: Any) -> list[Buffer]:
     """The buffers that must be in memory when a step starts, each after the sizes that measure it."""
     if not isinstance(step, Launch | Routine):
         return steps.buffers(step)
@@ -84,7 +84,7 @@ def _needs(step: Any) -> list[Buffer]:
 
 
 def _uses(step: Any) -> Iterator[Buffer]:
-    yield from _needs(step)
+    yield from needs(step)
     if isinstance(step, Repeat):
         yield from (carry.next for carry in step.carries)
         yield from [step.stop] if step.stop else []
@@ -117,7 +117,7 @@ def is_fixed(step: Any) -> bool:
 
 def numbers(step: Any) -> Iterator[Integer]:
     growing = [x.whole for x in step.writes] if isinstance(step, Repeat) and step.stop else []
-    yield from (buffer.size for buffer in _needs(step) if buffer not in growing)
+    yield from (buffer.size for buffer in needs(step) if buffer not in growing)
     if isinstance(step, Launch):
         yield from (step.items, *step.integers)
     elif isinstance(step, Product):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.codegen_ptx.plan import ALIGNMENT, Plan
+from tracegrad.codegen_ptx.plan import ALIGNMENT, MessageCall, Plan
 from tracegrad.codegen_ptx.target import cached_ptx
 from tracegrad.configuration import config
 from tracegrad.cuda import transfers
@@ -19,6 +19,7 @@ from tracegrad.cuda.modules import Kernel, Module
 from tracegrad.cuda.streams import Stream
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.steps import all_steps
 from tracegrad.runtime.gpu.journal import Journal
 from tracegrad.runtime.gpu.layout import Layout, aligned, fixed_launches
 from tracegrad.runtime.gpu.library_calls import LibraryCalls
@@ -55,7 +56,11 @@ class Program:
     def __init__(self, plan: Plan, device: Device, cudnn: str, title: str | None = "kernels") -> None:
         self.device = device
         self.library_calls = LibraryCalls(plan.steps, device, cudnn)
-        self._layout = Layout(plan)
+        self._layout, self._messages = Layout(plan), None
+        if any(isinstance(step, MessageCall) for step in all_steps(plan.steps)):
+            from tracegrad.runtime.gpu.messages import Messages
+
+            self._messages = Messages(plan)
         ptx, self.is_from_disk = cached_ptx(plan.module, device.architecture, title) if plan.steps else ("", False)
         self._kernels = _Kernels(Module(device, ptx) if plan.steps else None)
         self._inputs, self._checks = plan.inputs, plan.checks
@@ -115,7 +120,9 @@ class Program:
             if self._checks:
                 transfers.memset(stream, record, 0, RECORD_BYTES)
             call_library = partial(self.library_calls.run, prepared, arena + to_scratch)
-            self._new_run(memory, self._kernels, allow_tf32, call_library, journal).block(self._layout.stages)
+            communicate = partial(self._messages.run, self._sent_so_far(journal)) if self._messages else None
+            run = self._new_run(memory, self._kernels, allow_tf32, call_library, journal, communicate)
+            run.block(self._layout.stages)
 
         try:
             if replays:
@@ -130,6 +137,9 @@ class Program:
             memory.wait()
         memory.blocks.update(zip(self._fixed.buffers, blocks, strict=True))
         return [self._result(memory, buffer, shape) for buffer, shape in self._outputs]
+
+    def _sent_so_far(self, journal: Journal | None) -> Journal | None:
+        return journal
 
     def _new_run(self, *parts: Any) -> Run:
         return Run(*parts)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.codegen_ptx.plan import Launch, Routine, UserLaunch
+from tracegrad.codegen_ptx.plan import Launch, MessageCall, Routine, UserLaunch
 from tracegrad.cuda import transfers
 from tracegrad.cuda.modules import Kernel
 from tracegrad.errors import locate
@@ -29,8 +29,9 @@ class Run:
         allow_tf32: bool,
         call_library: Callable[[Memory, LibraryCall], None],
         journal: Journal | None,
+        communicate: Callable[[Memory, MessageCall], None] | None = None,
     ) -> None:
-        self._call_library, self._journal = call_library, journal
+        self._call_library, self._journal, self._communicate = call_library, journal, communicate
         self._memory, self._stream, self._kernels, self._allow_tf32 = memory, memory.stream, kernels, allow_tf32
 
     def block(self, stages: Sequence[Stage]) -> None:
@@ -58,6 +59,9 @@ class Run:
             self._repeat(step, *blocks)
         elif isinstance(step, UserLaunch):
             self._launch_users(step)
+        elif isinstance(step, MessageCall):
+            assert self._communicate
+            self._communicate(memory, step)
         elif isinstance(step, LibraryCall):
             self._call_library(memory, step)
         else:
