@@ -28,5 +28,5 @@ def take_gpu():
         nccl, patch = StandIn(machine, MPI.COMM_WORLD.Dup()), pytest.MonkeyPatch()
         patch.setattr(api, "_open_library", lambda: nccl)
         patch.setattr(api.Library, "failure", preferring_faults(machine, api.Library.failure))
-    tg.config.device, tg.config.warn_float64 = f"cuda:{dist.local_rank()}", False
+    tg.config.device, tg.config.warn_float64 = "cuda", False
     return machine, nccl

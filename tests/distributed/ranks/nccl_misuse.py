@@ -22,6 +22,7 @@ COMMUNICATOR = Communicator(STREAM.device, (0, 1), R, world.job().notes.bcast(ne
 
 def launch(stream, kind=Kind.ALL_REDUCE):
     """On ones that `STREAM` writes. Gives the addresses of the operand and the result."""
+    STREAM.device.activate()
     operand, result = (int(cu.cuMemAlloc(16)) for _ in range(2))
     transfers.upload(STREAM, operand, np.ones(1))
     COMMUNICATOR.queue(stream, [Payload(Message(kind, 1, 1, 1 - R), np.dtype(float), 8, operand, result)])

@@ -192,6 +192,33 @@ def case_the_gradient_of_a_loop_under_vmap():
     assert_allclose(on_cpu(tg.vmap(tg.grad(cost))(X)), 4 * N * N * ALL[R] * (ALL**2).sum(0))
 
 
+def case_data_parallel():
+    def loss(params, x):
+        return np.mean((x @ params[0] + params[1]) ** 2)
+
+    batch, (w, b) = ALL.reshape(-1, 3).repeat(2, 0)[1:], (ALL[0, 0], ALL[0, 0, 0])
+    step = tg.jit(dist.data_parallel(tg.value_and_grad(loss), bucket_bytes=16))
+    arguments = tg.device_put(((w, np.array(b)), batch))
+    step(*arguments)
+    with without_the_host():
+        value, gradients = step(*arguments)
+    error = batch @ w + b
+    wanted = np.mean(error**2), 2 * error @ batch / len(batch), 2 * error.mean()
+    for found, number in zip((value, *gradients), wanted, strict=True):
+        assert_allclose(on_cpu(found), number)
+
+
+def case_a_guard_that_fails_on_one_rank():
+    @tg.jit
+    def f(x):
+        total = dist.all_reduce(x)
+        return total if x > 0 else -total
+
+    for step in range(3):
+        signs = [-1 if step == rank + 1 else 1 for rank in range(N)]
+        assert float(f(np.float64(signs[R] * (step + 1)))) == signs[R] * sum(signs) * (step + 1)
+
+
 def case_a_failed_check_sends_no_garbage():
     jitted = tg.jit(lambda x, i: dist.all_reduce(x[i] * 2))
     if R == 0:
