@@ -21,9 +21,8 @@ def loss(w, x):
     return np.tanh(x @ w).mean()
 
 
-@pytest.mark.parametrize("ranks", [None, 3])
-def test_results_are_those_of_the_whole_batch(ranks):
-    assert_cases_pass(ranks, "parallel.py")
+def test_results_are_those_of_the_whole_batch():
+    assert_cases_pass(3, "parallel.py")
 
 
 def test_training_resumes_at_other_numbers_of_ranks_and_matches_one_process(tmp_path):
@@ -136,3 +135,11 @@ def test_updates_inside_the_function():
 def test_bad_input(call, error, problem):
     with pytest.raises(error, match=problem):
         call()
+
+
+def test_the_cost_model_by_hand():
+    figures = "--latency 1e-3 --bandwidth 1048576e3 --step 0.03 --gradient-bytes 2097152"
+    rows = launch(None, "benchmarks/ranks.py", *figures.split()).stdout.splitlines()
+    # A hop and a bucket take 1 ms each. The second of two buckets is ready as the step ends.
+    assert "| 2 | 6.00 ms | 83.3% | 90.9% |" in rows
+    assert "| 512 | 54.00 ms | 35.7% | 40.5% |" in rows

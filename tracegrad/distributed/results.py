@@ -11,7 +11,7 @@ from tracegrad.distributed.shards import Shard
 from tracegrad.distributed.world import size
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, is_inexact, real_dtype
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, accumulator, is_inexact, real_dtype
 from tracegrad.ops import Expr
 from tracegrad.trace import Cell, Tracer, current_trace, is_value, lift
 from tracegrad.transforms.bodies import require_no_lists, type_name
@@ -112,38 +112,51 @@ def combined(values: Sequence[Expr], rules: Sequence[Rule], shard: Shard, bucket
     values = [_as_result(x, rule, shard) for x, rule in zip(values, rules, strict=True)]
     if size() == 1:
         return values
-    trace = current_trace()
-    count, has_examples = trace.size(shard.count), trace.size(shard.count) > 0
-    if shard.total is None:
-        (total,) = summed([Term("count", count)], 0)
-        problem = "data_parallel was given no examples: every rank's shard is empty"
-        total = ops.check(total, total > 0, error=ValueError, message=problem)
-    else:
-        # Without any examples each rank has the plain function's result, so that is their mean too.
-        is_empty = ops.equal(total := trace.size(shard.total), 0)
-        count, total = ops.select(is_empty, count + 1, count), ops.select(is_empty, total + size(), total)
-        has_examples = count > 0
-    weight = count.astype(FLOAT64) / total.astype(FLOAT64)
-    may_be_empty = not isinstance(shard.count, int) or shard.count == 0
-
-    terms = {}
+    weight, parts, terms = _weight(shard), list(values), {}
     for i in sorted(range(len(rules)), key=lambda i: rules[i].turn):
-        x, rule = values[i].astype(_summable(values[i].dtype)), rules[i]
-        if rule.reduction == MEAN:
-            x = x * weight.astype(real_dtype(x.dtype)).astype(x.dtype).broadcast_to(x.shape)
-        if rule.axis is not None:
-            x = ops.slice_axis(x, rule.axis, 0, shard.count)
-            if shard.total is None:
-                values[i] = x.astype(values[i].dtype)
-            else:
-                terms[i] = Term(rule.name, ops.pad_axis(x, rule.axis, shard.start, shard.total))
-        elif rule.reduction:
-            x = ops.select(has_examples.broadcast_to(x.shape), x, x.full_like(0)) if may_be_empty else x
-            terms[i] = Term(f"{rule.reduction} of {rule.name}", x)
+        rule = rules[i]
+        if rule.reduction or rule.axis is not None:
+            parts[i] = _own_part(values[i], rule, shard, weight)
+            if rule.axis is None or shard.total is not None:
+                terms[i] = Term(f"{rule.reduction} of {rule.name}", parts[i])
+    # Counts travel with the rest. To wait for them first would keep the buckets from starting early.
+    counts = [Term("count", current_trace().size(shard.count))] if shard.total is None else []
     context = f"a batch of {shard.total}" if isinstance(shard.total, int) else ""
-    for i, x in zip(terms, summed(list(terms.values()), bucket_bytes, context), strict=True):
-        values[i] = x.astype(values[i].dtype)
-    return values
+    sums = summed([*terms.values(), *counts], bucket_bytes, context)
+    for i, x in zip(terms, sums, strict=False):
+        parts[i] = x
+    if counts:
+        problem = "data_parallel was given no examples: every rank's shard is empty"
+        share = 1 / ops.check(sums[-1], sums[-1] > 0, error=ValueError, message=problem).astype(FLOAT64)
+        parts = [_scaled(x, share) if rule.reduction == MEAN else x for x, rule in zip(parts, rules, strict=True)]
+    return [x.astype(like.dtype) for x, like in zip(parts, values, strict=True)]
+
+
+def _weight(shard: Shard) -> Expr:
+    """This rank's share of the examples; or their number, if it does not know the others'."""
+    count = current_trace().size(shard.count).astype(FLOAT64)
+    if shard.total is None:
+        return count
+    total = current_trace().size(shard.total).astype(FLOAT64)
+    # Without any examples each rank has the plain function's result, so that is their mean too.
+    return ops.select(total > 0, count / ops.maximum(total, 1), count.full_like(1 / size()))
+
+
+def _own_part(x: Expr, rule: Rule, shard: Shard, weight: Expr) -> Expr:
+    """The whole batch's result is the sum of these, unless examples stay with their ranks."""
+    x = x.astype(INT64 if x.dtype == BOOL else accumulator(x.dtype))
+    if rule.reduction == MEAN:
+        x = _scaled(x, weight)
+    if rule.axis is not None:
+        x = ops.slice_axis(x, rule.axis, 0, shard.count)
+        return x if shard.total is None else ops.pad_axis(x, rule.axis, shard.start, shard.total)
+    if isinstance(shard.count, int) and shard.count > 0:
+        return x
+    return ops.select((weight > 0).broadcast_to(x.shape), x, x.full_like(0))
+
+
+def _scaled(x: Expr, factor: Expr) -> Expr:
+    return x * factor.astype(real_dtype(x.dtype)).astype(x.dtype).broadcast_to(x.shape)
 
 
 def _as_result(x: Expr, rule: Rule, shard: Shard) -> Expr:
@@ -158,7 +171,3 @@ def _as_result(x: Expr, rule: Rule, shard: Shard) -> Expr:
     if rule.reduction == MEAN and not is_inexact(x.dtype):
         return x.astype(FLOAT64)
     return x.astype(INT64) if rule.reduction == SUM and x.dtype == BOOL else x
-
-
-def _summable(dtype: DType) -> DType:
-    return INT64 if dtype == BOOL else accumulator(dtype)

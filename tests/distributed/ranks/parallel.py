@@ -1,4 +1,4 @@
-"""`data_parallel` gives what the plain function gives for the whole batch."""
+"""`data_parallel` gives what the plain function gives for the whole batch. For three ranks."""
 
 import ml_dtypes
 import numpy as np
@@ -92,8 +92,6 @@ def case_ranks_that_load_their_own_shards():
         for cuts in ([1, 3], [0, 7]):
             own = np.split(np.arange(7), cuts[: N - 1])[R]
             agree(each(PARAMS, X[own], Y[own]), (gradient, predictions[own]))
-    if N == 1:
-        return
     with pytest.raises(ValueError, match="every rank's shard is empty"):
         f(PARAMS, X[:0], Y[:0])
     with pytest.raises(tg.UnsupportedError, match=r"args\[1\] differs between ranks"):
@@ -196,15 +194,8 @@ def case_replicate():
 def case_ranks_that_disagree_are_told():
     f = data_parallel(tg.grad(lambda params, x: sum(np.tanh(x @ w).mean() for w in params.values())))
     w = np.ones(3)
-    for params, x in (
-        ()
-        if N == 1
-        else (
-            ({"a" if R else "b": w}, X),
-            ({"a": w}, X[: 6 + bool(R)]),
-            (dict.fromkeys("ab"[: 1 + bool(R)], w), X),
-        )
-    ):
+    other_names, more = {"a" if R else "b": w}, dict.fromkeys("ab"[: 1 + bool(R)], w)
+    for params, x in ((other_names, X), (more, X), ({"a": w}, X[: 6 + bool(R)])):
         with pytest.raises(ValueError, match=r"ranks disagree.*same names, shapes and order of.*sharded=True"):
             f(params, x)
 
@@ -216,11 +207,21 @@ def case_buckets_start_during_the_backward_pass():
         return (x**2).mean()
 
     ws = {name: np.ones((64, 64)) for name in "abcd"}
-    graph = tg.jit(data_parallel(tg.grad(deep), bucket_bytes=2**16)).lower(ws, np.ones((192, 64))).optimized
-    steps = [step for step in lower(graph).steps if isinstance(step, Product | HostCall)]
-    order = ["@" if isinstance(step, Product) else step.node.op.name.removeprefix("ranks_") for step in steps]
     # Four products forward and three back give the last two layers' gradients. Four more give the others'.
-    assert N == 1 or order == [*"@" * 7, "post", *"@" * 4, "post", "collect", "collect"]
+    for sharded, rest in ((False, "post collect collect"), (True, "post post collect collect collect")):
+        f = tg.jit(data_parallel(tg.grad(deep), sharded=sharded, bucket_bytes=2**16))
+        steps = lower(f.lower(ws, np.ones((192, 64))).optimized).steps
+        order = ["@" if isinstance(x, Product) else x.node.op.name for x in steps if isinstance(x, Product | HostCall)]
+        assert [name.removeprefix("ranks_") for name in order] == [*"@" * 7, "post", *"@" * 4, *rest.split()]
+
+
+def case_python_control_flow_that_differs_between_ranks():
+    def f(w, x):
+        return np.tanh(x @ w).mean() if x.min() > 0 else np.tanh((x * w).sum(axis=1)).mean()
+
+    compiled, w = tg.jit(data_parallel(tg.grad(f), sharded=True)), X[0]
+    for x in (abs(X), np.concatenate([abs(X[:5]), -abs(X[5:])]), abs(X)):
+        agree(compiled(w, dist.shard(x)), tg.grad(f)(w, x))
 
 
 run_cases(globals())
