@@ -423,3 +423,23 @@ def test_a_vjp_of_another_convention_is_shown_an_example(vjp):
 def test_results_that_are_not_the_declared_array(function, fix):
     with pytest.raises((TypeError, ValueError), match=fix):
         tg.as_op(function, float)(np.eye(2))
+
+
+@pytest.mark.parametrize("rule", [{"jvp": lambda p, t: 2 * t[0]}, {"vjp": lambda p, g: (2 * g,)}], ids=["jvp", "vjp"])
+def test_an_ordered_op_with_a_rule_runs_once(rule):
+    seen = []
+    double = tg.as_op(lambda x: seen.append(float(x)) or 2 * x, float, ordered=True, **rule)
+
+    def square(x):
+        return double(x) ** 2
+
+    def looped(x):
+        return tg.scan(lambda c, _: (square(c), None), x, length=2)[0]
+
+    for derivative, expected, calls in [
+        (tg.grad(square), 24, [3]),
+        (tg.jit(tg.grad(tg.grad(square))), 8, [3]),
+        (tg.jit(tg.grad(looped)), 6912, [3, 36]),
+    ]:
+        seen.clear()
+        assert (derivative(3.0), seen) == (expected, calls)

@@ -72,7 +72,10 @@ def _replayable(node: Node, copy: Copy) -> Params:
     if node.effect is not Effect.ORDERED:
         return params
     if not isinstance(node.op, Control):
-        raise UnsupportedError(f"the derivative would have to run {node.op.name} at {node.origin} again")
+        raise UnsupportedError(
+            f"the derivative would have to run {node.params.get('name', node.op.name)} at {node.origin} again, and its "
+            "effect happens only once; call it outside, and pass its result in"
+        )
     return {**params, "graphs": tuple(map(without_effects, node.graphs))}
 
 

@@ -11,7 +11,7 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, CustomRule, Expr
-from tracegrad.ops.nested import active_outputs, missing_sizes, nested_graph, without_effects
+from tracegrad.ops.nested import active_outputs, gives_ordered_results, missing_sizes, nested_graph, without_effects
 from tracegrad.passes.linearity import Degree, apply_linear, degrees, dependences, is_fixed, why_not_linear
 from tracegrad.passes.linearize import linearize
 from tracegrad.passes.mask_branches import mask_branches
@@ -101,7 +101,10 @@ def _apply_rule(
     inputs = [*operands, *or_zeros(tangents, arguments)]
     given = [*[Degree.FIXED] * len(operands), *(Degree.ZERO if t is None else Degree.LINEAR for t in tangents)]
     primal = Graph(graph.inputs, graph.nodes, compress(graph.outputs, is_value))
-    if not all(map(is_fixed, dependences(without_effects(primal), given))):
+    needed = primal.pruned(keep_effects=False)  # an effect may read a tangent
+    if not any(map(gives_ordered_results, needed.nodes)):
+        needed = without_effects(needed)
+    if not all(map(is_fixed, dependences(needed, given))):
         raise TypeError(f"the derivative rule of {name} computes the function's value from a tangent")
 
     reason = why_not_linear(compress(dependences(graph, given), is_wanted))
