@@ -257,3 +257,9 @@ def test_a_block_that_is_never_entered_warns(block):
 def test_a_monitor_of_another_convention(callback):
     with pytest.raises(TypeError, match=r"calls it as after\(op\), and op has name, file"):
         tg.debug.monitor(print, callback)
+
+
+@pytest.mark.parametrize("intermediates", [False, True])
+def test_a_result_that_is_a_constant_nan(intermediates):
+    f = tg.jit(lambda x: np.full_like(x, np.nan))
+    assert "NaN came in with a constant" in blamed(f, np.ones(3), intermediates=intermediates)

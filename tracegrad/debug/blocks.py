@@ -151,6 +151,8 @@ class _Run(Walk):
             inputs = [self._blame.input(x.array, name) for x, name in zip(inputs, words, strict=True)]
         outputs = self.graph(self._graph, inputs)
         self._refuse_marks(outputs)
+        if self._inspection.results:  # a constant has no mark until an operation reads it
+            self._refuse_marks([self._blame.input(x.array, "a constant") for x in outputs])
         return [x.array for x in outputs]
 
     def _refuse_marks(self, results: Sequence[Held]) -> None:
