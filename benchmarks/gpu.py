@@ -1,4 +1,4 @@
-"""Everything that needs a real GPU, within 8 minutes: the GPU tests, and then two benchmarks.
+"""Everything that needs a real GPU, within 8 minutes: the GPU tests, two benchmarks, and NCCL on all GPUs.
 
     python benchmarks/gpu.py [--report gpu-report.md] [--no-tests]
 
@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -31,7 +32,7 @@ from workloads import WORKLOADS, Data
 
 ROOT = Path(__file__).resolve().parent.parent
 # In seconds. With the time that each has to sum up when it is stopped, they add up to less than 8 minutes.
-LIMITS, GRACE = {"tests": 190, "tracegrad": 45, "cudnn": 40, "jax": 60, "inductor": 115}, 5
+LIMITS, GRACE = {"tests": 165, "tracegrad": 45, "cudnn": 35, "jax": 55, "inductor": 100, "nccl": 45}, 5
 # These test the simulation, which needs no GPU.
 NOT_ON_HARDWARE = ("tests/gpu/driver", "tests/gpu/test_simulator*", "tests/gpu/test_sabotaged*")
 PEERS = ("jax", "inductor")
@@ -138,13 +139,15 @@ def _copy(source: Any, target: Any) -> None:
     transfers.copy(current_stream(), target.contents.address, source.contents.address, source.nbytes)
 
 
-def run(part: str, *command: str) -> tuple[str, str]:
+def run(part: str, *command: str, ranks: int = 0) -> tuple[str, str]:
     """What it printed, and how it ended if not well."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRACEGRAD_TEST_GPU": "real", "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    launcher = [shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"]
+    command = (*([*launcher, "-n", str(ranks)] if ranks > 1 else []), sys.executable, *command)
     with TemporaryFile("w+", errors="replace") as output, TemporaryFile("w+", errors="replace") as errors:
         process = subprocess.Popen(
-            [sys.executable, *command], cwd=ROOT, env=environment, stdout=output, stderr=errors, start_new_session=True
+            command, cwd=ROOT, env=environment, stdout=output, stderr=errors, start_new_session=True
         )
         is_late = _wait_or_stop(process, LIMITS[part])
         output.seek(0)
@@ -214,6 +217,16 @@ def cudnn_table(results: dict[str, dict]) -> list[str]:
     return lines
 
 
+def on_all_gpus() -> tuple[str, str]:
+    counted, problem = run("nccl", "-c", "import tracegrad as tg; print(len(tg.devices()) - 1)")
+    if problem or not int(counted):
+        return "", problem or "there is no GPU"
+    try:
+        return run("nccl", str(ROOT / "benchmarks" / "gpu_ranks.py"), ranks=int(counted))
+    except FileNotFoundError:
+        return "", 'there is no mpiexec: pip install "tracegrad[mpi]"'
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
@@ -242,12 +255,15 @@ def main() -> int:
         found = [json.loads(line) for line in output.splitlines() if line.startswith("{") and line.endswith("}")]
         results[name] = {result["work"]: result for result in found if "work" in result}
         lines += [f"- {name} {result['version']}" for result in found if "version" in result]
+    messages, problems["nccl"] = on_all_gpus()
     lines += [*(f"- {part} did not end well: {problem}" for part, problem in problems.items() if problem), ""]
-    report = "\n".join([*lines, *table(results, options.side), "", *cudnn_table(results["cudnn"]), ""])
+    lines += [*table(results, options.side), "", *cudnn_table(results["cudnn"]), ""]
+    report = "\n".join([*lines, "## NCCL", "", "```", *messages.splitlines(), "```", ""])
     options.report.write_text(report, encoding="utf-8")
     print(report)
     has_errors = any("error" in result for name in ("tracegrad", "cudnn") for result in results[name].values())
-    return int(bool(problems.get("tests") or problems["tracegrad"] or has_errors or "| disagree |" in report))
+    has_failed = any(problems.get(part) for part in ("tests", "tracegrad", "nccl"))
+    return int(has_failed or has_errors or "| disagree |" in report)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-GPU_PAGES = [ROOT / "docs/gpu.md", ROOT / "docs/cudnn.md", ROOT / "docs/kernels.md"]
+GPU_PAGES = [ROOT / f"docs/{name}.md" for name in ("gpu", "cudnn", "kernels", "nccl")]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_in(page) and page not in GPU_PAGES
 ]

@@ -1,5 +1,6 @@
 """Messages between GPUs, against NumPy on all the ranks' arrays. It runs in simulation, and on real GPUs."""
 
+import runpy
 import warnings
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tracegrad as tg
 from tests.distributed.gpus import take_gpu
-from tests.distributed.jobs import run_cases
+from tests.distributed.jobs import ROOT, run_cases
 from tracegrad import distributed as dist
 from tracegrad.distributed import world
 from tracegrad.nccl import api
@@ -265,6 +266,11 @@ def case_a_profile_sends_each_message_once():
         assert N == 1 or "nccl_exchange" in str(tg.profile(lambda x: dist.all_reduce(x), X))
     else:
         dist.all_reduce(X)
+
+
+def case_the_benchmark():
+    (line,) = runpy.run_path(str(ROOT / "benchmarks" / "gpu_ranks.py"))["bandwidths"]((64,), calls=2)
+    assert line.startswith(f"all_reduce of 64 bytes on {N} GPUs")
 
 
 def case_without_nccl():
