@@ -9,12 +9,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Effect, Graph, Node, Shape, Type, Value
-from tracegrad.ir.dtypes import INT64, DType, accumulator, is_float
+from tracegrad.ir.dtypes import INT64, DType
 from tracegrad.ops import Expr, communication
-from tracegrad.ops.communication import TICKET, Kind, Message, zero
+from tracegrad.ops.communication import TICKET, Message, zero
 from tracegrad.passes.control.sweep import Patch, map_nested
-
-_SUMS = (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE)
 
 
 def _evaluate(*arrays: Any, **params: Any) -> Any:
@@ -35,10 +33,8 @@ exchange = ops.Delegated("nccl_exchange", _results, _evaluate, declared_effect=E
 
 
 def carried(message: Message, dtype: DType) -> DType:
-    """NCCL cannot add 16-bit integers, and would round each partial sum of half floats."""
-    if message.kind not in _SUMS or dtype.itemsize != 2:
-        return dtype
-    return accumulator(dtype) if is_float(dtype) else np.dtype(np.int32)
+    """NCCL cannot add 16-bit integers. Half floats and booleans never reach a sum."""
+    return np.dtype(np.int32) if message.sums and dtype.name in ("int16", "uint16") else dtype
 
 
 def claimed(graph: Graph) -> Graph:

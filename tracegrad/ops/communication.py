@@ -19,7 +19,7 @@ import numpy as np
 
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Effect, Node, Shape, Type, Value
-from tracegrad.ir.dtypes import FLOAT64, INT64, DType
+from tracegrad.ir.dtypes import FLOAT64, INT64, DType, accumulator
 from tracegrad.ops.builder import Builder, Expr
 from tracegrad.ops.custom import custom
 from tracegrad.ops.effects import External, ManyResults, check
@@ -62,6 +62,10 @@ class Message(NamedTuple):
     tag: int = 0
     is_differentiable: bool = False
     is_derived: bool = False  # it carries tangents or cotangents
+
+    @property
+    def sums(self) -> bool:
+        return self.kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE)
 
     def transposed(self) -> Message:
         return self._replace(kind=_TRANSPOSED.get(self.kind, self.kind), gives=self.gets, gets=self.gives)
@@ -142,11 +146,17 @@ def _start_jvp(tangents: Sequence[Expr | None], _: Any, token: Expr, x: Expr, st
     return builder.apply(start, operands, {"message": message._replace(is_derived=True)})
 
 
+def _of_cotangents(message: Message, dtype: DType) -> DType:
+    """What was only moved on the way forward may be summed on the way back, and MPI cannot add half floats."""
+    return accumulator(dtype) if message.transposed().sums else dtype
+
+
 def _start_transpose(cotangents: Sequence[Expr | None], _: Any, x: Expr | Linear, stamp: Expr, message: Message) -> Any:
     builder = _builder(cotangents)
     operands = [_or_zero(builder, cotangents[0]), _require_whole(cotangents[1]), stamp]
-    params = {"message": message.transposed(), "dtype": x.dtype, "shape": x.shape}
-    return [*builder.apply(wait, operands, params)[:2], None]
+    params = {"message": message.transposed(), "dtype": _of_cotangents(message, x.dtype), "shape": x.shape}
+    token, cotangent, _ = builder.apply(wait, operands, params)
+    return [token, cotangent.astype(x.dtype), None]
 
 
 def _start_batch(instances: Instances, token: Expr, x: Expr, stamp: Expr, message: Message) -> Any:
@@ -179,7 +189,8 @@ def _wait_jvp(tangents: Sequence[Expr | None], results: Sequence[Expr], *_: Expr
 
 def _wait_transpose(cotangents: Sequence[Expr | None], *operands: Any, message: Message, **like: Any) -> Any:
     builder, stamp = _builder(cotangents), operands[2]
-    given = [_or_zero(builder, cotangents[0]), _or_zero(builder, cotangents[1], Type(**like)), stamp]
+    cotangent = _or_zero(builder, cotangents[1], Type(**like)).astype(_of_cotangents(message, like["dtype"]))
+    given = [_or_zero(builder, cotangents[0]), cotangent, stamp]
     return [*builder.apply(start, given, {"message": message.transposed()}), None]
 
 

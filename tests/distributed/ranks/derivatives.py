@@ -60,6 +60,13 @@ def case_ranks_with_constant_operands_or_unused_results_take_part():
     check(f)
 
 
+def case_cotangents_of_half_floats_are_summed():
+    for collective in (dist.all_gather, dist.broadcast):
+        gradient = tg.grad(lambda x, collective=collective: (collective(x) * (R + 1)).sum())(np.ones(2, "float16"))
+        wanted = N * (N + 1) / 2 if R == 0 or collective is dist.all_gather else 0
+        np.testing.assert_array_equal(gradient, np.full(2, wanted, "float16"), strict=True)
+
+
 def case_a_pipeline():
     def f(x):
         h = np.tanh(x * (dist.recv(np.zeros((N, 2)), R - 1) if R else 1))
