@@ -227,6 +227,14 @@ def case_a_failed_check_sends_no_garbage():
             jitted(X, np.array([N]))
     assert_allclose(on_cpu(jitted(X, np.array([0]))), 2 * ALL.sum(0)[:1])
 
+    looped = tg.jit(lambda x, rows: tg.scan(lambda _, i: (None, dist.all_reduce(x[i] * 2)), None, rows)[1])
+    if R == 0:
+        with pytest.raises(IndexError):
+            looped(X, np.array([0, N]))
+        assert_allclose(on_cpu(dist.all_reduce(X[0] * 2)), 2 * ALL.sum(0)[0])
+    else:
+        assert_allclose(on_cpu(looped(X, np.array([0, 0]))), 2 * ALL.sum(0)[[0, 0]])
+
 
 def case_ranks_that_disagree_are_told_so_and_can_go_on():
     if N == 1:
