@@ -8,6 +8,7 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
+HYDRA = "MPICH's or Intel's mpiexec"
 _CLAIM = "_TRACEGRAD_RANK"  # a rank's children inherit the launcher's variables, and this one with them
 local_rank_by_mpi = 0
 
@@ -22,8 +23,8 @@ class Launch(NamedTuple):
 # The variables of the rank, the size and the local rank. An mpiexec comes before srun, which it may run inside.
 _LAUNCHERS = (
     ("Open MPI's mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("MPICH's or Intel's mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("MPICH's or Intel's mpiexec", "PMI_ID", "", "MPI_LOCALRANKID"),
+    (HYDRA, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    (HYDRA, "PMI_ID", "", "MPI_LOCALRANKID"),
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
 

@@ -73,10 +73,11 @@ def test_a_rank_that_cannot_load_mpi_is_told_why(monkeypatch, environment, error
         world.size()
 
 
-def test_a_launcher_that_mpi_does_not_know_is_an_error():
-    done = launch(None, "-c", "import tracegrad as tg; tg.distributed.size()", **variables(STEP))
+@pytest.mark.parametrize(("more", "fault"), [("", "sees 1"), ("PMIX_RANK=5", "cannot talk to it")])
+def test_a_launcher_that_mpi_does_not_know_is_an_error(more, fault):
+    done = launch(None, "-c", "import tracegrad as tg; tg.distributed.size()", **variables(f"{STEP} {more}"))
     assert done.returncode
-    assert re.search(r"srun started 8 or more ranks, but .* sees 1\. Give srun the --mpi=", done.stderr)
+    assert re.search(rf"srun started 8 or more ranks, but .* {fault}\. Give srun an --mpi=", done.stderr)
 
 
 def test_a_process_on_its_own_needs_no_mpi():
@@ -111,6 +112,7 @@ def test_tools_threads_and_children():
         (2, "thread recv", "[rank 1] KeyError: 'the first error'"),
         (2, "interrupt send", "[rank 1] KeyboardInterrupt"),
         (3, "exit collective", "RuntimeError: rank 1 has ended"),
+        (2, "finalize recv", "[rank 0] RuntimeError: rank 1 has ended, while rank 0 waits for it in recv"),
         (2, "return send", "[rank 0] RuntimeError: rank 1 has ended, while rank 0 waits for it in send"),
     ],
 )

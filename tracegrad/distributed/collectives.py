@@ -144,7 +144,9 @@ def _to_reduce(blocks: Tracer, op: str) -> Prepared:
         dtype = np.dtype(float)
     elif op in ("sum", "prod") and dtype == BOOL:
         dtype = INT64
-    return blocks.astype(accumulator(dtype) if op in _SUMS else dtype), Finish(_reduced, (op, dtype))
+    # Open MPI's sums of shorter integers saturate, where NumPy's wrap.
+    summed = np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else accumulator(dtype)
+    return blocks.astype(summed if op in _SUMS else dtype), Finish(_reduced, (op, dtype))
 
 
 def _reduced(blocks: Tracer, op: str, dtype: DType) -> Tracer:

@@ -159,16 +159,11 @@ def _fail(error: BaseException, show: Callable[[], None] | None) -> None:
 
 def _prepare_abort(status: int) -> None:
     """Only a process that has started MPI can be sure to end the job. That may wait for the others, or the deadline."""
-    if launchers.has_lost_line() and not _has_mpi():
-        return
-    import mpi4py.run
+    if (launch := launchers.launch()) and not (module := world.load(launch)).Is_initialized():
+        ctypes.CDLL(module.__file__).MPI_Init(None, None)  # mpi4py's would hold the GIL
+    from mpi4py.run import set_abort_status
 
-    mpi4py.rc.initialize = False  # which would hold the GIL
-    from mpi4py import MPI
-
-    if not MPI.Is_initialized():
-        ctypes.CDLL(MPI.__file__).MPI_Init(None, None)
-    mpi4py.run.set_abort_status(status)
+    set_abort_status(status)
 
 
 def _is_told_by_another(job: Job, error: BaseException) -> bool:

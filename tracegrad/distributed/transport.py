@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,9 @@ def connection() -> Connection:
     job = world.job()  # which may wait for other ranks, and so comes before the lock
     if job.size > 1 and job.process != os.getpid():
         raise RuntimeError(_FORKED)
+    is_main = threading.current_thread() is threading.main_thread()
+    if job.size > 1 and not (is_main or _why_closed) and world.mpi().Query_thread() < world.mpi().THREAD_SERIALIZED:
+        raise RuntimeError('MPI was started for the main thread alone; leave mpi4py.rc.thread_level at "multiple"')
     if _connection is None:
         with lock:
             _connection = _connection or _connect(job)

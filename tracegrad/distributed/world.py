@@ -78,16 +78,16 @@ def _join() -> Job:
         return Job()
     launchers.claim()
     is_ours = "mpi4py.MPI" not in sys.modules
-    module = _load(launch) if launch and is_ours else sys.modules["mpi4py.MPI"]
+    module = load(launch) if launch else sys.modules["mpi4py.MPI"]
     if not module.Is_initialized():
         if launch is None:
             return Job()
-        module.Init_thread()
+        module.Init_thread(getattr(module, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}"))
     if module.Is_finalized():
         raise RuntimeError("MPI has been finalized, so this process cannot join its job; call MPI.Finalize() last")
     everyone = module.COMM_WORLD
     if launch and everyone.size < launch.least_size:
-        raise RuntimeError(_wrong_launcher(launch, everyone.size, module.get_vendor()[0]))
+        raise RuntimeError(_wrong_launcher(launch, module, f"sees {everyone.size}"))
     if everyone.size == 1:
         return Job()
     communicators = [everyone.Dup() for _ in range(4)]
@@ -108,7 +108,10 @@ def share_of_cores(own: Collection[int], all_ranks: Sequence[Collection[int]]) -
     return max(1, int(sum(Fraction(1, users[core]) for core in own)))
 
 
-def _load(launch: Launch) -> Any:
+def load(launch: Launch) -> Any:
+    """mpi4py's module, if it suits the launcher. MPI is not started, since the wrong one would crash there."""
+    if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized():
+        return sys.modules["mpi4py.MPI"]
     started = f"{launch.launcher} started this process as rank {launch.rank}"
     if launchers.has_lost_line():
         raise RuntimeError(
@@ -118,23 +121,32 @@ def _load(launch: Launch) -> Any:
     try:
         import mpi4py
 
-        mpi4py.rc.finalize = False  # or a forked child would do it too
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False  # a forked child would finalize too
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             f"{started}, but MPI cannot be loaded ({error}). Run `pip install 'tracegrad[mpi]'`; or for a cluster's "
             "own MPI, load its module and run `pip install mpi4py`"
         ) from None
+    vendor, speaks_only_pmix = MPI.get_vendor()[0], "PMIX_RANK" in os.environ and "PMI_FD" not in os.environ
+    if (vendor == "Open MPI" and launch.launcher == launchers.HYDRA) or (speaks_only_pmix and _is_wheel(vendor)):
+        raise RuntimeError(_wrong_launcher(launch, MPI, "cannot talk to it"))
     return MPI
 
 
-def _wrong_launcher(launch: Launch, size: int, library: str) -> str:
+def _is_wheel(vendor: str) -> bool:
+    """mpi4py prefers the mpich wheel, which has no PMIx."""
+    from importlib.metadata import distributions
+
+    return vendor == "MPICH" and "MPI4PY_LIBMPI" not in os.environ and any(True for _ in distributions(name="mpich"))
+
+
+def _wrong_launcher(launch: Launch, module: Any, fault: str) -> str:
     fix = (
-        "Give srun the --mpi= that this MPI speaks (`srun --mpi=list` shows them), or use its mpiexec"
-        if launch.launcher == "srun" or "SLURM_STEP_NUM_TASKS" in os.environ
-        else "Use the mpiexec that came with it"
+        "Give srun an --mpi= that it speaks (see `srun --mpi=list`)" if launch.launcher == "srun" else "Use its mpiexec"
     )
     return (
-        f"{launch.launcher} started {launch.least_size} or more ranks, but the MPI that mpi4py loaded, {library}, "
-        f"sees {size}. {fix}; or `pip uninstall mpich`, or set MPI4PY_LIBMPI, so that the launcher's own MPI is loaded"
+        f"{launch.launcher} started {launch.least_size} or more ranks, but the MPI that mpi4py loaded, "
+        f"{module.get_vendor()[0]}, {fault}. {fix}; or have the launcher's own MPI loaded, with `pip uninstall mpich` "
+        "or by setting MPI4PY_LIBMPI to its libmpi.so"
     )

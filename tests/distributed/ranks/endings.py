@@ -23,11 +23,6 @@ def fail_in_a_thread():
     threading.Event().wait()
 
 
-def fail_beside_a_thread():
-    threading.Thread(target=threading.Event().wait).start()
-    fail()
-
-
 def interrupt():
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     tg.jit(lambda x: dist.recv(x, 0, tag=9))(1.0)
@@ -48,7 +43,6 @@ def finalize():
 ACTS = {
     "raise": fail,
     "thread": fail_in_a_thread,
-    "beside": fail_beside_a_thread,
     "exit": lambda: sys.exit(1),
     "return": lambda: None,
     "interrupt": interrupt,
@@ -58,10 +52,7 @@ ACTS = {
     "recv": lambda: dist.recv(1.0, 1),
     "send": lambda: dist.send(LARGE, 1),
     "unawaited_and_late": lambda: (leave_unawaited(), time.sleep(0.5)),
-    "sleep": lambda: time.sleep(1),
 }
-told = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-if "unjoined" not in sys.argv:
-    print(f"rank {dist.rank()} was here")
-    dist.barrier()
-ACTS[sys.argv[1 if told == 1 else 2]]()
+print(f"rank {dist.rank()} was here")
+dist.barrier()
+ACTS[sys.argv[1 if dist.rank() == 1 else 2]]()
