@@ -48,7 +48,8 @@ def main():
             params, state = train(params, state, counts[start : start + BATCH], labels[start : start + BATCH])
     predicted = tg.jit(logits)(params, counts[held_out:]) > 0
     print(f"held-out accuracy: {(predicted == labels[held_out:]).mean():.1%}")
-    print(f"stored entries: {counts.nnz:,}; compilations of the step: {train.cache_info().traces}")
+    info = train.cache_info()  # a second run finds the code on the disk
+    print(f"stored entries: {counts.nnz:,}; compilations of the step: {info.compiles + info.disk_hits}")
 
 
 if __name__ == "__main__":
