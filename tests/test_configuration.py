@@ -168,3 +168,8 @@ def test_the_libraries_constructors_follow_the_default_float():
         recurrent = tg.tree.leaves(tg.nn.init_recurrent(tg.random.key(0), "rnn", 1, 1))
         assert {x.dtype.name for x in [tg.nn.one_hot(1, 2), tg.sparse.eye_array(2), *recurrent]} == {"float32"}
         assert tg.nn.one_hot(1, 2, dtype=float).dtype == np.float64
+
+
+def test_a_setting_cannot_be_deleted():
+    with pytest.raises(AttributeError, match=r"config\.progress cannot be deleted"):
+        del Config().progress

@@ -13,7 +13,9 @@ import llvmlite.binding as llvm
 import tracegrad
 from tracegrad import cudnn, launchers
 from tracegrad.codegen_cpu.machine import host
-from tracegrad.configuration import available_cores, config, config_files
+from tracegrad.configuration import config
+from tracegrad.configuration.sources import config_files
+from tracegrad.configuration.values import available_cores
 from tracegrad.cuda import cublas
 from tracegrad.cuda.devices import Device, get_device
 from tracegrad.cuda.driver import CudaError, cu

@@ -12,7 +12,7 @@ import signal
 import time
 
 from tracegrad.codegen_cpu.abi import Context, Status, Words
-from tracegrad.configuration import MAX_THREADS
+from tracegrad.configuration.values import MAX_THREADS
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, VOID, Function, Module, Reg
 
 # Times are in nanoseconds.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracegrad.configuration import parse_device
+from tracegrad.configuration.values import parse_device
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.runtime.residence import named
 from tracegrad.saving import container

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from tracegrad.configuration import parse_device, parse_linalg_errors, parse_mode, parse_names
+from tracegrad.configuration.values import parse_device, parse_linalg_errors, parse_mode, parse_names
 from tracegrad.ir import Graph
 from tracegrad.pickling import as_call, global_name
 from tracegrad.trace import user_errors
