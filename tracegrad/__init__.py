@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracegrad import tree
 from tracegrad.configuration import config
@@ -15,6 +15,7 @@ from tracegrad.errors import (
     UnsupportedError,
     VerificationError,
 )
+from tracegrad.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tracegrad import (
@@ -57,48 +58,32 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These load on first use.
-_SUBMODULES = (
-    "cuda",
-    "debug",
-    "distributed",
-    "dnn",
-    "extend",
-    "linalg",
-    "nn",
-    "numpy",
-    "optim",
-    "random",
-    "sparse",
-    "special",
-    "stats",
-)
-_TRANSFORMS = {
-    "branches": ("cond", "switch"),
-    "checkpoint": ("checkpoint",),
-    "custom": ("custom_jvp", "custom_vjp"),
-    "differentiate": ("grad", "jvp", "value_and_grad", "vjp"),
-    "folds": ("foldl", "foldr", "map", "taps"),
-    "implicit": ("custom_linear_solve", "custom_root"),
-    "jacobian": ("hessian", "hvp", "jacfwd", "jacobian", "jacrev"),
-    "jit": ("jit",),
-    "lists": ("List",),
-    "loops": ("fori_loop", "scan", "while_loop"),
-    "markers": ("grad_clip", "stop_gradient"),
-    "placement": ("DeviceArray", "device_put", "devices", "prefetch"),
-    "shared": ("givens", "shared", "shared_variables", "update"),
-    "symbolic": ("Lop", "Rop", "gradients", "subgraph_grad"),
-    "verify": ("verify_grad",),
-    "vmap": ("vmap",),
+_HOMES = {
+    "": "cuda debug distributed dnn extend linalg nn numpy optim random sparse special stats",
+    "debug.pp": "pp",
+    "exporting": "export load_function",
+    "extend.functions": "as_op",
+    "profiling": "profile",
+    "saving.checkpoints": "load save",
+    "transforms.branches": "cond switch",
+    "transforms.checkpoint": "checkpoint",
+    "transforms.custom": "custom_jvp custom_vjp",
+    "transforms.differentiate": "grad jvp value_and_grad vjp",
+    "transforms.folds": "foldl foldr map taps",
+    "transforms.implicit": "custom_linear_solve custom_root",
+    "transforms.jacobian": "hessian hvp jacfwd jacobian jacrev",
+    "transforms.jit": "jit",
+    "transforms.lists": "List",
+    "transforms.loops": "fori_loop scan while_loop",
+    "transforms.markers": "grad_clip stop_gradient",
+    "transforms.placement": "DeviceArray device_put devices prefetch",
+    "transforms.shared": "givens shared shared_variables update",
+    "transforms.symbolic": "Lop Rop gradients subgraph_grad",
+    "transforms.verify": "verify_grad",
+    "transforms.vmap": "vmap",
 }
-_HOME = {name: f"transforms.{module}" for module, names in _TRANSFORMS.items() for name in names}
-_HOME["as_op"] = "extend.functions"
-_HOME["pp"] = "debug.pp"
-_HOME["export"] = _HOME["load_function"] = "exporting"
-_HOME["profile"] = "profiling"
-_HOME["load"] = _HOME["save"] = "saving.checkpoints"
-
-__all__ = [
+__all__, __getattr__, __dir__ = on_first_use(__name__, _HOMES)
+__all__ += [
     "DisconnectedInputError",
     "FileFormatError",
     "GradientError",
@@ -108,19 +93,6 @@ __all__ = [
     "config",
     "tree",
 ]
-__all__ += [*_SUBMODULES, *_HOME]
 
 if "PMI_FD" in os.environ:
     importlib.import_module("tracegrad.launchers").watch_for_early_failure()
-
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"tracegrad.{name}")
-    if name not in _HOME:
-        raise AttributeError(f"module 'tracegrad' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"tracegrad.{_HOME[name]}"), name))
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
