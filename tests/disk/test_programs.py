@@ -129,7 +129,10 @@ def test_a_cache_that_cannot_be_made_costs_no_result(cache):
 
 SCRIPT = """
 import numpy as np, tracegrad as tg
-f = tg.jit(lambda x: np.sort(np.linalg.solve(x @ x.T, x), 0).sum() + abs(np.fft.fft(x)).sum())
+@tg.jit
+def f(x):
+    parts = tg.List([np.sort(np.linalg.solve(x @ x.T, x), 0)])  # it starts from a constant that is an object
+    return parts[x.argmax()].sum() + abs(np.fft.fft(x)).sum()
 x = np.eye(40) * 2
 assert np.isclose(f(x), 20 + 3200)
 print(f.cache_info().disk_hits)

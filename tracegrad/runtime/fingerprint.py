@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracegrad.ir import Constant, Graph, Value
+from tracegrad.ir.dtypes import HANDLE
 from tracegrad.ops.custom import CustomRule
 from tracegrad.runtime.values import Key, contents_key, value_key
 
@@ -62,7 +63,8 @@ class _Reader:
         def key(part: Any) -> Key:
             if isinstance(part, Value):
                 if part not in names and isinstance(part, Constant):
-                    names[part] = (part.shape, contents_key(part.data))
+                    # The one constant of lists is an object, whose address means nothing to another process.
+                    names[part] = (part.shape, "no lists" if part.dtype == HANDLE else contents_key(part.data))
                 return Value, names[part]
             if isinstance(part, tuple | list):
                 return tuple(map(key, part))
