@@ -69,3 +69,10 @@ def test_a_file_that_is_replaced_while_it_is_opened_is_read_whole(path, monkeypa
 
     monkeypatch.setattr(safetensors, "safe_open", replace_first)
     np.testing.assert_equal(container.read(path, "checkpoint", 1), ("new", {"x": np.ones(5)}))
+
+
+def test_a_path_may_be_bytes_and_anything_else_is_named(path):
+    tg.save(os.fsencode(path), 3)
+    assert tg.load(os.fsencode(path)) == 3
+    with pytest.raises(TypeError, match="first argument must be the path of a file, not a dict"):
+        tg.save({"w": np.ones(2)}, str(path))

@@ -175,3 +175,9 @@ def test_a_process_killed_while_writing_or_before_the_rename_leaves_the_old_file
     assert tg.load(path) == "old"
     partial, complete = sorted(file.stat().st_size for file in path.parent.glob("*.tmp"))
     assert 0 < partial < 4_000_000 < complete
+
+
+def test_a_class_is_no_template(path):
+    tg.save(path, Pair(np.ones(2), np.ones(3)))
+    with pytest.raises(ValueError, match=r"not the class .*Pair; a template is an instance"):
+        tg.load(path, like=Pair)

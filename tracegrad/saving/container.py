@@ -44,6 +44,12 @@ def _digest(metadata: Mapping[str, str], table: Table) -> str:
     return hashlib.sha256(_json(covered).encode()).hexdigest()
 
 
+def _as_text(path: FilePath) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"the first argument must be the path of a file, not a {type(path).__name__}")
+    return os.fsdecode(path)
+
+
 def write(path: FilePath, kind: str, version: int, contents: Any, arrays: Mapping[str, Any]) -> None:
     """Atomically. `contents` is anything that JSON holds, and `arrays` are NumPy's or device arrays."""
     table = {name: stored_as(array.dtype, array.shape) for name, array in arrays.items()}
@@ -67,7 +73,7 @@ def write(path: FilePath, kind: str, version: int, contents: Any, arrays: Mappin
             f"what is not in arrays takes {size} bytes, and a file has room for {_LARGEST_HEADER}; "
             "make arrays of long lists and strings"
         )
-    with replacing(path) as file:
+    with replacing(_as_text(path)) as file:
         file.seek(size)  # the checksums change what the header says, but not its length
         for name in order:
             for piece in pieces(np.asarray(on_host(arrays[name]))):
@@ -141,7 +147,7 @@ class Reader:
 
 @contextmanager
 def opened(path: FilePath) -> Iterator[Reader]:
-    path = os.fspath(path)
+    path = _as_text(path)
     while True:
         with open(path, "rb") as file:
             metadata, table = _header(path, file)

@@ -263,4 +263,6 @@ def _require(fits: bool, node: Node, template: Any, where: str) -> None:
         kind = node["kind"]
         saved = repr(plain.decode(node[kind])) if kind in ("value", "name") else node.get("class", kind)
         expected = repr(template) if is_plain(template) else plain.name_of(template) or type(template).__name__
+        if isinstance(template, type) and kind != "name":
+            expected = f"the class {expected}; a template is an instance"
         raise Mismatch(where, f"the file has {saved}, not {expected}")
