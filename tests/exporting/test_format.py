@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tracegrad as tg
 from tests.exporting.make_sample import SAMPLES, words_in
@@ -54,7 +55,10 @@ print(*tracegrad.ops.PRIMITIVES)
 def test_the_sample_of_each_version(version, capsys):
     function = tg.load_function(SAMPLES / f"version_{version}.tg", mode="interpret")
     stored = tg.load(SAMPLES / f"version_{version}.safetensors")
-    results, label = function(stored["arguments"], label="static")
+    rows, matrix = np.ones((3, 2)), scipy.sparse.csr_array([[0.0, 1.0], [0.0, 0.0]])
+    results, summary, label = function(stored["arguments"], rows, matrix, label="static")
+    assert (rows == 2).all() and summary.total.tolist() == [6, 6] and summary.rest["nothing"] is None
+    assert summary.rest["matrix"].toarray().tolist() == [[0, 1], [0, 0]]
     for got, want in zip(tg.tree.leaves(results), tg.tree.leaves(stored["results"]), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-11, strict=True)
     assert (label, int(function.state["count"]), capsys.readouterr().out) == ("static", 1, "call 1\n")
@@ -196,3 +200,25 @@ def test_mutated_files_load_or_are_named_as_malformed(path):
         except tg.FileFormatError:
             refused += 1
     assert refused > 90
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_interpreter_does_not_trust_a_files_sparse_pattern(path, transposed, index):
+    matrix = scipy.sparse.csr_array(np.eye(3)[::-1])
+    tg.export(lambda x: (matrix.T if transposed else matrix) @ x, np.ones(3)).save(path)
+    contents, arrays = container.read(path, "function", 1)
+    (indices,) = (x for x in arrays.values() if x.tolist() == [2, 1, 0])
+    indices[0] = index
+    container.write(path, "function", 1, contents, arrays)
+    with pytest.raises(tg.VerificationError, match="sparse pattern is out of range"):
+        tg.load_function(path, mode="interpret")(np.ones(3))
+
+
+@pytest.mark.parametrize("op", ["windows", "fold"])
+def test_the_interpreter_does_not_trust_a_files_windows(path, op):
+    slope = tg.grad(lambda x: np.sum(tg.nn.extract_patches(x, (3,)) ** 2))
+    tg.export(tg.jit(slope, dynamic={"x": 2}), np.ones((1, 1, 9))).save(path)
+    rewritten(path, lambda contents: first(contents, op)["params"].update(dilation=2))
+    with pytest.raises(tg.VerificationError, match="windows out of range"):
+        tg.load_function(path, mode="interpret")(np.ones((1, 1, 9)))

@@ -67,7 +67,14 @@ def _by_scipy(kind: str) -> Callable[..., np.ndarray]:
     def evaluate(indices: np.ndarray, indptr: np.ndarray, data: np.ndarray, x: np.ndarray, shape: Any) -> np.ndarray:
         import scipy.sparse
 
-        return getattr(scipy.sparse, kind)((data, indices, indptr), shape=(shape[0], len(x))) @ x
+        matrix = getattr(scipy.sparse, kind)((data, indices, indptr), shape=(shape[0], len(x)))
+        # SciPy's products trust the pattern, and its own full check skips one that ends with no entries.
+        length = matrix.shape[matrix.format == "csr"]
+        is_valid = (np.diff(indptr.astype(INT64)) >= 0).all() and (
+            (matrix.indices >= 0) & (matrix.indices < length)
+        ).all()
+        require(is_valid, "a sparse pattern is out of range")
+        return matrix @ x
 
     return evaluate
 

@@ -42,6 +42,7 @@ def _infer_windows(x: Value, axis: int, stride: int, dilation: int, shape: Shape
 
 
 def _view(x: np.ndarray, axis: int, stride: int, dilation: int, shape: Ints, writeable: bool = False) -> np.ndarray:
+    _require_windows(x.shape, shape, axis, stride, dilation)  # now with run-time sizes; NumPy checks nothing here
     step = x.strides[axis]
     strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
     # As integers, since strided views cannot describe every dtype.

@@ -13,9 +13,10 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.saving import plain
 from tracegrad.transforms.lists import List
 
-_BUILT_IN: dict[str, type] = {
-    kind.__name__: kind for kind in (NoneType, tuple, list, dict, OrderedDict, defaultdict, tree.WholeSparse, List)
-}
+# These names are a part of the format, so those of our own classes are spelt out.
+_BUILT_IN: dict[str, type] = {kind.__name__: kind for kind in (NoneType, tuple, list, dict, OrderedDict, defaultdict)}
+_BUILT_IN |= {"sparse": tree.WholeSparse, "List": List}
+_NAMES = {kind: name for name, kind in _BUILT_IN.items()}
 
 
 def encode_structure(structure: tree.Structure) -> Any:
@@ -25,10 +26,10 @@ def encode_structure(structure: tree.Structure) -> Any:
         return None
     if kind is tree.Sparse:
         raise UnsupportedError('a sparse matrix can be stored only if it was flattened with sparse="whole"')
-    node: dict[str, Any] = {"kind": kind.__name__}
+    node: dict[str, Any] = {"kind": _NAMES.get(kind)}
     if kind in (dict, OrderedDict, defaultdict):
         node["data"] = plain.encode((data[0], None))
-    elif kind in _BUILT_IN.values():
+    elif kind in _NAMES:
         node["data"] = plain.encode(data)
     else:
         fields, static = fields_of(kind, data)
