@@ -43,7 +43,7 @@ def describe(words: Sequence[int], rank: int) -> Exception:
     sides = f"rank {by_first} {_phrase(word, first)}, but rank {by_second} {_phrase(word, second)}"
     if word == Request.KIND:
         return RuntimeError(f"ranks are out of step: {sides}; {_SAME_ORDER}")
-    subject = {Request.DTYPE: "dtype", Request.PEER: "root", Request.TAG: "contents"}.get(word, "shape")  # type: ignore[call-overload]
+    subject = {Request.DTYPE: "dtype", Request.PEER: "root", Request.TAG: "contents"}.get(word, "shape")
     hint = _SAME_BUCKETS if words[Request.TAG] else ""  # of collectives, only buckets have tags
     return ValueError(
         f"ranks disagree on the {subject} in {kind.name.lower()}: {sides} (rank {rank}: {_type(words)}){hint}"
