@@ -25,6 +25,7 @@ def test_info_without_the_cuda_packages_says_what_to_install(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     found = rows(done.stdout)
     assert all('pip install "tracegrad[cuda13]"' in found[name] for name in ("driver", "cuBLAS", "cuDNN", "NCCL"))
+    assert "through mpi4py" in found["library"] and "the size is 1" in found["launcher"]
     assert found["default_float"].split() == ["'float32'", f"({tmp_path / 'settings.toml'})"]
     assert found["folder"].strip() == str(tmp_path / "compiled")
 

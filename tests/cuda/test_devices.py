@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.cuda.helpers import NUMBERS, adder, get, in_thread, put
+from tracegrad import launchers
 from tracegrad.cuda.devices import device_of, devices, get_context, get_device, list_contexts, reg_context
 from tracegrad.cuda.driver import Unavailable, cu
 from tracegrad.cuda.streams import Stream
@@ -54,6 +55,15 @@ def test_a_device_is_started_only_when_used_and_may_be_full_then(gpu):
         put(first.stream)
     assert_array_equal(get(first.stream, put(first.stream)), NUMBERS)
     assert gpu.live("Gpu") == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("local_rank", "name"), [(1, "cuda:1"), (2, "cuda:0")])
+def test_the_default_gpu_follows_the_local_rank(gpu, monkeypatch, local_rank, name):
+    for variable, number in {"PMI_RANK": 5, "PMI_SIZE": 6, "MPI_LOCALRANKID": local_rank}.items():
+        monkeypatch.setenv(variable, str(number))
+    monkeypatch.setattr("tracegrad.cuda.devices._local_rank", launchers.local_rank)
+    assert (str(get_device()), str(get_device("cuda:0"))) == (name, "cuda:0")
 
 
 def test_named_contexts(gpu):

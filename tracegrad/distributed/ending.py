@@ -55,7 +55,10 @@ def _install_hooks() -> None:
     process, in_main, in_thread = os.getpid(), sys.excepthook, threading.excepthook
 
     def failed(*failure: Any) -> None:
-        in_main(*failure) if os.getpid() != process else main_failed(in_main, *failure)
+        if os.getpid() != process:
+            in_main(*failure)
+        else:
+            main_failed(in_main, *failure)
 
     def thread_failed(failure: Any) -> None:
         if os.getpid() != process or failure.exc_type is SystemExit:
@@ -65,7 +68,7 @@ def _install_hooks() -> None:
             _abort(1)
 
     sys.excepthook, threading.excepthook = failed, thread_failed
-    atexit.register(lambda: os.getpid() == process and _at_exit())
+    atexit.register(_at_exit, process)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a rank that is killed cannot flush
         sys.stdout.reconfigure(line_buffering=True)
 
@@ -82,8 +85,9 @@ def _has_mpi() -> bool:
     return module is not None and module.Is_initialized() and not module.Is_finalized()
 
 
-def _at_exit() -> None:
-    if _is_over or ("mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_finalized()):
+def _at_exit(process: int) -> None:
+    is_finalized = "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_finalized()
+    if os.getpid() != process or _is_over or is_finalized:
         return
     try:
         job = world.job()  # the others may be waiting for that
@@ -136,7 +140,7 @@ def end_job(error: BaseException) -> None:
     _abort(1)
 
 
-def _fail(error: BaseException, show: Callable[[], None] | None) -> None:
+def _fail(error: BaseException, show: Callable[[], object] | None) -> None:
     """Python then shuts down as usual, so that files are flushed, and the job is aborted last."""
     global _is_over
     has_left, _is_over = _is_over, True

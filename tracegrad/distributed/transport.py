@@ -77,8 +77,8 @@ def _connect(job: world.Job) -> Connection:
             close(_FORKED)
 
     os.register_at_fork(after_in_child=in_child)
-    steps = (native(name, ctypes.c_void_p, ctypes.c_void_p) for name in (layout.POST, layout.COLLECT))
-    return Connection(engine, *steps, native(layout.POLL, ctypes.c_int64), native(layout.CLOSE))
+    post, collect = (native(name, ctypes.c_void_p, ctypes.c_void_p) for name in (layout.POST, layout.COLLECT))
+    return Connection(engine, post, collect, native(layout.POLL, ctypes.c_int64), native(layout.CLOSE))
 
 
 def _words_of_mpi(job: world.Job) -> list[Any]:

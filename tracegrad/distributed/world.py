@@ -90,16 +90,16 @@ def _join() -> Job:
         raise RuntimeError(_wrong_launcher(launch, module, f"sees {everyone.size}"))
     if everyone.size == 1:
         return Job()
-    communicators = [everyone.Dup() for _ in range(4)]
-    for communicator in communicators[:2]:
+    greetings, payloads, notes, turns = (everyone.Dup() for _ in range(4))
+    for communicator in (greetings, payloads):
         communicator.Set_errhandler(module.ERRORS_ARE_FATAL)  # native code does not look at what MPI returns
-    machine = communicators[2].Split_type(module.COMM_TYPE_SHARED)
+    machine = notes.Split_type(module.COMM_TYPE_SHARED)
     local = machine.rank, machine.size
     launchers.local_rank_by_mpi = machine.rank
     cores = configuration.usable_cores()
     configuration.limit_default_threads(share_of_cores(cores, machine.allgather(cores)))
     machine.Free()
-    return Job(everyone.rank, everyone.size, *local, *communicators, os.getpid(), is_ours)
+    return Job(everyone.rank, everyone.size, *local, greetings, payloads, notes, turns, os.getpid(), is_ours)
 
 
 def share_of_cores(own: Collection[int], all_ranks: Sequence[Collection[int]]) -> int:
