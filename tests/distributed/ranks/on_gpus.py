@@ -117,8 +117,8 @@ def case_messages_that_start_early_overlap():
     @tg.jit
     def f(x):
         first, second = dist.all_reduce(x * 2, wait=False), dist.all_gather(x + 1, wait=False)
-        work = np.tanh(x).sum(0)
-        return second.wait(), dist.all_reduce(work), first.wait()
+        total = dist.all_reduce(np.tanh(x).sum(0))
+        return second.wait(), total, first.wait()
 
     f(X)
     with without_the_host():
@@ -126,6 +126,17 @@ def case_messages_that_start_early_overlap():
     assert not nccl or N == 1 or [x == int(tg.cuda.current_stream()) for x in nccl.streams[-3:]] == [False, False, True]
     for found, wanted in zip(got, (ALL + 1, np.tanh(ALL).sum((0, 1)), 2 * ALL.sum(0)), strict=True):
         assert_allclose(on_cpu(found), wanted)
+
+
+def case_a_message_that_is_awaited_on_another_stream_keeps_its_memory():
+    pending = dist.all_gather(X, wait=False)
+    with tg.cuda.new_stream():
+        got = pending.wait()
+    pool = tg.cuda.current_stream().device.pool
+    reused = [pool.allocate(X.nbytes) for _ in range(pool.statistics().cached // X.nbytes)]
+    tg.cuda.current_stream().synchronize()
+    assert_array_equal(on_cpu(got), ALL)
+    del reused
 
 
 def case_tickets_cross_loops_calls_and_devices():
