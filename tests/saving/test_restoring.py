@@ -11,6 +11,7 @@ import safetensors.numpy
 
 import tracegrad as tg
 from tests.saving.sample import Layer, Model, Pair
+from tracegrad.saving import container
 
 
 @pytest.fixture
@@ -181,3 +182,28 @@ def test_a_class_is_no_template(path):
     tg.save(path, Pair(np.ones(2), np.ones(3)))
     with pytest.raises(ValueError, match=r"not the class .*Pair; a template is an instance"):
         tg.load(path, like=Pair)
+
+
+def test_the_state_of_an_exported_function_is_saved_with_its_owner(path):
+    saved, restored = Model(1), Model(0)
+    for model in (saved, restored):
+        model.frozen = tg.export(model.forward, np.ones(2))
+    saved.frozen.state["w"].set_value(np.array([0.25, 0.5]))
+    tg.save(path, saved)
+    tg.load(path, into=restored)
+    assert restored.frozen(np.ones(2)) == pytest.approx(np.tanh(0.75))
+
+
+def test_transformed_functions_and_optimisers_leave_no_internal_name_in_a_file(path):
+    def wrapper(**parts):
+        return {"kind": "wrapper", "keys": [*parts], "children": [*parts.values()]}
+
+    transforms = [tg.grad, tg.value_and_grad, tg.vmap, tg.hessian, tg.jacfwd, tg.checkpoint, tg.custom_jvp, tg.jit]
+    model = Model(1)
+    model.tools = [tg.optim.adam(tg.optim.cosine_decay(0.1, 10)), *(transform(np.sin) for transform in transforms)]
+    tg.save(path, model)
+    optimiser, *functions = container.read(path, "checkpoint", 1)[0]["children"][-1]["children"]
+    assert functions == [wrapper(__wrapped__={"kind": "name", "name": "sin"})] * len(transforms)
+    # Files hold these, so a change needs a new version of the format.
+    assert optimiser["keys"] == ["rule", "learning_rate", "moments", "real_moments"]
+    assert optimiser["children"][:2] == [wrapper(), wrapper()]

@@ -7,7 +7,7 @@ import enum
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import MemberDescriptorType, MethodType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tracegrad import tree
@@ -74,11 +74,21 @@ def _wrapped(function: Any) -> dict[str, Any] | None:
     """What a function holds, where that could be state."""
     if isinstance(function, MethodType):
         return {"__self__": function.__self__}
+    if is_transformed(function):
+        while is_transformed(function):  # how many layers `hessian` has, say, is no part of the format
+            if isinstance(getattr(type(function), "state", None), property):  # an exported function has its own
+                return {"state": function.state}
+            function = function.__wrapped__
+        return {} if _is_our_closure(function) else {"__wrapped__": function}
     if isinstance(function, partial):
         return {"func": function.func, "args": function.args, "keywords": function.keywords}
-    if is_transformed(function):
-        return {"__wrapped__": function.__wrapped__}
     return None
+
+
+def _is_our_closure(function: Any) -> bool:
+    """Such as a schedule. Its name may change with a release, so no file holds that."""
+    is_ours = type(function) is FunctionType and str(function.__module__).startswith("tracegrad.")
+    return is_ours and "<" in function.__qualname__
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:
