@@ -13,6 +13,7 @@ import scipy.sparse
 
 import tracegrad as tg
 from tests.ops.test_table import DIFFERENTIABLE, PROBLEMS, TABLE
+from tests.saving.raw import read_raw
 from tracegrad.exporting.primitives import STORABLE
 from tracegrad.exporting.versions import KIND, VERSION
 from tracegrad.ir.dtypes import HANDLE
@@ -121,7 +122,7 @@ def main():
     if path.exists():
         raise SystemExit(f"{path} exists, and users may have files like it")
     call(partial(tg.export, jitted)).save(path)
-    contents, arrays = container.read(path, KIND, VERSION)
+    contents, arrays = read_raw(path, KIND, VERSION)
     anywhere = json.dumps(contents).replace(f"{Path.cwd()}/", "")  # messages name lines too
     container.write(path, KIND, VERSION, json.loads(anywhere), arrays)
     expected = call(jitted)[0]

@@ -14,6 +14,7 @@ import scipy.sparse
 
 import tracegrad as tg
 from tests.exporting.make_sample import SAMPLES, words_in
+from tests.saving.raw import read_raw
 from tracegrad import ops
 from tracegrad.exporting import versions
 from tracegrad.exporting.primitives import STORABLE
@@ -65,7 +66,7 @@ def test_the_sample_of_each_version(version, capsys):
 
 
 def test_the_samples_use_every_storable_primitive():
-    used = [words_in(container.read(path, "function", versions.VERSION)[0]) for path in SAMPLES.glob("*.tg")]
+    used = [words_in(read_raw(path, "function", versions.VERSION)[0]) for path in SAMPLES.glob("*.tg")]
     assert set().union(*used) == set(STORABLE) | LABELS, ADVICE
 
 
@@ -107,7 +108,7 @@ def path(tmp_path):
 
 
 def rewritten(path, change, version=1):
-    contents, arrays = container.read(path, "function", 1)
+    contents, arrays = read_raw(path, "function", 1)
     change(contents)
     container.write(path, "function", version, contents, arrays)
     return path
@@ -190,7 +191,7 @@ def mutate(contents, rng):
 
 
 def test_mutated_files_load_or_are_named_as_malformed(path):
-    contents, arrays = container.read(path, "function", 1)
+    contents, arrays = read_raw(path, "function", 1)
     rng, text, refused = random.Random(0), json.dumps(contents), 0
     for _ in range(120):
         mutate(mutated := json.loads(text), rng)
@@ -207,7 +208,7 @@ def test_mutated_files_load_or_are_named_as_malformed(path):
 def test_the_interpreter_does_not_trust_a_files_sparse_pattern(path, transposed, index):
     matrix = scipy.sparse.csr_array(np.eye(3)[::-1])
     tg.export(lambda x: (matrix.T if transposed else matrix) @ x, np.ones(3)).save(path)
-    contents, arrays = container.read(path, "function", 1)
+    contents, arrays = read_raw(path, "function", 1)
     (indices,) = (x for x in arrays.values() if x.tolist() == [2, 1, 0])
     indices[0] = index
     container.write(path, "function", 1, contents, arrays)

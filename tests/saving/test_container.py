@@ -7,6 +7,7 @@ import safetensors
 import safetensors.numpy
 
 import tracegrad as tg
+from tests.saving.raw import read_raw
 from tracegrad.saving import container
 
 ARRAYS = {"a": np.arange(3, dtype=np.int8), "b": np.array([[1.5, 2.5]]), "c": np.array(1 + 2j), "d": np.zeros((0, 2))}
@@ -20,7 +21,7 @@ def path(tmp_path):
 
 def test_the_library_reads_what_is_written(path):
     np.testing.assert_equal(safetensors.numpy.load_file(path), {**ARRAYS, "c": np.array([1.0, 2.0])})
-    np.testing.assert_equal(container.read(path, "checkpoint", 1), ({"note": [1, "é"]}, ARRAYS))
+    np.testing.assert_equal(read_raw(path, "checkpoint", 1), ({"note": [1, "é"]}, ARRAYS))
 
 
 def test_any_changed_byte_is_noticed(path):
@@ -29,7 +30,7 @@ def test_any_changed_byte_is_noticed(path):
         for position, byte in enumerate(whole):
             os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
             with pytest.raises(tg.FileFormatError, match=str(path)):
-                container.read(path, "checkpoint", 1)
+                read_raw(path, "checkpoint", 1)
             os.pwrite(file.fileno(), bytes([byte]), position)
 
 
@@ -37,21 +38,21 @@ def test_any_truncation_is_noticed(path):
     for size in reversed(range(path.stat().st_size)):
         os.truncate(path, size)
         with pytest.raises(tg.FileFormatError, match=f"is truncated or damaged: it has {size} bytes"):
-            container.read(path, "checkpoint", 1)
+            read_raw(path, "checkpoint", 1)
 
 
 def test_other_versions_kinds_and_formats_are_named(path):
     with pytest.raises(tg.FileFormatError, match=r"holds a checkpoint, not a function; read it with tg\.load$"):
-        container.read(path, "function", 1)
+        read_raw(path, "function", 1)
     container.write(path, "checkpoint", 2, None, {})
     with pytest.raises(tg.FileFormatError, match="format version 2, and this tracegrad reads up to 1; upgrade"):
-        container.read(path, "checkpoint", 1)
+        read_raw(path, "checkpoint", 1)
     safetensors.numpy.save_file({"a": ARRAYS["a"]}, path)
     with pytest.raises(tg.FileFormatError, match="from another tool, not a function"):
-        container.read(path, "function", 1)
+        read_raw(path, "function", 1)
     path.write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(tg.FileFormatError, match="is not a safetensors file"):
-        container.read(path, "checkpoint", 1)
+        read_raw(path, "checkpoint", 1)
 
 
 @pytest.mark.parametrize("dtype", [">f8", ml_dtypes.bfloat16])
@@ -68,7 +69,7 @@ def test_a_file_that_is_replaced_while_it_is_opened_is_read_whole(path, monkeypa
         return safe_open(*args)
 
     monkeypatch.setattr(safetensors, "safe_open", replace_first)
-    np.testing.assert_equal(container.read(path, "checkpoint", 1), ("new", {"x": np.ones(5)}))
+    np.testing.assert_equal(read_raw(path, "checkpoint", 1), ("new", {"x": np.ones(5)}))
 
 
 def test_a_path_may_be_bytes_and_anything_else_is_named(path):

@@ -10,8 +10,8 @@ import pytest
 import safetensors.numpy
 
 import tracegrad as tg
+from tests.saving.raw import read_raw
 from tests.saving.sample import Layer, Model, Pair
-from tracegrad.saving import container
 
 
 @pytest.fixture
@@ -202,7 +202,7 @@ def test_transformed_functions_and_optimisers_leave_no_internal_name_in_a_file(p
     model = Model(1)
     model.tools = [tg.optim.adam(tg.optim.cosine_decay(0.1, 10)), *(transform(np.sin) for transform in transforms)]
     tg.save(path, model)
-    optimiser, *functions = container.read(path, "checkpoint", 1)[0]["children"][-1]["children"]
+    optimiser, *functions = read_raw(path, "checkpoint", 1)[0]["children"][-1]["children"]
     assert functions == [wrapper(__wrapped__={"kind": "name", "name": "sin"})] * len(transforms)
     # Files hold these, so a change needs a new version of the format.
     assert optimiser["keys"] == ["rule", "learning_rate", "moments", "real_moments"]

@@ -69,11 +69,9 @@ def _by_scipy(kind: str) -> Callable[..., np.ndarray]:
 
         matrix = getattr(scipy.sparse, kind)((data, indices, indptr), shape=(shape[0], len(x)))
         # SciPy's products trust the pattern, and its own full check skips one that ends with no entries.
-        length = matrix.shape[matrix.format == "csr"]
-        is_valid = (np.diff(indptr.astype(INT64)) >= 0).all() and (
-            (matrix.indices >= 0) & (matrix.indices < length)
-        ).all()
-        require(is_valid, "a sparse pattern is out of range")
+        length, used = matrix.shape[1 if matrix.format == "csr" else 0], matrix.indices
+        is_wrong = (indptr[1:] < indptr[:-1]).any() or ((used < 0) | (used >= length)).any()
+        require(not is_wrong, "a sparse pattern is out of range")
         return matrix @ x
 
     return evaluate

@@ -166,9 +166,3 @@ def _header(path: str, file: BufferedReader) -> tuple[dict[str, str], Table]:
         size, start = os.fstat(file.fileno()).st_size, file.read(9)
         problem = "is truncated or damaged" if start[8:] in (b"", b"{") else "is not a safetensors file"
         raise FileFormatError(f"{path} {problem}: it has {size} bytes ({error})") from None
-
-
-def read(path: FilePath, kind: str, newest: int) -> tuple[Any, dict[str, np.ndarray]]:
-    """The contents and the arrays that `write` was given, checked."""
-    with opened(path) as file:
-        return file.contents(kind, newest), {name: file.read(name) for name in file.tensors}
