@@ -27,7 +27,7 @@ from tracegrad.saving import container
 
 ADVICE = "this is part of the file format: see tracegrad/exporting/primitives.py"
 MADE_BY_PASSES = "contract multiply_add gamma_integral list_merge parallel_scan run_sums last_turns failed_assertion"
-TIED_TO_A_PROCESS = "host_call cudnn foreign start wait ranks_post ranks_collect"
+TIED_TO_A_PROCESS = "host_call cudnn foreign start wait ranks_post ranks_collect nccl_exchange nccl_start nccl_wait"
 GONE_BY_THEN = "copy missing_tangent"
 NEVER_IN_A_NODE = {"windows": {"writeable"}, "qr": {"coupled"}, "reflectors": {"coupled"}}
 LABELS = {"pooling", "batch_norm", "local_response", "spatial_transform", "recurrent"}
