@@ -15,7 +15,7 @@ from tests.ops.table import TABLE
 from tests.programs import Program
 from tracegrad import ops
 from tracegrad.ir import Graph
-from tracegrad.loops import lower
+from tracegrad.loops import emitter
 from tracegrad.loops.scalars import Scalars
 from tracegrad.passes import orient_products
 from tracegrad.passes.control import driver
@@ -129,8 +129,8 @@ class TestFaults:
 
     @pytest.mark.parametrize(("dtype", "poison"), [("float32", "nan"), ("int32", "91")])
     def test_elements_that_are_never_written(self, monkeypatch, device, dtype, poison):
-        make_nest = lower.make_nest
-        monkeypatch.setattr(lower, "make_nest", lambda s, shape, *rest: make_nest(s, (shape[0] - 1,), *rest))
+        make_nest = emitter.make_nest
+        monkeypatch.setattr(emitter, "make_nest", lambda s, shape, *rest: make_nest(s, (shape[0] - 1,), *rest))
         with raises(rf"1 of 50 elements: at \[49\] it is {poison}, where the interpreter has 0"):
             debugged(lambda x: x * x, device=device)(np.zeros(50, dtype))
 
