@@ -8,7 +8,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from tracegrad.ir import Graph, Node, Value
-from tracegrad.ops import Builder, Copy
+from tracegrad.ops import CONVOLUTIONS, Builder, Copy, dot
 from tracegrad.ops.communication import start, wait
 
 
@@ -43,11 +43,16 @@ def _awaits(node: Node, started: Node) -> bool:
 
 
 def _needed(nodes: list[Node]) -> set[Node]:
-    """Those with effects, and what they read."""
+    """Those with effects, and what they read; and all up to the last costly one of those.
+
+    What is written before that, such as the residuals of a forward pass, would be parted from its kernel.
+    """
     read: set[Value] = set()
-    needed = set()
-    for node in reversed(nodes):
+    needed: set[Node] = set()
+    for position, node in reversed(list(enumerate(nodes))):
         if node.effect or not read.isdisjoint(node.outputs):
+            if node.graphs or node.op in (dot, *CONVOLUTIONS):
+                return needed.union(nodes[: position + 1])
             needed.add(node)
             read.update(node.uses, *(value.type.sizes for value in node.uses))
     return needed
