@@ -14,6 +14,7 @@ from tracegrad.ops.nested import (
     Transpose,
     active_outputs,
     gives_ordered_results,
+    is_ragged,
     size_operands,
     with_outputs,
 )
@@ -30,13 +31,20 @@ def _jvp(
 ) -> tuple[list[Expr], list[Expr | None]]:
     builder, active = operands[0].builder, [t is not None for t in tangents]
     moving = active_outputs(graphs[0], active)
-    part = linearize(graphs[0], active).keeping(moving).recomputing(_can_run_again)
+    part = linearize(graphs[0], active).keeping(moving)
+    given = [t for t in tangents if t is not None]
+    if any(is_ragged(node) and not _can_run_again(node) for node in part.primal.nodes):
+        # What that node saves can neither be made again nor leave a nested graph, so everything is saved.
+        values = builder.inline(part.primal, operands)
+        derived = iter(builder.inline(part.linear, [*values[len(moving) :], *given]))
+        return values[: len(moving)], [next(derived) if on else None for on in moving]
+    part = part.recomputing(_can_run_again)
     known = dict(zip(part.primal.inputs, operands, strict=True))
     computed = [value for value in part.saved if value not in known]
     primal = Graph(part.primal.inputs, part.primal.nodes, [*part.results, *computed])
     results = builder.apply(checkpoint, operands, {"graphs": (primal,), "apart": apart})
     known.update(zip(computed, results[len(moving) :], strict=True))
-    inputs = [*(known[value] for value in part.saved), *(t for t in tangents if t is not None)]
+    inputs = [*(known[value] for value in part.saved), *given]
     derived = iter(builder.apply(checkpoint, inputs, {"graphs": (part.linear,), "apart": False}))
     return results[: len(moving)], [next(derived) if on else None for on in moving]
 
