@@ -87,6 +87,8 @@ def _results(node: Node, operands: list[Dependence]) -> list[Dependence]:
         fixed = operands[: -node.params["rule"].linear]
         result = _sum(operands[len(fixed) :], node) if all(map(is_fixed, fixed)) else node
         return [result] * len(node.outputs)
+    if node.op is ops.communication.wait:
+        return [Degree.ZERO, operands[1], Degree.FIXED]
     if isinstance(node.op, ops.Control) and node.op is not ops.cond:
         return dependences(node.graphs[0], operands)
     return [_result(node, operands)] * len(node.outputs)
