@@ -78,10 +78,9 @@ def broadcast(x: Any, root: int = 0, *, wait: bool = True, differentiable: bool 
 
 
 def send(x: Any, dest: int, tag: int = 0, *, wait: bool = True, differentiable: bool = True) -> Any:
-    """Sends `x` to rank `dest`. As in MPI, waiting may last until that rank receives it."""
+    """Sends `x` to rank `dest`. The wait may last until that rank receives it, but never for good."""
     message = Message(Kind.SEND, 1, 0, _rank("dest", dest), _tag(tag))
-    if message.peer == rank() and wait:
-        raise ValueError(f"rank {rank()} would wait for itself; send with wait=False, and wait after the recv")
+    message = message._replace(must_be_buffered=bool(wait) and message.peer == rank())
     return exchange(message, x, lambda x: (x[None], Finish(_nothing)), wait, differentiable)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tracegrad import ops, tree
 from tracegrad.distributed import transport, world
 from tracegrad.ir.dtypes import HANDLE, is_inexact
@@ -42,6 +44,8 @@ def started(
     message: Message, x: Any, prepare: Callable[[Tracer], tuple[Tracer, Finish]], differentiable: bool
 ) -> Pending:
     """Inside a trace. `prepare` gives the blocks that this rank contributes for one array, and what to do after."""
+    if x is None and message.kind in (Kind.BROADCAST, Kind.RECV):
+        raise TypeError("None says nothing about what is to arrive; pass its like, such as np.empty(shape, dtype)")
     leaves, structure = tree.flatten(x, sparse="leaf")
     plans, parts = [], []
     for blocks, finish in [prepare(_as_array(leaf)) for leaf in leaves]:
@@ -53,6 +57,7 @@ def started(
 
 
 def _as_array(leaf: Any) -> Tracer:
+    leaf = np.bool_(leaf) if isinstance(leaf, bool) else leaf
     if not is_value(leaf) or (x := lift(leaf)).dtype == HANDLE:
         raise TypeError(f"ranks can exchange trees of dense arrays and numbers, but not a {type(leaf).__name__}")
     return wrap(x)

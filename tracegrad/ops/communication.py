@@ -61,7 +61,12 @@ class Message(NamedTuple):
     peer: int = 0  # the root, the destination or the source
     tag: int = 0
     is_differentiable: bool = False
-    is_derived: bool = False  # it carries tangents or cotangents
+    must_be_buffered: bool = False  # a blocking send to oneself
+
+    @property
+    def is_always_batched(self) -> bool:
+        """Collectives of counts and flags are not, since sizes and loops that all instances share come from them."""
+        return self.is_differentiable or self.kind in (Kind.SEND, Kind.RECV)
 
     @property
     def sums(self) -> bool:
@@ -92,6 +97,10 @@ class Native(External):
 
 def header(message: Message, dtype: DType, block: Sequence[Any], stamp: Any, by_nccl: bool = False) -> list[Any]:
     """The words that `codegen_cpu.ranks.layout.Request` starts with: numbers, or expressions if the sizes are."""
+    if by_nccl and message.must_be_buffered:
+        raise ValueError(
+            f"rank {message.peer} would wait for itself; on a GPU send with wait=False, and wait after recv"
+        )
     dims = [*block[: NAMED_AXES - 1], math.prod(block[NAMED_AXES - 1 :]), *[1] * NAMED_AXES][:NAMED_AXES]
     agreed = [int(message.kind), message.peer, message.tag, DTYPES.index(dtype.name), stamp, int(by_nccl)]
     count = 0 if by_nccl else math.prod(block)  # of the elements that MPI moves
@@ -143,7 +152,7 @@ def _evaluate_start(token: np.ndarray, x: np.ndarray, stamp: np.ndarray, message
 def _start_jvp(tangents: Sequence[Expr | None], _: Any, token: Expr, x: Expr, stamp: Expr, message: Message) -> Any:
     builder = x.builder
     operands = [_or_zero(builder, tangents[0]), _or_zero(builder, tangents[1], x.value.type), stamp]
-    return builder.apply(start, operands, {"message": message._replace(is_derived=True)})
+    return builder.apply(start, operands, {"message": message})
 
 
 def _of_cotangents(message: Message, dtype: DType) -> DType:
@@ -184,7 +193,7 @@ def _evaluate_wait(token: np.ndarray, ticket: np.ndarray, _: Any, message: Messa
 def _wait_jvp(tangents: Sequence[Expr | None], results: Sequence[Expr], *_: Expr, message: Message, **like: Any) -> Any:
     builder, serial = _builder(tangents), results[2]
     operands = [_or_zero(builder, tangents[0]), _require_whole(tangents[1]), serial]
-    return [*builder.apply(wait, operands, {"message": message._replace(is_derived=True), **like})[:2], None]
+    return [*builder.apply(wait, operands, {"message": message, **like})[:2], None]
 
 
 def _wait_transpose(cotangents: Sequence[Expr | None], *operands: Any, message: Message, **like: Any) -> Any:

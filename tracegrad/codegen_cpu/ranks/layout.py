@@ -37,13 +37,16 @@ class Engine(Words):
     PAYLOADS = 13  # and another
     RANK = 14
     TAG_MASK = 15  # the bits that a tag may have
-    TYPES = 16  # one for each of `DTYPES`
+    ANY_SOURCE = 16
+    ANY_TAG = 17
+    TYPES = 18  # one for each of `DTYPES`
     IS_OPEN = TYPES + len(DTYPES)  # if not, MPI is never called, and every ticket is unknown
     LOCK = IS_OPEN + 1
-    FIRST = LOCK + 1  # of the requests that have not been collected, in the order they were posted
+    FIRST = LOCK + 1  # of the requests that are buffered or have not been collected, in the order they were posted
     TICKETS = LOCK + 2  # so far
     COLLECTIVES = LOCK + 3
-    CONTEXT = LOCK + 4  # for the allocator, since a request may outlive the call that posted it
+    BUFFERED_BYTES = LOCK + 4
+    CONTEXT = LOCK + 5  # for the allocator, since a request may outlive the call that posted it
     SIZE = CONTEXT + 8
 
 
@@ -73,7 +76,10 @@ class Request(Words):
     PAYLOAD = COUNT + 12  # and another
     BLOCK = COUNT + 13  # the memory, which starts with the operand
     RESULT = COUNT + 14
-    SAID = COUNT + 15  # by a collective: the words to agree on, and then their complements
+    IS_EXCUSED = COUNT + 15  # a send whose wait is over, though it may not have been received
+    IS_BUFFERED = COUNT + 16  # such a send once it has been collected: nobody has its ticket, and it frees itself
+    DEADLINE = COUNT + 17  # the second at which a send is excused, once it is awaited
+    SAID = COUNT + 18  # by a collective: the words to agree on, and then their complements
     HEARD = SAID + 2 * COUNT  # the greatest of those; or the sender's words up to `TICKET`
     SIZE = HEARD + 2 * COUNT
 
