@@ -1,20 +1,29 @@
 """Runs real MPI jobs on this machine."""
 
+import functools
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+_RUN_EACH = "import runpy, sys; paths = sys.argv[1:]; del sys.argv[1:]; [runpy.run_path(path) for path in paths]"
+
+
+@functools.cache
+def _cache():
+    """It starts empty. Without it, every rank of every job would compile the runtime's routines again."""
+    return tempfile.TemporaryDirectory()
 
 
 def launch(ranks, *arguments, seconds=300, **environment):
     """`python *arguments` on each rank, or with no launcher if `ranks` is None. A job that hangs is an error."""
     command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "TRACEGRAD_CACHE": _cache().name, **environment}
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as job:
         try:
             printed = job.communicate(timeout=seconds)
@@ -35,8 +44,9 @@ def run_cases(names):
                 print(name, flush=True)
 
 
-def assert_cases_pass(ranks, script):
-    path = Path(__file__).with_name("ranks") / script
-    done = launch(ranks, path)
+def assert_cases_pass(ranks, *scripts):
+    """In one job, since starting one costs seconds."""
+    paths = [Path(__file__).with_name("ranks") / script for script in scripts]
+    done = launch(ranks, "-c", _RUN_EACH, *paths)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(done.stdout.split()) == path.read_text().count("\ndef case_") > 0
+    assert len(done.stdout.split()) == sum(path.read_text().count("\ndef case_") for path in paths) > 0

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tracegrad as tg
-from tests.distributed.jobs import assert_cases_pass, launch
+from tests.distributed.jobs import launch
 from tests.distributed.ranks import training
 from tracegrad.distributed import data_parallel, shard
 
@@ -19,10 +19,6 @@ VARIABLE = tg.shared(W)
 
 def loss(w, x):
     return np.tanh(x @ w).mean()
-
-
-def test_results_are_those_of_the_whole_batch():
-    assert_cases_pass(3, "parallel.py")
 
 
 def test_training_resumes_at_other_numbers_of_ranks_and_matches_one_process(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.jobs import assert_cases_pass, launch
+from tests.distributed.jobs import launch
 from tracegrad import launchers
 from tracegrad.distributed import world
 
@@ -99,10 +99,6 @@ with pytest.raises(ValueError, match="rank 0 sent float64 with shape .3,., but")
 """
     done = launch(None, "-c", code)
     assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_tools_threads_and_children():
-    assert_cases_pass(2, "tools.py")
 
 
 @pytest.mark.parametrize(

@@ -129,4 +129,19 @@ def case_a_custom_rule_decides_what_is_sent():
     assert_allclose(tg.jit(tg.grad(lambda x: (copied(x) * (R + 1)).sum()))(X), N * (N + 1) / 2)
 
 
+def case_a_custom_jvp_rule_may_send_tangents():
+    @tg.custom_jvp
+    def total(x):
+        return dist.all_reduce(x)
+
+    total.defjvp(lambda primals, tangents: (total(*primals), dist.all_reduce(*tangents)))
+    check(lambda x: cost(total(np.tanh(x))))
+
+
+def case_a_checkpoint_around_a_loop_of_unknown_length():
+    check(
+        lambda x: cost(tg.checkpoint(tg.fori_loop)(0, 2 + (x[0, 0] > 99), lambda _, h: from_left(np.sin(h)), x)), False
+    )
+
+
 run_cases(globals())

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import tracegrad as tg
 from tests.distributed.jobs import run_cases
 from tracegrad import distributed as dist
+from tracegrad.codegen_cpu.ranks.layout import Engine
 from tracegrad.distributed import transport, world
 from tracegrad.ops.communication import Kind, Message, header
 
@@ -119,6 +120,20 @@ def case_a_message_waits_while_many_pass_and_nothing_leaks():
         assert_allclose(dist.recv(X, OTHER, tag), -ALL[OTHER])
         pending.wait()
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 8000  # kB; the requests alone are 21,000
+
+
+def case_a_send_whose_receiver_waits_elsewhere_is_buffered_and_then_freed():
+    large = np.arange(1 << 18)
+    if R:
+        pending = dist.send(large, OTHER, wait=False)
+        pending.wait()
+        with pytest.raises(ValueError, match="awaited already"):
+            pending.wait()
+    dist.barrier()
+    if not R:
+        np.testing.assert_array_equal(dist.recv(large, OTHER), large)
+    assert_in_step()
+    assert transport.connection().engine[Engine.BUFFERED_BYTES] == 0
 
 
 def case_threads_with_tags_of_their_own():

@@ -96,6 +96,7 @@ def case_trees_numbers_and_nan():
     np.testing.assert_equal(got, {"count": (N - 1) / 2, "pair": ((N - 1) / 2, None, np.full(2, (N + 1) / 2))})
     assert np.isnan(dist.all_reduce(np.nan if R == N - 1 else 1.0, "max"))
     assert dist.all_reduce(R + 1, "prod") == np.prod(np.arange(N) + 1)
+    assert dist.all_reduce(R == N - 1, "max") is np.True_
     x = np.ones(3)
     assert not np.shares_memory(dist.all_reduce(x), x)
 
@@ -105,6 +106,28 @@ def case_large_arrays():
     total, left = tg.jit(lambda x: (dist.all_reduce(x), from_left(x + R)))(x)
     assert_array_equal(total, N * x)
     assert_array_equal(left, x + (R - 1) % N)
+
+
+def case_all_ranks_may_send_before_they_receive():
+    def shifted(x):
+        dist.send(x, (R + 1) % N)
+        return dist.recv(x, (R - 1) % N)
+
+    for length in (3, 1 << 18):
+        x = np.arange(length, dtype=float)
+        for f in (shifted, tg.jit(shifted)):
+            got = f([x + R, -x])
+            assert_array_equal(got, [x + (R - 1) % N, -x])
+    assert not transport.in_flight()
+
+
+def case_vmap_maps_a_message_whose_operand_is_a_constant_on_some_ranks():
+    def f(x):
+        given = np.ones(2) if R else x
+        return x + dist.all_reduce(given) + from_left(given)
+
+    xs = np.arange(6.0).reshape(3, 2)
+    assert_allclose(tg.vmap(f)(xs), 2 * xs + N - 1 + (1 if (R - 1) % N else xs))
 
 
 def case_loops_that_all_ranks_leave_together():
