@@ -9,6 +9,10 @@ from tracegrad.codegen_cpu.ranks.layout import Request
 from tracegrad.ops.communication import DTYPES, NAMED_AXES, Kind
 
 _SAME_ORDER = "all ranks must communicate in the same order"
+_SAME_MAPPING = (
+    ". Under vmap, only an array that depends on a mapped argument gets an axis for the instances, so it must on all "
+    "ranks or on none, as must the `like` of a recv; adding 0 * x to a constant does that"
+)
 _SAME_BUCKETS = (
     ". Under data_parallel, results must have the same names, shapes and order of first use on all ranks, and so must "
     "the batch its length; ranks that load their own shards need sharded=True"
@@ -28,7 +32,10 @@ def describe(words: Sequence[int], rank: int) -> Exception:
             return _out_of_step(rank, peer)
         if words[Request.BY_NCCL] != heard[Request.BY_NCCL]:
             return _on_other_devices(kind, *((rank, peer) if words[Request.BY_NCCL] else (peer, rank)))
-        return ValueError(f"ranks disagree: rank {peer} sent {_type(heard)}, but rank {rank} expects {_type(words)}")
+        hint = _SAME_MAPPING if words[Request.NDIM] != heard[Request.NDIM] else ""
+        return ValueError(
+            f"ranks disagree: rank {peer} sent {_type(heard)}, but rank {rank} expects {_type(words)}{hint}"
+        )
     for word in (Request.KIND, Request.STAMP, *range(Request.DTYPE, Request.COUNT), Request.PEER, Request.TAG):
         extremes = (divmod(x, 1 << layout.RANK_BITS) for x in (heard[word], ~heard[word + Request.COUNT]))
         (first, by_first), (second, by_second) = sorted(extremes, key=lambda extreme: extreme[1])
@@ -45,6 +52,7 @@ def describe(words: Sequence[int], rank: int) -> Exception:
         return RuntimeError(f"ranks are out of step: {sides}; {_SAME_ORDER}")
     subject = {Request.DTYPE: "dtype", Request.PEER: "root", Request.TAG: "contents"}.get(word, "shape")
     hint = _SAME_BUCKETS if words[Request.TAG] else ""  # of collectives, only buckets have tags
+    hint = hint or (_SAME_MAPPING if word == Request.NDIM else "")
     return ValueError(
         f"ranks disagree on the {subject} in {kind.name.lower()}: {sides} (rank {rank}: {_type(words)}){hint}"
     )

@@ -51,7 +51,7 @@ def same_on_all_ranks(x: Expr, name: str) -> Expr:
 
     def mean(tangent: Expr) -> Expr:
         builder, block = tangent.builder, tangent.astype(accumulator(x.dtype)).reshape((1, *tangent.shape))
-        message = message_for([Term(name, tangent)])._replace(is_differentiable=True)
+        message = message_for([Term(name, tangent)])._replace(is_differentiable=True, is_derived=True)
         token, stamp = communication.zero(builder), builder.size(0)
         token, ticket = builder.apply(communication.start, [token, block, stamp], {"message": message})
         params = {"message": message, "dtype": block.dtype, "shape": block.shape}

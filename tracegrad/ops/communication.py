@@ -62,11 +62,7 @@ class Message(NamedTuple):
     tag: int = 0
     is_differentiable: bool = False
     must_be_buffered: bool = False  # a blocking send to oneself
-
-    @property
-    def is_always_batched(self) -> bool:
-        """Collectives of counts and flags are not, since sizes and loops that all instances share come from them."""
-        return self.is_differentiable or self.kind in (Kind.SEND, Kind.RECV)
+    is_derived: bool = False  # it carries tangents or cotangents
 
     @property
     def sums(self) -> bool:
@@ -152,7 +148,7 @@ def _evaluate_start(token: np.ndarray, x: np.ndarray, stamp: np.ndarray, message
 def _start_jvp(tangents: Sequence[Expr | None], _: Any, token: Expr, x: Expr, stamp: Expr, message: Message) -> Any:
     builder = x.builder
     operands = [_or_zero(builder, tangents[0]), _or_zero(builder, tangents[1], x.value.type), stamp]
-    return builder.apply(start, operands, {"message": message})
+    return builder.apply(start, operands, {"message": message._replace(is_derived=True)})
 
 
 def _of_cotangents(message: Message, dtype: DType) -> DType:
@@ -193,7 +189,7 @@ def _evaluate_wait(token: np.ndarray, ticket: np.ndarray, _: Any, message: Messa
 def _wait_jvp(tangents: Sequence[Expr | None], results: Sequence[Expr], *_: Expr, message: Message, **like: Any) -> Any:
     builder, serial = _builder(tangents), results[2]
     operands = [_or_zero(builder, tangents[0]), _require_whole(tangents[1]), serial]
-    return [*builder.apply(wait, operands, {"message": message, **like})[:2], None]
+    return [*builder.apply(wait, operands, {"message": message._replace(is_derived=True), **like})[:2], None]
 
 
 def _wait_transpose(cotangents: Sequence[Expr | None], *operands: Any, message: Message, **like: Any) -> Any:

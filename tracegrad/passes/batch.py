@@ -30,9 +30,9 @@ def batch(graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[boo
     return batcher.finish(forced)
 
 
-def _may_vary_on_another_rank(node: Node) -> bool:
-    """What is a constant on this rank may differ by instance on another, so all ranks batch the message."""
-    return isinstance(node.op, ManyResults) and any(message.is_always_batched for message in messages_in(node))
+def _sends_derivatives(node: Node) -> bool:
+    """Tangents that are zero on this rank may differ by instance on another, so all ranks batch them."""
+    return isinstance(node.op, ManyResults) and any(message.is_derived for message in messages_in(node))
 
 
 class _Batcher:
@@ -56,7 +56,7 @@ class _Batcher:
         self._builder.origin = node.origin
         follows_region = self._region_effect and node.effect and Effect.ORDERED in (self._region_effect, node.effect)
         if not follows_region and self._waiting.isdisjoint(node.uses):
-            if self._batched.isdisjoint(node.uses) and not _may_vary_on_another_rank(node):
+            if self._batched.isdisjoint(node.uses) and not _sends_derivatives(node):
                 self._copy.node(node)
                 return
             if self._apply_rule(node) or self._apply_by_indices(node):

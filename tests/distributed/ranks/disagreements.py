@@ -45,6 +45,12 @@ def case_cotangents_are_never_swapped():
         tg.grad(f)(1.0)
 
 
+def case_an_operand_that_only_some_ranks_map():
+    with pytest.raises(ValueError, match=r"Under vmap.*adding 0 \* x"):
+        tg.vmap(lambda x: dist.all_reduce(1.0 if R else x))(np.arange(2.0))
+    assert tg.vmap(lambda x: dist.all_reduce(1.0 + 0 * x if R else x))(np.arange(2.0)).tolist() == [2, 3]
+
+
 def case_misuse():
     pending = dist.all_reduce(1.0, wait=False)
     with pytest.raises(tg.UnsupportedError, match="started and awaited in the same function"):

@@ -115,16 +115,17 @@ def wrapped(rng, depth):
     return style(body), model
 
 
-def mapped(rng, depth):
-    body, model = block(rng, depth, [assignment, message, message])
+def mapped(rng, _):
+    (own, model), (keep, keep_all), (send, send_all) = local(rng), kept(rng), rng.choice(MESSAGES)
     return (
-        lambda r: tuple(x[0] * x[1] for x in tg.vmap(body)(tuple(np.stack([x, x / 2]) for x in r))),
-        lambda r: tuple(x * y for x, y in zip(model(r), model(tuple(x / 2 for x in r)), strict=True)),
+        lambda r: keep(r, tg.vmap(send)(np.stack([own(r), r[0]])).prod(0)),
+        lambda r: keep_all(r, send_all(model(r)) * send_all(r[0])),
     )
 
 
-def block(rng, depth, kinds=(assignment, message, awaited_late, loop, loop, branch, wrapped, mapped)):
-    pairs = [rng.choice(kinds if depth else kinds[:2])(rng, depth - 1) for _ in range(rng.randint(1, 2))]
+def block(rng, depth):
+    kinds = assignment, message, mapped, awaited_late, loop, loop, branch, wrapped
+    pairs = [rng.choice(kinds if depth else kinds[:3])(rng, depth - 1) for _ in range(rng.randint(1, 2))]
 
     def run(side, r):
         for pair in pairs:

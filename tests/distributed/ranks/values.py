@@ -121,15 +121,6 @@ def case_all_ranks_may_send_before_they_receive():
     assert not transport.in_flight()
 
 
-def case_vmap_maps_a_message_whose_operand_is_a_constant_on_some_ranks():
-    def f(x):
-        given = np.ones(2) if R else x
-        return x + dist.all_reduce(given) + from_left(given)
-
-    xs = np.arange(6.0).reshape(3, 2)
-    assert_allclose(tg.vmap(f)(xs), 2 * xs + N - 1 + (1 if (R - 1) % N else xs))
-
-
 def case_loops_that_all_ranks_leave_together():
     def halve(x):
         return tg.while_loop(lambda x: dist.all_reduce(x, "max") > 1, lambda x: x / 2, x)
