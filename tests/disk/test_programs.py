@@ -152,7 +152,7 @@ def dying(*args, **kwargs):
         yield Dying(file)
 store.replacing, store.read = dying, lambda key: None
 """
-NO_LLVM = "import tracegrad.codegen_cpu.machine as m; m.Machine.object_code = None\n"
+NO_LLVM = "import tracegrad.codegen_cpu.machine as m; m.Machine._start = None\n"
 
 
 def test_eight_processes_at_once_then_a_killed_one_then_one_that_cannot_compile(cache):

@@ -5,21 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from tracegrad import disk
+from tracegrad.configuration import config
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.llvm.backend import initialize, lock, parse
+from tracegrad.loops.llvm.emission import Emitter
+from tracegrad.loops.llvm.pieces import pieces
 from tracegrad.stages import stage
 
+_MOST_THREADS = 8  # that compile
 _library_numbers = itertools.count()
 
 
 class ObjectCode(NamedTuple):
-    data: bytes
+    pieces: list[bytes]
     imports: list[str]  # the symbols that must be supplied when it is loaded
     is_from_disk: bool = False
 
@@ -53,29 +57,58 @@ class Machine:
 
     def assembly(self, module: Module) -> str:
         with lock:
-            return _target_machine(self).emit_assembly(parse(module, _target_machine(self)))
+            target = _new_target_machine(self)
+            return target.emit_assembly(parse(str(module), target))
 
-    def object_code(self, module: Module) -> bytes:
-        with stage("LLVM"), lock:
-            return _target_machine(self).emit_object(parse(module, _target_machine(self)))
+    def object_code(self, module: Module) -> list[bytes]:
+        with stage("LLVM"):
+            return self._start(module, is_awaited=True)()
 
     def compiled(self, module: Module) -> ObjectCode:
         return ObjectCode(self.object_code(module), module.imports)
 
-    def cached(self, title: str, write: Callable[[], Module], source: Module | None = None) -> ObjectCode:
-        """By way of the disk cache. The `source`, or else the `title`, must decide what `write` gives."""
-
-        def entry() -> disk.Entry:
-            module = write()
-            return disk.Entry(title, [self.object_code(module)], module.imports)
-
-        found, is_from_disk = disk.remembered(disk.key_for(self.identity, source or title), entry)
-        return ObjectCode(bytes(found.blobs[0]), found.facts, is_from_disk)
+    def cached(self, title: str, module: Module) -> ObjectCode:
+        """By way of the disk cache, with the text as the key."""
+        key = disk.key_for(self.identity, module)
+        return _fetched(key) or _kept(key, title, self.compiled(module))
 
     def routine(self, name: str, write: Callable[[], Module]) -> ObjectCode:
-        """A part of the runtime library."""
-        with stage("runtime library"):
-            return self.cached(f"runtime: {name}", write)
+        """A part of the runtime library, whose `name` must decide what `write` gives."""
+        with lock, stage("runtime library"):
+            return (_begun.pop((self, name), None) or self._begin(name, write, is_awaited=True))()
+
+    def begin_routine(self, name: str, write: Callable[[], Module]) -> None:
+        """Lets other threads compile what `routine` will be asked for."""
+        with lock, stage("runtime library"):
+            if (self, name) not in _begun:
+                _begun[self, name] = self._begin(name, write, is_awaited=False)
+
+    def _begin(self, name: str, write: Callable[[], Module], is_awaited: bool) -> Callable[[], ObjectCode]:
+        title = f"runtime: {name}"
+        key = disk.key_for(self.identity, title)
+        if found := _fetched(key):
+            return lambda: found
+        module = write()
+        finish = self._start(module, is_awaited)
+        return lambda: _kept(key, title, ObjectCode(stage("LLVM")(finish)(), module.imports))
+
+    def _start(self, module: Module, is_awaited: bool) -> Callable[[], list[bytes]]:
+        """There are more pieces than threads, since their costs are hard to foresee."""
+        threads = min(config.threads, _MOST_THREADS)
+        return _emitter(self).start(pieces(module, 2 * threads if threads > 1 else 1), threads, is_awaited)
+
+
+_begun: dict[tuple[Machine, str], Callable[[], ObjectCode]] = {}
+
+
+def _fetched(key: str | None) -> ObjectCode | None:
+    entry = disk.fetch(key)
+    return entry and ObjectCode([*map(bytes, entry.blobs)], entry.facts, is_from_disk=True)
+
+
+def _kept(key: str | None, title: str, code: ObjectCode) -> ObjectCode:
+    disk.keep(key, disk.Entry(title, code.pieces, code.imports))
+    return code
 
 
 @cache
@@ -106,7 +139,11 @@ NEON = Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 
 
 @cache
-def _target_machine(machine: Machine) -> Any:
+def _emitter(machine: Machine) -> Emitter:
+    return Emitter(partial(_new_target_machine, machine))
+
+
+def _new_target_machine(machine: Machine) -> Any:
     initialize()
     features = [f"+{name}" for name in sorted(machine.features)]
     if machine == host():
@@ -125,8 +162,10 @@ def _linker() -> Any:
 class Library:
     """Loaded machine code, which stays mapped while this object lives. Indexing gives a symbol's address."""
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, code: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for piece in code:
+            builder.add_object_img(piece)
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():

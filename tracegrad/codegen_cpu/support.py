@@ -10,14 +10,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 
-from tracegrad import configuration
+from tracegrad import configuration, ops
 from tracegrad.codegen_cpu import allocator, pool
 from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
+from tracegrad.ir import Graph
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 _GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
+
+_asked_for: set[tuple[str, Machine]] = set()  # routines for products
 
 
 def address(name: str, machine: Machine) -> int:
@@ -34,9 +37,22 @@ def imports(module: Module | ObjectCode, machine: Machine) -> dict[str, int]:
     return {name: address(name, machine) for name in module.imports if name.startswith("tg_")}
 
 
+def prepare_for(graph: Graph, machine: Machine) -> None:
+    """Starts on the routines for an optimised graph's products, which take LLVM longer than most programs do."""
+    for node in graph.all_nodes():
+        if node.op is ops.dot or node.op is ops.contract:
+            role = node.params.get("winograd")
+            for routine in ["gemm"] if node.op is ops.dot else ["contract", f"winograd_{role}"][: 2 if role else 1]:
+                name = f"tg_{routine}_f{8 * node.outputs[0].dtype.itemsize}"
+                with lock:
+                    if (name, machine) not in _asked_for:
+                        _asked_for.add((name, machine))
+                        machine.begin_routine(name, partial(_write_product, name, machine))
+
+
 def _load(code: ObjectCode, exports: Iterable[str], machine: Machine, more: Mapping[str, int] = {}) -> Library:
     found = {name: address(name, machine) for name in code.imports if name.startswith("tg_") and name not in more}
-    library = Library(code.data, exports, {**found, **more})
+    library = Library(code.pieces, exports, {**found, **more})
     # Workers and daemon threads may still be running this code while the interpreter clears its modules.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
@@ -106,21 +122,38 @@ def _fourier() -> Library:
     return library
 
 
+def _write_product(name: str, machine: Machine) -> Module:
+    if name in _GEMM_ELEMENTS:
+        from tracegrad.codegen_cpu import gemm
+
+        return gemm.generate(name, _GEMM_ELEMENTS[name], machine)
+    if name.startswith("tg_winograd_"):
+        from tracegrad.codegen_cpu import winograd
+
+        return winograd.generate(name, machine)
+    from tracegrad.codegen_cpu import contraction
+
+    return contraction.generate(name, machine)
+
+
+def _product(name: str, machine: Machine) -> ObjectCode:
+    _asked_for.add((name, machine))
+    return machine.routine(name, partial(_write_product, name, machine))
+
+
 @cache
 def _contraction(name: str, machine: Machine) -> Library:
     from tracegrad.codegen_cpu import contraction
 
-    code = machine.routine(name, partial(contraction.generate, name, machine))
-    return _load(code, (name, *contraction.SHARED), machine)
+    return _load(_product(name, machine), (name, *contraction.SHARED), machine)
 
 
 @cache
 def _winograd(name: str, machine: Machine) -> Library:
-    from tracegrad.codegen_cpu import contraction, winograd
+    from tracegrad.codegen_cpu import contraction
 
     direct = _contraction(f"tg_contract_{name[-3:]}", machine)
-    code = machine.routine(name, partial(winograd.generate, name, machine))
-    return _load(code, [name], machine, {symbol: direct[symbol] for symbol in contraction.SHARED})
+    return _load(_product(name, machine), [name], machine, {symbol: direct[symbol] for symbol in contraction.SHARED})
 
 
 @cache
@@ -135,12 +168,7 @@ def _on_arrays(name: str, machine: Machine) -> Library:
 
 @cache
 def _gemm(name: str, machine: Machine) -> Library:
-    def write() -> Module:
-        from tracegrad.codegen_cpu import gemm
-
-        return gemm.generate(name, _GEMM_ELEMENTS[name], machine)
-
-    library = _load(machine.routine(name, write), (name, SET_UP_WORKSPACES), machine)
+    library = _load(_product(name, machine), (name, SET_UP_WORKSPACES), machine)
     if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[SET_UP_WORKSPACES])():
         raise OSError(error, f"cannot make thread-local storage for {name}: {os.strerror(error)}")
     return library

@@ -38,7 +38,7 @@ def to_ptx(module: Module, arch: str) -> str:
         raise VerificationError(f"a kernel calls {unknown[0]}, which PTX does not have")
     with stage("LLVM"), backend.lock:
         target = _target_machine(architecture(arch))
-        return target.emit_assembly(backend.parse(module, target))
+        return target.emit_assembly(backend.parse(str(module), target))
 
 
 def cached_ptx(module: Module, arch: str, title: str | None) -> tuple[str, bool]:

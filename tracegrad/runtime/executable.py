@@ -46,7 +46,9 @@ def program_for(
     from tracegrad.codegen_cpu.generate import generate
     from tracegrad.runtime.pipeline import optimize
 
-    return generate(optimize(packed(prepare(graph)), options), machine or host(), options)
+    optimized, machine = optimize(packed(prepare(graph)), options), machine or host()
+    support.prepare_for(optimized, machine)
+    return generate(optimized, machine, options)
 
 
 def load(graph: Graph, program: Program, machine: Machine | None = None) -> Executable:
@@ -77,7 +79,7 @@ class Executable:
         exports = [ENTRY_SYMBOL] if program.foreseen is None else [ENTRY_SYMBOL, FORECAST_SYMBOL]
         imports = support.imports(code, machine)
         with stage("load"):
-            library = Library(code.data, exports, imports)
+            library = Library(code.pieces, exports, imports)
         self.is_from_disk = code.is_from_disk
         self.inputs, self.outputs = [value.type for value in inputs] or program.inputs, program.outputs
         self.overwritable, self.nanoseconds_to_miss = program.overwritable, program.nanoseconds_to_miss

@@ -48,7 +48,7 @@ def compile_or_fetch(graph: Graph, identity: Fingerprint, options: CompileOption
             disk.keep(key, _to_entry(program, lines, title))
     else:
         # A Python function has no name that another process would know it by. The machine code can still be shared.
-        program = replace(program, module=machine.cached(title, lambda: module, source=module))
+        program = replace(program, module=machine.cached(title, module))
     return load(graph, program)
 
 
@@ -81,13 +81,14 @@ def _to_entry(program: Program[ObjectCode], lines: Lines, title: str) -> disk.En
         **{name: getattr(program, name) for name in _PLAIN_FIELDS},
     }
     constants = [np.ravel(array).view(np.uint8).data for array in program.constants]
-    return disk.Entry(title, [program.module.data, *constants], facts)
+    return disk.Entry(title, [*constants, *program.module.pieces], facts)
 
 
 def _from_entry(entry: disk.Entry, lines: Lines) -> Program:
-    (code, *constants), facts = entry.blobs, entry.facts
+    facts, count = entry.facts, len(entry.facts["constants"])
+    constants, code = entry.blobs[:count], entry.blobs[count:]
     return Program(
-        ObjectCode(bytes(code), facts["imports"], is_from_disk=True),
+        ObjectCode([*map(bytes, code)], facts["imports"], is_from_disk=True),
         inputs=[],
         constants=[
             np.frombuffer(data, dtype).reshape(shape)

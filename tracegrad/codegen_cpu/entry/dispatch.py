@@ -58,7 +58,7 @@ def library() -> Library:
 def load(code: ObjectCode, exports: list[str], imports: dict[str, int] | None = None) -> Library:
     """Loads, for good, code that uses the C APIs of CPython and NumPy."""
     linked = {name: cpython.address(name) for name in code.imports if name.startswith(("Py", "_Py"))}
-    return immortal(Library(code.data, exports, linked | (imports or {})))
+    return immortal(Library(code.pieces, exports, linked | (imports or {})))
 
 
 @cache

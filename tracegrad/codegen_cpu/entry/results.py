@@ -15,7 +15,7 @@ from tracegrad.codegen_cpu.entry.cpython import immortal
 from tracegrad.codegen_cpu.entry.dispatch import load
 from tracegrad.codegen_cpu.entry.steps import ALIGNMENT
 from tracegrad.codegen_cpu.machine import host, lock
-from tracegrad.loops.llvm import I32, I64, PTR, U64, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, U64, UNOPTIMIZED, VOID, Function, Module, Reg
 
 MOST_BLOCKS = 256
 MOST_BYTES = 256 << 20
@@ -70,7 +70,7 @@ def _kept_at(fn: Function, position: Reg | int) -> Reg:
 
 
 def _write() -> Module:
-    module = host().module()
+    module = Module(host().features, UNOPTIMIZED)
     module.zeroed_data("kept", 8 * (Kept.BLOCKS + MOST_BLOCKS + 1))
 
     with module.function("remove", PTR, (I64,)) as fn:

@@ -9,8 +9,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tracegrad.loops.llvm.module import Module
-
 # LLVM's global context is not thread-safe across a sequence of calls.
 lock = threading.RLock()
 # A child must not inherit a lock that a compiling thread holds, nor LLVM's state half changed.
@@ -23,9 +21,9 @@ def initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def parse(module: Module, target: Any) -> Any:
+def parse(text: str, target: Any) -> Any:
     """Ready for the `target` machine to emit. Hold the lock."""
-    parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{module}', llvm.create_context())
+    parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{text}', llvm.create_context())
     parsed.triple = target.triple
     parsed.verify()
     # The generators write explicit vectors and hoist by themselves; promoting variables is all that is left.

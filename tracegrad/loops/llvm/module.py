@@ -20,20 +20,20 @@ class Module:
     def __init__(self, features: frozenset[str] = frozenset(), attributes: str = "") -> None:
         self.features = features
         self._attributes = f"nounwind {attributes}"
-        self._definitions: dict[str, str] = {}
-        self._declarations: dict[str, str] = {}
+        self.definitions: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
         self._names_by_text: dict[tuple[int, str], str] = {}
 
     def __str__(self) -> str:
-        declarations = (text for name, text in self._declarations.items() if name not in self._definitions)
-        return "\n\n".join([*self._definitions.values(), "\n".join(declarations)]) + "\n"
+        declarations = (text for name, text in self.declarations.items() if name not in self.definitions)
+        return "\n\n".join([*self.definitions.values(), "\n".join(declarations)]) + "\n"
 
     def defines(self, name: str) -> bool:
-        return name in self._definitions
+        return name in self.definitions
 
     @property
     def external_names(self) -> list[str]:
-        return [name for name in self._declarations if name not in self._definitions]
+        return [name for name in self.declarations if name not in self.definitions]
 
     @property
     def imports(self) -> list[str]:
@@ -41,29 +41,29 @@ class Module:
         return [name for name in self.external_names if not name.startswith("llvm.")]
 
     def declare(self, name: str, result: Ty, parameters: Sequence[Ty]) -> None:
-        if name not in self._declarations:
-            self._declarations[_checked(name)] = f"declare {result.text} @{name}({', '.join(map(str, parameters))})"
+        if name not in self.declarations:
+            self.declarations[_checked(name)] = f"declare {result.text} @{name}({', '.join(map(str, parameters))})"
 
     def declare_data(self, name: str) -> None:
-        self._declarations[_checked(name)] = f"@{name} = external global i8"
+        self.declarations[_checked(name)] = f"@{name} = external global i8"
 
     def zeroed_data(self, name: str, size: int) -> None:
-        self._definitions[_checked(name)] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
+        self.definitions[_checked(name)] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
 
     def unset_data(self, fn: Function, name: str, size: int, space: int) -> Reg:
         """Bytes in another address space, and their address in `fn`."""
         array = f"addrspace({space}) global [{size} x i8] undef"
-        self._definitions[_checked(name)] = f"@{name} = internal {array}, align 16"
+        self.definitions[_checked(name)] = f"@{name} = internal {array}, align 16"
         return Reg(fn, PTR, f"addrspacecast (ptr addrspace({space}) @{name} to ptr)")
 
     def table(self, name: str, element: Ty, values: Sequence[float]) -> None:
         items = ", ".join(f"{element.text} {literal(element, value)}" for value in values)
         array = f"[{len(values)} x {element.text}] [{items}]"
-        self._definitions[_checked(name)] = f"@{name} = private constant {array}, align 64"
+        self.definitions[_checked(name)] = f"@{name} = private constant {array}, align 64"
 
     @contextmanager
     def function(self, name: str, result: Ty, parameters: Sequence[Ty], export: bool = False) -> Iterator[Function]:
-        self._definitions[_checked(name)] = ""  # claimed now, so that the body may call itself
+        self.definitions[_checked(name)] = ""  # claimed now, so that the body may call itself
         fn = Function(self, result, parameters)
         yield fn
         self._define(name, fn, fn.body(), "" if export else "internal ")
@@ -81,7 +81,7 @@ class Module:
 
     def _define(self, name: str, fn: Function, body: str, linkage: str) -> None:
         signature = f"{fn.result.text} @{name}({', '.join(map(str, fn.args))})"
-        self._definitions[name] = f"define {linkage}{signature} {self._attributes} {fn.attributes} {body}"
+        self.definitions[name] = f"define {linkage}{signature} {self._attributes} {fn.attributes} {body}"
 
 
 def _checked(name: str) -> str:

@@ -1,0 +1,53 @@
+"""Cuts a module's text into pieces that LLVM can compile at the same time. Nothing is inlined, so nothing is lost."""
+
+from __future__ import annotations
+
+import re
+
+from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
+
+_LEAST_LINES = 250  # in a piece, which costs LLVM as much to set up as some forty lines do
+_UNOPTIMIZED_SHARE = 0.25  # of an optimised line's cost
+_REFERENCE = re.compile(r"@([A-Za-z_][\w.]*)", re.ASCII)
+
+
+def pieces(module: Module, most: int) -> list[str]:
+    """The costliest first. They must be linked into one library."""
+    definitions = module.definitions
+    costs = {name: _cost(text) for name, text in definitions.items() if text.startswith("define ")}
+    count = min(most, len(costs), int(sum(costs.values())) // _LEAST_LINES)
+    if count < 2:
+        return [str(module)]
+    groups: list[list[str]] = [[] for _ in range(count)]
+    loads = [0.0] * count
+    for name in sorted(costs, key=costs.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(name)
+        loads[lightest] += costs[name]
+    groups[0] += [name for name, text in definitions.items() if name not in costs and not _is_table(text)]
+    order = sorted(range(count), key=loads.__getitem__, reverse=True)
+    return [_piece(module, groups[number]) for number in order]
+
+
+def _cost(function: str) -> float:
+    return function.count("\n") * (_UNOPTIMIZED_SHARE if UNOPTIMIZED in function.partition("\n")[0] else 1)
+
+
+def _is_table(definition: str) -> bool:
+    return " = private constant " in definition[:200]
+
+
+def _piece(module: Module, names: list[str]) -> str:
+    """Its functions are all exported, since another piece may call them. Each piece has its own tables."""
+    own = {name: module.definitions[name].replace("define internal ", "define ", 1) for name in names}
+    used = dict.fromkeys(name for text in own.values() for name in _REFERENCE.findall(text) if name not in own)
+    return "\n\n".join([*own.values(), *(_stand_in(module, name) for name in used)]) + "\n"
+
+
+def _stand_in(module: Module, name: str) -> str:
+    definition = module.definitions.get(name)
+    if definition is None:
+        return module.declarations[name]
+    if definition.startswith("define "):
+        return module.declarations.get(name, f"declare void @{name}()")
+    return definition if _is_table(definition) else f"@{name} = external global i8"
