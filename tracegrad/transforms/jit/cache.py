@@ -25,6 +25,7 @@ from tracegrad.passes.effects import guards_first
 from tracegrad.passes.running import CompileOptions
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
+from tracegrad.runtime.collector import collecting_rarely
 from tracegrad.runtime.fingerprint import Fingerprint, fingerprint
 from tracegrad.runtime.residence import gpu_for
 from tracegrad.runtime.values import Key
@@ -151,7 +152,7 @@ class Cache:
         while True:
             found = search.next_among(self._held(key))
             if found is None:
-                with self._lock, progress(name_of(self.function)):
+                with self._lock, progress(name_of(self.function)), collecting_rarely():
                     found = search.next_among(self._held(key)) or self._specialise(key, arguments, search)
             specialisation, _kept_alive = found
             specialisation.last_used = next(_clock)
