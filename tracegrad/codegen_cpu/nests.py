@@ -56,10 +56,11 @@ def _vector_widths(nest: Nest, inner: Level, machine: Machine, elements: int) ->
     dtypes |= {store.buffer.dtype for store in nest.stores}
     sizes = [max(4, dtype.itemsize) for dtype in dtypes if is_float(dtype)] or [dtype.itemsize for dtype in dtypes]
     width = register = machine.vector_bytes // max(sizes)
-    # Several vectors a step hide the latency of short bodies and of accumulators.
+    # Several vectors a step hide the latency of short bodies, of polynomials and of accumulators.
     regular = all(ix.stride(index, variables[-1]) in (0, 1) for index in nest.indices())
     if regular and elements >= _WORTH_UNROLLING and inner.longest >= 8 * width:
-        width *= 4 if nest.weight <= 8 else 2 if nest.weight <= 80 else 1
+        is_long = inner.longest >= _WORTH_UNROLLING  # so that the larger code and tail cost next to nothing
+        width *= 4 if nest.weight <= (48 if is_long else 8) else 2 if nest.weight <= 80 else 1
     return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length()), register
 
 

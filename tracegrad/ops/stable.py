@@ -81,12 +81,17 @@ def _array_parts(x: np.ndarray, axes: Axes) -> tuple[np.ndarray, np.ndarray]:
     return peak, np.log1p(below + ((x == peak).sum(axes, x.dtype, keepdims=True) - 1))
 
 
+def _weights(x: Expr, axes: Axes) -> Expr:
+    """One formula for the whole family, so that a value and its derivative share their exponentials."""
+    # With a finite peak the shares beside an infinite logit are 0, as they are when the formula is written out.
+    return exp(x - minimum(reduce_max(x, axes=axes), np.finfo(x.dtype).max).expand(x.shape, axes))
+
+
 def _parts(x: Expr, axes: Axes) -> tuple[Expr, Expr]:
     """The peak, and how far above it logsumexp lies."""
     peak = reduce_max(x, axes=axes)
-    repeated = peak.expand(x.shape, axes)
-    at_peak = equal(x, repeated)
-    below = select(at_peak, 0, exp(x - repeated)).sum(axes)
+    at_peak = equal(x, peak.expand(x.shape, axes))
+    below = select(at_peak, 0, _weights(x, axes)).sum(axes)
     return peak, log1p(below + (at_peak.astype(x.dtype).sum(axes) - 1))
 
 
@@ -117,9 +122,7 @@ def _evaluate_softmax(x: np.ndarray, axes: Axes) -> np.ndarray:
 
 
 def _decompose_softmax(x: Expr, axes: Axes) -> Expr:
-    # With a finite peak the shares beside an infinite logit are 0, as they are when the formula is written out.
-    peak = minimum(reduce_max(x, axes=axes), np.finfo(x.dtype).max)
-    weights = exp(x - peak.expand(x.shape, axes))
+    weights = _weights(x, axes)
     return weights * (1 / weights.sum(axes)).expand(x.shape, axes)
 
 

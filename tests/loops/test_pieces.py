@@ -1,0 +1,96 @@
+"""A module that is compiled in pieces, on several threads, does what it does whole."""
+
+import ctypes
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tracegrad as tg
+from tracegrad.codegen_cpu import machine
+from tracegrad.loops.llvm import I64, emission
+from tracegrad.loops.llvm.pieces import pieces
+
+FUNCTIONS, STEPS, MODULUS = 6, 100, 1_000_003
+
+
+def relay(seed=0):
+    """Each function reads a table, counts in shared data, and goes on to the one before, by name or by address."""
+    module = machine.host().module()
+    module.table("factors", I64, range(seed + 2, seed + 2 + FUNCTIONS))
+    module.zeroed_data("calls", 8)
+    for number in range(FUNCTIONS):
+        with module.function(f"f{number}", I64, (I64,), export=number == FUNCTIONS - 1) as fn:
+            x, calls = fn.args[0], fn.symbol("calls")
+            fn.store(fn.load(I64, calls) + 1, calls)
+            for step in range(STEPS):
+                x = (x * fn.load(I64, fn.symbol("factors").offset(number, I64)) + step) % MODULUS
+            callee = f"f{number - 1}" if number % 2 else fn.symbol(f"f{number - 1}")
+            fn.ret(fn.call(callee, I64, x) if number else x + fn.load(I64, calls))
+    return module
+
+
+def expected(x, seed=0):
+    for number in reversed(range(FUNCTIONS)):
+        for step in range(STEPS):
+            x = (x * (seed + 2 + number) + step) % MODULUS
+    return x + FUNCTIONS
+
+
+def run(code, x):
+    library = machine.Library(code, [f"f{FUNCTIONS - 1}"])
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library[f"f{FUNCTIONS - 1}"])(x)
+
+
+@pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 4), (8, FUNCTIONS)])
+def test_pieces_share_functions_tables_and_data(threads, count):
+    with tg.config(threads=threads):
+        code = machine.host().object_code(relay())
+    assert (len(code), run(code, 7)) == (count, expected(7))
+
+
+def test_a_small_module_stays_whole():
+    module = machine.host().module()
+    for name in "ab":
+        with module.function(name, I64, (I64,)) as fn:
+            fn.ret(fn.args[0])
+    assert pieces(module, 8) == [str(module)]
+
+
+def test_several_threads_compile_at_once():
+    with tg.config(threads=3), ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda seed: run(machine.host().object_code(relay(seed)), 5), range(8))
+        assert list(results) == [expected(5, seed) for seed in range(8)]
+
+
+def test_with_no_room_for_a_thread_the_caller_does_it_all(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with tg.config(threads=4):
+        assert run(machine.host().object_code(relay()), 3) == expected(3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_parent_and_child_both_finish_what_was_begun_before_a_fork():
+    with tg.config(threads=2):
+        machine.host().begin_routine("relay", relay)
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(run(machine.host().routine("relay", None).pieces, 2) != expected(2))
+        finally:
+            os._exit(2)
+    assert run(machine.host().routine("relay", None).pieces, 2) == expected(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_interrupted_compilation_harms_no_later_one(monkeypatch):
+    def interrupted(piece):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, tg.config(threads=1), pytest.raises(KeyboardInterrupt):
+        patch.setattr(emission._Piece, "emit", interrupted)
+        machine.host().object_code(relay())
+    assert run(machine.host().object_code(relay()), 1) == expected(1)
