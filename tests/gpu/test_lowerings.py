@@ -11,6 +11,8 @@ from tracegrad.passes import convolution, decompose
 # Each warns once: see test_programs.py and the tests of host calls.
 ON_THE_HOST = {op for name, op in ops.PRIMITIVES.items() if isinstance(op, ops.InPython) or name.startswith("list_")}
 ON_THE_HOST |= {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.OnMatrices | ops.Fourier)}
+# What is left of a message that NCCL does not take: see tests/distributed/test_nccl.py.
+ON_THE_HOST |= {ops.communication.post, ops.communication.collect}
 # `loops.lower`, `loops.elementwise` and `codegen_ptx.lanes` treat these by name.
 BY_NAME = {ops.cond, ops.scan, ops.dot, ops.contract, ops.check, ops.scatter_add, *ops.UPDATES}
 BY_NAME |= {ops.select, ops.convert, ops.reinterpret, ops.multiply_add, ops.philox32, ops.philox64}

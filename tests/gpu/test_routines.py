@@ -243,7 +243,8 @@ def test_a_permutation_is_that_of_the_cpu():
 
 def test_every_external_primitive_has_a_routine_unless_a_library_or_the_host_runs_it():
     external = {op for op in ops.PRIMITIVES.values() if isinstance(op, ops.External)}
-    external = {op for op in external if not isinstance(op, ops.Delegated | ops.OnMatrices | ops.Fourier)}
+    elsewhere = ops.Delegated | ops.OnMatrices | ops.Fourier | ops.communication.Native
+    external = {op for op in external if not isinstance(op, elsewhere)}
     assert {op for op in external if op.evaluate.__module__ != ops.lists.__name__} == set(ROUTINES)
 
 

@@ -10,9 +10,9 @@ import pytest
 import tracegrad as tg
 import tracegrad.numpy as tnp
 from tests.graphs import normal
+from tracegrad.passes import tokens
 from tracegrad.trace import outline, stabilizing
 from tracegrad.trace.memo import Memo, forget_all
-from tracegrad.transforms import derivative
 
 X = np.array([0.5, 1.5, 2.5])
 
@@ -25,8 +25,8 @@ def fresh():
 @pytest.fixture
 def linearized(monkeypatch):
     """The graphs that have been differentiated."""
-    graphs, linearize = [], derivative.linearize
-    monkeypatch.setattr(derivative, "linearize", lambda graph, active: graphs.append(graph) or linearize(graph, active))
+    graphs, linearize = [], tokens.linearize
+    monkeypatch.setattr(tokens, "linearize", lambda graph, active: graphs.append(graph) or linearize(graph, active))
     return graphs
 
 

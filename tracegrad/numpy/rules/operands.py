@@ -86,7 +86,7 @@ def converted(x: Any, dtype: DType) -> Expr:
         return cast(x, dtype)
     x = array(x)
     if is_complex(x.dtype) and not is_complex(dtype) and dtype != BOOL:
-        file, line, _ = x.builder.current_origin()
+        file, line, *_ = x.builder.current_origin()
         message = "Casting complex values to real discards the imaginary part"
         warnings.warn_explicit(message, np.exceptions.ComplexWarning, file, line)
         x = x.real

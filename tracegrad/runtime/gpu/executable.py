@@ -119,7 +119,7 @@ class GpuExecutable:
         with self._lock:
             if (settings, refused) not in self._programs:
                 plan = _plan(self._graph, self._options, Policy(*settings, self._device, refused), self._sources)
-                trips = (step.node.origin for step in all_steps(plan.steps) if type(step) is HostCall)
+                trips = (Origin(*step.node.origin[:2]) for step in all_steps(plan.steps) if type(step) is HostCall)
                 for origin in () if self._programs else dict.fromkeys(trips):
                     _warn(_HOST_CALL, origin)
                 self._programs[settings, refused] = self._load(plan, settings[0])
