@@ -89,7 +89,7 @@ def _words_of_mpi(job: world.Job) -> list[Any]:
     tag_mask = (1 << (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1).bit_length() - 1) - 1
     words = [ctypes.cast(routine, ctypes.c_void_p).value for routine in routines]
     words += [*(x.handle for x in (mpi.SUM, mpi.MAX, job.greetings, job.payloads)), job.rank, tag_mask]
-    return [*words, mpi.ANY_SOURCE, mpi.ANY_TAG, *(x.handle for x in types)]
+    return [*words, mpi.ANY_SOURCE, mpi.ANY_TAG, int(mpi.IN_PLACE), *(x.handle for x in types)]
 
 
 def close(why: str) -> None:

@@ -39,7 +39,8 @@ class Engine(Words):
     TAG_MASK = 15  # the bits that a tag may have
     ANY_SOURCE = 16
     ANY_TAG = 17
-    TYPES = 18  # one for each of `DTYPES`
+    IN_PLACE = 18
+    TYPES = 19  # one for each of `DTYPES`
     IS_OPEN = TYPES + len(DTYPES)  # if not, MPI is never called, and every ticket is unknown
     LOCK = IS_OPEN + 1
     FIRST = LOCK + 1  # of the requests that are buffered or have not been collected, in the order they were posted

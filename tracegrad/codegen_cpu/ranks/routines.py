@@ -69,7 +69,8 @@ def _write_post(fn: Function) -> None:
     is_too_large = Request.COUNT.load(header) > _MOST_ELEMENTS
     block_bytes = fn.select(is_too_large, fn.const(I64, 0), bytes_of_block(header))
     given, got = (block_bytes * blocks.load(header) for blocks in (Request.GIVES, Request.GETS))
-    to_result = fn.select(is_kind(header, Kind.BROADCAST), fn.const(I64, 0), (given + 63) & -64)
+    in_place = is_kind(header, Kind.BROADCAST) | is_kind(header, Kind.ALL_REDUCE)
+    to_result = fn.select(in_place, fn.const(I64, 0), (given + 63) & -64)
     request = fn.call("calloc", PTR, fn.const(I64, Request.SIZE), fn.const(I64, 8))
     block = fn.call("tg_allocate", PTR, own_context(fn), to_result + got)
     with fn.when((request == 0) | (block == 0)):
@@ -213,7 +214,7 @@ def _move_among_all(request: Reg) -> None:
     fn, operand, result = request.fn, Request.BLOCK.load(request), Request.RESULT.load(request)
     block, root = (Request.COUNT.load(request), mpi_type(fn, Request.DTYPE.load(request))), Request.PEER.load(request)
     calls: dict[Kind, tuple[Engine, tuple[Reg | Engine, ...]]] = {
-        Kind.ALL_REDUCE: (Engine.IALLREDUCE, (operand, result, *block, Engine.SUM)),
+        Kind.ALL_REDUCE: (Engine.IALLREDUCE, (Engine.IN_PLACE, result, *block, Engine.SUM)),
         Kind.ALL_GATHER: (Engine.IALLGATHER, (operand, *block, result, *block)),
         Kind.REDUCE_SCATTER: (Engine.IREDUCE_SCATTER_BLOCK, (operand, result, *block, Engine.SUM)),
         Kind.ALL_TO_ALL: (Engine.IALLTOALL, (operand, *block, result, *block)),
