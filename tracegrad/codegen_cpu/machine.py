@@ -75,13 +75,14 @@ class Machine:
     def routine(self, name: str, write: Callable[[], Module]) -> ObjectCode:
         """A part of the runtime library, whose `name` must decide what `write` gives."""
         with lock, stage("runtime library"):
-            return (_begun.pop((self, name), None) or self._begin(name, write, is_awaited=True))()
+            finish, _begun[self, name] = _begun.get((self, name)), None
+            return (finish or self._begin(name, write, is_awaited=True))()
 
     def begin_routine(self, name: str, write: Callable[[], Module]) -> None:
-        """Lets other threads compile what `routine` will be asked for."""
-        with lock, stage("runtime library"):
+        """Lets other threads compile what `routine` will be asked for, unless it has been."""
+        with lock:
             if (self, name) not in _begun:
-                _begun[self, name] = self._begin(name, write, is_awaited=False)
+                _begun[self, name] = stage("runtime library")(self._begin)(name, write, is_awaited=False)
 
     def _begin(self, name: str, write: Callable[[], Module], is_awaited: bool) -> Callable[[], ObjectCode]:
         title = f"runtime: {name}"
@@ -93,12 +94,11 @@ class Machine:
         return lambda: _kept(key, title, ObjectCode(stage("LLVM")(finish)(), module.imports))
 
     def _start(self, module: Module, is_awaited: bool) -> Callable[[], list[bytes]]:
-        """There are more pieces than threads, since their costs are hard to foresee."""
         threads = min(config.threads, _MOST_THREADS)
-        return _emitter(self).start(pieces(module, 2 * threads if threads > 1 else 1), threads, is_awaited)
+        return _emitter(self).start(pieces(module, threads), threads, is_awaited)
 
 
-_begun: dict[tuple[Machine, str], Callable[[], ObjectCode]] = {}
+_begun: dict[tuple[Machine, str], Callable[[], ObjectCode] | None] = {}  # None once it has been asked for
 
 
 def _fetched(key: str | None) -> ObjectCode | None:

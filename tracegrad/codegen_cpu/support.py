@@ -20,8 +20,6 @@ from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 _GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
 
-_asked_for: set[tuple[str, Machine]] = set()  # routines for products
-
 
 def address(name: str, machine: Machine) -> int:
     """The address of a runtime symbol, valid until the process ends."""
@@ -44,10 +42,7 @@ def prepare_for(graph: Graph, machine: Machine) -> None:
             role = node.params.get("winograd")
             for routine in ["gemm"] if node.op is ops.dot else ["contract", f"winograd_{role}"][: 2 if role else 1]:
                 name = f"tg_{routine}_f{8 * node.outputs[0].dtype.itemsize}"
-                with lock:
-                    if (name, machine) not in _asked_for:
-                        _asked_for.add((name, machine))
-                        machine.begin_routine(name, partial(_write_product, name, machine))
+                machine.begin_routine(name, partial(_write_product, name, machine))
 
 
 def _load(code: ObjectCode, exports: Iterable[str], machine: Machine, more: Mapping[str, int] = {}) -> Library:
@@ -137,7 +132,6 @@ def _write_product(name: str, machine: Machine) -> Module:
 
 
 def _product(name: str, machine: Machine) -> ObjectCode:
-    _asked_for.add((name, machine))
     return machine.routine(name, partial(_write_product, name, machine))
 
 

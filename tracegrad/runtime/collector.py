@@ -21,4 +21,6 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if gc.get_threshold()[0] == _ALLOCATIONS_BETWEEN_COLLECTIONS:  # else somebody has chosen anew
+            if gc.isenabled() and gc.get_count()[0] > usual:
+                gc.collect(1)  # once, and not again as each generation ages
             gc.set_threshold(usual, *gc.get_threshold()[1:])

@@ -15,8 +15,10 @@ import numpy as np
 from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.entry import Register, Spare, TableWriter, host_table, make_entry, release_arenas
+from tracegrad.codegen_cpu.entry import results as result_pool
 from tracegrad.codegen_cpu.entry.cpython import word
 from tracegrad.codegen_cpu.entry.hosts import NativeFunction
+from tracegrad.codegen_cpu.entry.table import SMALLEST_POOLED
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, FORECAST_SYMBOL, Program
 from tracegrad.errors import GuardFailed, locate
@@ -48,7 +50,13 @@ def program_for(
 
     optimized, machine = optimize(packed(prepare(graph)), options), machine or host()
     support.prepare_for(optimized, machine)
+    if any(map(_is_pooled, optimized.outputs)):
+        result_pool.prepare()
     return generate(optimized, machine, options)
+
+
+def _is_pooled(result: Value) -> bool:
+    return bool(result.type.sizes) or math.prod(result.shape) * result.dtype.itemsize >= SMALLEST_POOLED  # type: ignore[arg-type]
 
 
 def load(graph: Graph, program: Program, machine: Machine | None = None) -> Executable:

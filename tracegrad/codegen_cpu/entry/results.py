@@ -20,6 +20,7 @@ from tracegrad.loops.llvm import I32, I64, PTR, U64, UNOPTIMIZED, VOID, Function
 MOST_BLOCKS = 256
 MOST_BYTES = 256 << 20
 _LARGEST_BLOCK = 1 << 62
+_NAME = "result pool"
 _FUNCTIONS = ("take", "take_zeroed", "resize", "give_back")
 _CAPSULE_NAME = immortal(b"mem_handler")
 
@@ -46,6 +47,11 @@ class _Handler(ctypes.Structure):
     )
 
 
+def prepare() -> None:
+    """Starts on compiling it, beside a program that will need it."""
+    host().begin_routine(_NAME, _write)
+
+
 def allocator() -> object:
     """The capsule to give to `PyDataMem_SetHandler`."""
     with lock:
@@ -57,7 +63,7 @@ def _allocator() -> object:
     # Fresh memory comes from NumPy's own allocator, which asks for huge pages.
     usual_capsule = cpython.word(cpython.address("PyDataMem_DefaultHandler"))
     usual = _Handler.from_address(cpython.capsule_pointer(usual_capsule, _CAPSULE_NAME))
-    code = host().routine("result pool", _write)
+    code = host().routine(_NAME, _write)
     library = load(code, list(_FUNCTIONS), {"numpy_malloc": usual.functions[0], "numpy_free": usual.functions[3]})
     handler = immortal(_Handler(b"tracegrad", 1, usual.context, tuple(library[name] for name in _FUNCTIONS)))
     parameters = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)

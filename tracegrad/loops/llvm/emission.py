@@ -33,23 +33,17 @@ class Emitter:
 
     def start(self, texts: Sequence[str], threads: int, is_awaited: bool) -> Callable[[], list[bytes]]:
         """Gives the function that waits for the object code. If it `is_awaited` at once, that caller takes a piece."""
-        with lock:
-            while self._count < min(threads, len(texts) + len(_running) + len(_waiting)):
-                self.give_back(self.new())
-            target = self.take()
-            try:
-                pieces = [_Piece(self, parse(text, target)) for text in texts]
-            finally:
-                self.give_back(target)
-        with _state:
-            _waiting.extend(pieces)
-            tickets = [object() for _ in range(min(len(_waiting) - is_awaited, threads - 1 - len(_workers)))]
-            _workers.update(tickets)
-        for ticket in tickets:
-            try:
-                threading.Thread(target=_work, args=[ticket], name="tracegrad compiler").start()
-            except RuntimeError:  # there is no room for a thread, or Python is shutting down
-                _workers.discard(ticket)
+        pieces: list[_Piece] = []
+        for text in texts:
+            with lock:
+                while self._count < min(threads, len(texts) + len(_running) + len(_waiting)):
+                    self.give_back(self.new())
+                target = self.take()
+                try:
+                    pieces.append(_Piece(self, parse(text, target)))
+                finally:
+                    self.give_back(target)
+            _queue(pieces[-1], workers=0 if is_awaited and len(pieces) == len(texts) else threads - 1)
         return lambda: [piece.code() for piece in pieces]
 
     def new(self) -> Any:
@@ -91,6 +85,19 @@ class _Piece:
             self._code, buffer, self._buffer, self._parsed = ctypes.string_at(start, size), self._buffer, None, None
             ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
         return self._code
+
+
+def _queue(piece: _Piece, workers: int) -> None:
+    ticket = object()
+    with _state:
+        _waiting.append(piece)
+        if len(_workers) >= workers:
+            return
+        _workers.add(ticket)
+    try:
+        threading.Thread(target=_work, args=[ticket], name="tracegrad compiler").start()
+    except RuntimeError:  # there is no room for a thread, or Python is shutting down
+        _workers.discard(ticket)
 
 
 def _run_next(until: _Piece | None = None) -> bool:

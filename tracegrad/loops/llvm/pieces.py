@@ -6,17 +6,21 @@ import re
 
 from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
 
-_LEAST_LINES = 250  # in a piece, which costs LLVM as much to set up as some forty lines do
+# A piece costs LLVM as much to set up as some fifty lines do. Large ones are halved, as costs are hard to foresee.
+_LEAST_LINES, _LEAST_LINES_BEYOND_ONE_EACH = 150, 800
 _UNOPTIMIZED_SHARE = 0.25  # of an optimised line's cost
 _REFERENCE = re.compile(r"@([A-Za-z_][\w.]*)", re.ASCII)
 
 
-def pieces(module: Module, most: int) -> list[str]:
+def pieces(module: Module, threads: int) -> list[str]:
     """The costliest first. They must be linked into one library."""
     definitions = module.definitions
     costs = {name: _cost(text) for name, text in definitions.items() if text.startswith("define ")}
-    count = min(most, len(costs), int(sum(costs.values())) // _LEAST_LINES)
-    if count < 2:
+    lines = int(sum(costs.values()))
+    count = min(
+        len(costs), 2 * threads, max(min(threads, lines // _LEAST_LINES), lines // _LEAST_LINES_BEYOND_ONE_EACH)
+    )
+    if min(count, threads) < 2:
         return [str(module)]
     groups: list[list[str]] = [[] for _ in range(count)]
     loads = [0.0] * count
