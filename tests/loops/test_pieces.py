@@ -43,7 +43,7 @@ def run(code, x):
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library[f"f{FUNCTIONS - 1}"])(x)
 
 
-@pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 4), (8, FUNCTIONS)])
+@pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 3), (8, FUNCTIONS)])
 def test_pieces_share_functions_tables_and_data(threads, count):
     with tg.config(threads=threads):
         code = machine.host().object_code(relay())
