@@ -58,7 +58,10 @@ class Lanes:
         return fn.constants(I32, range(self.width)) < count.to(I32)
 
     def assume(self, condition: Scalar) -> None:
-        self._values[condition] = self.fn.const(BOOL, True)
+        self.know(condition, self.fn.const(BOOL, True))
+
+    def know(self, scalar: Scalar, value: Reg) -> None:
+        self._values[scalar] = value
 
     def has(self, scalar: Scalar) -> bool:
         return scalar in self._values

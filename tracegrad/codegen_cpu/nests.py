@@ -17,7 +17,7 @@ from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.llvm import BOOL, I64, Reg, ty
+from tracegrad.loops.llvm import BOOL, I64, Reg, Variable, ty
 from tracegrad.loops.nest import Check, Loop, Nest, Store
 from tracegrad.loops.scalars import Buffer, Load, Scalar, edge
 
@@ -96,6 +96,20 @@ def _run_time_edges(nest: Nest) -> dict[Scalar, Integer]:
     return edges if {0} != strides <= {-1, 0, 1} and not exclude_each_other else {}
 
 
+def _just_stored(nest: Nest, inner: Level) -> dict[Load, Store]:
+    """The loads of what the step before stored, as in a running sum. They need not wait for memory."""
+    var, stores = inner.variables[-1], nest.stores
+    if len(inner.variables) > 1 or len(stores) > len({store.buffer for store in stores}):
+        return {}
+    return {
+        load: store
+        for load in nest.carried()
+        for store in stores
+        if load.guard and edge(load.guard) == ix.of(var) - 1 and load.buffer is store.buffer and not store.combine
+        if ix.is_affine(store.offset) and load.index == store.offset - ix.coefficient(store.offset, var)
+    }
+
+
 class NestWriter:
     """Make it, call `write` for each range of the outer levels, and then `finish`."""
 
@@ -127,6 +141,9 @@ class NestWriter:
         self._span: range | None = None
         self._interleaved = _interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
         self._edges = _run_time_edges(nest) if self.width > 1 else {}
+        carried = _just_stored(nest, levels[-1]) if levels and levels[-1].loops and self.width == 1 else {}
+        self._carried = carried if inside is None else {}
+        self._previous: dict[Load, Variable] = {}
         self._loads_at: dict[Integer, list[Load]] = {}
         written = {store.buffer for store in nest.stores}
         for load in nest.loads:
@@ -182,6 +199,10 @@ class NestWriter:
             self.frame.variables[loop.variables[-1]] = counter
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
+        if self._carried:
+            self._bind(self.levels[-1], start)
+            first = {load: scope.inner().value(load) for load in self._carried}
+            self._previous = {load: self.fn.variable(value.ty, value) for load, value in first.items()}
         pieces = self._pieces(start, stop) if isinstance(start, int) and isinstance(stop, int) else [(start, stop)]
         for low, high in pieces:
             self._span = range(low, high) if isinstance(low, int) and isinstance(high, int) else None
@@ -250,7 +271,12 @@ class NestWriter:
 
     def _step(self, scope: Lanes, first: Reg | int, active: Reg | int | None, width: int | None = None) -> None:
         self._bind(self.levels[-1], first)
-        self._body(scope.vector(self.levels[-1].loops[0], width or self.width, active, self._span))
+        lanes = scope.vector(self.levels[-1].loops[0], width or self.width, active, self._span)
+        for load, previous in self._previous.items():
+            lanes.know(load, previous.get())
+        self._body(lanes)
+        for load, previous in self._previous.items():
+            previous.set(lanes.value(self._carried[load].value))
 
     def _fold(self) -> None:
         for accumulator in self._compensated:
