@@ -1,10 +1,32 @@
-"""Print the measurements of `run.py --json FILE` as a Markdown table: python table.py FILE"""
+"""Print the measurements of `run.py --json FILE` as a Markdown table, and draw them."""
 
 from __future__ import annotations
 
+import argparse
 import json
 import statistics
-import sys
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    name: str
+    results: dict  # by library
+
+    def seconds(self, library: str) -> float:
+        return statistics.median(self.results[library]["bursts"])
+
+    @property
+    def peer(self) -> str:
+        return min(self.results.keys() - {"tracegrad"}, key=self.seconds)
+
+    @property
+    def speed(self) -> float:
+        return self.seconds(self.peer) / self.seconds("tracegrad")
+
+    @property
+    def compile(self) -> float:
+        return self.results["jax"]["first_call"] / self.results["tracegrad"]["first_call"]
 
 
 def duration(seconds: float) -> str:
@@ -12,42 +34,59 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def mean(ratios: list[float]) -> str:
-    return f"**{statistics.geometric_mean(ratios):.2f}x**"
+def table(rows: list[Row], limits: dict) -> str:
+    columns = {
+        "Workload": lambda row: row.name,
+        "tracegrad": lambda row: duration(row.seconds("tracegrad")),
+        "Fastest peer": lambda row: row.peer,
+        "Its time": lambda row: duration(row.seconds(row.peer)),
+        "Speed": lambda row: f"{row.speed:.2f}x",
+        "Of the limit": lambda row: "{share:.0%} ({bound})".format(**limits[row.name]),
+        "First call": lambda row: duration(row.results["tracegrad"]["first_call"]),
+        "Compile": lambda row: f"{row.compile:.2f}x",
+        "MB, and JAX's": lambda row: ", ".join(f"{row.results[x]['peak_mb']:.0f}" for x in ("tracegrad", "jax")),
+    }
+    if not limits:
+        del columns["Of the limit"]
+    if not all("jax" in row.results for row in rows):
+        del columns["Compile"], columns["MB, and JAX's"]
+    means = {"Workload": "**Geometric mean**"}
+    for name in {"Speed", "Compile"} & columns.keys():
+        means[name] = f"**{statistics.geometric_mean(getattr(row, name.lower()) for row in rows):.2f}x**"
+    cells = [columns, *([cell(row) for cell in columns.values()] for row in rows), [means.get(x, "") for x in columns]]
+    header, *lines = (f"| {' | '.join(line)} |" for line in cells)
+    return "\n".join([header, "|---|--:|---|" + "--:|" * (len(columns) - 3), *lines])
 
 
-def print_row(cells: list[str]) -> None:
-    print("|", " | ".join(cells), "|")
+def draw(rows: list[Row], path: str) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tracegrad"})
+    figure, panels = plt.subplots(1, 2, figsize=(9, 1 + 0.26 * len(rows)), sharey=True, layout="constrained")
+    titles = {"speed": "Speed over the fastest peer's", "compile": "Speed of the first call over JAX's"}
+    for panel, (ratio, title) in zip(panels, titles.items(), strict=True):
+        values = [getattr(row, ratio) for row in rows]
+        colours = ["tab:blue" if value >= 1 else "tab:red" for value in values]
+        bars = panel.barh([row.name for row in rows], [value - 1 for value in values], left=1, color=colours)
+        panel.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=8)
+        panel.set(title=title, xscale="log", xlim=(min(0.9, min(values) / 2), 2.2 * max(values)))
+        panel.xaxis.set_major_formatter("{x:g}x")
+        panel.axvline(1, color="black", linewidth=0.8)
+    panels[0].invert_yaxis()
+    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
 
 
-def main(path: str) -> None:
-    with open(path) as file:
-        record = json.load(file)
-    has_jax = all("jax" in results for results in record.values())
-    header = [
-        "Workload",
-        "tracegrad",
-        "Fastest peer",
-        "Its time",
-        "Speed",
-        "First call",
-        *["JAX's", "Compile"] * has_jax,
-    ]
-    print_row(header)
-    print("|---|--:|---|" + "--:|" * (len(header) - 3))
-    speeds, compiles = [], []
-    for name, results in record.items():
-        times = {library: statistics.median(result["bursts"]) for library, result in results.items()}
-        ours, first = times.pop("tracegrad"), results["tracegrad"]["first_call"]
-        peer = min(times, key=times.__getitem__)
-        speeds.append(times[peer] / ours)
-        cells = [name, duration(ours), peer, duration(times[peer]), f"{speeds[-1]:.2f}x", duration(first)]
-        if has_jax:
-            compiles.append(results["jax"]["first_call"] / first)
-            cells += [duration(results["jax"]["first_call"]), f"{compiles[-1]:.2f}x"]
-        print_row(cells)
-    print_row(["**Geometric mean**", "", "", "", mean(speeds), "", *(["", mean(compiles)] if has_jax else [])])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--limits", type=Path, help="from `limits.py --json`")
+    parser.add_argument("--chart", help="a picture to write; it needs JAX among the peers")
+    options = parser.parse_args()
+    rows = [Row(*item) for item in json.loads(options.results.read_text()).items()]
+    print(table(rows, json.loads(options.limits.read_text()) if options.limits else {}))
+    if options.chart:
+        draw(rows, options.chart)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()
