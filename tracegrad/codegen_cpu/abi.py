@@ -34,6 +34,12 @@ FOLLOWING = ("tg_follow_block", "tg_follow_rest")  # see `following`
 SET_UP_WORKSPACES = "set_up_workspaces"  # i32 (), which whoever loads a GEMM routine calls once
 
 
+def product_routine(item_bytes: int, is_contraction: bool, winograd: str | None = None) -> str:
+    """The symbol of the runtime's routine for a product."""
+    kind = f"winograd_{winograd}" if winograd else "contract" if is_contraction else "gemm"
+    return f"tg_{kind}_f{8 * item_bytes}"
+
+
 class Status(IntEnum):
     OK = 0
     CHECK_FAILED = 1

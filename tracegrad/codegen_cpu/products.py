@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracegrad.codegen_cpu import following, gemm
-from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS
+from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, product_routine
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel
 from tracegrad.codegen_cpu.lanes import Lanes
@@ -41,18 +41,14 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
     if isinstance(product, Contraction):
         from tracegrad.codegen_cpu import contraction
 
-        routine = f"winograd_{product.winograd}" if product.winograd else "contract"
+        routine = product_routine(result.dtype.itemsize, is_contraction=True, winograd=product.winograd)
         words = contraction.problem.words(product, integer, *places)
     else:
         packed = address(writer.packed[product]) if product in writer.packed else 0
-        routine, words = (
-            "gemm",
-            gemm.problem.words(product, integer, *places, packed, _scale(writer, a), _scale(writer, b)),
-        )
+        routine = product_routine(result.dtype.itemsize, is_contraction=False)
+        words = gemm.problem.words(product, integer, *places, packed, _scale(writer, a), _scale(writer, b))
     writer.work += product.result.bytes * product.depth
-    writer.return_on_failure(
-        fn.call(f"tg_{routine}_f{8 * result.dtype.itemsize}", I32, writer.context, writer.record(words))
-    )
+    writer.return_on_failure(fn.call(routine, I32, writer.context, writer.record(words)))
     for record in records:
         writer.return_on_failure(fn.call(following.REST, I32, writer.context, record))
     for plan in (plan for plan in followers if plan.tasks == 1):

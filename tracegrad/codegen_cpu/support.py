@@ -12,7 +12,7 @@ from functools import cache, partial
 
 from tracegrad import configuration, ops
 from tracegrad.codegen_cpu import allocator, pool
-from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES
+from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES, product_routine
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
 from tracegrad.ir import Graph
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
@@ -39,9 +39,8 @@ def prepare_for(graph: Graph, machine: Machine) -> None:
     """Starts on the routines for an optimised graph's products, which take LLVM longer than most programs do."""
     for node in graph.all_nodes():
         if node.op is ops.dot or node.op is ops.contract:
-            role = node.params.get("winograd")
-            for routine in ["gemm"] if node.op is ops.dot else ["contract", f"winograd_{role}"][: 2 if role else 1]:
-                name = f"tg_{routine}_f{8 * node.outputs[0].dtype.itemsize}"
+            for role in (None, node.params.get("winograd")):  # Winograd's routines call the direct one
+                name = product_routine(node.outputs[0].dtype.itemsize, node.op is ops.contract, role)
                 machine.begin_routine(name, partial(_write_product, name, machine))
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tracegrad.configuration.values import FLAGS, SETTINGS
+from tracegrad.configuration.values import FLAGS, SETTINGS, user_folder
 
 # The working folder may be somebody else's download, and the cache holds machine code that gets run.
 _NOT_FROM_WORKING_FOLDER = ("cache", "cache_size")
@@ -49,9 +49,8 @@ def config_files() -> dict[str, bool]:
     named = os.environ.get("TRACEGRAD_CONFIG", "").strip()
     if named == "off":
         return {}
-    home = os.environ.get("XDG_CONFIG_HOME", "")
-    home = home if os.path.isabs(home) else os.path.expanduser("~/.config")
-    files = {os.path.join(home, "tracegrad", "config.toml"): True} if os.path.isabs(home) else {}
+    folder = user_folder("XDG_CONFIG_HOME", "~/.config")
+    files = {os.path.join(folder, "config.toml"): True} if folder else {}
     if os.path.isfile("tracegrad.toml"):
         files[os.path.abspath("tracegrad.toml")] = False
     if named:

@@ -79,11 +79,15 @@ def _parse_float64_check(value: Any) -> str | bool:
     return value
 
 
+def user_folder(variable: str, usual: str) -> str | None:
+    """Ours, inside the one that an XDG variable names, or else the `usual` one. None if the user has no home."""
+    home = os.environ.get(variable, "")
+    home = home if os.path.isabs(home) else os.path.expanduser(usual)
+    return os.path.join(home, "tracegrad") if os.path.isabs(home) else None
+
+
 def _user_cache() -> str:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(home):
-        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return os.path.join(home, "tracegrad") if os.path.isabs(home) else "off"
+    return user_folder("XDG_CACHE_HOME", "~/Library/Caches" if sys.platform == "darwin" else "~/.cache") or "off"
 
 
 def _parse_cache(value: Any) -> str:

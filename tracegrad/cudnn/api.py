@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from ctypes import c_double, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
 from tracegrad.configuration import config
+from tracegrad.cuda.bindings import INSTALL, Bindings
 from tracegrad.cuda.driver import CudaError, OutOfMemory, Unavailable
-
-INSTALL = 'pip install "tracegrad[cuda13]", or "tracegrad[cuda12]" if nvidia-smi shows CUDA 12.'
 
 
 class Refused(CudaError):
@@ -155,24 +153,16 @@ _OUT_OF_MEMORY = (
 )
 
 
-class Library:
+class Library(Bindings):
+    title = "cuDNN"
+    prototypes = PROTOTYPES
+
     def __init__(self, dll: Any) -> None:
-        self._dll = dll
+        super().__init__(dll)
         self.version: int = self._bind("GetVersion")()
         if self.version // 10000 != 9:
             raise Unavailable(f"This cuDNN has the version number {self.version}, but cuDNN 9 is needed: {INSTALL}")
         self.functions = {name: self._bind(name) for name in PROTOTYPES}
-
-    def _bind(self, name: str) -> Any:
-        result, parameters = PROTOTYPES[name]
-        try:
-            return ctypes.cast(getattr(self._dll, f"cudnn{name}"), ctypes.CFUNCTYPE(result, *parameters))
-        except AttributeError as error:
-            raise Unavailable(f"This cuDNN lacks cudnn{name}: {INSTALL}") from error
-
-    def call(self, name: str, *arguments: Any) -> None:
-        if status := self.functions[name](*arguments):
-            raise self.failure(name, status)
 
     def failure(self, name: str, status: int) -> Exception:
         detail = ctypes.create_string_buffer(512)
@@ -198,7 +188,4 @@ def _loaded() -> Library:
 
 
 def _open_library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudnn").abs_path)
-    except (ImportError, RuntimeError, OSError) as error:
-        raise Unavailable(f"cuDNN was not found: {INSTALL}") from error
+    return Library.open()

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tracegrad import ops
 from tracegrad.distributed.collectives import exchange
-from tracegrad.distributed.messages import Finish
+from tracegrad.distributed.messages import ONLY_BLOCK
 from tracegrad.ir.dtypes import DType
 from tracegrad.ops import Expr
 from tracegrad.ops.communication import Kind, Message
-from tracegrad.trace import Tracer, lift, wrap
+from tracegrad.trace import lift, wrap
 from tracegrad.transforms.bodies import type_name
 
 
@@ -62,11 +62,7 @@ def message_for(terms: Sequence[Term], context: str = "") -> Message:
 
 def _start(terms: Sequence[Term], context: str) -> Any:
     whole = terms[0].value if len(terms) == 1 else ops.join([x.reshape((_count(x),)) for _, x in terms], 0)
-    return exchange(message_for(terms, context), wrap(whole), lambda x: (x[None], Finish(_only)), False, True)
-
-
-def _only(blocks: Tracer) -> Tracer:
-    return blocks[0]
+    return exchange(message_for(terms, context), wrap(whole), lambda x: (x[None], ONLY_BLOCK), False, True)
 
 
 def _parts(whole: Expr, likes: Sequence[Expr]) -> list[Expr]:

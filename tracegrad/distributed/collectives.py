@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tracegrad.codegen_cpu.ranks.layout import FAREWELL_TAG
-from tracegrad.distributed.messages import Finish, started
+from tracegrad.distributed.messages import ONLY_BLOCK, Finish, started
 from tracegrad.distributed.world import rank, size
 from tracegrad.ir.dtypes import BOOL, INT64, DType, accumulator, is_inexact
 from tracegrad.ops.communication import Kind, Message
@@ -74,7 +74,7 @@ def broadcast(x: Any, root: int = 0, *, wait: bool = True, differentiable: bool 
     """Gives every rank the `x` of rank `root`. On the others, `x` only says what shapes and dtypes to expect."""
     gives = int(_rank("root", root) == rank())
     message = Message(Kind.BROADCAST, gives, 1, _rank("root", root))
-    return exchange(message, x, lambda x: (x[None][:gives], Finish(_only)), wait, differentiable)
+    return exchange(message, x, lambda x: (x[None][:gives], ONLY_BLOCK), wait, differentiable)
 
 
 def send(x: Any, dest: int, tag: int = 0, *, wait: bool = True, differentiable: bool = True) -> Any:
@@ -87,7 +87,7 @@ def send(x: Any, dest: int, tag: int = 0, *, wait: bool = True, differentiable: 
 def recv(like: Any, source: int, tag: int = 0, *, wait: bool = True, differentiable: bool = True) -> Any:
     """Gives what rank `source` sends with this `tag`, which must have the shapes and dtypes of the tree `like`."""
     message = Message(Kind.RECV, 0, 1, _rank("source", source), _tag(tag))
-    return exchange(message, like, lambda x: (x[None][:0], Finish(_only)), wait, differentiable)
+    return exchange(message, like, lambda x: (x[None][:0], ONLY_BLOCK), wait, differentiable)
 
 
 def barrier() -> None:
@@ -151,10 +151,6 @@ def _to_reduce(blocks: Tracer, op: str) -> Prepared:
 def _reduced(blocks: Tracer, op: str, dtype: DType) -> Tracer:
     reduced = _OTHERS[op](blocks, axis=0) if op in _OTHERS else blocks[0]
     return (reduced / size() if op == "mean" else reduced).astype(dtype)
-
-
-def _only(blocks: Tracer) -> Tracer:
-    return blocks[0]
 
 
 def _nothing(blocks: Tracer) -> None:

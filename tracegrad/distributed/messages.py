@@ -23,6 +23,13 @@ class Finish(NamedTuple):
     options: tuple[Any, ...] = ()
 
 
+def _only(blocks: Tracer) -> Tracer:
+    return blocks[0]
+
+
+ONLY_BLOCK = Finish(_only)
+
+
 class Pending:
     """Messages on their way. It is a tree, so it can leave a jitted function or be a loop's carry."""
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from tracegrad.cuda.bindings import INSTALL, Bindings
 from tracegrad.cuda.driver import CudaError, Unavailable
 
-INSTALL = 'pip install "tracegrad[cuda13]", or "tracegrad[cuda12]" if nvidia-smi shows CUDA 12.'
 OLDEST = 21800
 
 
@@ -61,25 +60,18 @@ PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
 }
 
 
-class Library:
+class Library(Bindings):
+    title = "NCCL"
+    prototypes = PROTOTYPES
+
     def __init__(self, dll: Any) -> None:
-        self._dll, number = dll, c_int()
+        super().__init__(dll)
+        number = c_int()
         self._bind("GetVersion")(ctypes.byref(number))
         self.version = "{}.{}.{}".format(number.value // 10000, *divmod(number.value % 10000, 100))
         if number.value < OLDEST:
             raise Unavailable(f"This NCCL has the version number {number.value}, but 2.18 is needed: {INSTALL}")
         self.functions = {name: self._bind(name) for name in PROTOTYPES}
-
-    def _bind(self, name: str) -> Any:
-        result, parameters = PROTOTYPES[name]
-        try:
-            return ctypes.cast(getattr(self._dll, f"nccl{name}"), ctypes.CFUNCTYPE(result, *parameters))
-        except AttributeError as error:
-            raise Unavailable(f"This NCCL lacks nccl{name}: {INSTALL}") from error
-
-    def call(self, name: str, *arguments: Any) -> None:
-        if status := self.functions[name](*arguments):
-            raise self.failure(name, status)
 
     def failure(self, name: str, status: int) -> Exception:
         word = self.functions["GetErrorString"](status).decode()
@@ -97,7 +89,4 @@ def library() -> Library:
 
 
 def _open_library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nccl").abs_path)
-    except (ImportError, RuntimeError, OSError) as error:
-        raise Unavailable(f"NCCL was not found: {INSTALL}") from error
+    return Library.open()
