@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import warnings
@@ -100,3 +101,23 @@ tg.jit(lambda x: x + np.random.rand(), mode="interpret")(1.0)
 """
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert done.returncode == 0 and "<string>:5: RuntimeWarning" in done.stderr, done.stderr
+
+
+def test_a_dict_may_shrink_while_it_is_searched():
+    """A weak dict does so whenever the collector runs, which may be at any allocation."""
+    cache = dict.fromkeys(map(str, range(100_000)))
+
+    def shrink(phase, info):
+        cache.pop(next(reversed(cache), None), None)
+
+    usual = gc.get_threshold()
+    gc.callbacks.append(shrink)
+    gc.set_threshold(1)
+    try:
+        # Tuples that are kept leave none on the interpreter's free list, whose reuse is no allocation.
+        kept = [(i, i) for i in range(5000)]
+        doubled = tg.vmap(lambda x: 2 * x if cache and kept else x)(np.ones(2))
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(shrink)
+    assert doubled.tolist() == [2, 2] and len(cache) < 100_000

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice
+from itertools import chain, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -63,6 +63,15 @@ def _is_users(file: str | None) -> bool:
     return not (file and (_is_library(file) or file.startswith(_INSTALLED)))
 
 
+def _entries(mapping: dict[Any, Any], most: int | None = None) -> list[tuple[Any, Any]]:
+    """Neither a thread nor the collector can change the dict during a pass, which runs in C and allocates no object.
+
+    `chain` puts off the start of the pass until the list and the slice exist.
+    """
+    keys, values = (list(islice(chain(view(mapping)), most)) for view in (dict.keys, dict.values))
+    return list(zip(keys, values, strict=False))
+
+
 def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -106,16 +115,16 @@ class _Reach:
                 for item in (list if issubclass(kind, list) else tuple).__getitem__(value, slice(_MOST_ITEMS))
             ]
         if issubclass(kind, dict):
-            return [(key if type(key) is str else name, item) for key, item in islice(dict.items(value), _MOST_ITEMS)]
+            return [(key if type(key) is str else name, item) for key, item in _entries(value, _MOST_ITEMS)]
         if kind is ModuleType:
             return self._mentioned(vars(value)) if _is_users(vars(value).get("__file__", _INSTALLED[0])) else []
         if issubclass(kind, type):
             home = getattr(sys.modules.get(value.__module__), "__file__", None)
             is_ours = value.__module__ != "builtins" and _is_users(home)
-            return [*vars(value).items(), *((name, base) for base in value.__bases__)] if is_ours else []
+            return [*vars(value).copy().items(), *((name, base) for base in value.__bases__)] if is_ours else []
         try:
-            return [*object.__getattribute__(value, "__dict__").items(), (name, kind)]
-        except AttributeError:
+            return [*_entries(object.__getattribute__(value, "__dict__")), (name, kind)]
+        except (AttributeError, TypeError):
             return []
 
     def _mentioned(self, variables: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -325,6 +325,6 @@ def _parts(value: Any) -> list[Any]:
         items = [value[key] for key in tree.leaf_order(list(value))]
     elif isinstance(value, list | tuple | set | frozenset | deque):
         items = value
-    members = (member for owner in type(value).__mro__ for member in vars(owner).values())
+    members = (member for owner in type(value).__mro__ for member in list(vars(owner).values()))
     slots = [getattr(value, member.__name__, None) for member in members if type(member) is MemberDescriptorType]
     return [*items, *getattr(value, "__dict__", {}).values(), *slots]

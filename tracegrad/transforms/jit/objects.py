@@ -36,7 +36,7 @@ def user_classes(value: Any) -> list[type]:
 
 
 def attribute_names(value: Any) -> list[str]:
-    names = [*dictionary(value), *(name for owner in user_classes(value) for name in vars(owner))]
+    names = [*dictionary(value), *(name for owner in user_classes(value) for name in list(vars(owner)))]
     return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
 

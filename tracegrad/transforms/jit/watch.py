@@ -309,7 +309,7 @@ class Walk:
         """Operators, calls and loops reach these with no name in the bytecode."""
         skipped = _NEVER_COMPUTE if isinstance(value, type) else _NEVER_COMPUTE | _CONSTRUCTORS
         for owner in user_classes(value):
-            for name, definition in list(vars(owner).items()):
+            for name, definition in vars(owner).copy().items():
                 is_method = callable(definition) and hasattr(type(definition), "__get__")
                 if is_method and name.startswith("__") and name not in skipped:
                     self._follow_definitions(value, name)
