@@ -52,6 +52,15 @@ def test_results_and_bounds(case, algo, target, dtype, tolerance):
         assert_agree(got, [array.astype(dtype) for array in want], tolerance)
 
 
+@pytest.mark.parametrize(("filters", "edges"), [(64, 0), (20, 1), (24, 1), (29, 1)])
+def test_a_narrow_panel_has_a_kernel_only_where_there_is_one(filters, edges):
+    x, w, y = arrays_for((2, 3, 7, 6), (filters, 3, 3, 3), naive.plain(2), np.float32)
+    imports = generate(optimize(traced(nn.conv, x, w)), machine.AVX2).module.imports
+    assert sum(name.startswith("tg_edge_") for name in imports) == edges
+    want, *_ = naive.conv_and_gradients(x, w, y, **naive.plain(2))
+    assert_agree([tg.jit(nn.conv)(x, w)], [want.astype(np.float32)], 5e-6)
+
+
 @every_algo
 def test_results_do_not_depend_on_the_number_of_threads(case, algo):
     f, results = tg.jit(with_gradients(algo=algo)), []
@@ -107,5 +116,6 @@ def test_windows_are_never_copied_out(image):
 @pytest.mark.parametrize(("target", "instruction"), [(machine.AVX512, "%zmm"), (machine.NEON, "fmla")])
 def test_other_machines_get_vector_code(target, instruction):
     assert instruction in target.assembly(contraction.generate("tg_contract_f32", target))
+    assert instruction in target.assembly(contraction.generate_edge("tg_edge_3_ragged_f64", target))
     for name in ("tg_winograd_output_f32", "tg_winograd_filters_f64"):
         assert instruction in target.assembly(winograd.generate(name, target))

@@ -25,6 +25,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.loops.llvm import I64, PTR, Function, Reg, Ty
 
 KERNEL_PARAMETERS = (PTR, PTR, I64)
@@ -38,6 +39,13 @@ def product_routine(item_bytes: int, is_contraction: bool, winograd: str | None 
     """The symbol of the runtime's routine for a product."""
     kind = f"winograd_{winograd}" if winograd else "contract" if is_contraction else "gemm"
     return f"tg_{kind}_f{8 * item_bytes}"
+
+
+def edge_routine(item_bytes: int, columns: int, machine: Machine) -> str | None:
+    """The symbol of the kernel for what is left of a contraction's columns after its whole panels, if any are."""
+    lanes = machine.vector_bytes // item_bytes
+    rest = columns % (machine.panel_vectors * lanes)
+    return f"tg_edge_{-(-rest // lanes)}_{'ragged' if rest % lanes else 'whole'}_f{8 * item_bytes}" if rest else None
 
 
 class Status(IntEnum):

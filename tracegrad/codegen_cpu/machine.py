@@ -43,6 +43,11 @@ class Machine:
         return 32 if self.vector_bytes == 64 or "neon" in self.features else 16
 
     @property
+    def panel_vectors(self) -> int:
+        """The width of a product's full tile, whose sums take three quarters of the registers."""
+        return self.vector_registers // 8
+
+    @property
     def has_cheap_masks(self) -> bool:
         return self.vector_bytes == 64
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracegrad.codegen_cpu import following, gemm
-from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, product_routine
+from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, edge_routine, product_routine
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel
 from tracegrad.codegen_cpu.lanes import Lanes
@@ -16,7 +16,7 @@ from tracegrad.codegen_cpu.writer import Writer, needs_of
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import I32, Reg
+from tracegrad.loops.llvm import I32, VOID, Reg
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Contraction, Product, Repeat, Step, View, buffers
 
@@ -42,7 +42,7 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
         from tracegrad.codegen_cpu import contraction
 
         routine = product_routine(result.dtype.itemsize, is_contraction=True, winograd=product.winograd)
-        words = contraction.problem.words(product, integer, *places)
+        words = contraction.problem.words(product, integer, *places, _edge(writer, product))
     else:
         packed = address(writer.packed[product]) if product in writer.packed else 0
         routine = product_routine(result.dtype.itemsize, is_contraction=False)
@@ -53,6 +53,14 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
         writer.return_on_failure(fn.call(following.REST, I32, writer.context, record))
     for plan in (plan for plan in followers if plan.tasks == 1):
         writer.kernel(plan, needs_of(None, plan))
+
+
+def _edge(writer: Writer, step: Contraction) -> Reg | int:
+    columns = ix.estimate(step.shape[-1]) // step.groups  # filters, whose number is fixed
+    if not (name := edge_routine(step.result.dtype.itemsize, columns, writer.target.machine)):
+        return 0
+    writer.fn.module.declare(name, VOID, ())
+    return writer.fn.symbol(name)
 
 
 def _scale(writer: Writer, view: View) -> Reg | int:

@@ -12,9 +12,9 @@ from functools import cache, partial
 
 from tracegrad import configuration, ops
 from tracegrad.codegen_cpu import allocator, pool
-from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES, product_routine
+from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES, edge_routine, product_routine
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
-from tracegrad.ir import Graph
+from tracegrad.ir import Graph, Node
 from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
@@ -38,10 +38,20 @@ def imports(module: Module | ObjectCode, machine: Machine) -> dict[str, int]:
 def prepare_for(graph: Graph, machine: Machine) -> None:
     """Starts on the routines for an optimised graph's products, which take LLVM longer than most programs do."""
     for node in graph.all_nodes():
-        if node.op is ops.dot or node.op is ops.contract:
-            for role in (None, node.params.get("winograd")):  # Winograd's routines call the direct one
-                name = product_routine(node.outputs[0].dtype.itemsize, node.op is ops.contract, role)
+        if node.op is ops.dot:
+            name = product_routine(node.outputs[0].dtype.itemsize, is_contraction=False)
+            machine.begin_routine(name, partial(_write_product, name, machine))
+        elif node.op is ops.contract:
+            for name in _contraction_routines(node, machine):
                 machine.begin_routine(name, partial(_write_product, name, machine))
+
+
+def _contraction_routines(node: Node, machine: Machine) -> list[str]:
+    """Each of Winograd's routines calls parts of those before it."""
+    item_bytes, columns, roles = node.outputs[0].dtype.itemsize, node.inputs[1].shape[-1], [None, "output", "filters"]
+    assert isinstance(columns, int)
+    names = [product_routine(item_bytes, True, role) for role in roles[: roles.index(node.params.get("winograd")) + 1]]
+    return [*names, *filter(None, [edge_routine(item_bytes, columns, machine)])]
 
 
 def _load(code: ObjectCode, exports: Iterable[str], machine: Machine, more: Mapping[str, int] = {}) -> Library:
@@ -127,7 +137,7 @@ def _write_product(name: str, machine: Machine) -> Module:
         return winograd.generate(name, machine)
     from tracegrad.codegen_cpu import contraction
 
-    return contraction.generate(name, machine)
+    return (contraction.generate_edge if name.startswith("tg_edge_") else contraction.generate)(name, machine)
 
 
 def _product(name: str, machine: Machine) -> ObjectCode:
@@ -142,11 +152,20 @@ def _contraction(name: str, machine: Machine) -> Library:
 
 
 @cache
+def _edge(name: str, machine: Machine) -> Library:
+    return _load(_product(name, machine), [name], machine)
+
+
+@cache
 def _winograd(name: str, machine: Machine) -> Library:
-    from tracegrad.codegen_cpu import contraction
+    from tracegrad.codegen_cpu import contraction, winograd
 
     direct = _contraction(f"tg_contract_{name[-3:]}", machine)
-    return _load(_product(name, machine), [name], machine, {symbol: direct[symbol] for symbol in contraction.SHARED})
+    shared, output = {symbol: direct[symbol] for symbol in contraction.SHARED}, name.replace("filters", "output")
+    if name == output:
+        return _load(_product(name, machine), (name, *winograd.SHARED), machine, shared)
+    shared |= {symbol: _winograd(output, machine)[symbol] for symbol in winograd.SHARED}
+    return _load(_product(name, machine), [name], machine, shared)
 
 
 @cache
@@ -192,6 +211,7 @@ def _blas_threads() -> Library:
 _PARTS: dict[str, Callable[[str, Machine], Library]] = {
     "tg_gemm_": _gemm,
     "tg_contract_": _contraction,
+    "tg_edge_": _edge,
     "tg_winograd_": _winograd,
     "tg_driver.": _driver,
     "tg_follow": lambda *_: _following(),

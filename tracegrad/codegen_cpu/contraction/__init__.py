@@ -11,9 +11,9 @@ from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.loops.llvm import F32, F64, Module
 
-__all__ = ["ELEMENTS", "SHARED", "generate", "problem"]
+__all__ = ["ELEMENTS", "SHARED", "generate", "generate_edge", "problem"]
 ELEMENTS = {"tg_contract_f32": F32, "tg_contract_f64": F64}
-SHARED = ("list_offsets", "pack", "multiply_panel", "multiply_block", "add_parts")  # with `winograd`
+SHARED = ("list_offsets", "pack", "multiply_panels", "multiply_block", "add_parts")  # with `winograd`
 
 
 def generate(name: str, machine: Machine) -> Module:
@@ -21,4 +21,12 @@ def generate(name: str, machine: Machine) -> Module:
     for part in (tables, tiles, packing, task):
         part.define(module, geometry)
     entry.define(module, geometry, name)
+    return module
+
+
+def generate_edge(name: str, machine: Machine) -> Module:
+    """For a name from `abi.edge_routine`."""
+    *_, vectors, end, dtype = name.split("_")
+    module, geometry = machine.module(), Geometry(ELEMENTS[f"tg_contract_{dtype}"], machine)
+    tiles.define_edge(module, geometry, name, int(vectors), is_ragged=end == "ragged")
     return module

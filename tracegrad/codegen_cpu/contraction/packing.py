@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide
+from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
 _STREAMS = 4  # columns that are read together. More would evict each other when they lie a power of two apart.
@@ -19,21 +19,14 @@ def define(module: Module, geometry: Geometry) -> None:
         panels, b, offsets, depth, stride, columns = fn.args
 
         def place(column: Reg) -> Reg:
-            return panels.offset(divide(column, width) * depth * width + (column & (width - 1)), element)
+            return panels.offset((column & -width) * depth + (column & (width - 1)), element)
 
-        def copy(column: Reg, count: int) -> None:
-            target, source = place(column), b.offset(column, element)
-            with fn.loop(0, depth) as step:
-                row = source.offset(fn.load(I64, offsets.offset(step, I64)))
-                for first in range(0, count, lanes):
-                    vector = fn.load(geometry.vector, row.offset(first, element))
-                    fn.store(vector, target.offset(step * width + first, element))
-
-        whole_panels, whole_vectors = (fn.select(stride == 1, columns & -size, 0) for size in (width, lanes))
-        with fn.loop(0, whole_panels, width) as column:
-            copy(column, width)
-        with fn.loop(whole_panels, whole_vectors, lanes) as column:
-            copy(column, lanes)
+        whole_vectors = fn.select(stride == 1, columns & -lanes, 0)
+        with fn.when(whole_vectors > 0), fn.loop(0, depth) as step:
+            row = b.offset(fn.load(I64, offsets.offset(step, I64)))
+            with fn.loop(0, whole_vectors, lanes, runs=True) as column:
+                vector = fn.load(geometry.vector, row.offset(column, element))
+                fn.store(vector, place(column).offset(step * width, element))
         with fn.loop(whole_vectors, (columns + (lanes - 1)) & -lanes, streams) as column:
             target = place(column)
             sources = [b.offset(fn.minimum(column + i, columns - 1) * stride, element) for i in range(streams)]

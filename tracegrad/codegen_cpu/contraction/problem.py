@@ -37,13 +37,14 @@ class Problem(Words):
     C = 9
     EPILOGUE = 10
     EPILOGUE_ARGUMENTS = 11
-    ROW_RANK = 12
-    DEPTH_RANK = 13
-    AXES = 14  # for each axis of the rows and then of the depth, innermost first: its extent, A's stride and B's stride
+    EDGE = 12  # the kernel that `abi.edge_routine` names, if it names one
+    ROW_RANK = 13
+    DEPTH_RANK = 14
+    AXES = 15  # for each axis of the rows and then of the depth, innermost first: its extent, A's stride and B's stride
 
 
 def words(
-    step: Contraction, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_and_epilogue: Reg | int
+    step: Contraction, integer: Callable[[Integer], Reg | int], a: Reg | int, b: Reg | int, *c_to_edge: Reg | int
 ) -> list[Reg | int]:
     (*rows, columns), (a_group, *a_steps), (b_group, *b_steps, b_column) = step.shape, step.a.strides, step.b.strides
     row_axes: list[_Axis] = [(extent, stride, 0) for extent, stride in zip(rows, a_steps, strict=False)]
@@ -52,7 +53,7 @@ def words(
     sizes = map(integer, (ix.product(rows), columns // step.groups, step.depth, step.groups))
     operands = [a, integer(a_group), b, integer(b_group), integer(b_column)]
     axes = [integer(x) for axis in (*row_axes, *depth_axes) for x in axis]
-    return [*sizes, *operands, *c_and_epilogue, len(row_axes), len(depth_axes), *axes]
+    return [*sizes, *operands, *c_to_edge, len(row_axes), len(depth_axes), *axes]
 
 
 def _joined(axes: list[_Axis]) -> list[_Axis]:

@@ -13,9 +13,9 @@ from tracegrad.codegen_cpu.contraction.problem import (
     Problem,
 )
 from tracegrad.codegen_cpu.contraction.tables import IN_A, IN_B
-from tracegrad.codegen_cpu.contraction.tiles import Panel
+from tracegrad.codegen_cpu.contraction.tiles import Panels
 from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up
-from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
 BAND_ROWS = 96  # pass over all the panels together, and then through the epilogue, while they are in the cache
 
@@ -45,6 +45,7 @@ def run_epilogue(fn: Function, problem: Reg, *block: Reg) -> None:
 
 def _define_task(module: Module, geometry: Geometry) -> None:
     with module.function("multiply_task", I32, KERNEL_PARAMETERS) as fn:
+        fn.attributes = UNOPTIMIZED
         context, cuts, task = fn.args
         problem = Cuts.PROBLEM.load(cuts, PTR)
         m, n, k, groups = (word.load(problem) for word in (Problem.M, Problem.N, Problem.K, Problem.GROUPS))
@@ -68,10 +69,11 @@ def _define_task(module: Module, geometry: Geometry) -> None:
 def _define_block(module: Module, geometry: Geometry) -> None:
     element, width = geometry.element, geometry.panel_columns
     with module.function("multiply_block", I32, (PTR, PTR, PTR), export=True) as fn:
+        fn.attributes = UNOPTIMIZED
         _, problem, block = fn.args
         top, rows, left, columns, front, depth, group = (word.load(block) for word in list(Block)[:7])
         row_offsets, a_offsets, b_offsets = (fn.stack(I64, size) for size in (MOST_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
-        panels = fn.stack(element, BLOCK_DEPTH * most_columns(geometry))
+        packed = fn.stack(element, BLOCK_DEPTH * most_columns(geometry))
         row_axes, row_rank = Problem.AXES.address(problem), Problem.ROW_RANK.load(problem)
         depth_axes, depth_rank = row_axes.offset(row_rank * WORDS_PER_AXIS, I64), Problem.DEPTH_RANK.load(problem)
         fn.call("list_offsets", VOID, row_offsets, row_axes, row_rank, fn.const(I64, IN_A), top, rows)
@@ -81,7 +83,8 @@ def _define_block(module: Module, geometry: Geometry) -> None:
         a = Problem.A.load(problem, PTR).offset(group * Problem.A_GROUP.load(problem), element)
         b = Problem.B.load(problem, PTR).offset(group * Problem.B_GROUP.load(problem) + left * b_column, element)
         c = Block.SUMS.load(block, PTR).offset(top * c_row + c_left, element)
-        panel = Panel.new(fn, a=a, depth_offsets=a_offsets, b_row=width, c_row=c_row)
+        edge = Problem.EDGE.load(problem)
+        panels = Panels.new(fn, a=a, depth_offsets=a_offsets, b_row=width, columns=columns, c_row=c_row, edge=edge)
         layers = fn.maximum(divide_up(depth, BLOCK_DEPTH), 1)  # with no depth, the zeros must still be stored
         layer_depth = divide_up(depth, layers)
         with fn.loop(0, layers, runs=True) as layer:
@@ -89,41 +92,41 @@ def _define_block(module: Module, geometry: Geometry) -> None:
             steps = fn.minimum(layer_depth, front + depth - first)
             for table, operand in ((a_offsets, IN_A), (b_offsets, IN_B)):
                 fn.call("list_offsets", VOID, table, depth_axes, depth_rank, fn.const(I64, operand), first, steps)
-            fn.call("pack", VOID, panels, b, b_offsets, steps, b_column, columns)
-            Panel.DEPTH.store(panel, steps)
-            Panel.ACCUMULATES.store(panel, layer)
+            fn.call("pack", VOID, packed, b, b_offsets, steps, b_column, columns)
+            Panels.DEPTH.store(panels, steps)
+            Panels.B_PANEL.store(panels, steps * width)
+            Panels.ACCUMULATES.store(panels, layer)
             with fn.loop(0, rows, BAND_ROWS, runs=True) as band:
-                height = fn.minimum(rows - band, BAND_ROWS)
-                with fn.loop(0, columns, width, runs=True) as column:
-                    Panel.B.store(panel, panels.offset(column * steps, element))
-                    Panel.COLUMNS.store(panel, fn.minimum(columns - column, width))
-                    corner = c.offset(band * c_row + column, element)
-                    fn.call("multiply_panel", VOID, panel, row_offsets.offset(band, I64), corner, height)
+                height, corner = fn.minimum(rows - band, BAND_ROWS), c.offset(band * c_row, element)
+                fn.call("multiply_panels", VOID, panels, packed, row_offsets.offset(band, I64), corner, height)
                 with fn.when((layer == layers - 1) & (Block.FINISHES.load(block) != 0)):
                     run_epilogue(fn, problem, top + band, top + band + height, c_left, c_left + columns)
         fn.ret(Status.OK)
 
 
 def _define_add_parts(module: Module, geometry: Geometry) -> None:
-    element = geometry.element
+    line = geometry.line
     with module.function("add_parts", I32, KERNEL_PARAMETERS, export=True) as fn:
+        fn.attributes = UNOPTIMIZED
         _, cuts, band = fn.args
         problem = Cuts.PROBLEM.load(cuts, PTR)
         m, c_row = Problem.M.load(problem), Problem.GROUPS.load(problem) * Problem.N.load(problem)
         top, sums, c = band * BAND_ROWS, Cuts.SUMS.load(cuts, PTR), Problem.C.load(problem, PTR)
-        bottom = fn.minimum(top + BAND_ROWS, m)
-
-        def add(first: Reg, lanes: int) -> None:
-            total = fn.variable(element.vector(lanes), 0)
-            with fn.loop(0, Cuts.PARTS.load(cuts), runs=True) as part:
-                total.set(total.get() + fn.load(total.ty, sums.offset(part * m * c_row + first, element)))
-            fn.store(total.get(), c.offset(first, element))
-
+        bottom, parts, part_size = fn.minimum(top + BAND_ROWS, m), Cuts.PARTS.load(cuts), m * c_row
         start, stop = top * c_row, bottom * c_row
-        tail = start + ((stop - start) & -geometry.line)
-        with fn.loop(start, tail, geometry.line) as first:
-            add(first, geometry.line)
-        with fn.loop(tail, stop) as first:
-            add(first, 1)
+        tail = start + ((stop - start) & -line)
+        fn.call("add_lines", VOID, c, sums, start, tail, parts, part_size)
+        _add(geometry, 1, c, sums, tail, stop, parts, part_size)
         run_epilogue(fn, problem, top, bottom, fn.const(I64, 0), c_row)
         fn.ret(Status.OK)
+    with module.function("add_lines", VOID, (PTR, PTR, I64, I64, I64, I64)) as fn:
+        _add(geometry, line, *fn.args)
+
+
+def _add(geometry: Geometry, lanes: int, c: Reg, sums: Reg, start: Reg, stop: Reg, parts: Reg, part_size: Reg) -> None:
+    fn, element = c.fn, geometry.element
+    with fn.loop(start, stop, lanes) as first:
+        total = fn.variable(element.vector(lanes), 0)
+        with fn.loop(0, parts, runs=True) as part:
+            total.set(total.get() + fn.load(total.ty, sums.offset(part * part_size + first, element)))
+        fn.store(total.get(), c.offset(first, element))

@@ -1,73 +1,80 @@
-"""The micro-kernels: a few rows of A, each from its own address, times a packed panel of B."""
+"""The micro-kernels: a few rows of A, each from its own address, times a packed panel of B.
+
+Most layers have whole panels only. So the kernel for a narrower last one is a routine of its own, which a program
+hands over if it needs it.
+"""
 
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry
 from tracegrad.codegen_cpu.gemm.sums import Sums
-from tracegrad.codegen_cpu.gemm.tiles import NARROW_TILE_ROWS, SHORT_TILE_ROWS
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
+KERNEL_SIGNATURE = (PTR, PTR, PTR, PTR, I64)  # the product, B, the rows' offsets, C, and how many rows
+_SHORT_TILE_ROWS = 4
+_NARROW_TILE_ROWS = 8  # of one vector each, enough to hide the latency of their sums
 
-class Panel(Words):
+
+class Panels(Words):
     A = 0
     DEPTH_OFFSETS = 1
     DEPTH = 2
-    B = 3
-    B_ROW = 4
-    COLUMNS = 5  # at most a panel's; B is readable to the end of their last vector
+    B_ROW = 3
+    B_PANEL = 4
+    COLUMNS = 5  # B is readable to the end of their last vector
     C_ROW = 6
     ACCUMULATES = 7  # adds to C if not zero, and overwrites it otherwise
+    EDGE = 8  # the kernel for the columns after the whole panels
 
 
 def define(module: Module, geometry: Geometry) -> None:
-    """Defines `void multiply_panel(ptr panel, ptr row_offsets, ptr c, i64 rows)`."""
-    widest, lanes = geometry.panel_vectors, geometry.lanes
-    heights = {vectors: TILE_ROWS if vectors > 1 else NARROW_TILE_ROWS for vectors in range(1, widest + 1)}
-    kernels = {vectors: _define_tiles(module, geometry, height, vectors) for vectors, height in heights.items()}
-    short_kernel = _define_tiles(module, geometry, SHORT_TILE_ROWS, widest)
-    with module.function("multiply_panel", VOID, (PTR, PTR, PTR, I64), export=True) as fn:
-        panel, offsets, c, rows = fn.args
-        columns = Panel.COLUMNS.load(panel)
-        for vectors in range(1, widest):
-            with fn.when(columns <= vectors * lanes):
-                fn.call(kernels[vectors], VOID, panel, offsets, c, rows)
-                fn.ret()
+    """Defines `multiply_panels`, which is called as a kernel is."""
+    element, width = geometry.element, geometry.panel_columns
+    define_kernel(module, geometry, "tall_tiles", TILE_ROWS, geometry.panel_vectors)
+    define_kernel(module, geometry, "short_tiles", _SHORT_TILE_ROWS, geometry.panel_vectors)
+    with module.function("multiply_panels", VOID, KERNEL_SIGNATURE, export=True) as fn:
+        panels, first_panel, offsets, c, rows = fn.args
         # One or two short tiles finish the rows with at most one to spare.
         left_over = rows % TILE_ROWS
-        short = fn.select(left_over > SHORT_TILE_ROWS, 0, left_over)
-        short = fn.select((short > 0) & (short <= 2 * SHORT_TILE_ROWS - TILE_ROWS), short + TILE_ROWS, short)
-        tall = fn.maximum(rows - short, 0)
-        fn.call(kernels[widest], VOID, panel, offsets, c, tall)
-        below = c.offset(tall * Panel.C_ROW.load(panel), geometry.element)
-        fn.call(short_kernel, VOID, panel, offsets.offset(tall, I64), below, rows - tall)
+        short = fn.select(left_over > _SHORT_TILE_ROWS, 0, left_over)
+        short = fn.select((short > 0) & (short <= 2 * _SHORT_TILE_ROWS - TILE_ROWS), short + TILE_ROWS, short)
+        tall, columns, b = fn.maximum(rows - short, 0), Panels.COLUMNS.load(panels), fn.variable(PTR, first_panel)
+        whole = columns & -width
+        with fn.loop(0, whole, width) as column:
+            corner = c.offset(column, element)
+            fn.call("tall_tiles", VOID, panels, b.get(), offsets, corner, tall)
+            below = corner.offset(tall * Panels.C_ROW.load(panels), element)
+            fn.call("short_tiles", VOID, panels, b.get(), offsets.offset(tall, I64), below, rows - tall)
+            b.set(b.get().offset(Panels.B_PANEL.load(panels), element))
+        with fn.when(whole < columns):
+            fn.call(Panels.EDGE.load(panels, PTR), VOID, panels, b.get(), offsets, c.offset(whole, element), rows)
 
 
-def _define_tiles(module: Module, geometry: Geometry, height: int, vectors: int) -> str:
-    name, element = f"tiles_{height}x{vectors}", geometry.element
-    with module.function(name, VOID, (PTR, PTR, PTR, I64)) as fn:
-        panel, row_offsets, c, count = fn.args
+def define_edge(module: Module, geometry: Geometry, name: str, vectors: int, is_ragged: bool) -> None:
+    define_kernel(module, geometry, name, TILE_ROWS if vectors > 1 else _NARROW_TILE_ROWS, vectors, is_ragged)
+
+
+def define_kernel(
+    module: Module, geometry: Geometry, name: str, height: int, vectors: int, is_ragged: bool = False
+) -> None:
+    """If it `is_ragged`, the columns end inside its last vector."""
+    element = geometry.element
+    with module.function(name, VOID, KERNEL_SIGNATURE, export=True) as fn:
+        panels, panel, row_offsets, c, count = fn.args
         with fn.loop(0, count, height) as top:
             # A tile that hangs over the edge repeats the last row, and stores the same values again.
             def rows() -> list[Reg]:
                 return [top, *(fn.minimum(top + row, count - 1) for row in range(1, height))]
 
-            a = Panel.A.load(panel, PTR)
+            a = Panels.A.load(panels, PTR)
             a_rows = [a.offset(fn.load(I64, row_offsets.offset(row, I64))).frozen() for row in rows()]
-            sums, b = Sums(fn, geometry, height, vectors), fn.variable(PTR, Panel.B.load(panel, PTR))
-            depth_offsets, b_row = Panel.DEPTH_OFFSETS.load(panel, PTR), Panel.B_ROW.load(panel) * element.bytes
-            with fn.loop(0, Panel.DEPTH.load(panel)) as step:
+            sums, b = Sums(fn, geometry, height, vectors), fn.variable(PTR, panel)
+            depth_offsets, b_row = Panels.DEPTH_OFFSETS.load(panels, PTR), Panels.B_ROW.load(panels) * element.bytes
+            with fn.loop(0, Panels.DEPTH.load(panels)) as step:
                 offset = fn.load(I64, depth_offsets.offset(step, I64))
                 sums.add_products([row.offset(offset) for row in a_rows], sums.load_row(b.get()))
                 b.set(b.get().offset(b_row))
-            c_rows = [c.offset(row * Panel.C_ROW.load(panel), element) for row in rows()]
-            accumulates, in_last = Panel.ACCUMULATES.load(panel) != 0, Panel.COLUMNS.load(panel) - sums.columns[-1]
-            if geometry.machine.has_cheap_masks:
-                sums.store(c_rows, accumulates, geometry.mask(in_last))
-            else:
-                fn.choose(
-                    in_last == geometry.lanes,
-                    lambda: sums.store(c_rows, accumulates),
-                    lambda: sums.store(c_rows, accumulates, geometry.mask(in_last)),
-                )
-    return name
+            c_row = Panels.C_ROW.load(panels)
+            mask = geometry.mask(Panels.COLUMNS.load(panels) & (geometry.lanes - 1)) if is_ragged else None
+            sums.store([c.offset(row * c_row, element) for row in rows()], Panels.ACCUMULATES.load(panels) != 0, mask)

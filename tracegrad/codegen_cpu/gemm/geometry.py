@@ -32,8 +32,7 @@ class Geometry:
 
     @property
     def panel_vectors(self) -> int:
-        """The width of a full tile, whose sums take three quarters of the registers."""
-        return self.machine.vector_registers // 8
+        return self.machine.panel_vectors
 
     @property
     def panel_columns(self) -> int:

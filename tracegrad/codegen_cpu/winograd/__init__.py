@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.winograd import filters, output, tiling
+from tracegrad.codegen_cpu.winograd import filters, output
 from tracegrad.loops.llvm import F32, F64, Module
 
 ROUTINES = {
@@ -18,12 +18,12 @@ ROUTINES = {
     for role, part in (("output", output), ("filters", filters))
     for element in (F32, F64)
 }
+SHARED = ("locate_tile", "space_evenly", "image_to_factors")  # the output's, without which the filters seldom come
 
 
 def generate(name: str, machine: Machine) -> Module:
-    """It imports `contraction.SHARED`."""
+    """It imports `contraction.SHARED`, and that for the filters also `SHARED`."""
     (part, element), module = ROUTINES[name], machine.module()
     geometry = Geometry(element, machine)
-    tiling.define(module, geometry)
     part.define(module, geometry, name)
     return module

@@ -6,9 +6,18 @@ from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.contraction.entry import even, nanoseconds, run_in_parts
 from tracegrad.codegen_cpu.contraction.problem import Cuts, Problem
 from tracegrad.codegen_cpu.contraction.task import run_epilogue, take
-from tracegrad.codegen_cpu.contraction.tiles import Panel
+from tracegrad.codegen_cpu.contraction.tiles import Panels
 from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
-from tracegrad.codegen_cpu.winograd.tiling import MOST_TILES, Grid, axis, multiply_directly, scratch, spaced, table
+from tracegrad.codegen_cpu.winograd.tiling import (
+    MOST_TILES,
+    Grid,
+    axis,
+    multiply_directly,
+    multiply_factors,
+    scratch,
+    spaced,
+    table,
+)
 from tracegrad.codegen_cpu.winograd.transforms import (
     FACTORS,
     FACTORS_TO_FILTER,
@@ -18,7 +27,7 @@ from tracegrad.codegen_cpu.winograd.transforms import (
     TILE,
     WINDOW,
 )
-from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, VOID, Module, Reg
+from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, Module, Reg
 
 _TAPS = WINDOW * WINDOW
 _GRID_AXES = (3, 1)
@@ -27,7 +36,7 @@ _TASKS = 8
 
 
 def define(module: Module, geometry: Geometry, name: str) -> None:
-    for transform in (IMAGE_TO_FACTORS, OUTPUT_TO_FACTORS, FACTORS_TO_FILTER):
+    for transform in (OUTPUT_TO_FACTORS, FACTORS_TO_FILTER):
         transform.define(module, geometry)
     _define_task(module, geometry)
     with module.function(name, I32, (PTR, PTR), export=True) as fn:
@@ -50,22 +59,23 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
         run_in_parts(geometry, cuts, "filters_task", parts * rows * columns, divide(nanoseconds(geometry, problem), 3))
 
 
-def _edges(geometry: Geometry, count: Reg, block: Reg, blocks: Reg) -> tuple[Reg, Reg]:
-    """At whole cache lines, but for the very end."""
-    start, stop = (divide(divide(count, geometry.line) * edge, blocks) * geometry.line for edge in (block, block + 1))
+def _edges(unit: int, count: Reg, block: Reg, blocks: Reg) -> tuple[Reg, Reg]:
+    """At multiples of `unit`, but for the very end."""
+    start, stop = (divide(divide(count, unit) * edge, blocks) * unit for edge in (block, block + 1))
     return start, count.fn.select(block + 1 == blocks, count, stop)
 
 
 def _define_task(module: Module, geometry: Geometry) -> None:
     element, width = geometry.element, geometry.panel_columns
     with module.function("filters_task", I32, KERNEL_PARAMETERS) as fn:
+        fn.attributes = UNOPTIMIZED
         context, cuts, task = fn.args
         problem, parts = Cuts.PROBLEM.load(cuts, PTR), Cuts.PARTS.load(cuts)
         grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, 0)[0]
         column_block, rest = take(task, Cuts.COLUMN_BLOCKS.load(cuts))
         row_block, part = take(rest, Cuts.ROW_BLOCKS.load(cuts))
-        top, bottom = _edges(geometry, channels, row_block, Cuts.ROW_BLOCKS.load(cuts))
-        left, right = _edges(geometry, n, column_block, Cuts.COLUMN_BLOCKS.load(cuts))
+        top, bottom = _edges(geometry.line, channels, row_block, Cuts.ROW_BLOCKS.load(cuts))
+        left, right = _edges(max(geometry.line, width), n, column_block, Cuts.COLUMN_BLOCKS.load(cuts))
         (start, stop), rows, columns = grid.share(part, parts), bottom - top, right - left
         c = Cuts.SUMS.load(cuts, PTR).offset(part * _TAPS * channels * n, element)
         tiles, spoilt = grid.batch_size(start, stop), fn.variable(BOOL, False)
@@ -78,19 +88,15 @@ def _define_task(module: Module, geometry: Geometry) -> None:
             output = grid.image(Problem.B.load(problem, PTR).offset(left, element), grid.b_steps, TILE, zeros)
             row_offsets = table(0, 1, rows, fn.stack(I64, 2 * _BLOCK))
             depth_offsets = table(0, in_row, tiles, fn.stack(I64, MOST_TILES))
-            panel = Panel.new(fn, depth_offsets=depth_offsets, b_row=out_row, c_row=sum_row)
+            strides, edge = {"b_row": out_row, "b_panel": width, "c_row": sum_row}, Problem.EDGE.load(problem)
+            panels = Panels.new(fn, depth_offsets=depth_offsets, columns=columns, edge=edge, **strides)
             with grid.batches(start, stop) as (first, count):
                 with fn.loop(0, count, runs=True) as i:
                     IMAGE_TO_FACTORS(grid.tile(image, first + i), 0, tables[0], i * in_row, rows)
                     OUTPUT_TO_FACTORS(grid.tile(output, first + i), 0, tables[1], i * out_row, columns)
-                Panel.DEPTH.store(panel, count)
-                with fn.loop(0, FACTORS) as factor, fn.loop(0, columns, width, runs=True) as column:
-                    a, b, sums = (fn.load(PTR, factors.offset(factor, PTR)) for factors in tables)
-                    Panel.A.store(panel, a)
-                    Panel.B.store(panel, b.offset(column, element))
-                    Panel.COLUMNS.store(panel, fn.minimum(columns - column, width))
-                    fn.call("multiply_panel", VOID, panel, row_offsets, sums.offset(column, element), rows)
-                Panel.ACCUMULATES.store(panel, 1)
+                Panels.DEPTH.store(panels, count)
+                multiply_factors(panels, tables, row_offsets, rows)
+                Panels.ACCUMULATES.store(panels, 1)
             taps = table(c.offset(top * n + left, element), channels * n, _TAPS, fn.stack(PTR, _TAPS))
             with fn.loop(0, rows, runs=True) as i:
                 spoilt.set(spoilt.get() | FACTORS_TO_FILTER(tables[2], i * sum_row, taps, i * n, columns))

@@ -7,9 +7,19 @@ from tracegrad.codegen_cpu.contraction.entry import allocate, even, nanoseconds
 from tracegrad.codegen_cpu.contraction.problem import BLOCK_DEPTH, WORDS_PER_AXIS, Problem
 from tracegrad.codegen_cpu.contraction.tables import IN_B
 from tracegrad.codegen_cpu.contraction.task import run_epilogue, take
-from tracegrad.codegen_cpu.contraction.tiles import Panel
+from tracegrad.codegen_cpu.contraction.tiles import Panels
 from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
-from tracegrad.codegen_cpu.winograd.tiling import MOST_TILES, Grid, axis, multiply_directly, scratch, spaced, table
+from tracegrad.codegen_cpu.winograd import tiling
+from tracegrad.codegen_cpu.winograd.tiling import (
+    MOST_TILES,
+    Grid,
+    axis,
+    multiply_directly,
+    multiply_factors,
+    scratch,
+    spaced,
+    table,
+)
 from tracegrad.codegen_cpu.winograd.transforms import (
     FACTORS,
     FACTORS_TO_OUTPUT,
@@ -39,6 +49,7 @@ class _Work(Words):
 
 
 def define(module: Module, geometry: Geometry, name: str) -> None:
+    tiling.define(module, geometry)
     for transform in (FILTER_TO_FACTORS, IMAGE_TO_FACTORS, FACTORS_TO_OUTPUT):
         transform.define(module, geometry)
     _define_filter_task(module, geometry)
@@ -68,6 +79,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
 def _define_filter_task(module: Module, geometry: Geometry) -> None:
     element, width = geometry.element, geometry.panel_columns
     with module.function("filter_task", I32, KERNEL_PARAMETERS) as fn:
+        fn.attributes = UNOPTIMIZED
         _, work, panel = fn.args
         problem, left = _Work.PROBLEM.load(work, PTR), panel * width
         (channels, _, channel_step), b_column = axis(problem, _CHANNEL_AXIS), Problem.B_COLUMN.load(problem)
@@ -93,6 +105,7 @@ def _define_filter_task(module: Module, geometry: Geometry) -> None:
 def _define_strip_task(module: Module, geometry: Geometry) -> None:
     element, width = geometry.element, geometry.panel_columns
     with module.function("strip_task", I32, KERNEL_PARAMETERS) as fn:
+        fn.attributes = UNOPTIMIZED
         context, work, task = fn.args
         problem, blocks = _Work.PROBLEM.load(work, PTR), _Work.COLUMN_BLOCKS.load(work)
         grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
@@ -115,17 +128,15 @@ def _define_strip_task(module: Module, geometry: Geometry) -> None:
             out_factors = table(outputs, out_step, FACTORS, fn.stack(PTR, FACTORS))
             row_offsets = table(0, in_row, tiles, fn.stack(I64, MOST_TILES))
             table(0, 1, channels, depth_offsets)
-            panel = Panel.new(fn, depth_offsets=depth_offsets, depth=channels, b_row=width, c_row=out_row)
+            sides = {"depth": channels, "columns": columns, "edge": Problem.EDGE.load(problem)}
+            strides = {"b_row": width, "b_panel": channels * width, "c_row": out_row}
+            panels = Panels.new(fn, depth_offsets=depth_offsets, **sides, **strides)
+            first_filter = _Work.FILTERS.load(work, PTR).offset(left * channels, element)
+            filters = table(first_filter, _Work.FACTOR_STEP.load(work), FACTORS, fn.stack(PTR, FACTORS))
             with grid.batches(start, stop) as (first, count):
                 with fn.loop(0, count, runs=True) as i:
                     IMAGE_TO_FACTORS(grid.tile(image, first + i), 0, in_factors, i * in_row, channels)
-                with fn.loop(0, FACTORS) as factor, fn.loop(left, right, width, runs=True) as column:
-                    filters = factor * _Work.FACTOR_STEP.load(work) + column * channels
-                    Panel.A.store(panel, inputs.offset(factor * in_step, element))
-                    Panel.B.store(panel, _Work.FILTERS.load(work, PTR).offset(filters, element))
-                    Panel.COLUMNS.store(panel, fn.minimum(right - column, width))
-                    corner = outputs.offset(factor * out_step + column - left, element)
-                    fn.call("multiply_panel", VOID, panel, row_offsets, corner, count)
+                multiply_factors(panels, [in_factors, filters, out_factors], row_offsets, count)
                 with fn.loop(0, count, runs=True) as i:
                     found = FACTORS_TO_OUTPUT(out_factors, i * out_row, grid.tile(output, first + i), 0, columns)
                     spoilt.set(spoilt.get() | found)

@@ -9,6 +9,7 @@ from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.contraction.entry import allocate
 from tracegrad.codegen_cpu.contraction.problem import MOST_ROWS, WORDS_PER_AXIS, Block, Problem
 from tracegrad.codegen_cpu.contraction.task import most_columns, take
+from tracegrad.codegen_cpu.contraction.tiles import Panels
 from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.winograd.transforms import FACTORS, TILE
 from tracegrad.loops.llvm import BOOL, I8, I32, I64, PTR, VOID, Module, Reg
@@ -28,7 +29,7 @@ class _Image(Words):
 
 
 def define(module: Module, geometry: Geometry) -> None:
-    with module.function("locate_tile", VOID, (PTR, PTR, I64)) as fn:
+    with module.function("locate_tile", VOID, (PTR, PTR, I64), export=True) as fn:
         table, image, tile = fn.args
         side, height, width, _, batch_step, row_step, column_step, _ = (word.load(image) for word in _Image)
         across, rest = take(tile, divide_up(width, TILE))
@@ -40,7 +41,7 @@ def define(module: Module, geometry: Geometry) -> None:
             pixel = fn.select((i < rows) & (j < columns), pixel, _Image.OUTSIDE.load(image, PTR))
             fn.store(pixel, table.offset(i * side + j, PTR))
 
-    with module.function("space_evenly", VOID, (PTR, I64, I64, I64)) as fn:
+    with module.function("space_evenly", VOID, (PTR, I64, I64, I64), export=True) as fn:
         table, first, step, count = fn.args
         with fn.loop(0, count, runs=True) as i:
             fn.store(first + i * step * geometry.element.bytes, table.offset(i, I64))
@@ -120,6 +121,15 @@ def scratch(geometry: Geometry, context: Reg, zeros: Reg, *sizes: Reg) -> Iterat
     fn.call("llvm.memset.p0.i64", VOID, memory, fn.const(I8, 0), ends[1], fn.const(BOOL, False))
     yield [memory.offset(start) for start in ends]
     fn.call("tg_free", VOID, context, memory)
+
+
+def multiply_factors(panels: Reg, tables: Sequence[Reg], row_offsets: Reg, rows: Reg) -> None:
+    """The tables have the addresses of A, B and C for each factor."""
+    fn = panels.fn
+    with fn.loop(0, FACTORS) as factor:
+        a, b, c = (fn.load(PTR, addresses.offset(factor, PTR)) for addresses in tables)
+        Panels.A.store(panels, a)
+        fn.call("multiply_panels", VOID, panels, b, row_offsets, c, rows)
 
 
 def multiply_directly(geometry: Geometry, problem: Reg, sums: Reg, *spans: tuple[Reg, Reg]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.loops.llvm import BOOL, I64, PTR, Module, Reg
@@ -26,7 +25,7 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-_OF_IMAGE = np.array([*([*polynomial.polyfromroots(roots), 0] for roots in _OTHERS), polynomial.polyfromroots(_POINTS)])
+_OF_IMAGE = np.array([*([*np.poly(roots)[::-1], 0] for roots in _OTHERS), np.poly(_POINTS)[::-1]])
 _OF_OUTPUT = _evaluation(TILE)
 _OF_FILTER = _evaluation(WINDOW) / np.array([*np.prod(_POINTS[:, None] - _OTHERS, axis=1), 1])[:, None]
 
@@ -74,7 +73,7 @@ class Transform(NamedTuple):
     def define(self, module: Module, geometry: Geometry) -> None:
         vector, lanes, is_checked = geometry.vector, geometry.lanes, self.apply is _from_factors
         old, new = self.matrix.shape if is_checked else self.matrix.shape[::-1]
-        with module.function(self.name, BOOL, (PTR, I64, PTR, I64, I64)) as fn:
+        with module.function(self.name, BOOL, (PTR, I64, PTR, I64, I64), export=True) as fn:
             sources, source_shift, targets, target_shift, count = fn.args
             halfway, zeros = fn.stack(vector, new * old), fn.variable(vector, 0)
 
