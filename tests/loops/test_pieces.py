@@ -1,15 +1,18 @@
 """A module that is compiled in pieces, on several threads, does what it does whole."""
 
 import ctypes
+import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import pytest
 
 import tracegrad as tg
 from tracegrad.codegen_cpu import machine
-from tracegrad.loops.llvm import I64, emission
+from tracegrad.loops.llvm import I64, backend, emission
 from tracegrad.loops.llvm.pieces import pieces
 
 FUNCTIONS, STEPS, MODULUS = 6, 100, 1_000_003
@@ -84,6 +87,19 @@ def test_parent_and_child_both_finish_what_was_begun_before_a_fork():
             os._exit(2)
     assert run(machine.host().routine("relay", None).pieces, 2) == expected(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_module_that_a_traceback_held_may_be_left_to_the_collector():
+    backend.initialize()
+    target = llvm.Target.from_default_triple().create_target_machine()
+    for _ in range(20):
+        with backend.lock:
+            cycle = [backend.parse("define void @f() { ret void }", target)]
+        cycle.append(cycle)
+        context = weakref.ref(cycle[0]._context)
+        del cycle
+        gc.collect()
+        assert context() is None
 
 
 def test_an_interrupted_compilation_harms_no_later_one(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from functools import cache
 from typing import Any
 
@@ -23,7 +24,10 @@ def initialize() -> None:
 
 def parse(text: str, target: Any) -> Any:
     """Ready for the `target` machine to emit. Hold the lock."""
-    parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{text}', llvm.create_context())
+    context = llvm.create_context()
+    parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{text}', context)
+    # The context must outlive the module. Were both garbage in one cycle, the collector would free the module twice.
+    weakref.finalize(parsed, lambda kept: None, context)
     parsed.triple = target.triple
     parsed.verify()
     # The generators write explicit vectors and hoist by themselves; promoting variables is all that is left.
