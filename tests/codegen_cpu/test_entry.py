@@ -1,17 +1,15 @@
 """The native entry, driven by tables and programs that are written by hand."""
 
 import gc
-import os
 import resource
 import signal
 import sys
-import threading
-import time
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.interrupts import ctrl_c_in_compiled_code, native_handler
 from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS, Context, Status
 from tracegrad.codegen_cpu.entry import TableWriter, dispatch, make_entry, results, steps
 from tracegrad.codegen_cpu.machine import host
@@ -148,15 +146,12 @@ def test_long_programs_release_the_gil_and_heed_ctrl_c():
             fn.call("usleep", I32, fn.const(I32, 1000))
 
     run = executable(spin, [], nanoseconds=10**10)
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for _ in range(2):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    for _ in range(2):
+        with ctrl_c_in_compiled_code():
+            usual = native_handler()
             with pytest.raises(KeyboardInterrupt):
                 run([])
                 pytest.fail("the program ran to its end")
-        with pytest.raises(KeyboardInterrupt):  # Python's own handler is back
-            signal.raise_signal(signal.SIGINT)
-            time.sleep(1)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+            assert native_handler() == usual
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)

@@ -88,6 +88,10 @@ def threads_used(tasks, nanoseconds):
     return len(set(threads))
 
 
+def status_of(thread):
+    return dict(line.split(":", 1) for line in Path(f"/proc/self/task/{thread}/status").read_text().splitlines())
+
+
 def run_script(text):
     source = "from tests.codegen_cpu.test_pool import *\n" + text
     root = Path(__file__).parents[2]
@@ -193,16 +197,16 @@ def test_workers_start_late_block_signals_and_fall_asleep():
 import signal
 config.threads = 3
 kernels()
-before = set(os.listdir("/proc/self/task"))
+support.address("tg_parallel", machine.host())
+before = set(os.listdir("/proc/self/task"))  # a thread that compiled may yet end
 check_each_task_runs_once(100, nanoseconds=20_000)
-assert set(os.listdir("/proc/self/task")) == before
+assert set(os.listdir("/proc/self/task")) <= before
 meet(3, 3)
 workers = set(os.listdir("/proc/self/task")) - before
 assert len(workers) == 2
-time.sleep(0.3)
 for worker in workers:
-    status = dict(line.split(":", 1) for line in open(f"/proc/self/task/{worker}/status"))
-    assert "sleeping" in status["State"]
+    while "sleeping" not in (status := status_of(worker))["State"]:
+        time.sleep(0.01)
     assert int(status["SigBlk"], 16) >> (signal.SIGINT - 1) & 1
 assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 """)

@@ -2,10 +2,7 @@
 
 import ctypes
 import math
-import os
 import resource
-import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tracegrad as tg
+from tests.interrupts import ctrl_c_in_compiled_code
 from tracegrad.codegen_cpu import support
 from tracegrad.transforms.jit.cache import Cache
 
@@ -117,9 +115,5 @@ def test_concurrent_calls_share_no_memory():
 def test_a_call_that_is_long_for_its_sizes_lets_threads_run_and_can_be_interrupted():
     jitted = tg.jit(lambda x: np.sin(x[1:, None] * x).sum(), dynamic=True)
     assert_allclose(jitted(np.ones(3)), 6 * math.sin(1))
-    alarm = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
-    x = np.ones(60_000)
-    with pytest.raises(KeyboardInterrupt):
-        alarm.start()
-        jitted(x)
-    alarm.join()
+    with ctrl_c_in_compiled_code(), pytest.raises(KeyboardInterrupt):
+        jitted(np.ones(60_000))

@@ -15,7 +15,9 @@ EXAMPLES = ROOT / "examples"
 class Shown:
     def __init__(self, name, folder):
         with started_kernel(folder) as manager:
-            client = NotebookClient(nbformat.read(EXAMPLES / f"{name}.ipynb", 4), km=manager, timeout=300)
+            notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
+            # A timer cuts what is printed into messages, even within a line, and late ones would be dropped.
+            client = NotebookClient(notebook, km=manager, timeout=300, iopub_timeout=300, coalesce_streams=True)
             outputs = [output for cell in client.execute().cells for output in cell.get("outputs", ())]
             client.kc.stop_channels()
         warnings = [x.text for x in outputs if x.get("name") == "stderr" and "font cache" not in x.text]

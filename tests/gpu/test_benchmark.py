@@ -60,8 +60,14 @@ def test_a_late_part_is_interrupted_so_that_it_can_sum_up(command, monkeypatch):
         raise subprocess.TimeoutExpired("", timeout)
 
     monkeypatch.setattr(subprocess.Popen, "wait", wait)
-    script = "import time\ntry: print('started'); time.sleep(60)\nexcept KeyboardInterrupt: print('summary')"
-    output, problem = command.run(
-        "tests", "-c", "import signal; signal.signal(2, signal.default_int_handler)\n" + script
-    )
+    script = """
+import os, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    os.write(1, b"started ")
+    [time.sleep(0.01) for _ in range(6000)]
+except KeyboardInterrupt:
+    print("summary")
+"""
+    output, problem = command.run("tests", "-c", script)
     assert output.split() == ["started", "summary"] and problem.startswith("stopped")

@@ -1,17 +1,15 @@
 import gc
 import os
-import signal
 import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import tracegrad as tg
+from tests.interrupts import ctrl_c_in_compiled_code, heeding_ctrl_c, native_handler
 
 SIZE = 5000
 
@@ -74,19 +72,18 @@ def test_an_interrupted_call_changes_nothing():
     w = tg.shared(np.zeros(SIZE))
     run = tg.jit(lambda n: tg.fori_loop(0, n, lambda _, __: w.set_value(w + 1), None))
     run(1), run(1)
-    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
+    with ctrl_c_in_compiled_code(), pytest.raises(KeyboardInterrupt):
         run(10**8)
     assert (w == 2).all()
 
 
 def test_ctrl_c_has_its_handler_back_after_an_update_in_place():
-    handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
-    w, usual = tg.shared(np.zeros(4_000_000)), handler(signal.SIGINT)
+    w = tg.shared(np.zeros(4_000_000))
     step = tg.jit(lambda: w.set_value(np.tanh(w) + 1))
-    step(), step()
-    assert handler(signal.SIGINT) == usual
+    with heeding_ctrl_c():
+        usual = native_handler()
+        step(), step()
+        assert native_handler() == usual
 
 
 def test_concurrent_calls_neither_tear_nor_lose_updates():

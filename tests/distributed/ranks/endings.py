@@ -1,7 +1,5 @@
 """`endings.py <what rank 1 does> <what the others wait in>`."""
 
-import os
-import signal
 import sys
 import threading
 import time
@@ -9,6 +7,7 @@ import time
 import numpy as np
 
 import tracegrad as tg
+from tests.interrupts import ctrl_c_in_compiled_code
 from tracegrad import distributed as dist
 
 LARGE = np.ones(1 << 20)
@@ -24,8 +23,8 @@ def fail_in_a_thread():
 
 
 def interrupt():
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    tg.jit(lambda x: dist.recv(x, 0, tag=9))(1.0)
+    with ctrl_c_in_compiled_code():
+        tg.jit(lambda x: dist.recv(x, 0, tag=9))(1.0)
 
 
 def leave_unawaited():
