@@ -1,7 +1,7 @@
 """Random programs: NumPy, the interpreter and compiled code must agree."""
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
@@ -18,9 +18,7 @@ def programs(smooth):
 
 
 def seeded(examples):
-    return settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
+    return settings(max_examples=examples)
 
 
 def check_values(program, target):

@@ -4,7 +4,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
@@ -40,7 +40,7 @@ def cases(draw):
     return (2, 2 * groups, *space), (3 * groups, 2, *window), options
 
 
-@settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck), database=None)
+@settings(max_examples=15)
 @given(cases())
 def test_any_geometry(calls, case):
     x, w, options = case

@@ -1,6 +1,5 @@
 """The fixture `gpu`: two simulated GPUs, or the real ones if TRACEGRAD_TEST_GPU=real."""
 
-import gc
 import os
 from types import SimpleNamespace
 
@@ -30,7 +29,6 @@ def gpu(monkeypatch):
 
         monkeypatch.setattr(devices, "_contexts", {})
         device = devices.get_device()
-        gc.collect()  # so that no earlier test's blocks return to the pool during this one
         yield SimpleNamespace(simulated=False)
         device.synchronize()
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tracegrad as tg
 from tests.gpu.compare import assert_like_cpu
 
-QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+QUICK = settings(max_examples=60)
 SEEDS = st.integers(0, 2**32)
 
 

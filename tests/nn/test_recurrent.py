@@ -26,7 +26,7 @@ def with_gradients(f):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_values_and_gradients_against_loops(cell, data):
     steps, batch, inputs, hidden, depth, directions = (data.draw(st.integers(1, most)) for most in (4, 3, 3, 3, 3, 2))

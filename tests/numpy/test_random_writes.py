@@ -3,7 +3,7 @@
 import operator
 
 import numpy as np
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -140,6 +140,4 @@ class Writes(RuleBasedStateMachine):
 
 
 TestWrites = Writes.TestCase
-TestWrites.settings = settings(
-    max_examples=40, stateful_step_count=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+TestWrites.settings = settings(max_examples=40, stateful_step_count=12)

@@ -54,7 +54,7 @@ def test_compiled(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=12, deadline=None, derandomize=True)
+@settings(max_examples=12)
 @given(
     shape=st.tuples(st.integers(2, 6), st.integers(2, 6)),
     kind=st.integers(0, 3),
