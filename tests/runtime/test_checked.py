@@ -88,7 +88,7 @@ class TestFaults:
             is_done = graph.outputs[0].node.op is ops.scan
             return graph if is_done else Graph(graph.inputs, graph.nodes, graph.outputs[::-1])
 
-        monkeypatch.setitem(driver.PASSES, "hoist", (swapped, ""))
+        monkeypatch.setitem(driver.PASSES, "hoist", driver.Pass(swapped, ""))
         with raises("the pass 'hoist' is at fault"):
             debugged(lambda x, w: (np.exp(x[0]), recurrence(x, w)))(X, W)
 
@@ -99,7 +99,7 @@ class TestFaults:
         monkeypatch.setattr(orient_products, "orient_products", careless)
         with pytest.raises(KeyError, match="in the pass 'orient_products'"):
             debugged(layers)(X, W)
-        monkeypatch.setitem(driver.PASSES, "hoist", (careless, ""))
+        monkeypatch.setitem(driver.PASSES, "hoist", driver.Pass(careless, ""))
         with raises("'hoist' leaves a malformed graph: .* not defined"):
             debugged(recurrence)(X, W)
 

@@ -28,10 +28,11 @@ if TYPE_CHECKING:
     from tracegrad.nn.detection import nms, roi_pool
     from tracegrad.nn.filtering import conv_outer
     from tracegrad.nn.geometry import output_dim
+    from tracegrad.nn.local_response import local_response_norm
     from tracegrad.nn.lookup import embedding
     from tracegrad.nn.losses import binary_crossentropy, categorical_crossentropy, one_hot
     from tracegrad.nn.masks import dropout
-    from tracegrad.nn.normalization import layer_norm, local_response_norm, log_softmax, logsumexp, softmax
+    from tracegrad.nn.normalization import layer_norm, log_softmax, logsumexp, softmax
     from tracegrad.nn.patches import combine_patches, extract_patches, images2neibs, neibs2images
     from tracegrad.nn.pooling import pool, pool_argmax
     from tracegrad.nn.precision import compensated_add, exponent_histogram, stochastic_round
@@ -51,10 +52,11 @@ _HOMES = {
     "detection": "nms roi_pool",
     "filtering": "conv_outer",
     "geometry": "output_dim",
+    "local_response": "local_response_norm",
     "lookup": "embedding",
     "losses": "binary_crossentropy categorical_crossentropy one_hot",
     "masks": "dropout",
-    "normalization": "layer_norm local_response_norm log_softmax logsumexp softmax",
+    "normalization": "layer_norm log_softmax logsumexp softmax",
     "patches": "combine_patches extract_patches images2neibs neibs2images",
     "pooling": "pool pool_argmax",
     "precision": "compensated_add exponent_histogram stochastic_round",

@@ -28,12 +28,11 @@ from tracegrad.trace import (
     active_trace,
     as_array,
     current_trace,
-    fill_tables,
     lift,
     wrap,
 )
 from tracegrad.trace.dependence import CAPTURED
-from tracegrad.trace.tracer import _dispatch, operands
+from tracegrad.trace.tracer import _dispatch, find_rule, operands
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
@@ -145,9 +144,7 @@ def _ufunc(function: Callable[..., Any]) -> np.ufunc | None:
 def has_rule(function: Callable[..., Any]) -> bool:
     ufunc = _ufunc(function)
     key = (ufunc, function.__name__) if ufunc and ufunc is not function else function
-    if key not in FUNCTIONS:
-        fill_tables()
-    return key in FUNCTIONS
+    return key in FUNCTIONS or find_rule(key, FUNCTIONS)
 
 
 def by_rule(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

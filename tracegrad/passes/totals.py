@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tracegrad import ops
 from tracegrad.ir import Constant, Shape, Value
 from tracegrad.ir.dtypes import accumulator, is_float
 from tracegrad.ops import Expr
 from tracegrad.ops.loop import Layout
-from tracegrad.passes.control.sums import is_zero
 
 _FEW_TERMS = 4  # that one fused pass adds faster
 _SMALL_SHARE = 8
 _TINY = 16
 _ANY_SIZE = 1 << 10
+
+
+def is_zero(value: Value) -> bool:
+    if value.node and value.node.op is ops.broadcast:
+        value = value.node.inputs[0]
+    return isinstance(value, Constant) and value.data.ndim == 0 and value.data == 0 and not np.signbit(value.data.real)
 
 
 def _count(shape: Shape) -> int:

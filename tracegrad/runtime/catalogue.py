@@ -63,7 +63,7 @@ def _rules(table: algebra.Rules, status: str, part_of: str) -> list[Entry]:
 def built_in() -> dict[str, Entry]:
     """In the order that they run, each followed by its parts."""
     parts = {
-        "restructure_loops": [Entry(name, ON, job, "restructure_loops") for name, (_, job) in driver.PASSES.items()],
+        "restructure_loops": [Entry(name, ON, x.summary, "restructure_loops") for name, x in driver.PASSES.items()],
         "simplify": _rules(simplify.RULES, ON, "simplify"),
         "lower_convolutions": [
             Entry("fft_convolution", ON, "by FFT, for large filters", "lower_convolutions", "cpu"),

@@ -119,10 +119,13 @@ def _cudnn(job: Job, graph: Graph) -> Graph:
 
 @_pass(ON, "moves work out of loops, and shrinks what they store", when=has_control)
 def _restructure_loops(job: Job, graph: Graph) -> Graph:
+    # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
+    graph = simplify(graph, Rules({**job.rules, ops.dot: []}))
+    if not has_control(graph):  # it had only layers or custom rules, which are inlined by now
+        return graph
     from tracegrad.passes.control.driver import restructure
 
-    # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
-    return restructure(simplify(graph, Rules({**job.rules, ops.dot: []})))
+    return restructure(graph)
 
 
 @_pass(REQUIRED, "merges equal nodes, drops dead ones, and decomposes into primitives")

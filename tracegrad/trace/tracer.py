@@ -6,7 +6,7 @@ import importlib
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -57,16 +57,24 @@ def fill_tables() -> None:
     importlib.import_module("tracegrad.numpy.rules").load_all()
 
 
+def find_rule(key: Any, *tables: Mapping[Any, Any]) -> bool:
+    """Loads the family that the name of a function or an attribute points to, and failing that all of them."""
+    if not any(key in table for table in tables):
+        name = key[1] if isinstance(key, tuple) else getattr(key, "__name__", key)
+        importlib.import_module("tracegrad.numpy.rules").load_family_of(name)
+    if not any(key in table for table in tables):
+        fill_tables()
+    return any(key in table for table in tables)
+
+
 def require_device(device: Any) -> None:
     if device != "cpu":
         raise ValueError(f'inside a traced function the only device is "cpu", wherever it runs, and not {device!r}')
 
 
 def _dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function not in FUNCTIONS:
-        fill_tables()
-        if function not in FUNCTIONS:
-            raise UnsupportedError(f"{_name(function)} cannot be traced")
+    if function not in FUNCTIONS and not find_rule(function, FUNCTIONS):
+        raise UnsupportedError(f"{_name(function)} cannot be traced")
     if kwargs or not PLAIN.issuperset(map(type, args)):
         return apply_to_operands(FUNCTIONS[function], *args, **kwargs)
     return FUNCTIONS[function](*args)
@@ -153,7 +161,7 @@ class Tracer(Arithmetic):
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS and name not in PROPERTIES and not name.startswith("_"):
-            fill_tables()
+            find_rule(name, METHODS, PROPERTIES)
         if name in METHODS:
             return partial(apply_to_operands, METHODS[name], self)
         if name in PROPERTIES:

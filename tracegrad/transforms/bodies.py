@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,3 +110,21 @@ def reordered(wanted: Skeleton, found: Skeleton, names: tuple[str, str]) -> list
             first, second = ("an array" if x is HOLE or isinstance(x, np.int64) else repr(x) for x in (leaf, part))
             raise TypeError(f"{names[0]}{path} is {first}, but {names[1]}{path} is {second}")
     return [int(part) for part in parts if isinstance(part, np.int64)]
+
+
+def truth(predicate: Any, role: str) -> Expr:
+    """A scalar as a bool, as Python's `if` would take it."""
+    value = lift(predicate)
+    if ops.common_shape(value.shape, units := (1,) * value.ndim) is None:
+        raise TypeError(f"{role} must be a scalar, not {type_name(value.value.type)}; use .any(), .all() or np.where")
+    return ops.not_equal(value.fitted(units).reshape(()), 0)
+
+
+def need_boxes(skeleton: Skeleton, *alternatives: Iterable[Type | None]) -> bool:
+    """Whether the types for its holes may differ in a sparse value's pattern. None is a type with a size of its own."""
+    parts = [part for part, x in zip(tree.sparse_parts(skeleton.structure), skeleton.leaves, strict=True) if x is HOLE]
+    for part, *types in zip(parts, *alternatives, strict=False) if any(parts) else ():
+        shown = {type and (type.shape if part == "data" else type) for type in types}
+        if part and (None in shown or len(shown) > 1):
+            return True
+    return False

@@ -25,16 +25,17 @@ from tracegrad.trace import (
     user_errors,
     wrap,
 )
-from tracegrad.transforms.bodies import adopted, adopts, hole_paths, record_body, reordered, type_name
-from tracegrad.transforms.sparse_boxes import boxed, need_boxes, unboxed
-
-
-def truth(predicate: Any, role: str) -> Expr:
-    """A scalar as a bool, as Python's `if` would take it."""
-    value = lift(predicate)
-    if ops.common_shape(value.shape, units := (1,) * value.ndim) is None:
-        raise TypeError(f"{role} must be a scalar, not {type_name(value.value.type)}; use .any(), .all() or np.where")
-    return ops.not_equal(value.fitted(units).reshape(()), 0)
+from tracegrad.transforms.bodies import (
+    adopted,
+    adopts,
+    hole_paths,
+    need_boxes,
+    record_body,
+    reordered,
+    truth,
+    type_name,
+)
+from tracegrad.transforms.sparse_boxes import boxed, unboxed
 
 
 def _is_known(value: Any) -> bool:

@@ -50,10 +50,8 @@ def checkpoint(f: Callable[..., Any], *, static_argnums: int | Sequence[int] = (
     return checkpointed
 
 
-def segment_length(checkpoint: bool | int, length: Dim, can_segment: bool) -> Dim | None:
-    """The steps in a segment that `scan`'s option asks for; or None for a plain scan."""
-    if checkpoint is False or checkpoint is None:
-        return None
+def segment_length(checkpoint: bool | int, length: Dim, can_segment: bool) -> Dim:
+    """The steps in a segment that `scan`'s option asks for."""
     if not can_segment:
         raise ValueError("a scan with checkpoint can have neither until nor truncate_gradient")
     if checkpoint is not True:

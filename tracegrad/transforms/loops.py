@@ -36,14 +36,13 @@ from tracegrad.transforms.bodies import (
     adopts,
     as_rows,
     hole_paths,
+    need_boxes,
     record_body,
     reordered,
+    truth,
     type_name,
     values_of,
 )
-from tracegrad.transforms.branches import truth
-from tracegrad.transforms.checkpoint import run_in_segments, segment_length
-from tracegrad.transforms.sparse_boxes import boxed, need_boxes, unboxed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -84,8 +83,11 @@ def scan(
         if flipped:
             arrays = [_flip(x) for x in arrays]
         options: dict[str, Any] = {"reverse": bool(reverse) and not flipped, "truncate": truncate_gradient}
-        segment = segment_length(checkpoint, steps, can_segment=until is None and truncate_gradient is None)
-        carry, ys = _loop(f, until, init, arrays, rows, steps, segment=segment, **options)
+        if checkpoint is not False and checkpoint is not None:
+            from tracegrad.transforms.checkpoint import segment_length
+
+            options["segment"] = segment_length(checkpoint, steps, until is None and truncate_gradient is None)
+        carry, ys = _loop(f, until, init, arrays, rows, steps, **options)
         return carry, tree.map(lambda y: wrap(_flip(lift(y))) if isinstance(y, Tracer) else y, ys) if flipped else ys
 
 
@@ -220,6 +222,8 @@ class _PatternChanges(Exception):
 
 
 def _loop_with_boxes(f: Step, until: Callable[[Any], Any] | None, init: Any, *args: Any, **options: Any) -> Any:
+    from tracegrad.transforms.sparse_boxes import boxed, unboxed
+
     def step(boxes: Any, x: Any) -> tuple[Any, Any]:
         carry, y = f(unboxed(boxes), x)
         return boxed(carry), y
@@ -267,9 +271,12 @@ def _emit(
         return [*outputs[:count], *outputs[results:], *outputs[count:results]]
 
     loop = (current_trace(), step, [*starts, *map(lift, cells)], xs, consts, length)
-    _, final, ys = (
-        run_scan(*loop, **options) if segment is None else run_in_segments(*loop, segment, options["reverse"])
-    )
+    if segment is None:
+        _, final, ys = run_scan(*loop, **options)
+    else:
+        from tracegrad.transforms.checkpoint import run_in_segments
+
+        _, final, ys = run_in_segments(*loop, segment, options["reverse"])
     for cell, value in zip(cells, final[count:], strict=True):
         assign(cell, wrap(value))
     return final[:count], ys

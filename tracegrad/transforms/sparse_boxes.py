@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tracegrad import tree
-from tracegrad.ir import Type
 from tracegrad.ir.dtypes import INT64
-from tracegrad.trace import Skeleton, lift, wrap
-from tracegrad.trace.recording import HOLE
+from tracegrad.trace import lift, wrap
 
 
 class _Box(NamedTuple):
@@ -52,13 +49,3 @@ def unboxed(values: Any) -> Any:
 
     leaves, structure = tree.flatten(values)
     return tree.unflatten(opening(structure), leaves)
-
-
-def need_boxes(skeleton: Skeleton, *alternatives: Iterable[Type | None]) -> bool:
-    """Whether the types for its holes may differ in a sparse value's pattern. None is a type with a size of its own."""
-    parts = [part for part, x in zip(tree.sparse_parts(skeleton.structure), skeleton.leaves, strict=True) if x is HOLE]
-    for part, *types in zip(parts, *alternatives, strict=False) if any(parts) else ():
-        shown = {type and (type.shape if part == "data" else type) for type in types}
-        if part and (None in shown or len(shown) > 1):
-            return True
-    return False

@@ -13,8 +13,9 @@ from tracegrad import ops
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.passes.control.scatters import is_sparse
 from tracegrad.passes.control.scopes import Loop, Scan, made_by
-from tracegrad.passes.control.sums import Sums, Term, add_afterwards, is_zero, keep_only
+from tracegrad.passes.control.sums import Sums, Term, add_afterwards, keep_only
 from tracegrad.passes.control.sweep import Patch, innermost_first
+from tracegrad.passes.totals import is_zero
 
 _LINEAR_VIEWS = (ops.pad, ops.broadcast, ops.transpose, ops.reshape)
 

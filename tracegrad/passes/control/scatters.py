@@ -11,8 +11,9 @@ from tracegrad.ir import Graph, Node, Shape, Value
 from tracegrad.ops import Expr
 from tracegrad.ops.updates import window_indices
 from tracegrad.passes.control.scopes import Scan
-from tracegrad.passes.control.sums import Sums, Term, add_up, is_zero
+from tracegrad.passes.control.sums import Sums, Term, add_up
 from tracegrad.passes.control.sweep import Patch, map_nested
+from tracegrad.passes.totals import is_zero
 
 
 def scatter_in_place(graph: Graph) -> Graph:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Value
+from tracegrad.ir import Graph, Value
 from tracegrad.ir.dtypes import BOOL, accumulator
 from tracegrad.ops import Copy, Expr
 from tracegrad.passes.control.scopes import Loop, Scan, made_by
+from tracegrad.passes.totals import is_zero
 
 
 class Term(NamedTuple):
@@ -21,12 +20,6 @@ class Term(NamedTuple):
 
     def onto(self, total: Expr, copy: Copy) -> Expr:
         return total - copy.expr(self.value) if self.negated else total + copy.expr(self.value)
-
-
-def is_zero(value: Value) -> bool:
-    if node := made_by(value, ops.broadcast):
-        value = node.inputs[0]
-    return isinstance(value, Constant) and value.data.ndim == 0 and value.data == 0 and not np.signbit(value.data.real)
 
 
 def add_up(total: Expr, terms: Iterable[Term], copy: Copy) -> Expr:
