@@ -7,9 +7,11 @@ cancel, which is what lets a reshape fold into its consumer's addressing.
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeAlias
 
 Integer: TypeAlias = "int | Index"
@@ -54,17 +56,23 @@ class Remainder:
 
 
 Atom: TypeAlias = Var | Size | Data | Quotient | Remainder
+_ONLY_VARIABLES = frozenset({Var})
 
 
 class Index:
     """A sum of monomials with integer coefficients, at least one of which is not constant."""
 
-    __slots__ = ("_hash", "terms", "variables")
+    __slots__ = ("_hash", "others", "terms", "variables")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
-        self.variables: frozenset[Var] = frozenset().union(*(atom_variables(a) for m in terms for a in m))
+        self.variables: frozenset[Any] = frozenset().union(*terms)
+        # The atoms that are not variables, those inside quotients and remainders too. Most indices have none.
+        self.others: tuple[Atom, ...] = ()
+        if not _ONLY_VARIABLES.issuperset(map(type, self.variables)):
+            self.others = tuple(_other_atoms(terms))
+            self.variables = frozenset().union(*map(atom_variables, self.variables))
 
     def __hash__(self) -> int:
         return self._hash
@@ -79,7 +87,7 @@ class Index:
 
     def __mul__(self, other: Integer) -> Integer:
         if isinstance(other, int):
-            return self if other == 1 else _collect((m, c * other) for m, c in self.terms.items())
+            return self if other == 1 else other and Index({m: c * other for m, c in self.terms.items()})
         pairs = ((m + n, c * d) for m, c in self.terms.items() for n, d in other.terms.items())
         return _collect((tuple(sorted(monomial, key=hash)), c) for monomial, c in pairs)
 
@@ -119,15 +127,13 @@ def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Integer:
     total: dict[Monomial, int] = {}
     for monomial, coefficient in pairs:
         total[monomial] = total.get(monomial, 0) + coefficient
-    total = {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+    if 0 in total.values():
+        total = {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
     return Index(total) if any(total) else total.get((), 0)
 
 
 def product(factors: Iterable[Integer]) -> Integer:
-    result: Integer = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)  # type: ignore[arg-type]
 
 
 def atom_variables(atom: Atom) -> frozenset[Var]:
@@ -142,34 +148,39 @@ def variables(x: Integer) -> frozenset[Var]:
     return x.variables if isinstance(x, Index) else frozenset()
 
 
-def atoms(x: Integer) -> Iterator[Atom]:
-    """Every atom, those inside quotients and remainders too."""
-    for monomial in terms(x):
-        for atom in monomial:
+def _other_atoms(monomials: Iterable[Monomial]) -> Iterator[Atom]:
+    for atom in chain.from_iterable(monomials):
+        if not isinstance(atom, Var):
             yield atom
-            if isinstance(atom, Quotient | Remainder):
-                yield from atoms(atom.dividend)
-                yield from atoms(atom.divisor)
+        if isinstance(atom, Quotient | Remainder):
+            yield from (*other_atoms(atom.dividend), *other_atoms(atom.divisor))
+
+
+def other_atoms(x: Integer) -> tuple[Atom, ...]:
+    return x.others if isinstance(x, Index) else ()
 
 
 def is_affine(x: Integer) -> bool:
-    return all(isinstance(atom, Var | Size) for atom in atoms(x))
+    return not (others := other_atoms(x)) or all(isinstance(atom, Size) for atom in others)
 
 
 def coefficient(x: Integer, var: Var) -> Integer:
     """What multiplies `var`, leaving aside where it is hidden inside another atom."""
+    if not other_atoms(x):
+        return terms(x).get((var,), 0)
     return _collect((tuple(a for a in m if a != var), c) for m, c in terms(x).items() if var in m)
 
 
 def stride(x: Integer, var: Var) -> Integer | None:
     """How far `x` moves with each step of `var`, or None if that varies."""
-    if var not in variables(x):
+    if not isinstance(x, Index) or var not in x.variables:
         return 0
-    hidden = any(not isinstance(a, Var) and var in atom_variables(a) for monomial in terms(x) for a in monomial)
-    return None if hidden else coefficient(x, var)
+    return None if x.others and any(var in atom_variables(atom) for atom in x.others) else coefficient(x, var)
 
 
 def _atom_range(atom: Atom) -> tuple[Integer, Integer] | None:
+    if isinstance(atom, Var):
+        return 0, atom.extent - 1
     if isinstance(atom, Size):
         return of(atom), of(atom)
     if isinstance(atom, Quotient):
@@ -198,11 +209,14 @@ def bounds(x: Integer) -> tuple[Integer, Integer] | None:
 
 def never_negative(x: Integer) -> bool:
     ends = bounds(x)
-    return ends is not None and all(c >= 0 for c in terms(ends[0]).values())
+    return ends is not None and min(terms(ends[0]).values()) >= 0
 
 
 def within(x: Integer, extent: Integer) -> bool:
-    return never_negative(x) and never_negative(extent - 1 - x)
+    if isinstance(extent, Index):  # whose atoms may cancel those of `x`
+        return never_negative(x) and never_negative(extent - 1 - x)
+    ends = bounds(x)
+    return ends is not None and min(*terms(ends[0]).values(), *terms(extent - 1 - ends[1]).values()) >= 0
 
 
 def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
@@ -213,10 +227,8 @@ def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
     multiples: list[tuple[Monomial, int]] = []
     rest: list[tuple[Monomial, int]] = []
     for monomial, c in terms(x).items():
-        left = Counter(monomial)
-        left.subtract(factors)
-        if c % scale == 0 and min(left.values(), default=0) >= 0:
-            multiples.append((tuple(left.elements()), c // scale))
+        if c % scale == 0 and (left := _without_factors(monomial, factors)) is not None:
+            multiples.append((left, c // scale))
         elif not monomial and not factors:
             multiples.append(((), c // scale))
             rest.append(((), c % scale))
@@ -225,8 +237,19 @@ def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
     return _collect(multiples), _collect(rest)
 
 
+def _without_factors(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    left = list(monomial)
+    for factor in factors:
+        if factor not in left:
+            return None
+        left.remove(factor)
+    return tuple(left)
+
+
 def divide(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
     """Floor division and remainder. The divisor is a product of extents."""
+    if divisor == 1:
+        return x, 0
     whole, rest = _split_multiples(x, divisor)
     if rest == 0 or within(rest, divisor):
         return whole, rest
@@ -259,6 +282,9 @@ def estimate(x: Integer) -> int:
 
 def ravel(position: Sequence[Integer], shape: Sequence[Integer]) -> Integer:
     """The offset of an element in a contiguous array."""
+    if not any(map(other_atoms, (*position, *shape))):
+        steps = [*accumulate(reversed(shape), operator.mul, initial=1)][-2::-1]
+        return _collect([(m, c * step) for x, step in zip(position, steps, strict=True) for m, c in terms(x).items()])
     offset: Integer = 0
     for index, extent in zip(position, shape, strict=True):
         offset = _recombine(offset * extent + index)

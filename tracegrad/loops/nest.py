@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tracegrad.ir import Node
@@ -94,13 +94,12 @@ class Nest:
         nest.stores = [stores.get(store, store) for store in self.stores]
         return nest
 
-    def indices(self) -> Iterator[Integer]:
-        yield from (scalar.index for scalar in self.scalars if isinstance(scalar, Load | Position))
-        yield from (store.offset for store in self.stores)
+    def indices(self) -> list[Integer]:
+        read = [scalar.index for scalar in self.scalars if isinstance(scalar, (Load, Position))]
+        return read + [store.offset for store in self.stores]
 
-    def accesses(self) -> Iterator[tuple[Buffer, Integer]]:
-        yield from ((load.buffer, load.index) for load in self.loads)
-        yield from ((store.buffer, store.offset) for store in self.stores)
+    def accesses(self) -> list[tuple[Buffer, Integer]]:
+        return [(load.buffer, load.index) for load in self.loads] + [(x.buffer, x.offset) for x in self.stores]
 
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys([*(load.buffer for load in self.loads), *self.changed_in_place()]))
@@ -172,17 +171,16 @@ _remembered_locality = functools.lru_cache(maxsize=512)(_locality)
 
 
 def size_buffers(integers: Iterable[Integer]) -> list[Buffer]:
-    found = (atom for x in integers if not isinstance(x, int) for atom in ix.atoms(x))
-    return list(dict.fromkeys(atom.buffer for atom in found if isinstance(atom, ix.Size)))
+    found = [atom.buffer for x in integers if not isinstance(x, int) for atom in x.others if isinstance(atom, ix.Size)]
+    return list(dict.fromkeys(found))
 
 
 def _contiguous(index: Integer, outer: Var, inner: Var) -> bool:
     if isinstance(index, int):
         return True
-    if any(
-        isinstance(a, ix.Quotient | ix.Remainder) and {outer, inner} & ix.atom_variables(a) for a in ix.atoms(index)
-    ):
-        return False
+    for atom in index.others:
+        if isinstance(atom, ix.Quotient | ix.Remainder) and {outer, inner} & ix.atom_variables(atom):
+            return False
     return ix.coefficient(index, outer) == ix.coefficient(index, inner) * inner.extent
 
 

@@ -40,13 +40,16 @@ class Scalar:
 
     def __init__(self, dtype: DType, operands: tuple[Scalar, ...] = (), index: Integer = 0) -> None:
         self.dtype = dtype
-        self.operands = operands + tuple(index_operands(index))
-        self.variables: frozenset[Var] = ix.variables(index).union(*(x.variables for x in operands))
+        self.operands = (*operands, *index_operands(index))
+        self.variables: frozenset[Var] = ix.variables(index)
+        for operand in operands:
+            self.variables |= operand.variables
         self.weight = 0
 
 
 def index_operands(index: Integer) -> list[Scalar]:
-    return [] if isinstance(index, int) else [atom.scalar for atom in ix.atoms(index) if isinstance(atom, ix.Data)]
+    others = ix.other_atoms(index)
+    return [atom.scalar for atom in others if isinstance(atom, ix.Data)] if others else []
 
 
 class Literal(Scalar):
@@ -119,8 +122,8 @@ class Scalars:
         return self._make(Apply, name, dtype, operands)
 
     def at_least_zero(self, index: Integer) -> Scalar:
-        if ix.never_negative(index) or ix.never_negative(-1 - index):
-            return self.literal(BOOL, ix.never_negative(index))
+        if (holds := ix.never_negative(index)) or ix.never_negative(-1 - index):
+            return self.literal(BOOL, holds)
         return self.apply("less_equal", BOOL, self.position(0), self.position(index))
 
     def all(self, conditions: Iterable[Scalar | None]) -> Scalar:
