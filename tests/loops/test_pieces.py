@@ -12,19 +12,20 @@ import pytest
 
 import tracegrad as tg
 from tracegrad.codegen_cpu import machine
-from tracegrad.loops.llvm import I64, backend, emission
-from tracegrad.loops.llvm.pieces import pieces
+from tracegrad.loops.llvm import I64, UNOPTIMIZED, backend, emission
+from tracegrad.loops.llvm.pieces import is_unoptimized, pieces
 
 FUNCTIONS, STEPS, MODULUS = 6, 100, 1_000_003
 
 
-def relay(seed=0):
+def relay(seed=0, unoptimized=()):
     """Each function reads a table, counts in shared data, and goes on to the one before, by name or by address."""
     module = machine.host().module()
     module.table("factors", I64, range(seed + 2, seed + 2 + FUNCTIONS))
     module.zeroed_data("calls", 8)
     for number in range(FUNCTIONS):
         with module.function(f"f{number}", I64, (I64,), export=number == FUNCTIONS - 1) as fn:
+            fn.attributes = UNOPTIMIZED if number in unoptimized else ""
             x, calls = fn.args[0], fn.symbol("calls")
             fn.store(fn.load(I64, calls) + 1, calls)
             for step in range(STEPS):
@@ -51,6 +52,16 @@ def test_pieces_share_functions_tables_and_data(threads, count):
     with tg.config(threads=threads):
         code = machine.host().object_code(relay())
     assert (len(code), run(code, 7)) == (count, expected(7))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("unoptimized", [(1, 4), range(FUNCTIONS)])
+def test_unoptimised_functions_make_a_piece_of_their_own(threads, unoptimized):
+    module = relay(unoptimized=unoptimized)
+    (piece,) = filter(is_unoptimized, pieces(module, threads))
+    assert piece.count("define ") == len(unoptimized)
+    with tg.config(threads=threads):
+        assert run(machine.host().object_code(module), 7) == expected(7)
 
 
 def test_a_small_module_stays_whole():

@@ -14,8 +14,8 @@ from tracegrad import disk
 from tracegrad.configuration import config
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.llvm.backend import initialize, lock, parse
-from tracegrad.loops.llvm.emission import Emitter
-from tracegrad.loops.llvm.pieces import pieces
+from tracegrad.loops.llvm.emission import Emitter, start
+from tracegrad.loops.llvm.pieces import is_unoptimized, pieces
 from tracegrad.stages import stage
 
 _MOST_THREADS = 8  # that compile
@@ -100,7 +100,8 @@ class Machine:
 
     def _start(self, module: Module, is_awaited: bool) -> Callable[[], list[bytes]]:
         threads = min(config.threads, _MOST_THREADS)
-        return _emitter(self).start(pieces(module, threads), threads, is_awaited)
+        texts = pieces(module, threads)
+        return start([(_emitter(self, not is_unoptimized(text)), text) for text in texts], threads, is_awaited)
 
 
 _begun: dict[tuple[Machine, str], Callable[[], ObjectCode] | None] = {}  # None once it has been asked for
@@ -144,18 +145,19 @@ NEON = Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 
 
 @cache
-def _emitter(machine: Machine) -> Emitter:
-    return Emitter(partial(_new_target_machine, machine))
+def _emitter(machine: Machine, optimizes: bool) -> Emitter:
+    return Emitter(partial(_new_target_machine, machine, optimizes))
 
 
-def _new_target_machine(machine: Machine) -> Any:
+def _new_target_machine(machine: Machine, optimizes: bool = True) -> Any:
     initialize()
     features = [f"+{name}" for name in sorted(machine.features)]
     if machine == host():
         # A virtual machine may hide features that the processor's name implies.
         features = [f"-{name}" for name, present in llvm.get_host_cpu_features().items() if not present] + features
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small")
+    level = 2 if optimizes else 0
+    return target.create_target_machine(machine.cpu, ",".join(features), opt=level, reloc="pic", codemodel="small")
 
 
 @cache

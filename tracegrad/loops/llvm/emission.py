@@ -31,20 +31,16 @@ class Emitter:
         self._new_target, self._count = new_target, 0
         self._idle: list[Any] = []
 
-    def start(self, texts: Sequence[str], threads: int, is_awaited: bool) -> Callable[[], list[bytes]]:
-        """Gives the function that waits for the object code. If it `is_awaited` at once, that caller takes a piece."""
-        pieces: list[_Piece] = []
-        for text in texts:
-            with lock:
-                while self._count < min(threads, len(texts) + len(_running) + len(_waiting)):
-                    self.give_back(self.new())
-                target = self.take()
-                try:
-                    pieces.append(_Piece(self, parse(text, target)))
-                finally:
-                    self.give_back(target)
-            _queue(pieces[-1], workers=0 if is_awaited and len(pieces) == len(texts) else threads - 1)
-        return lambda: [piece.code() for piece in pieces]
+    def piece(self, text: str, targets: int) -> _Piece:
+        """Parses the text, and sees to it that there are so many target machines."""
+        with lock:
+            while self._count < targets:
+                self.give_back(self.new())
+            target = self.take()
+            try:
+                return _Piece(self, parse(text, target))
+            finally:
+                self.give_back(target)
 
     def new(self) -> Any:
         self._count += 1
@@ -57,6 +53,15 @@ class Emitter:
 
     def give_back(self, target: Any) -> None:
         self._idle.append(target)
+
+
+def start(texts: Sequence[tuple[Emitter, str]], threads: int, is_awaited: bool) -> Callable[[], list[bytes]]:
+    """Gives the function that waits for the object code. If it `is_awaited` at once, that caller takes a piece."""
+    pieces: list[_Piece] = []
+    for emitter, text in texts:
+        pieces.append(emitter.piece(text, targets=min(threads, len(texts) + len(_running) + len(_waiting))))
+        _queue(pieces[-1], workers=0 if is_awaited and len(pieces) == len(texts) else threads - 1)
+    return lambda: [piece.code() for piece in pieces]
 
 
 class _Piece:
