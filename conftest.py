@@ -4,3 +4,4 @@ import os
 
 os.environ["TRACEGRAD_CONFIG"] = "off"  # a developer's own settings files must not reach the tests
 os.environ["TRACEGRAD_CACHE"] = "off"  # they must compile what they test, and leave nothing behind
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # idle threads that spin would take the other worker's core
