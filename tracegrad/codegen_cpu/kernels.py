@@ -97,7 +97,7 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
         write_tile(*rows)
     else:
         tile = frame.integer(plan.tile)
-        with fn.loop(*rows, tile) as start:
+        with fn.loop(*rows, tile, opaque=True) as start:
             write_tile(start, fn.minimum(start + tile, rows[1]))
     for writer in writers:
         writer.finish()

@@ -168,6 +168,15 @@ class Lanes:
     def _address(self, buffer: Buffer, offset: Reg | int) -> Reg:
         return self.frame.addresses[buffer].offset(offset, memory_type(buffer.dtype))
 
+    def _first_address(self, buffer: Buffer, index: Integer) -> Reg:
+        """The start of the row is worked out apart, so that it can leave the loop."""
+        terms, counter, element = ix.terms(index), self.loop.variables[-1:], memory_type(buffer.dtype)
+        row = {monomial: factor for monomial, factor in terms.items() if monomial and monomial != counter}
+        if not (row and counter and terms.get(counter) == 1):
+            return self._address(buffer, self.first(index))
+        start = self._address(buffer, self.first(ix.Index(row)))
+        return start.offset(self._atom(*counter), element).offset(terms.get((), 0), element)
+
     def load(self, buffer: Buffer, index: Integer, guard: Reg | None = None) -> Reg:
         fn, element, stride = self.fn, memory_type(buffer.dtype), self.stride(index)
         vector, mask, whole = element.vector(self.width), self.mask, guard is None or guard.ty.lanes == 1
@@ -176,14 +185,14 @@ class Lanes:
         if stride == 0:
             if guard is not None and guard.ty.lanes > 1 and mask is not None:
                 guard = guard & mask
-            raw = fn.load(element, self._address(buffer, self.first(index)), None if guard is None else guard.any())
+            raw = fn.load(element, self._first_address(buffer, index), None if guard is None else guard.any())
         elif stride == 1:
-            raw = fn.load(vector, self._address(buffer, self.first(index)), mask)
+            raw = fn.load(vector, self._first_address(buffer, index), mask)
         elif stride == -1:
             address = self._address(buffer, plus(self.first(index), 1 - self.width))
             raw = _reversed(fn.load(vector, address, None if mask is None else _reversed(mask)))
         elif whole and isinstance(stride, int) and 0 < stride <= min(_WIDEST_SHUFFLED_STRIDE, self.width):
-            raw = self._load_interleaved(buffer, self._address(buffer, self.first(index)), stride, guard)
+            raw = self._load_interleaved(buffer, self._first_address(buffer, index), stride, guard)
         else:
             raw = fn.load(vector, self._address(buffer, self.each(index).splat(self.width)), mask)
         return raw != 0 if buffer.dtype == BOOL_DTYPE else raw
@@ -206,7 +215,7 @@ class Lanes:
     def prefetch(self, buffer: Buffer, index: Integer) -> None:
         """For consecutive lanes. The index may be out of range."""
         if self.mask is None:
-            address = self._address(buffer, self.first(index))
+            address = self._first_address(buffer, index)
             for line in range(0, self.width * buffer.dtype.itemsize, CACHE_LINE):
                 self.fn.prefetch(address.offset(line), locality=2)
 
@@ -219,9 +228,9 @@ class Lanes:
         if stride == 1 and isinstance(self.active, int) and not self.frame.machine.has_cheap_masks:
             self._store_first(buffer, index, raw, self.active)
         elif self.width == 1 or stride == 1:
-            self.fn.store(raw, self._address(buffer, self.first(index)), self.mask)
+            self.fn.store(raw, self._first_address(buffer, index), self.mask)
         elif self.mask is None and stride is not None and not self.frame.machine.has_cheap_masks:
-            address, step = self._address(buffer, self.first(index)), self.first(stride)
+            address, step = self._first_address(buffer, index), self.first(stride)
             for lane in range(self.width):  # quicker than taking the addresses out of a vector too
                 self.fn.store(raw.lane(lane), address.offset(times(lane, step), raw.ty))
         else:
@@ -242,7 +251,7 @@ class Lanes:
 
     def _store_first(self, buffer: Buffer, index: Integer, raw: Reg, count: int) -> None:
         """A few narrow stores are quicker than a masked one."""
-        address, done = self._address(buffer, self.first(index)), 0
+        address, done = self._first_address(buffer, index), 0
         while left := count - done:
             size = 1 << left.bit_length() - 1
             self.fn.store(raw.shuffle(range(done, done + size)), address.offset(done, memory_type(buffer.dtype)))

@@ -182,12 +182,21 @@ class NestWriter:
         if depth == len(self.levels) - 1:
             self._vector_loop(scope, start, stop)
             return
-        with self.fn.loop(start, stop) as counter:
+        with self.fn.loop(start, stop, opaque=not self._has_long_strides(depth)) as counter:
             self._bind(level, counter)
             inner = scope.inner()
             self._reset(depth + 1)
             self._level(depth + 1, inner, bound | {*level.variables})
             self._flush(depth + 1, inner)
+
+    def _has_long_strides(self, depth: int) -> bool:
+        """Whether a level is a hot innermost loop, with multiplications that LLVM should turn into additions."""
+        level = self.levels[depth]
+        is_innermost = depth == -1 or (depth == len(self.levels) - 2 and self.levels[-1].longest <= self.width)
+        if not (is_innermost and level.loops and self.elements >= _WORTH_UNROLLING):
+            return False
+        strides = {ix.stride(index, level.variables[-1]) for _, index in self.nest.accesses()}
+        return len(level.loops) > 1 or not strides <= {0, 1, None}
 
     def _bind(self, level: Level, counter: Reg | int) -> None:
         self.frame.variables.update(dict.fromkeys(level.variables, 0))
@@ -235,7 +244,7 @@ class NestWriter:
                 # Rows of run-time length may be all tail, so it goes one register at a time.
                 width, left_over = self._register, left_over & (self._register - 1)
                 begin, end = end, stop - left_over
-                with self.fn.loop(begin, end, width) as first:
+                with self.fn.loop(begin, end, width, opaque=True) as first:
                     self._step(scope, first, None, width)
             with nullcontext() if isinstance(left_over, int) else self.fn.when(left_over != 0):
                 self._step(scope, end, left_over, width)
@@ -245,13 +254,13 @@ class NestWriter:
         if not self._compensated or self.levels[-1].longest <= 2 * length:
             self._steps(scope, start, stop, masked)
             return
-        with self.fn.loop(start, stop, length) as first:
+        with self.fn.loop(start, stop, length, opaque=True) as first:
             self._steps(scope, first, self.fn.minimum(first + length, stop), masked)
             self._fold()
 
     def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
         if not (isinstance(start, int) and isinstance(stop, int) and stop - start <= self.width):
-            with self.fn.loop(start, stop, self.width) as first:
+            with self.fn.loop(start, stop, self.width, opaque=not self._has_long_strides(-1)) as first:
                 if self._edges and not masked:
                     self._step_by_place(scope, first)
                 else:

@@ -64,6 +64,8 @@ class Function:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        self._block = "entry"
+        self._computed: dict[str, Reg] = {}  # in this block, by the instruction's text
         self.attributes = ""
 
     def line(self, text: str) -> None:
@@ -75,14 +77,22 @@ class Function:
         self._lines.append(f"{name} = {text}")
         return Reg(self, result, name)
 
+    def compute(self, result: Ty, text: str) -> Reg:
+        """An instruction whose operands decide its value, so that a block needs it only once."""
+        known = self._computed.get(text)
+        if known is None:
+            known = self._computed[text] = self.emit(result, text)
+        return known if known.ty is result else Reg(self, result, known.text)
+
     def body(self) -> str:
         last = "ret void" if self.result is VOID else "unreachable"
-        return "\n  ".join(["{", *self._entry, *self._lines, last]) + "\n}"
+        return "\n  ".join(["{", "entry:", *self._entry, *self._lines, last]) + "\n}"
 
     # Values
 
     def const(self, target: Ty, value: float) -> Reg:
-        return Reg(self, target.scalar, literal(target, value)).splat(target.lanes)
+        text = literal(target, value)
+        return Reg(self, target, text if target.lanes == 1 else f"splat ({target.scalar.text} {text})")
 
     def constants(self, element: Ty, values: Sequence[float]) -> Reg:
         """A vector with one value a lane."""
@@ -106,13 +116,17 @@ class Function:
 
     def unify(self, *values: Operand, lanes: int = 1) -> list[Reg]:
         """Gives all the first register's element type and the widest one's lanes."""
-        types = [value.ty for value in values if isinstance(value, Reg)]
-        target = types[0].vector(max(lanes, *(t.lanes for t in types)))
+        first = None
+        for value in values:
+            if isinstance(value, Reg):
+                first, lanes = first or value.ty, lanes if lanes > value.ty.lanes else value.ty.lanes
+        assert first, "one operand must be a register"
+        target = first if first.lanes == lanes else first.vector(lanes)
         return [self.coerce(value, target) for value in values]
 
     def select(self, condition: Reg, if_true: Operand, if_false: Operand) -> Reg:
         a, b = self.unify(if_true, if_false, lanes=condition.ty.lanes)
-        return self.emit(a.ty, f"select {condition}, {a}, {b}")
+        return self.compute(a.ty, f"select {condition}, {a}, {b}")
 
     def minimum(self, a: Operand, b: Operand) -> Reg:
         """The smaller operand, or `b` when they are unordered."""
@@ -234,29 +248,34 @@ class Function:
         self.line(f"br {condition}, label %{if_true}, label %{if_false}{weights}")
 
     def _jump(self, target: str, then_open: str) -> None:
-        self._lines += (f"br label %{target}", f"{then_open}:")
+        self.line(f"br label %{target}")
+        self._open(then_open)
+
+    def _open(self, block: str) -> None:
+        self._lines.append(f"{block}:")
+        self._block, self._computed = block, {}
 
     def jump_if(self, condition: Reg, target: str) -> None:
         onward = self._label()
         self._branch(condition, target, onward)
-        self.line(f"{onward}:")
+        self._open(onward)
 
     def ret(self, value: Operand | None = None) -> None:
         self.line("ret void" if value is None else f"ret {self.coerce(value, self.result)}")
-        self.line(f"{self._label()}:")
+        self._open(self._label())
 
     @contextmanager
     def when(self, condition: Reg, unlikely: bool = False) -> Iterator[None]:
         inside, end = self._label(), self._label()
         self._branch(condition, inside, end, unlikely)
-        self.line(f"{inside}:")
+        self._open(inside)
         yield
         self._jump(end, end)
 
     def choose(self, condition: Reg, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
         first, second, end = self._label(), self._label(), self._label()
         self._branch(condition, first, second)
-        self.line(f"{first}:")
+        self._open(first)
         if_true()
         self._jump(end, second)
         if_false()
@@ -270,18 +289,26 @@ class Function:
         self._jump(start, end)
 
     @contextmanager
-    def loop(self, start: Reg | int, stop: Reg | int, step: Reg | int = 1, runs: bool = False) -> Iterator[Reg]:
-        """`for i in range(start, stop, step)`, with a positive step. `runs` promises at least one iteration."""
+    def loop(
+        self, start: Reg | int, stop: Reg | int, step: Reg | int = 1, runs: bool = False, opaque: bool = False
+    ) -> Iterator[Reg]:
+        """`for i in range(start, stop, step)`, with a positive step. `runs` promises at least one iteration.
+
+        LLVM cannot tell how an `opaque` counter moves, so it leaves indices as they are written. Its search for
+        cheaper ones can be a third of a kernel's time to compile.
+        """
         counter = next((x.ty for x in (start, stop, step) if isinstance(x, Reg) and x.ty.bits == 32), I64)
         first, last = self.coerce(start, counter), self.coerce(stop, counter)
-        before, inside, latch, end = self._label(), self._label(), self._label(), self._label()
-        if not (runs or (isinstance(start, int) and isinstance(stop, int) and start < stop)):
-            self.jump_if(first >= last, end)
-        self._jump(before, before)
-        self._jump(inside, inside)
-        index = self.emit(counter, f"phi {counter.text} [{first.text}, %{before}], [%{latch}.next, %{latch}]")
+        before, inside, end = self._block, self._label(), self._label()
+        if runs or (isinstance(start, int) and isinstance(stop, int) and start < stop):
+            self._jump(inside, inside)
+        else:
+            self._branch(first >= last, end, inside)
+            self._open(inside)
+        phi, index = len(self._lines), self.emit(counter, f"phi {counter.text} [{first.text}, %{before}]")
         yield index
-        self._jump(latch, latch)
-        self.line(f"%{latch}.next = add nsw {index}, {self.coerce(step, counter).text}")
-        self._branch(Reg(self, counter, f"%{latch}.next") < last, inside, end)
-        self.line(f"{end}:")
+        following = self.emit(counter, f"add nsw {index}, {self.coerce(step, counter).text}")
+        following = following.frozen() if opaque else following
+        self._lines[phi] += f", [{following.text}, %{self._block}]"
+        self._branch(following < last, inside, end)
+        self._open(end)

@@ -23,6 +23,8 @@ class Ty:
         self.text = element if lanes == 1 else f"<{lanes} x {element}>"
         code = {"float": f"f{bits}", "ptr": "p0"}.get(kind, f"i{bits}")
         self.suffix = code if lanes == 1 else f"v{lanes}{code}"  # as in the names of overloaded intrinsics
+        self.scalar: Ty = self if lanes == 1 else ty(kind, bits, 1)
+        self.bytes = bits // 8  # of one lane
 
     def __repr__(self) -> str:
         return self.text
@@ -32,15 +34,6 @@ class Ty:
 
     def of_kind(self, kind: Kind) -> Ty:
         return ty(kind, self.bits, self.lanes)
-
-    @property
-    def scalar(self) -> Ty:
-        return ty(self.kind, self.bits, 1)
-
-    @property
-    def bytes(self) -> int:
-        """The size of one lane."""
-        return self.bits // 8
 
 
 @cache
@@ -83,11 +76,16 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[[Reg, Any], Reg]
     opcodes = _COMPARISONS[symbol] if compares else _ARITHMETIC[symbol]
 
     def apply(self: Reg, other: Operand) -> Reg:
-        a, b = self.fn.unify(other, self) if reflected else self.fn.unify(self, other)
+        if not isinstance(other, Reg):
+            other = self.fn.const(self.ty, other)
+        a, b = (other, self) if reflected else (self, other)
+        if a.ty is not b.ty:
+            a, b = self.fn.unify(a, b)
         opcode = opcodes[_OPCODE_COLUMN.get(a.ty.kind, 2)]
         if opcode is None:
             raise TypeError(f"{symbol} is not defined for {a.ty}")
-        return self.fn.emit(BOOL.vector(a.ty.lanes) if compares else a.ty, f"{opcode} {a}, {b.text}")
+        result = ty("bool", 1, a.ty.lanes) if compares else a.ty
+        return self.fn.compute(result, f"{opcode} {a.ty.text} {a.text}, {b.text}")
 
     return apply
 
@@ -128,7 +126,7 @@ class Reg:
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Reg:
-        return self.fn.emit(self.ty, f"fneg {self}") if self.ty.kind == "float" else 0 - self
+        return self.fn.compute(self.ty, f"fneg {self}") if self.ty.kind == "float" else 0 - self
 
     def __invert__(self) -> Reg:
         return self ^ -1
@@ -149,14 +147,14 @@ class Reg:
             opcode = "sitofp" if signed else "uitofp"
         else:
             opcode = "trunc" if target.bits < source.bits else "sext" if signed else "zext"
-        return self.fn.emit(target, f"{opcode} {self} to {target.text}")
+        return self.fn.compute(target, f"{opcode} {self} to {target.text}")
 
     def view(self, element: Ty) -> Reg:
         """The same bits, read as lanes of `element`."""
         target = element.vector(self.ty.bits * self.ty.lanes // element.bits)
         if target.text == self.ty.text:
             return Reg(self.fn, target, self.text)
-        return self.fn.emit(target, f"bitcast {self} to {target.text}")
+        return self.fn.compute(target, f"bitcast {self} to {target.text}")
 
     def splat(self, lanes: int) -> Reg:
         if self.ty.lanes == lanes:
@@ -166,19 +164,19 @@ class Reg:
         wide = self.ty.vector(lanes)
         if self.is_constant:
             return Reg(self.fn, wide, f"splat ({self})")
-        first = self.fn.emit(wide, f"insertelement {wide.text} poison, {self}, i64 0")
-        return self.fn.emit(wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer")
+        first = self.fn.compute(wide, f"insertelement {wide.text} poison, {self}, i64 0")
+        return self.fn.compute(wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer")
 
     def lane(self, index: Reg | int) -> Reg:
         if self.ty.lanes == 1:
             return self
-        return self.fn.emit(self.ty.scalar, f"extractelement {self}, {self.fn.coerce(index, I64)}")
+        return self.fn.compute(self.ty.scalar, f"extractelement {self}, {self.fn.coerce(index, I64)}")
 
     def with_lane(self, index: Reg | int, value: Operand) -> Reg:
         element = self.fn.coerce(value, self.ty.scalar)
         if self.ty.lanes == 1:
             return element
-        return self.fn.emit(self.ty, f"insertelement {self}, {element}, {self.fn.coerce(index, I64)}")
+        return self.fn.compute(self.ty, f"insertelement {self}, {element}, {self.fn.coerce(index, I64)}")
 
     def shuffle(self, picks: Sequence[int], other: Reg | None = None) -> Reg:
         """Picks lanes from this vector followed by `other`."""
@@ -186,7 +184,7 @@ class Reg:
             return (self if other is None or picks[0] < self.ty.lanes else other).lane(picks[0] % self.ty.lanes)
         second = f"{self.ty.text} poison" if other is None else other
         mask = self.fn.constants(I32, picks)
-        return self.fn.emit(self.ty.vector(len(picks)), f"shufflevector {self}, {second}, {mask}")
+        return self.fn.compute(self.ty.vector(len(picks)), f"shufflevector {self}, {second}, {mask}")
 
     def frozen(self) -> Reg:
         """The same value, which LLVM cannot see the making of."""
@@ -201,5 +199,6 @@ class Reg:
             if count == 0:
                 return self
             count = self.fn.const(I64, count)
-        lanes = max(self.ty.lanes, count.ty.lanes)
-        return self.fn.emit(PTR.vector(lanes), f"getelementptr {element.scalar.text}, {self}, {count}")
+        operands = f"{self.ty.text} {self.text}, {count.ty.text} {count.text}"
+        result = self.ty if count.ty.lanes == 1 else PTR.vector(count.ty.lanes)
+        return self.fn.compute(result, f"getelementptr {element.scalar.text}, {operands}")
