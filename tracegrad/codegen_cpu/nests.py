@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import reduce
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
@@ -12,6 +14,7 @@ from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
+from tracegrad.codegen_cpu.margins import margin
 from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import index as ix
@@ -180,7 +183,7 @@ class NestWriter:
             if scalar.variables <= bound:
                 scope.value(scalar)
         if depth == len(self.levels) - 1:
-            self._vector_loop(scope, start, stop)
+            self._row(scope, start, stop)
             return
         with self.fn.loop(start, stop, opaque=not self._has_long_strides(depth)) as counter:
             self._bind(level, counter)
@@ -206,6 +209,21 @@ class NestWriter:
             )
         for loop in level.loops[:1]:  # an epilogue's one row has none
             self.frame.variables[loop.variables[-1]] = counter
+
+    def _row(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
+        found = margin(self.nest, self.levels[-1].variables) if self.elements >= _WORTH_UNROLLING else None
+        if not found:
+            self._vector_loop(scope, start, stop)
+            return
+        inside, outside = scope.inner(), scope.inner()
+        for condition in found.implied(self.nest):
+            inside.assume(condition)
+        outside.know(found.guard, self.fn.const(BOOL, False))
+        self.fn.choose(
+            reduce(operator.and_, map(scope.value, found.conditions)),
+            lambda: self._vector_loop(inside, start, stop),
+            lambda: self._vectors_and_tail(outside, start, stop),
+        )
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
         if self._carried:
