@@ -61,6 +61,13 @@ def test_a_narrow_panel_has_a_kernel_only_where_there_is_one(filters, edges):
     assert_agree([tg.jit(nn.conv)(x, w)], [want.astype(np.float32)], 5e-6)
 
 
+def test_the_gradient_of_many_filters_over_few_pixels_is_made_in_its_own_layout():
+    options = naive.plain(2) | {"stride": (2, 1), "padding": ((1, 0), (0, 1))}
+    f, arrays = with_gradients(**options), arrays_for((2, 5, 4, 3), (50, 5, 3, 2), options)
+    assert (50, 30) in [step.shape for step in lowered(traced(f, *arrays)).steps if isinstance(step, Contraction)]
+    assert_agree(tg.jit(f)(*arrays), naive.conv_and_gradients(*arrays, **options), 1e-14)
+
+
 @every_algo
 def test_results_do_not_depend_on_the_number_of_threads(case, algo):
     f, results = tg.jit(with_gradients(algo=algo)), []

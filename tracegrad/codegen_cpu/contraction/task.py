@@ -85,7 +85,10 @@ def _define_block(module: Module, geometry: Geometry) -> None:
         c = Block.SUMS.load(block, PTR).offset(top * c_row + c_left, element)
         edge = Problem.EDGE.load(problem)
         panels = Panels.new(fn, a=a, depth_offsets=a_offsets, b_row=width, columns=columns, c_row=c_row, edge=edge)
-        layers = fn.maximum(divide_up(depth, BLOCK_DEPTH), 1)  # with no depth, the zeros must still be stored
+        # Where each term of a row has a cache line of its own, fewer of them fit beside a panel.
+        is_scattered = fn.load(I64, depth_axes.offset(IN_A, I64)) >= geometry.line
+        deepest = fn.select(is_scattered, fn.const(I64, BLOCK_DEPTH // 2), BLOCK_DEPTH)
+        layers = fn.maximum(divide_up(depth, deepest), 1)  # with no depth, the zeros must still be stored
         layer_depth = divide_up(depth, layers)
         with fn.loop(0, layers, runs=True) as layer:
             first = front + layer * layer_depth

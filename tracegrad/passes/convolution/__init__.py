@@ -14,7 +14,7 @@ from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import direct, fft, phases, thin, winograd
+from tracegrad.passes.convolution import direct, fft, phases, thin, volumes, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 from tracegrad.passes.running import is_excluded
@@ -51,13 +51,14 @@ RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
 
 def cpu_rules() -> Rules:
     rules = Rules(RULES)
-    algorithms: dict[Convolution, list[Rule]] = {
-        ops.conv: [winograd.output, thin.output, direct.output],
-        ops.conv_filters: [winograd.filters, thin.filters, direct.filters],
+    algorithms: dict[Convolution, tuple[list[Rule], list[Rule]]] = {
+        ops.conv: ([winograd.output, volumes.output], [thin.output, direct.output]),
+        ops.conv_filters: ([winograd.filters, volumes.filters], [thin.filters, direct.many_filters, direct.filters]),
     }
-    for op, (by_winograd, *plain) in algorithms.items():
-        fast: dict[str, Rule] = {"fft_convolution": fft.rule(op), "winograd": by_winograd}
-        rules[op] = [_on_plain_operands(op), *(rule for name, rule in fast.items() if not is_excluded(name)), *plain]
+    for op, (by_winograd, plain) in algorithms.items():
+        fast = {"fft_convolution": [fft.rule(op)], "winograd": by_winograd}
+        allowed = (rule for name, group in fast.items() if not is_excluded(name) for rule in group)
+        rules[op] = [_on_plain_operands(op), *allowed, *plain]
     return rules
 
 

@@ -17,6 +17,7 @@ from tracegrad.ir import Dim, Shape
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.convolution import IMAGE, Sliding
 from tracegrad.ops.index_maps import Ints
+from tracegrad.ops.windows import reach, stretch_last
 from tracegrad.passes.convolution.direct import fixed, in_groups
 
 _MOST_WASTE = 2.5
@@ -55,6 +56,18 @@ def _phases(builder: Builder, length: Dim, size: int, stride: int, dilation: int
         rows = _rows_before(builder, length, padding - column - row * stride, stride)
         before = (taps - 1) * step + shift - row
         yield _Phases(first, 1 + len(others), taps, period, step, before, column, row - padding // stride, rows)
+
+
+def _padded_once(y: Expr, axes: Sequence[Sequence[_Phases]]) -> tuple[Expr, list[list[_Phases]]]:
+    """With the zeros that any of the phases reads, so that they need no copy each."""
+    starts, lengths, moved = [], [], []
+    for axis in axes:
+        before = max(part.padding for part in axis)
+        ends = fixed(tuple(reach(y, part.rows, part.taps, 1, part.dilation) for part in axis))
+        starts.append(-before)
+        lengths.append(before + max(end - part.padding for end, part in zip(ends, axis, strict=True)))
+        moved.append([part._replace(padding=part.padding - before) for part in axis])
+    return stretch_last(y, starts, lengths), moved
 
 
 def _convolved(w: Expr, y: Expr, sliding: Sliding, phases: Sequence[_Phases]) -> Expr:
@@ -107,9 +120,11 @@ def image(w: Expr, y: Expr, sliding: Sliding, shape: Shape) -> Expr:
     skipped = [before % stride for before, stride in zip(sliding.padding, strides, strict=True)]
     rows = [_rows_before(builder, *axis) for axis in zip(shape[2:], skipped, strides, strict=True)]
     grid = builder.full((*shape[:2], *itertools.chain(*zip(rows, strides, strict=True))), 0, w.dtype)
+    axes = [[part for part in axis if part.rows != 0] for axis in axes]
+    if all(axes) and all(isinstance(dim, int) for dim in (*y.shape[2:], *shape[2:])):
+        y, axes = _padded_once(y, axes)
     for phases in itertools.product(*axes):
-        if all(axis.rows != 0 for axis in phases):
-            starts = (0, 0, *(start for axis in phases for start in (axis.row, axis.column)))
-            grid = ops.update(grid, _convolved(w, y, sliding, phases), starts=starts, steps=(1,) * grid.ndim)
+        starts = (0, 0, *(start for axis in phases for start in (axis.row, axis.column)))
+        grid = ops.update(grid, _convolved(w, y, sliding, phases), starts=starts, steps=(1,) * grid.ndim)
     padded = grid.reshape((*shape[:2], *(ops.element_count(builder, axis) for axis in zip(rows, strides, strict=True))))
     return ops.slice(padded, starts=(0, 0, *skipped), steps=(1,) * padded.ndim, shape=shape)

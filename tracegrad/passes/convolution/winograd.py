@@ -21,7 +21,7 @@ _PER_FILTER = {OUTPUT: 330, FILTERS: 450}
 _PER_CALL = 200_000
 
 
-def _suits(x: Expr, w: Shape, y: Shape, sliding: Sliding, role: int) -> bool:
+def suits(x: Expr, w: Shape, y: Shape, sliding: Sliding, role: int) -> bool:
     count, channels, *window = direct.fixed(w)
     is_plain = window == [3, 3] and {*sliding.strides, *sliding.dilations, sliding.groups} == {1}
     if not (is_plain and is_float(x.dtype) and min(count, channels) >= _FEWEST_CHANNELS):
@@ -37,12 +37,12 @@ def _suits(x: Expr, w: Shape, y: Shape, sliding: Sliding, role: int) -> bool:
 
 
 def output(x: Expr, w: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
-    if not _suits(x, w.shape, shape, sliding, OUTPUT):
+    if not suits(x, w.shape, shape, sliding, OUTPUT):
         return None
     return direct.output(with_channels_last(x), w, sliding, shape, winograd="output")
 
 
 def filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
-    if not _suits(x, shape, y.shape, sliding, FILTERS):
+    if not suits(x, shape, y.shape, sliding, FILTERS):
         return None
     return direct.filters(with_channels_last(x), y, sliding, shape, winograd="filters")
