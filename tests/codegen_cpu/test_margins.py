@@ -26,7 +26,7 @@ def test_only_conditions_that_hold_along_a_row_are_taken_out():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_results(dynamic):
     def f(x, keep):
-        return [padded(x), np.where(keep[:, :, None] & (x > 0), x, 7)]
+        return [padded(x), padded(x.swapaxes(1, 2)), np.where(keep[:, :, None] & (x > 0), x, 7)]
 
     x, keep = normal(30, 31, 43, dtype=np.float32), normal(30, 31) > 0
     assert_agree(tg.jit(f, dynamic=dynamic)(x, keep), f(x, keep))

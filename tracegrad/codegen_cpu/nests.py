@@ -222,7 +222,7 @@ class NestWriter:
         self.fn.choose(
             reduce(operator.and_, map(scope.value, found.conditions)),
             lambda: self._vector_loop(inside, start, stop),
-            lambda: self._vectors_and_tail(outside, start, stop),
+            lambda: self._vector_loop(outside, start, stop),
         )
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
