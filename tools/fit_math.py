@@ -77,6 +77,7 @@ def stirling_error(z):
 
 
 COS = (lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z / mp.cos(mp.sqrt(z)))
+COTH = (lambda z: (mp.sqrt(z) * mp.coth(mp.sqrt(z)) - 1) / z, lambda z: z)
 ERF = (lambda a: -mp.log(mp.erfc(a)) / a - 1, lambda a: a * mp.erfc(a) / mp.erf(a))
 ERFC = (erfc_excess, lambda t: t + 0.5)
 LOG_RATIO = odd(lambda s: 2 * mp.atanh(s / 2))
@@ -86,6 +87,7 @@ LOG_TAIL = (lambda z: (LOG_RATIO[0](z) - mp.mpf(1) / 12) / z, lambda z: z * z)
 FITS = {
     "EXPM1": ("expm1(r) = r + r^2 P(r)", tangent(mp.expm1), {32: (-0.347, 0.347, 5), 64: (-0.347, 0.347, 10)}),
     "LOG1P": ("log1p(f) = f + f^2 P(f)", tangent(mp.log1p), {32: (-0.25, 0.5, 8)}),
+    "LOG1P_TO_ONE": ("As LOG1P, for f from 0 to 1", tangent(mp.log1p), {32: (0, 1, 9)}),
     "LOG_RATIO": ("log((2 + s) / (2 - s)) = s + s^3 P(s^2)", LOG_RATIO, {64: (0, 0.16, 7)}),
     "LOG_RATIO_TAIL": ("log((2 + s) / (2 - s)) = s + s^3 / 12 + s^5 P(s^2)", LOG_TAIL, {64: (0, 0.16, 8)}),
     "SIN": ("sin(r) = r + r^3 P(r^2)", odd(mp.sin), {32: (0, 0.64, 3), 64: (0, 0.62, 6)}),
@@ -93,6 +95,7 @@ FITS = {
     "ARCSIN": ("arcsin(x) = x + x^3 P(x^2)", odd(mp.asin), {32: (0, 0.25, 5), 64: (0, 0.25, 12)}),
     "ARCTAN": ("arctan(x) = x + x^3 P(x^2)", odd(mp.atan), {32: (0, 1, 8), 64: (0, 1, 20)}),
     "SINH": ("sinh(x) = x + x^3 P(x^2)", odd(mp.sinh), {32: (0, 1, 3), 64: (0, 1, 7)}),
+    "COTH": ("r coth(r) = 1 + r^2 P(r^2)", COTH, {32: (0, 0.0301, 2), 64: (0, 0.0301, 5)}),
     "ERF": ("-log(erfc(a)) = a + a P(a)", ERF, {32: (0, 4, 9), 64: (0, 6, 24)}),
     "ERFC": (
         "(1 + 2 a) exp(a^2) erfc(a) = 1 + u P(u - 1/2), where u = a / (a + 3)",

@@ -13,7 +13,7 @@ _SIMPLE = (
 _WEIGHTS = {**dict.fromkeys(_SIMPLE.split(), 1), "check": 1, "reinterpret": 1, "count_ones": 4, "divide": 8, "sqrt": 8}
 _WEIGHTS |= dict.fromkeys(("erfcx", "ndtr", "ndtri", "erfinv", "erfcinv", "i0", "i1", "i0e", "i1e"), 50)
 _WEIGHTS |= {"log_ndtr": 80, "gammaln": 80, "digamma": 80, "gamma": 100, "rgamma": 100, "polygamma": 200}
-_WEIGHTS |= {"gamma_integral": 1000}
+_WEIGHTS |= {"gamma_integral": 1000, "sigmoid_from_decay": 8}
 
 
 def weight(name: str) -> int:

@@ -13,6 +13,7 @@ from tracegrad.ir import Constant, Dim, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import INT64, is_complex, real_dtype
 from tracegrad.ir.graph import as_dim
 from tracegrad.loops import index as ix
+from tracegrad.loops.decays import apply_with_decays
 from tracegrad.loops.index import Integer
 from tracegrad.loops.scalars import Apply, Buffer, Literal, Position, Scalar, Scalars, index_operands
 from tracegrad.ops.index_maps import inverse_order, replaced, without
@@ -104,7 +105,7 @@ class Elements:
         assert node is not None
         if isinstance(node.op, ops.Elementwise):
             operands = [self.element(operand, at, guard) for operand in node.inputs]
-            return self.scalars.apply(node.op.name, value.dtype, *operands)
+            return apply_with_decays(self.scalars, node.op.name, value.dtype, *operands)
         rule = _unrolled_reduction if isinstance(node.op, ops.Reduction) else _RULES.get(node.op)
         if rule is None:
             raise UnsupportedError(f"{node.op.name} at {node.origin} cannot be compiled")

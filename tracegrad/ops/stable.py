@@ -59,14 +59,14 @@ def _lead(x: Expr, y: Expr) -> Expr:
 
 def _decompose_logaddexp(x: Expr, y: Expr) -> Expr:
     a, b = x.astype(accumulator(x.dtype)), y.astype(accumulator(x.dtype))
-    return (maximum(a, b) + log1p(exp(-abs(_lead(a, b))))).astype(x.dtype)
+    return (maximum(a, b) + softplus(-abs(_lead(a, b)))).astype(x.dtype)
 
 
 logaddexp: Elementwise = elementwise(
     "logaddexp",
     FLOATS,
     lambda t, out, x, y: t * sigmoid(_lead(x, y)),
-    lambda t, out, x, y: t * sigmoid(_lead(y, x)),
+    lambda t, out, x, y: t * sigmoid(-_lead(x, y)),
     decompose=_decompose_logaddexp,
 )
 

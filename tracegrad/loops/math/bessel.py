@@ -21,7 +21,7 @@ def bessel(x: Reg, order: int, scaled: bool) -> Reg:
     near = near * (a * 0.5) if order else near
     far = polynomial(1 / a, (I0_FAR, I1_FAR)[order][bits]) / sqrt(a)
     if scaled:
-        value = select(is_far, far, near * exponential.exp_of_minus_magnitude(at_most(a, _FAR)))
+        value = select(is_far, far, near * exponential.decay(at_most(a, _FAR)))
     else:
         n, r = exponential.reduce(at_most(a, _OVERFLOWS[bits]))
         grown = select(a > _OVERFLOWS[bits], math.inf, scale(exponential.exp_reduced(r) * far, n))

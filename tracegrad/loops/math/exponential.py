@@ -6,7 +6,8 @@ import math
 from fractions import Fraction
 
 from tracegrad.loops.llvm import Reg
-from tracegrad.loops.math.coefficients import EXPM1, SINH
+from tracegrad.loops.math import avx512
+from tracegrad.loops.math.coefficients import COTH, EXPM1, SINH
 from tracegrad.loops.math.floats import (
     absolute,
     at_least,
@@ -14,6 +15,7 @@ from tracegrad.loops.math.floats import (
     copysign,
     format_of,
     mad,
+    nearest_biased,
     nearest_integer,
     odd_series,
     ordered_two_sum,
@@ -21,7 +23,11 @@ from tracegrad.loops.math.floats import (
     polynomial,
     power_of_two,
     scale,
+    scale_twice,
     select,
+    signbit,
+    with_exponent_field,
+    with_sign_of,
 )
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
@@ -31,13 +37,19 @@ LN2_PIECES = {32: pieces(LN2, 15, 24), 64: pieces(LN2, 41, 53)}
 
 def reduce(x: Reg) -> tuple[Reg, Reg]:
     """An integer n and |r| <= log(2) / 2, with exp(x) = 2 ** n * exp(r)."""
-    high, low = LN2_PIECES[x.ty.bits]
     n = nearest_integer(x, 1 / math.log(2))
-    return n, mad(n, -low, mad(n, -high, x))
+    return n, _remainder(x, n)
 
 
-def exp_reduced(r: Reg) -> Reg:
-    return mad(mad(polynomial(r, EXPM1[r.ty.bits]), r, 1), r, 1)
+def _remainder(x: Reg, n: Reg) -> Reg:
+    high, low = LN2_PIECES[x.ty.bits]
+    return mad(n, -low, mad(n, -high, x))
+
+
+def exp_reduced(r: Reg, shift: int = 0) -> Reg:
+    """exp(r) * 2 ** shift. The factor goes into the coefficients, so it is free."""
+    unit = 2.0**shift
+    return mad(mad(polynomial(r, [unit * c for c in EXPM1[r.ty.bits]]), r, unit), r, unit)
 
 
 def expm1_reduced(r: Reg) -> Reg:
@@ -59,19 +71,29 @@ def underflows(x: Reg, unit: float = math.log(2)) -> Reg:
     return x < -(form.bias + form.fraction_bits + 0.01) * unit
 
 
+def _remainder_and_field(x: Reg) -> tuple[Reg, Reg]:
+    """As `reduce`, with n counted from where exp vanishes. There an exponent field gives zero with no underflow."""
+    vanishing = format_of(x).vanishing
+    x = at_least(x, -vanishing * math.log(2))
+    n, field = nearest_biased(x, 1 / math.log(2), vanishing)
+    return _remainder(x, n), field
+
+
 def exp(x: Reg) -> Reg:
-    zero = underflows(x)
-    return _exp_or_zero(limit_overflow(x), zero)
+    if avx512.is_present(x):
+        zero = underflows(x)
+        n, r = reduce(select(zero, 0, limit_overflow(x)))
+        return select(zero, 0, scale(exp_reduced(r), n))
+    form = format_of(x)
+    r, fields = _remainder_and_field(limit_overflow(x))
+    return scale_twice(exp_reduced(r, 2 * form.bias - form.vanishing), fields)
 
 
-def exp_of_minus_magnitude(x: Reg) -> Reg:
-    negative = -absolute(x)
-    return _exp_or_zero(negative, underflows(negative))
-
-
-def _exp_or_zero(x: Reg, zero: Reg) -> Reg:
-    n, r = reduce(select(zero, 0, x))
-    return select(zero, 0, scale(exp_reduced(r), n))
+def decay(x: Reg) -> Reg:
+    """exp(-|x|), whose range of exponents fits one field."""
+    form = format_of(x)
+    r, field = _remainder_and_field(-absolute(x))
+    return exp_reduced(r, form.bias - form.vanishing) * with_exponent_field(field)
 
 
 def exp_extended(high: Reg, low: Reg) -> tuple[Reg, Reg]:
@@ -103,20 +125,30 @@ def expm1(x: Reg) -> Reg:
 
 def expm1_saturating(x: Reg) -> Reg:
     """expm1 for |x| < 80, for callers whose dependence on it fades like exp(-|x|): one piece of log(2) will do."""
-    n = nearest_integer(x, 1 / math.log(2))
-    power = power_of_two(n)
+    n, field = nearest_biased(x, 1 / math.log(2), format_of(x).bias)
+    power = with_exponent_field(field)
     return mad(power, expm1_reduced(mad(n, -math.log(2), x)), power - 1)
 
 
 def sigmoid(x: Reg) -> Reg:
-    small = exp_of_minus_magnitude(x)
-    return select(x < 0, small, 1) / (1 + small)
+    return sigmoid_from_decay(x, decay(x))
+
+
+def sigmoid_from_decay(x: Reg, small: Reg) -> Reg:
+    return select(signbit(x), small, 1) / (1 + small)
 
 
 def tanh(x: Reg) -> Reg:
+    """With |x| = n log(2) / 2 + r and c = r coth(r), exp(2 |x|) = 2 ** n (c + r) / (c - r).
+
+    That quotient merges with tanh's own, and c needs half as many terms as expm1 would.
+    """
     a = at_most(absolute(x), 20)
-    grown = expm1_saturating(a + a)
-    return copysign(grown / (grown + 2), x)
+    n, field = nearest_biased(a, 2 / math.log(2), format_of(x).bias - 1)
+    r = mad(n, -math.log(2) / 2, a)
+    c = polynomial(r * r, (1, *COTH[x.ty.bits]))
+    growth, total = with_exponent_field(field) - 0.5, c + r
+    return with_sign_of(mad(growth, total, r) / mad(growth, total, c), x)
 
 
 def _half_exp(a: Reg) -> Reg:

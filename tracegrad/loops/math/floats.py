@@ -25,6 +25,11 @@ class Format:
         return 2.0 ** (1 - self.bias)
 
     @property
+    def vanishing(self) -> int:
+        """An n so large that 2 ** -n rounds to zero, even when tripled."""
+        return self.bias + self.fraction_bits + 2
+
+    @property
     def rounder(self) -> float:
         """Adding this rounds a small number to an integer, and leaves that integer in the sum's low bits."""
         return 1.5 * 2.0**self.fraction_bits
@@ -64,6 +69,11 @@ def sqrt(x: Reg) -> Reg:
 
 def copysign(magnitude: Operand, sign: Reg) -> Reg:
     return sign.fn.intrinsic("copysign", magnitude, sign)
+
+
+def with_sign_of(magnitude: Reg, sign: Reg) -> Reg:
+    """`copysign` in fewer steps, for a magnitude that is not negative."""
+    return from_bits(bits_of(magnitude) | (bits_of(sign) & (1 << (sign.ty.bits - 1))))
 
 
 def signbit(x: Reg) -> Reg:
@@ -161,10 +171,22 @@ def nearest_integer(x: Reg, factor: float) -> Reg:
     return (x + rounder if factor == 1 else mad(x, factor, rounder)) - rounder
 
 
+def nearest_biased(x: Reg, factor: float, bias: int) -> tuple[Reg, Reg]:
+    """`nearest_integer`, and a word whose low bits are that integer plus `bias`."""
+    rounder = format_of(x).rounder + bias
+    shifted = mad(x, factor, rounder)
+    return shifted - rounder, bits_of(shifted)
+
+
+def with_exponent_field(field: Reg) -> Reg:
+    """2 ** (field - bias), or 0 if the field is. Only the word's low bits count."""
+    return from_bits(field << format_of(field).fraction_bits)
+
+
 def power_of_two(n: Reg) -> Reg:
     """2 ** n, for n from -bias, which gives 0, up to bias."""
     form = format_of(n)
-    return from_bits(bits_of(n + (form.rounder + form.bias)) << form.fraction_bits)
+    return with_exponent_field(bits_of(n + (form.rounder + form.bias)))
 
 
 def scale(x: Reg, n: Reg) -> Reg:
@@ -172,10 +194,13 @@ def scale(x: Reg, n: Reg) -> Reg:
     if avx512.is_present(x):
         return avx512.scale(x, n)
     form = format_of(x)
-    twice_biased = bits_of(n + (form.rounder + 2 * form.bias))
-    first = (twice_biased >> 1) << form.fraction_bits
-    second = (twice_biased << form.fraction_bits) - first
-    return x * from_bits(first) * from_bits(second)
+    return scale_twice(x, bits_of(n + (form.rounder + 2 * form.bias)))
+
+
+def scale_twice(x: Reg, fields: Reg) -> Reg:
+    """x times two powers of two, whose exponent fields add up to the low bits of `fields`."""
+    half = fields >> 1
+    return x * with_exponent_field(fields - half) * with_exponent_field(half)
 
 
 def decompose(x: Reg) -> tuple[Reg, Reg]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from tracegrad.loops.llvm import Reg
 from tracegrad.loops.math import exponential
-from tracegrad.loops.math.coefficients import LOG1P, LOG_RATIO, LOG_RATIO_TAIL
+from tracegrad.loops.math.coefficients import LOG1P, LOG1P_TO_ONE, LOG_RATIO, LOG_RATIO_TAIL
 from tracegrad.loops.math.floats import (
     absolute,
     at_least,
@@ -96,7 +96,12 @@ def log1p(x: Reg) -> Reg:
 
 
 def softplus(x: Reg) -> Reg:
-    small = exponential.exp_of_minus_magnitude(x)
+    return softplus_from_decay(x, exponential.decay(x))
+
+
+def softplus_from_decay(x: Reg, small: Reg) -> Reg:
+    if x.ty.bits == 32:  # one more term covers the whole range
+        return x.fn.maximum(x, 0) + mad(polynomial(small, LOG1P_TO_ONE[32]) * small, small, small)
     halved = small > 0.5
     tail = _log1p_reduced(select(halved, mad(small, 0.5, -0.5), small))
     return x.fn.maximum(x, 0) + select(halved, tail + math.log(2), tail)
