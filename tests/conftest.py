@@ -5,7 +5,7 @@ from collections.abc import MappingView, Set
 import pytest
 
 from tests.gpu.conftest import gpu, pytest_collection_modifyitems  # noqa: F401
-from tests.repeatable import no_garbage_of_others, rewound_generators  # noqa: F401
+from tests.repeatable import nothing_left_over, rewound_generators  # noqa: F401
 
 
 def pytest_generate_tests(metafunc):

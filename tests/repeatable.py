@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tracegrad.trace.memo import forget_all
 from tracegrad.transforms.jit import objects
 
 # Deadlines and health checks read the clock.
@@ -22,8 +23,12 @@ pytest.MonkeyPatch().setattr(objects, "_LIBRARIES", (*objects._LIBRARIES, "pytes
 
 
 @pytest.fixture(autouse=True)
-def no_garbage_of_others():
-    """No earlier test's finalizer runs during this one. Freezing what survives keeps every later collection short."""
+def nothing_left_over():
+    """No earlier test's finalizer runs during this one, and no graph that a patched rule made is remembered.
+
+    Freezing what survives keeps every later collection short.
+    """
+    forget_all()
     gc.collect()
     gc.freeze()
 

@@ -1,6 +1,9 @@
 """Every primitive has code for the GPU, or a declared trip to the host."""
 
-import tracegrad.passes.for_gpu  # noqa: F401  (it defines the primitives that only the GPU has)
+# These define the primitives that only the GPU has.
+import tracegrad.cudnn.claims
+import tracegrad.distributed.gpu.dispatcher
+import tracegrad.passes.for_gpu  # noqa: F401
 from tracegrad import ops
 from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.ir import Type

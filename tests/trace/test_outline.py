@@ -12,14 +12,9 @@ import tracegrad.numpy as tnp
 from tests.graphs import normal
 from tracegrad.passes import tokens
 from tracegrad.trace import outline, stabilizing
-from tracegrad.trace.memo import Memo, forget_all
+from tracegrad.trace.memo import Memo
 
 X = np.array([0.5, 1.5, 2.5])
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    forget_all()
 
 
 @pytest.fixture

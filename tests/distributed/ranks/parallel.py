@@ -48,7 +48,8 @@ def case_uneven_and_empty_shards_with_one_compilation():
         for f in (eager, compiled):
             agree(found := f(PARAMS, X[:rows], Y[:rows], 0.3), plain(PARAMS, X[:rows], Y[:rows], 0.3))
             identical_on_all_ranks(found)
-    assert compiled.cache_info().compiles == 1
+    info = compiled.cache_info()
+    assert info.compiles + info.disk_hits == 1  # the ranks share a cache, and another may be ahead
     for f in (eager, compiled):
         value, gradient = f(PARAMS, X[:0], Y[:0], 0.5)
         assert np.isnan(value)
