@@ -13,14 +13,14 @@ import pytest
 import tracegrad as tg
 from tracegrad.codegen_cpu import machine
 from tracegrad.loops.llvm import I64, UNOPTIMIZED, backend, emission
-from tracegrad.loops.llvm.pieces import is_unoptimized, pieces
+from tracegrad.loops.llvm.pieces import pieces
 
 FUNCTIONS, STEPS, MODULUS = 6, 100, 1_000_003
 
 
-def relay(seed=0, unoptimized=()):
+def relay(seed=0, unoptimized=(), eager=False):
     """Each function reads a table, counts in shared data, and goes on to the one before, by name or by address."""
-    module = machine.host().module()
+    module = machine.host().module(eager)
     module.table("factors", I64, range(seed + 2, seed + 2 + FUNCTIONS))
     module.zeroed_data("calls", 8)
     for number in range(FUNCTIONS):
@@ -58,8 +58,8 @@ def test_pieces_share_functions_tables_and_data(threads, count):
 @pytest.mark.parametrize("unoptimized", [(1, 4), range(FUNCTIONS)])
 def test_unoptimised_functions_make_a_piece_of_their_own(threads, unoptimized):
     module = relay(unoptimized=unoptimized)
-    (piece,) = filter(is_unoptimized, pieces(module, threads))
-    assert piece.count("define ") == len(unoptimized)
+    (piece,) = (piece for piece in pieces(module, threads) if not piece.is_optimized)
+    assert piece.text.count("define ") == len(unoptimized)
     with tg.config(threads=threads):
         assert run(machine.host().object_code(module), 7) == expected(7)
 
@@ -69,7 +69,20 @@ def test_a_small_module_stays_whole():
     for name in "ab":
         with module.function(name, I64, (I64,)) as fn:
             fn.ret(fn.args[0])
-    assert pieces(module, 8) == [str(module)]
+    assert [piece.text.count("define ") for piece in pieces(module, 8)] == [2]
+
+
+@pytest.mark.parametrize(("threads", "backlog", "early"), [(1, 0, 0), (2, 0, FUNCTIONS - 1), (2, 2, 0)])
+def test_functions_are_begun_as_they_are_written_if_a_thread_is_free(monkeypatch, threads, backlog, early):
+    parsed = []
+    monkeypatch.setattr(emission, "backlog", lambda: backlog)
+    monkeypatch.setattr(emission, "parse", lambda text, *rest: parsed.append(text) or backend.parse(text, *rest))
+    with tg.config(threads=threads):
+        module = relay(unoptimized=[3], eager=True)
+        assert len(parsed) == early
+        assert run(machine.host().object_code(module), 7) == expected(7)
+        assert "".join(parsed).count("define ") == FUNCTIONS
+        assert run(machine.host().object_code(module), 8) == expected(8)
 
 
 def test_several_threads_compile_at_once():
@@ -118,6 +131,6 @@ def test_an_interrupted_compilation_harms_no_later_one(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, tg.config(threads=1), pytest.raises(KeyboardInterrupt):
-        patch.setattr(emission._Piece, "emit", interrupted)
+        patch.setattr(emission._Job, "emit", interrupted)
         machine.host().object_code(relay())
     assert run(machine.host().object_code(relay()), 1) == expected(1)

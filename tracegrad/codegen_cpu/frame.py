@@ -30,6 +30,7 @@ class Frame:
     def __init__(self, fn: Function, target: Target, addresses: dict[Buffer, Reg]) -> None:
         self.fn, self.context, self.addresses = fn, fn.args[0], addresses
         self.machine, self.checks, self.repeated = target
+        self.is_inline = True  # in the program's own function, whose registers it shares
         self.registers: set[Buffer] = set()
         self.variables: dict[Var, Reg | int] = {}
         self.sizes: dict[Buffer, Reg] = {}  # loaded ahead, since LLVM would not move a load out of a loop

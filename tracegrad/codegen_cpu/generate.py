@@ -24,10 +24,14 @@ NewWriter = Callable[[Function, Machine, LoopProgram], ProgramWriter]
 
 
 def generate(
-    graph: Graph, machine: Machine, options: CompileOptions = DEFAULTS, new_writer: NewWriter = ProgramWriter
+    graph: Graph,
+    machine: Machine,
+    options: CompileOptions = DEFAULTS,
+    new_writer: NewWriter = ProgramWriter,
+    eager: bool = False,
 ) -> Program:
-    """The graph must have been through `runtime.pipeline.optimize`."""
-    loops, module = lower(graph, options), machine.module()
+    """The graph must have been through `runtime.pipeline.optimize`. See `Machine.module` for `eager`."""
+    loops, module = lower(graph, options), machine.module(eager)
     with stage("write LLVM"), module.function(ENTRY_SYMBOL, I32, PROGRAM_PARAMETERS, export=True) as fn:
         if not any(isinstance(step, Repeat) for step in all_steps(loops.steps)):
             fn.attributes = UNOPTIMIZED  # it only makes calls

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.cuts import CACHE_LINE, rows_of_task
@@ -17,15 +18,19 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type, times
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I32, I64, PTR, U8, VOID, Function, Module, Reg
+from tracegrad.loops.llvm.outlining import Stretch
 from tracegrad.loops.nest import Nest, collapse
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel
+
+T = TypeVar("T")
 
 _RUN_TIME_SCRATCH = 48 << 10  # bytes of stack; longer rows go on the heap
 
 
 def _frame_with_arguments(fn: Function, target: Target, arguments: Sequence[Buffer]) -> Frame:
     frame = Frame(fn, target, {buffer: fn.load(PTR, fn.args[1].offset(i, PTR)) for i, buffer in enumerate(arguments)})
+    frame.is_inline = False
     frame.sizes = {
         x: fn.load(I64, address) for x, address in frame.addresses.items() if (x.dtype, x.size) == (INT64, 1)
     }
@@ -44,13 +49,22 @@ def write_task(frame: Frame, plan: Schedule, task: Reg) -> None:
     frame.registers, frame.variables[plan.task] = kernel.registers, task
     with _scratch(frame, plan) as scratch:
         frame.addresses.update(scratch)
-        for nest in plan.setup if kernel.rows != 1 else kernel.nests:
+        for nest in _in_parts(frame, plan.setup if kernel.rows != 1 else kernel.nests):
             writer = writer_for(frame, nest, whole_levels(nest.loops()), plan)
             writer.write()
             writer.finish()
         if kernel.rows != 1:
             rows, grain, tasks = map(frame.integer, (kernel.rows, plan.grain, plan.tasks))
             _write_rows(frame, plan, rows_of_task(rows, grain, tasks, task), scratch)
+
+
+def _in_parts(frame: Frame, nests: Sequence[T]) -> Iterator[T]:
+    """As a loop goes through these, the code that it has written for them is moved into functions of a fair size."""
+    stretch = Stretch(frame.fn)
+    for nest in nests:
+        if not frame.is_inline:
+            stretch.outline_if_long()
+        yield nest
 
 
 @contextmanager
@@ -89,7 +103,7 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
             frame.addresses[buffer] = memory.offset(
                 start * frame.integer(-plan.row_size(buffer)), memory_type(buffer.dtype)
             )
-        for writer, (_, per_row) in zip(writers, cuts, strict=True):
+        for writer, (_, per_row) in _in_parts(frame, [*zip(writers, cuts, strict=True)]):
             scale = frame.integer(per_row)
             writer.write([(times(start, scale), times(stop, scale))])
 

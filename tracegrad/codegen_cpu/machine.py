@@ -14,8 +14,8 @@ from tracegrad import disk
 from tracegrad.configuration import config
 from tracegrad.loops.llvm import Module
 from tracegrad.loops.llvm.backend import initialize, lock, parse
-from tracegrad.loops.llvm.emission import Emitter, start
-from tracegrad.loops.llvm.pieces import is_unoptimized, pieces
+from tracegrad.loops.llvm.compilation import Compilation
+from tracegrad.loops.llvm.emission import Emitter
 from tracegrad.stages import stage
 
 _MOST_THREADS = 8  # that compile
@@ -56,9 +56,12 @@ class Machine:
         """All that its code depends on."""
         return repr((self.triple, self.cpu, sorted(self.features), l2_bytes()))
 
-    def module(self) -> Module:
+    def module(self, eager: bool = False) -> Module:
+        """An `eager` one is sure to be compiled, so that may begin while it is written."""
         bits = 8 * self.vector_bytes
-        return Module(self.features, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+        module = Module(self.features, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+        module.compilation = self._compilation() if eager else None
+        return module
 
     def assembly(self, module: Module) -> str:
         with lock:
@@ -99,9 +102,11 @@ class Machine:
         return lambda: _kept(key, title, ObjectCode(stage("LLVM")(finish)(), module.imports))
 
     def _start(self, module: Module, is_awaited: bool) -> Callable[[], list[bytes]]:
-        threads = min(config.threads, _MOST_THREADS)
-        texts = pieces(module, threads)
-        return start([(_emitter(self, not is_unoptimized(text)), text) for text in texts], threads, is_awaited)
+        begun, module.compilation = module.compilation, None
+        return (begun or self._compilation()).finish(module, is_awaited)
+
+    def _compilation(self) -> Compilation:
+        return Compilation(_emitter(self), min(config.threads, _MOST_THREADS))
 
 
 _begun: dict[tuple[Machine, str], Callable[[], ObjectCode] | None] = {}  # None once it has been asked for
@@ -145,8 +150,8 @@ NEON = Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 
 
 @cache
-def _emitter(machine: Machine, optimizes: bool) -> Emitter:
-    return Emitter(partial(_new_target_machine, machine, optimizes))
+def _emitter(machine: Machine) -> Emitter:
+    return Emitter(partial(_new_target_machine, machine))
 
 
 def _new_target_machine(machine: Machine, optimizes: bool = True) -> Any:

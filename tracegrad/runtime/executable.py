@@ -52,7 +52,7 @@ def program_for(
     support.prepare_for(optimized, machine)
     if any(map(_is_pooled, optimized.outputs)):
         result_pool.prepare()
-    return generate(optimized, machine, options)
+    return generate(optimized, machine, options, eager=True)
 
 
 def _is_pooled(result: Value) -> bool:

@@ -22,7 +22,7 @@ def initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def parse(text: str, target: Any) -> Any:
+def parse(text: str, target: Any, is_optimized: bool = True) -> Any:
     """Ready for the `target` machine to emit. Hold the lock."""
     context = llvm.create_context()
     parsed = llvm.parse_assembly(f'target datalayout = "{target.target_data}"\n{text}', context)
@@ -30,6 +30,8 @@ def parse(text: str, target: Any) -> Any:
     weakref.finalize(parsed, lambda kept: None, context)
     parsed.triple = target.triple
     parsed.verify()
+    if not is_optimized:
+        return parsed
     # The generators write explicit vectors and hoist by themselves; promoting variables is all that is left.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()

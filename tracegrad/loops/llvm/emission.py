@@ -10,74 +10,71 @@ import ctypes
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite.binding import ffi
 
 from tracegrad.loops.llvm.backend import lock, parse
+from tracegrad.loops.llvm.pieces import Piece
 
 _state = threading.Condition()  # guards all that follows, and the targets that are idle
-_waiting: deque[_Piece] = deque()
-_running: set[_Piece] = set()
+_waiting: deque[_Job] = deque()
+_running: set[_Job] = set()
 _workers: set[object] = set()
 
 
 class Emitter:
     """For one kind of processor. A target machine serves one thread at a time, so there are several."""
 
-    def __init__(self, new_target: Callable[[], Any]) -> None:
-        self._new_target, self._count = new_target, 0
-        self._idle: list[Any] = []
+    def __init__(self, new_target: Callable[[bool], Any]) -> None:
+        self._new_target = new_target
+        self._idle: dict[bool, list[Any]] = {False: [], True: []}  # by whether they optimise
+        self._counts = {False: 0, True: 0}
 
-    def piece(self, text: str, targets: int) -> _Piece:
-        """Parses the text, and sees to it that there are so many target machines."""
+    def start(self, piece: Piece, threads: int, is_awaited: bool = False) -> Callable[[], bytes]:
+        """Gives the function that waits for the object code. If it `is_awaited` at once, no thread starts for it."""
+        text, optimizes = piece
         with lock:
-            while self._count < targets:
-                self.give_back(self.new())
-            target = self.take()
-            try:
-                return _Piece(self, parse(text, target))
-            finally:
-                self.give_back(target)
+            # One to parse with, and one for each worker, who would wait for the GIL many times to make its own.
+            while self._counts[optimizes] < min(threads, backlog() + 1):
+                self._idle[optimizes].append(self._new_target(optimizes))
+                self._counts[optimizes] += 1
+            with self.target(optimizes) as target:
+                job = _Job(self, parse(text, target, optimizes), optimizes)
+        _queue(job, workers=0 if is_awaited else threads - 1)
+        return job.code
 
-    def new(self) -> Any:
-        self._count += 1
-        return self._new_target()
-
-    def take(self) -> Any:
-        with suppress(IndexError):
-            return self._idle.pop()
-        return self.new()
-
-    def give_back(self, target: Any) -> None:
-        self._idle.append(target)
-
-
-def start(texts: Sequence[tuple[Emitter, str]], threads: int, is_awaited: bool) -> Callable[[], list[bytes]]:
-    """Gives the function that waits for the object code. If it `is_awaited` at once, that caller takes a piece."""
-    pieces: list[_Piece] = []
-    for emitter, text in texts:
-        pieces.append(emitter.piece(text, targets=min(threads, len(texts) + len(_running) + len(_waiting))))
-        _queue(pieces[-1], workers=0 if is_awaited and len(pieces) == len(texts) else threads - 1)
-    return lambda: [piece.code() for piece in pieces]
+    @contextmanager
+    def target(self, optimizes: bool) -> Iterator[Any]:
+        try:
+            target = self._idle[optimizes].pop()
+        except IndexError:
+            target = self._new_target(optimizes)
+        try:
+            yield target
+        finally:
+            self._idle[optimizes].append(target)
 
 
-class _Piece:
-    def __init__(self, emitter: Emitter, parsed: Any) -> None:
-        self._emitter, self._parsed = emitter, parsed
+def backlog() -> int:
+    """The pieces that are not finished."""
+    return len(_waiting) + len(_running)
+
+
+class _Job:
+    def __init__(self, emitter: Emitter, parsed: Any, is_optimized: bool) -> None:
+        self._emitter, self._parsed, self._is_optimized = emitter, parsed, is_optimized
         self._buffer: Any = None
         self._error = ctypes.c_char_p()
         self._code = b""
 
     def emit(self) -> None:
         """Makes one call, since after each a worker must wait for its turn with the GIL."""
-        function, target = ffi.lib.LLVMPY_TargetMachineEmitToMemory, self._emitter.take()
-        try:
+        function = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        with self._emitter.target(self._is_optimized) as target:
             self._buffer = getattr(function, "_cfn", function)(target, self._parsed, 1, ctypes.byref(self._error))
-        finally:
-            self._emitter.give_back(target)
 
     def code(self) -> bytes:
         """Works on any piece while it waits for this one."""
@@ -92,10 +89,10 @@ class _Piece:
         return self._code
 
 
-def _queue(piece: _Piece, workers: int) -> None:
+def _queue(job: _Job, workers: int) -> None:
     ticket = object()
     with _state:
-        _waiting.append(piece)
+        _waiting.append(job)
         if len(_workers) >= workers:
             return
         _workers.add(ticket)
@@ -105,23 +102,23 @@ def _queue(piece: _Piece, workers: int) -> None:
         _workers.discard(ticket)
 
 
-def _run_next(until: _Piece | None = None) -> bool:
+def _run_next(until: _Job | None = None) -> bool:
     """Whether there may be more to do."""
-    piece = None
+    job = None
     try:
         with _state:
             if until and until not in _running and until not in _waiting:
                 return False
             if not _waiting:
                 return until is not None and _state.wait()
-            piece = _waiting.popleft()
-            _running.add(piece)
-        piece.emit()
+            job = _waiting.popleft()
+            _running.add(job)
+        job.emit()
         return True
     finally:
-        if piece:
+        if job:
             with _state:
-                _running.discard(piece)
+                _running.discard(job)
                 _state.notify_all()
 
 

@@ -19,6 +19,7 @@ class Variable:
     def __init__(self, fn: Function, ty: Ty) -> None:
         self.fn, self.ty = fn, ty
         self.address = fn.stack(ty, align=None)
+        fn.variables[self.address.text] = ty
 
     def get(self) -> Reg:
         return self.fn.emit(self.ty, f"load {self.ty.text}, {self.address}")
@@ -61,20 +62,23 @@ class Function:
     def __init__(self, module: Module, result: Ty, parameters: Sequence[Ty]) -> None:
         self.module, self.result = module, result
         self.args = [Reg(self, parameter, f"%a{i}") for i, parameter in enumerate(parameters)]
-        self._entry: list[str] = []
-        self._lines: list[str] = []
+        self.types = {arg.text: arg.ty for arg in self.args}  # of all values, by name
+        self.variables: dict[str, Ty] = {}  # by the name of the address
+        self.allocations: dict[str, str] = {}
+        self.lines: list[str] = []
         self._count = 0
-        self._block = "entry"
+        self.block = self._first_block = "entry"
         self._computed: dict[str, Reg] = {}  # in this block, by the instruction's text
         self.attributes = ""
 
     def line(self, text: str) -> None:
-        self._lines.append(text)
+        self.lines.append(text)
 
     def emit(self, result: Ty, text: str) -> Reg:
         self._count += 1
         name = f"%v{self._count}"
-        self._lines.append(f"{name} = {text}")
+        self.lines.append(f"{name} = {text}")
+        self.types[name] = result
         return Reg(self, result, name)
 
     def compute(self, result: Ty, text: str) -> Reg:
@@ -86,7 +90,19 @@ class Function:
 
     def body(self) -> str:
         last = "ret void" if self.result is VOID else "unreachable"
-        return "\n  ".join(["{", "entry:", *self._entry, *self._lines, last]) + "\n}"
+        return "\n  ".join(["{", f"{self._first_block}:", *self.allocations.values(), *self.lines, last]) + "\n}"
+
+    def take_back(self, start: int, block: str) -> list[str]:
+        """Removes the lines from `start` on, which was in `block`."""
+        taken, self.lines[start:] = self.lines[start:], []
+        self.block, self._computed = block, {}
+        return taken
+
+    def continuation(self, block: str) -> Function:
+        """An empty function that lines from `block` on can be moved to, with no clash of names."""
+        other = Function(self.module, self.result, ())
+        other.block, other._first_block, other._count, other.attributes = block, block, self._count, self.attributes
+        return other
 
     # Values
 
@@ -179,9 +195,9 @@ class Function:
 
     def stack(self, element: Ty, count: int = 1, align: int | None = 64) -> Reg:
         self._count += 1
-        alignment = f", align {align}" if align else ""
-        self._entry.append(f"%v{self._count} = alloca {element.text}, i64 {count}{alignment}")
-        return Reg(self, PTR, f"%v{self._count}")
+        name, alignment = f"%v{self._count}", f", align {align}" if align else ""
+        self.allocations[name], self.types[name] = f"{name} = alloca {element.text}, i64 {count}{alignment}", PTR
+        return Reg(self, PTR, name)
 
     def variable(self, target: Ty, initial: Operand | None = None) -> Variable:
         variable = Variable(self, target)
@@ -252,8 +268,8 @@ class Function:
         self._open(then_open)
 
     def _open(self, block: str) -> None:
-        self._lines.append(f"{block}:")
-        self._block, self._computed = block, {}
+        self.lines.append(f"{block}:")
+        self.block, self._computed = block, {}
 
     def jump_if(self, condition: Reg, target: str) -> None:
         onward = self._label()
@@ -299,16 +315,16 @@ class Function:
         """
         counter = next((x.ty for x in (start, stop, step) if isinstance(x, Reg) and x.ty.bits == 32), I64)
         first, last = self.coerce(start, counter), self.coerce(stop, counter)
-        before, inside, end = self._block, self._label(), self._label()
+        before, inside, end = self.block, self._label(), self._label()
         if runs or (isinstance(start, int) and isinstance(stop, int) and start < stop):
             self._jump(inside, inside)
         else:
             self._branch(first >= last, end, inside)
             self._open(inside)
-        phi, index = len(self._lines), self.emit(counter, f"phi {counter.text} [{first.text}, %{before}]")
+        phi, index = len(self.lines), self.emit(counter, f"phi {counter.text} [{first.text}, %{before}]")
         yield index
         following = self.emit(counter, f"add nsw {index}, {self.coerce(step, counter).text}")
         following = following.frozen() if opaque else following
-        self._lines[phi] += f", [{following.text}, %{self._block}]"
+        self.lines[phi] += f", [{following.text}, %{self.block}]"
         self._branch(following < last, inside, end)
         self._open(end)

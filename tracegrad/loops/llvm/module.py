@@ -5,9 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from tracegrad.loops.llvm.function import Function, literal
 from tracegrad.loops.llvm.values import PTR, Reg, Ty
+
+if TYPE_CHECKING:
+    from tracegrad.loops.llvm.compilation import Compilation
 
 # The attributes of code that is quicker to compile than to run.
 UNOPTIMIZED = "optnone noinline"
@@ -22,7 +26,8 @@ class Module:
         self._attributes = f"nounwind {attributes}"
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, str] = {}
-        self._names_by_text: dict[tuple[int, str], str] = {}
+        self._names_by_text: dict[tuple[str, str], str] = {}
+        self.compilation: Compilation | None = None  # if it is being compiled as it is written
 
     def __str__(self) -> str:
         declarations = (text for name, text in self.declarations.items() if name not in self.definitions)
@@ -74,7 +79,7 @@ class Module:
         One with a calling `convention` is exported.
         """
         body = fn.body()
-        if (key := (len(fn.args), body)) not in self._names_by_text:
+        if (key := (" ".join(map(str, fn.args)), body)) not in self._names_by_text:
             name = self._names_by_text[key] = _checked(f"{prefix}{len(self._names_by_text)}")
             self._define(name, fn, body, f"{convention} " if convention else "internal ")
         return self._names_by_text[key]
@@ -82,6 +87,8 @@ class Module:
     def _define(self, name: str, fn: Function, body: str, linkage: str) -> None:
         signature = f"{fn.result.text} @{name}({', '.join(map(str, fn.args))})"
         self.definitions[name] = f"define {linkage}{signature} {self._attributes} {fn.attributes} {body}"
+        if self.compilation:
+            self.compilation.offer(self, name)
 
 
 def _checked(name: str) -> str:
