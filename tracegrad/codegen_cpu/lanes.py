@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from tracegrad.codegen_cpu.cuts import CACHE_LINE
 from tracegrad.codegen_cpu.frame import Frame
@@ -36,6 +36,7 @@ class Lanes:
         self.span: range | None = None  # the values that the loop's variable takes in this code, if they are known
         self._values: dict[Scalar, Reg] = {}
         self._stored: dict[tuple[Buffer, Integer], Reg] = {}
+        self._rows: dict[tuple[Buffer, Integer], Reg] = {}  # see `find_rows`
 
     def inner(self) -> Lanes:
         scope = copy.copy(self)
@@ -168,14 +169,25 @@ class Lanes:
     def _address(self, buffer: Buffer, offset: Reg | int) -> Reg:
         return self.frame.addresses[buffer].offset(offset, memory_type(buffer.dtype))
 
+    def find_rows(self, loop: Loop, accesses: Iterable[tuple[Buffer, Integer]], unbound: Set[ix.Var]) -> None:
+        """Works out where the rows start that `loop` will walk. LLVM would do so again in every step."""
+        starts: dict[tuple[Buffer, Integer], Reg] = {}
+        self._rows = {}
+        for buffer, index in accesses:
+            if buffer in self.frame.registers or not ix.is_affine(index) or loop.stride(index) != 1:
+                continue
+            terms = ix.terms(index)
+            outer = {m: factor for m, factor in terms.items() if m and not any(x in loop.variables for x in m)}
+            if outer and (row := ix.Index(outer)).variables.isdisjoint(unbound):
+                if (buffer, row) not in starts:
+                    starts[buffer, row] = self._address(buffer, self.first(row))
+                self._rows[buffer, index] = starts[buffer, row]
+
     def _first_address(self, buffer: Buffer, index: Integer) -> Reg:
-        """The start of the row is worked out apart, so that it can leave the loop."""
-        terms, counter, element = ix.terms(index), self.loop.variables[-1:], memory_type(buffer.dtype)
-        row = {monomial: factor for monomial, factor in terms.items() if monomial and monomial != counter}
-        if not (row and counter and terms.get(counter) == 1):
+        row, element = self._rows.get((buffer, index)), memory_type(buffer.dtype)
+        if row is None or not self.loop.variables:
             return self._address(buffer, self.first(index))
-        start = self._address(buffer, self.first(ix.Index(row)))
-        return start.offset(self._atom(*counter), element).offset(terms.get((), 0), element)
+        return row.offset(self._atom(self.loop.variables[-1]), element).offset(ix.terms(index).get((), 0), element)
 
     def load(self, buffer: Buffer, index: Integer, guard: Reg | None = None) -> Reg:
         fn, element, stride = self.fn, memory_type(buffer.dtype), self.stride(index)

@@ -183,6 +183,10 @@ class NestWriter:
             if scalar.variables <= bound:
                 scope.value(scalar)
         if depth == len(self.levels) - 1:
+            if len(level.loops) == 1 and level.longest > self.width:
+                scope.find_rows(
+                    level.loops[0], [*self.nest.accesses(), *self.prefetched], {*self.nest.variables} - bound
+                )
             self._row(scope, start, stop)
             return
         with self.fn.loop(start, stop, opaque=not self._has_long_strides(depth)) as counter:
