@@ -188,7 +188,7 @@ def test_infinities_and_nans_stay_in_their_rows_and_columns(target):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_epilogue_sees_each_finished_element_once(dtype, target, threads):
     rng = np.random.default_rng(4)
-    for m, k, n in [*BLOCKED_SHAPES, (60, 0, 70), (1, 1, 1), (0, 4, 4)]:
+    for m, k, n in [*BLOCKED_SHAPES, (60, 0, 70), (1, 1, 1), (0, 4, 4), (7, 5, 8), (3, 4, 64)]:
         a, b = rng.integers(-4, 5, (2, m, k)).astype(dtype), rng.integers(-4, 5, (k, n)).astype(dtype)
         c = np.full((2, m, n), np.nan, dtype)
 
@@ -260,7 +260,7 @@ def test_a_kept_b_gives_the_same_bits_while_the_threads_change(dtype, target):
                 assert multiply(a, b, target, packed).tobytes() == multiply(a, b, target).tobytes(), (m, k, n)
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 16), (32, 600, 200), (300, 90, 40), (7, 6200, 19)])
+@pytest.mark.parametrize("shape", [(2, 5, 16), (7, 9, 64), (32, 600, 200), (300, 90, 40), (7, 6200, 19)])
 @pytest.mark.parametrize("order", "CF")
 def test_a_kept_b_is_read_until_its_first_word_is_zeroed(shape, order):
     m, k, n = shape

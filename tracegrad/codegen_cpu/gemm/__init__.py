@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracegrad.codegen_cpu.gemm import entry, packing, plan, task, tiles, workspace
+from tracegrad.codegen_cpu.gemm import entry, packing, plan, small, task, tiles, workspace
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, Geometry
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.loops.llvm import F32, F64, Module, Ty
@@ -16,7 +16,7 @@ MOST_KEPT_BYTES = 64 << 20  # a larger B comes at the speed of memory, packed or
 def generate(name: str, element: Ty, machine: Machine) -> Module:
     """Writes `i32 name(ptr context, ptr problem)`. Call `abi.SET_UP_WORKSPACES` once before it."""
     module, geometry = machine.module(), Geometry(element, machine)
-    for part in (tiles, packing, task, plan):
+    for part in (tiles, packing, task, plan, small):
         part.define(module, geometry)
     workspace.define(module)
     entry.define(module, geometry, name)
@@ -30,4 +30,4 @@ def packed_bytes(machine: Machine, dtype: np.dtype, m: int, k: int, n: int) -> i
     size = k * (n + padding) * geometry.element.bytes
     is_mostly_padding = padding > n and k * padding > geometry.l2_elements
     pays = 0 < m <= MOST_ROWS_WORTH_KEEPING and 0 < size <= MOST_KEPT_BYTES and not is_mostly_padding
-    return LINE_BYTES + size + -size % LINE_BYTES if pays and not plan.transposes(geometry, m, n, k) else 0
+    return LINE_BYTES + size + -size % LINE_BYTES if pays and not plan.transposes(geometry, m, n, k, a_column=1) else 0

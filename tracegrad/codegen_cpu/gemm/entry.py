@@ -6,6 +6,7 @@ from tracegrad.codegen_cpu.abi import Status
 from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up
 from tracegrad.codegen_cpu.gemm.plan import BLOCK_DEPTH
 from tracegrad.codegen_cpu.gemm.problem import WORDS_PER_BATCH_AXIS, Problem
+from tracegrad.codegen_cpu.gemm.small import multiply_if_small
 from tracegrad.codegen_cpu.gemm.workspace import Workspace
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
@@ -19,6 +20,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
     _define_without_depth(module, geometry)
     _define_in_parts(module, geometry)
     with module.function(name, I32, (PTR, PTR), export=True) as fn:
+        fn.attributes = UNOPTIMIZED
         context, problem = fn.args
         batches, depth = _count_batches(fn, problem), Problem.K.load(problem)
         size = batches * Problem.M.load(problem) * Problem.N.load(problem)
@@ -26,6 +28,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
             fn.ret(Status.OK)
         with fn.when(depth == 0):
             fn.ret(fn.call("multiply_without_depth", I32, context, problem, batches))
+        multiply_if_small(fn, geometry, context, problem, batches)
         with fn.when((depth >= 2 * SMALLEST_PART_DEPTH) & (2 * size * geometry.element.bytes <= PARTIAL_SUM_BYTES)):
             fn.ret(fn.call("multiply_in_parts", I32, context, problem, batches))
         c, epilogue = Problem.C.load(problem, PTR), Problem.EPILOGUE.load(problem, PTR)
@@ -56,7 +59,7 @@ def _define_in_parts(module: Module, geometry: Geometry) -> None:
             return fn.call("multiply", I32, context, problem, result, fn.const(PTR, 0), part_depth, matrices)
 
         parts = fn.minimum(fn.minimum(divide(depth, SMALLEST_PART_DEPTH), divide(room, size)), MOST_PARTS)
-        workspace = fn.call("borrow_workspace", PTR)
+        workspace = fn.call("borrow_workspace", PTR, zero)
         with fn.when(workspace == 0):
             fn.ret(Status.OUT_OF_MEMORY)
         partial_sums = Workspace.PACKED_B.address(workspace)

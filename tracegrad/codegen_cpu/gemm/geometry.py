@@ -82,7 +82,14 @@ class Matrix:
 
 def divide(count: Reg, size: Reg | int) -> Reg:
     """Counts are never negative, and unsigned division takes less code."""
+    if isinstance(size, int) and size.bit_count() == 1:
+        return count >> (size.bit_length() - 1)  # which unoptimised code would not find
     return (count.to(U64) // size).to(I64)
+
+
+def divide_with_rest(count: Reg, size: Reg) -> tuple[Reg, Reg]:
+    quotient = divide(count, size)
+    return quotient, count - quotient * size
 
 
 def divide_up(count: Reg, size: Reg | int) -> Reg:

@@ -11,6 +11,7 @@ from tracegrad.codegen_cpu import pool
 from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
+from tracegrad.codegen_cpu.gemm.workspace import WORTH_A_HUGE_PAGE
 from tracegrad.codegen_cpu.pool import Pool
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
@@ -56,6 +57,7 @@ class Plan(Words):
     IS_KEPT = 21  # an earlier call has filled KEPT_B
     A_SCALE = 22  # an operand that has one is always packed, and scaled on the way
     B_SCALE = 23
+    IS_LONG = 24
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -65,6 +67,7 @@ def define(module: Module, geometry: Geometry) -> None:
     """
     _define_cut(module, geometry)
     with module.function("multiply", I32, (PTR, PTR, PTR, PTR, I64, I64)) as fn:
+        fn.attributes = UNOPTIMIZED
         context, problem, result, epilogue, depth, matrices = fn.args
         plan = fn.stack(I64, len(Plan), align=None)
         Plan.PROBLEM.store(plan, problem)
@@ -76,8 +79,8 @@ def define(module: Module, geometry: Geometry) -> None:
         keeps_b = (packed != 0) & (Plan.IS_TRANSPOSED.load(plan) == 0)
         Plan.KEPT_B.store(plan, fn.select(keeps_b, packed.offset(LINE_BYTES), 0))
         rows, columns = Plan.ROWS.load(plan), Plan.COLUMNS.load(plan)
-        steps = (rows + 2) * divide_up(columns, geometry.lanes) * (depth + 8)  # the extras are B's and C's traffic
-        nanoseconds = matrices * divide(steps, FMAS_PER_NANOSECOND)
+        nanoseconds = matrices * estimate(geometry, rows, columns, depth)
+        Plan.IS_LONG.store(plan, (nanoseconds > WORTH_A_HUGE_PAGE).to(I64))
 
         Plan.BLOCK_ROWS.store(plan, rows)
         Plan.BLOCK_COLUMNS.store(plan, columns)
@@ -97,27 +100,36 @@ def define(module: Module, geometry: Geometry) -> None:
 
         with fn.when(~keeps_b):
             fn.ret(run_tasks())
-        # The caller's first word says in which blocks B is packed, since they change with the threads and A's strides.
-        layout = (Plan.BLOCK_COLUMNS.load(plan) << 16) + Plan.BLOCK_DEPTH.load(plan)
+        layout = kept_layout(Plan.BLOCK_COLUMNS.load(plan), Plan.BLOCK_DEPTH.load(plan))
         Plan.IS_KEPT.store(plan, (fn.load(I64, packed) == layout).to(I64))
         status = run_tasks()
         fn.store(fn.select(status == Status.OK, layout, 0), packed)
         fn.ret(status)
 
 
-def transposes(geometry: Geometry, rows: Any, columns: Any, depth: Any) -> Any:
+def estimate(geometry: Geometry, rows: Reg, columns: Reg, depth: Reg) -> Reg:
+    """One thread's nanoseconds. The extra rows and depth stand for the traffic of B and C."""
+    return divide((rows + 2) * divide_up(columns, geometry.lanes) * (depth + 8), FMAS_PER_NANOSECOND)
+
+
+def kept_layout(block_columns: Reg, block_depth: Reg) -> Reg:
+    """The first word of `Problem.PACKED` says in which blocks B lies. They change with the threads and A's strides."""
+    return (block_columns << 16) + block_depth
+
+
+def transposes(geometry: Geometry, rows: Any, columns: Any, depth: Any, a_column: Any) -> Any:
     """Vectors run along the rows of C, unless those are so short that running down its columns repays a copy of C.
 
     The sizes are all integers or all registers.
     """
-    is_thin = columns <= 3 * geometry.lanes // 2
+    is_thin = (columns <= 3 * geometry.lanes // 2) & ((columns != geometry.lanes) | (a_column != 1))
     return is_thin & (rows > 3 * columns) & (rows > 2 * TILE_ROWS) & (2 * depth > columns)
 
 
 def _orient(geometry: Geometry, plan: Reg) -> None:
     fn, problem = plan.fn, Plan.PROBLEM.load(plan, PTR)
     rows, columns, depth = Problem.M.load(problem), Problem.N.load(problem), Plan.PART_DEPTH.load(plan)
-    is_transposed = transposes(geometry, rows, columns, depth)
+    is_transposed = transposes(geometry, rows, columns, depth, Problem.A_COLUMN.load(problem))
     Plan.IS_TRANSPOSED.store(plan, is_transposed.to(I64))
     for word, plain, transposed in (
         (Plan.ROWS, Problem.M, Problem.N),

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tracegrad.codegen_cpu.abi import Words
+from tracegrad.codegen_cpu.gemm.geometry import divide_with_rest
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import Reg
+from tracegrad.loops.llvm import I64, PTR, Reg, Ty
 from tracegrad.loops.steps import Product
 
 WORDS_PER_BATCH_AXIS = 3
@@ -53,3 +54,18 @@ def words(
     axes = [x for axis in zip(batches, a_strides, b_strides, strict=False) for x in axis]
     operands = [a, *map(integer, a_strides[-2:]), b, *map(integer, b_strides[-2:])]
     return [*map(integer, (m, n, product.depth)), *operands, *c_to_scales, len(batches), *map(integer, axes)]
+
+
+def operands_of_batch(problem: Reg, matrix: Reg, element: Ty) -> tuple[Reg, Reg, Reg]:
+    """The addresses of A and B for a matrix's number, and what is left of that number after the batch axes."""
+    fn, rank = problem.fn, Problem.BATCH_RANK.load(problem)
+    a, b = (fn.variable(PTR, word.load(problem, PTR)) for word in (Problem.A, Problem.B))
+    number = fn.variable(I64, matrix)
+    with fn.loop(0, rank) as inner_axes:
+        axis = Problem.BATCHES.address(problem).offset((rank - 1 - inner_axes) * WORDS_PER_BATCH_AXIS, I64)
+        extent, a_stride, b_stride = (fn.load(I64, axis.offset(i, I64)) for i in range(WORDS_PER_BATCH_AXIS))
+        outer, index = divide_with_rest(number.get(), extent)
+        number.set(outer)
+        a.set(a.get().offset(index * a_stride, element))
+        b.set(b.get().offset(index * b_stride, element))
+    return a.get(), b.get(), number.get()

@@ -9,13 +9,23 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, Matrix, divide, divide_up, round_up
-from tracegrad.codegen_cpu.gemm.packing import copy, pack, pack_scaled
+from tracegrad.codegen_cpu.gemm.geometry import (
+    TILE_ROWS,
+    Geometry,
+    Matrix,
+    divide,
+    divide_up,
+    divide_with_rest,
+    round_up,
+)
+from tracegrad.codegen_cpu.gemm.packing import copy, pack
 from tracegrad.codegen_cpu.gemm.plan import Plan
-from tracegrad.codegen_cpu.gemm.problem import WORDS_PER_BATCH_AXIS, Problem
-from tracegrad.codegen_cpu.gemm.tiles import Panel
+from tracegrad.codegen_cpu.gemm.problem import Problem, operands_of_batch
+from tracegrad.codegen_cpu.gemm.tiles import Panels
 from tracegrad.codegen_cpu.gemm.workspace import Workspace
-from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
+
+PREFETCH_PANELS = 2  # of a B that is read in place: the hardware does not follow so many of its rows in time
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,9 @@ class Piece:
 
 def define(module: Module, geometry: Geometry) -> None:
     with module.function("task", I32, KERNEL_PARAMETERS) as fn:
+        fn.attributes = UNOPTIMIZED
         context, plan, task = fn.args
-        workspace = fn.call("borrow_workspace", PTR)
+        workspace = fn.call("borrow_workspace", PTR, Plan.IS_LONG.load(plan))
         with fn.when(workspace == 0):
             fn.ret(Status.OUT_OF_MEMORY)
         piece, first_row, first_column = _locate(fn, geometry, plan, task, workspace)
@@ -62,25 +73,10 @@ def define(module: Module, geometry: Geometry) -> None:
 def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: Reg) -> tuple[Piece, Reg, Reg]:
     """Gives the task's piece, and the row and column of C at which it starts."""
     element, problem = geometry.element, Plan.PROBLEM.load(plan, PTR)
-    digits = fn.variable(I64, task)
-
-    def next_digit(base: Reg) -> Reg:
-        number = digits.get()
-        digits.set(divide(number, base))
-        return number - digits.get() * base
-
     bands = Plan.BANDS.load(plan)
-    band, column_block = next_digit(bands), next_digit(Plan.COLUMN_BLOCKS.load(plan))
-    matrix = digits.get()
-    a_start, b_start = fn.variable(PTR, Problem.A.load(problem, PTR)), fn.variable(PTR, Problem.B.load(problem, PTR))
-    rank = Problem.BATCH_RANK.load(problem)
-    with fn.loop(0, rank) as inner_axes:
-        axis = Problem.BATCHES.address(problem).offset((rank - 1 - inner_axes) * WORDS_PER_BATCH_AXIS, I64)
-        extent, a_stride, b_stride = (fn.load(I64, axis.offset(i, I64)) for i in range(WORDS_PER_BATCH_AXIS))
-        index = next_digit(extent)
-        a_start.set(a_start.get().offset(index * a_stride, element))
-        b_start.set(b_start.get().offset(index * b_stride, element))
-    part = digits.get()
+    piece, band = divide_with_rest(task, bands)
+    matrix, column_block = divide_with_rest(piece, Plan.COLUMN_BLOCKS.load(plan))
+    *starts, part = operands_of_batch(problem, matrix, element)
 
     rows, block_columns, part_depth = (word.load(plan) for word in (Plan.ROWS, Plan.BLOCK_COLUMNS, Plan.PART_DEPTH))
     tiles = divide_up(rows, TILE_ROWS)
@@ -91,7 +87,6 @@ def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: R
 
     # A transposed product has one band, which is made in the workspace.
     is_transposed = Plan.IS_TRANSPOSED.load(plan) != 0
-    starts = a_start.get(), b_start.get()
     a = Matrix(element, fn.select(is_transposed, *starts[::-1]), Plan.A_ROW.load(plan), Plan.A_COLUMN.load(plan))
     b = Matrix(element, fn.select(is_transposed, *starts), Plan.B_ROW.load(plan), Plan.B_COLUMN.load(plan))
     first_row = matrix * Problem.M.load(problem) + fn.select(is_transposed, left, top)
@@ -134,58 +129,63 @@ def _reuses_b(plan: Reg) -> Reg:
 
 
 def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
-    fn, element = plan.fn, geometry.element
+    fn, element, width = plan.fn, geometry.element, geometry.panel_columns
     packs_a = Plan.PACKS_A.load(plan) != 0
     packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), _odd_lines(geometry, block.depth))
     with fn.when(packs_a):
-        pack_scaled(packed_a, block.a, block.rows, block.depth, Plan.A_SCALE.load(plan, PTR))
+        pack(packed_a, block.a, block.rows, block.depth, Plan.A_SCALE.load(plan, PTR))
     a = block.a.unless(packs_a, packed_a)
-    panel = fn.stack(I64, len(Panel), align=None)
-    Panel.A_ROW.store(panel, a.row_stride)
-    Panel.A_COLUMN.store(panel, a.column_stride)
-    Panel.DEPTH.store(panel, block.depth)
-    Panel.ACCUMULATES.store(panel, adds.to(I64))
-    Panel.PREFETCHES_C.store(panel, Plan.PREFETCHES_C.load(plan))
-    Panel.SOURCE_ROW.store(panel, block.b.row_stride)
-    Panel.PREFETCHES_B.store(panel, Plan.IS_KEPT.load(plan))
-    Panel.AHEAD.store(panel, 0)
+    panels = fn.stack(I64, len(Panels), align=None)
+    Panels.A_ROW.store(panels, a.row_stride)
+    Panels.A_COLUMN.store(panels, a.column_stride)
+    Panels.DEPTH.store(panels, block.depth)
+    Panels.ACCUMULATES.store(panels, adds.to(I64))
+    Panels.PREFETCHES_C.store(panels, Plan.PREFETCHES_C.load(plan))
+    Panels.SOURCE_ROW.store(panels, block.b.row_stride)
     place = fn.select(block.uses_kept_b, block.kept_b, Workspace.PACKED_B.address(workspace))
     place_per_column = fn.select(block.uses_kept_b | _reuses_b(plan), block.depth, 0)
     b_scale = Plan.B_SCALE.load(plan, PTR)
-    may_read_in_place = (block.b.row_stride > 0) & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
+    is_plain = (block.b.column_stride == 1) & (b_scale == 0)
+    may_read_in_place = is_plain & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
+    rows_ahead = Plan.IS_KEPT.load(plan) * block.depth  # the next panel of a kept B may be far from the cache
 
-    def multiply_into(c: Matrix) -> None:
-        Panel.C_ROW.store(panel, c.row_stride)
-        fn.call("multiply_panel", VOID, panel, a.address, c.address, block.rows)
-
-    with fn.loop(0, block.columns, geometry.panel_columns, runs=True) as left:
-        columns = fn.minimum(block.columns - left, geometry.panel_columns)
-        padded_columns = round_up(columns, geometry.lanes)
-        b, c = block.b.from_column(left), block.c.from_column(left)
+    # The kernels take all the whole panels at once, unless each must be packed for them first.
+    next_left = fn.variable(I64, 0)
+    with fn.forever() as running:
+        left = next_left.get()
+        rest = block.columns - left
+        panel_columns = fn.minimum(rest, width)
+        padded_columns = (panel_columns + (geometry.lanes - 1)) & -geometry.lanes
+        source, c = block.b.from_column(left), block.c.from_column(left)
         packed_b = Matrix.of_rows(element, place.offset(left * place_per_column, element), padded_columns)
+        is_in_place = may_read_in_place & (panel_columns == padded_columns)
+        is_unpacked = is_new_b & ~is_in_place
+        kernel_packs = is_unpacked & is_plain & (rest >= width)
+        packs_first = is_unpacked & ~kernel_packs
+        with fn.when(packs_first):
+            pack(packed_b, source, block.depth, panel_columns, b_scale)
+        columns = fn.select(packs_first, panel_columns, fn.maximum(rest & -width, panel_columns))
+        b_row = fn.select(is_in_place, source.row_stride, padded_columns)
+        b = Matrix.of_rows(element, fn.select(is_in_place, source.address, packed_b.address), b_row)
+        Panels.SOURCE.store(panels, fn.select(kernel_packs, source.address, 0))
+        Panels.B_ROW.store(panels, b_row)
+        Panels.B_PANEL.store(panels, fn.select(is_in_place, width, width * place_per_column))
+        Panels.AHEAD.store(panels, fn.select(is_in_place, PREFETCH_PANELS, rows_ahead) * (width * element.bytes))
 
-        is_ready = (b.column_stride == 1) & (columns == padded_columns) & (b_scale == 0)  # as whole vectors
-        is_in_place = is_ready & may_read_in_place
-        is_unpacked = ~is_in_place & is_new_b
-        kernel_packs = is_unpacked & is_ready & (columns == geometry.panel_columns)
-        with fn.when(is_unpacked & ~kernel_packs):
-            pack_scaled(packed_b, b, block.depth, columns, b_scale)
-        Panel.SOURCE.store(panel, fn.select(kernel_packs, b.address, 0))
-        b = packed_b.unless(is_in_place, b)
-        Panel.B.store(panel, b.address)
-        Panel.B_ROW.store(panel, b.row_stride)
-        Panel.COLUMNS.store(panel, columns)
-
-        if geometry.machine.has_cheap_masks:
-            multiply_into(c)
-        else:
-            is_ragged = columns != padded_columns
-            scratch = Matrix.of_rows(element, Workspace.RAGGED_C.address(workspace), padded_columns)
+        is_ragged = panel_columns != padded_columns
+        scratch = Matrix.of_rows(element, Workspace.RAGGED_C.address(workspace), padded_columns)
+        target = c
+        if not geometry.machine.has_cheap_masks:
+            target = c.unless(is_ragged, scratch)
             with fn.when(is_ragged & adds):
                 pack(scratch, c, block.rows, columns)
-            multiply_into(c.unless(is_ragged, scratch))
+        Panels.C_ROW.store(panels, target.row_stride)
+        fn.call("multiply_panels", VOID, panels, a.address, b.address, target.address, block.rows, columns)
+        if not geometry.machine.has_cheap_masks:
             with fn.when(is_ragged):
                 copy(c, scratch, block.rows, columns)
+        running.leave_if(columns == rest)
+        next_left.set(left + columns)
 
 
 def _finish_block(geometry: Geometry, context: Reg, plan: Reg, block: Piece, top: Reg, left: Reg) -> Reg:

@@ -2,93 +2,92 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, divide
+from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry
 from tracegrad.codegen_cpu.gemm.sums import Sums
-from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
+from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg, Variable
 
 SHORT_TILE_ROWS = 4
 NARROW_TILE_ROWS = 8  # a tile one vector wide needs more rows to hide the latency of its sums
 PREFETCH_ROWS = 8
-PREFETCH_PANELS = 2
-UNROLL = 2
+UNROLL = 4  # where two threads share a core, each instruction that is no multiply-add costs time
 
 
-class Panel(Words):
-    """A product, not empty, whose B and C are at most one panel wide and have adjacent columns.
+class Panels(Words):
+    """A product, not empty, whose B and C have adjacent columns, and are whole panels or one narrower one.
 
-    B's row stride is positive, and its rows are readable to the end of their last vector. Without cheap masks, the
-    rows of C are whole vectors too.
+    The rows of B are readable to the end of their last vector. Without cheap masks, those of C are whole vectors too.
     """
 
     A_ROW = 0
     A_COLUMN = 1
-    B = 2
-    B_ROW = 3
+    B_ROW = 2
+    B_PANEL = 3  # the stride from one to the next
     C_ROW = 4
-    COLUMNS = 5
-    DEPTH = 6
-    ACCUMULATES = 7  # adds to C if not zero, and overwrites it otherwise
-    PREFETCHES_C = 8
-    SOURCE = 9  # if not null, B is yet to be filled from here, and is a full panel
-    SOURCE_ROW = 10
-    PREFETCHES_B = 11  # the next panel is packed right after this one, and may be far from the cache
-    AHEAD = 12  # starts as zero: how many elements past its place in B a tile prefetches
+    DEPTH = 5
+    ACCUMULATES = 6  # adds to C if not zero, and overwrites it otherwise
+    PREFETCHES_C = 7
+    SOURCE = 8  # if not null, B is whole panels that are yet to be filled from here
+    SOURCE_ROW = 9
+    AHEAD = 10  # how many bytes past its place in B a tile prefetches
+    LAST_COLUMNS = 11  # scratch: how many are in a tile's last vector
 
 
 def define(module: Module, geometry: Geometry) -> None:
-    """Defines `void multiply_panel(ptr panel, ptr a, ptr c, i64 rows)`."""
-    widest, element = geometry.panel_vectors, geometry.element
+    """Defines `void multiply_panels(ptr panels, ptr a, ptr b, ptr c, i64 rows, i64 columns)`."""
+    widest, element, width = geometry.panel_vectors, geometry.element, geometry.panel_columns
     narrow_kernel = _define_tile(module, geometry, NARROW_TILE_ROWS, 1)
     wider_kernels = [_define_tile(module, geometry, TILE_ROWS, vectors) for vectors in range(2, widest + 1)]
-    short_kernel = _define_tile(module, geometry, SHORT_TILE_ROWS, widest)
-    packing_kernel = _define_tile(module, geometry, TILE_ROWS, widest, packs=True)
 
-    with module.function("multiply_panel", VOID, (PTR, PTR, PTR, I64)) as fn:
-        panel, a, c, rows = fn.args
-        columns = Panel.COLUMNS.load(panel)
+    with module.function("multiply_panels", VOID, (PTR, PTR, PTR, PTR, I64, I64)) as fn:
+        panels, a, first_b, first_c, rows, columns = fn.args
         kernel = fn.symbol(narrow_kernel)
         for vectors, wider in enumerate(wider_kernels, 1):
             kernel = fn.select(columns > vectors * geometry.lanes, fn.symbol(wider), kernel)
-        height = fn.select(columns > geometry.lanes, fn.const(I64, TILE_ROWS), NARROW_TILE_ROWS)
+        if geometry.machine.has_cheap_masks:
+            Panels.LAST_COLUMNS.store(panels, ((columns - 1) & (geometry.lanes - 1)) + 1)
+        full_height = fn.select(columns > geometry.lanes, fn.const(I64, TILE_ROWS), NARROW_TILE_ROWS)
         is_widest = columns > (widest - 1) * geometry.lanes
+        # Two short tiles finish seven or eight rows with at most one to spare.
+        closing_height = fn.select(is_widest, fn.const(I64, SHORT_TILE_ROWS), full_height)
 
-        packs = Panel.SOURCE.load(panel) != 0
-        with fn.when(packs):
-            fn.call(packing_kernel, VOID, panel, a, c, rows)
-        top = fn.variable(I64, packs.to(I64) * TILE_ROWS)
+        next_top, next_panel = fn.variable(I64, 0), fn.variable(I64, 0)
         with fn.forever() as tiling:
-            rest, c_row = rows - top.get(), Panel.C_ROW.load(panel)
-            tiling.leave_if(rest <= 0)
-            tile_a, tile_c = (
-                a.offset(top.get() * Panel.A_ROW.load(panel), element),
-                c.offset(top.get() * c_row, element),
+            top, panel, c_row = next_top.get(), next_panel.get(), Panels.C_ROW.load(panels)
+            rest, left, source = rows - top, panel * width, Panels.SOURCE.load(panels, PTR)
+            height = fn.minimum(rest, fn.select((rest + 1) >> 1 == SHORT_TILE_ROWS, closing_height, full_height))
+            b, c = (
+                first_b.offset(panel * Panels.B_PANEL.load(panels), element),
+                first_c.offset(top * c_row + left, element),
             )
-            with fn.when(Panel.PREFETCHES_C.load(panel) != 0):
-                with fn.loop(0, height, runs=True) as row:
-                    for column in range(0, geometry.panel_columns, geometry.line):
-                        fn.prefetch(tile_c.offset(row * c_row + (column + geometry.line - 1), element), write=True)
-            with fn.when(Panel.PREFETCHES_B.load(panel) != 0):
-                # Each of the first tiles fetches one line of the next panel in every unrolled step.
-                line, width = divide(top.get(), TILE_ROWS) * geometry.line, geometry.panel_columns
-                Panel.AHEAD.store(panel, fn.select(line < UNROLL * width, Panel.DEPTH.load(panel) * width + line, 0))
-            # One or two short tiles finish the rows with at most one to spare.
-            is_short = is_widest & ((rest <= SHORT_TILE_ROWS) | ((rest > TILE_ROWS) & (rest <= 2 * SHORT_TILE_ROWS)))
-            fn.call(fn.select(is_short, fn.symbol(short_kernel), kernel), VOID, panel, tile_a, tile_c, rest)
-            top.set(top.get() + fn.select(is_short, fn.const(I64, SHORT_TILE_ROWS), height))
+            with fn.when(Panels.PREFETCHES_C.load(panels) != 0):
+                for row in range(TILE_ROWS):
+                    for column in range(geometry.line - 1, width + geometry.line - 1, geometry.line):
+                        fn.prefetch(c.offset(row * c_row + column, element), write=True)
+            tile_a = a.offset(top * Panels.A_ROW.load(panels), element)
+            source = fn.select((source != 0) & (top == 0), source.offset(left, element), 0)
+            fn.call(kernel, VOID, panels, tile_a, b, c, height, source, top)
+            next_top.set(top + height)
+            tiling.repeat_if(height < rest)
+            tiling.leave_if(left + width >= columns)
+            next_top.set(0)
+            next_panel.set(panel + 1)
 
 
-def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int, packs: bool = False) -> str:
-    name = f"{'packing_tile' if packs else 'tile'}_{height}x{vectors}"
-    with module.function(name, VOID, (PTR, PTR, PTR, I64)) as fn:
-        panel, a, c, rows = fn.args
-        tile = _Tile(geometry, panel, a, rows, height, vectors)
-        if packs:
-            tile.multiply_while_packing()
-        elif (height, vectors) == (TILE_ROWS, geometry.panel_vectors):
-            tile.multiply(first_step=tile.multiply_unrolled())
+def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int) -> str:
+    """The widest tile has four loops, which share the rest of its code: that takes LLVM as long as a loop does."""
+    name = f"tile_{height}x{vectors}"
+    with module.function(name, VOID, (PTR, PTR, PTR, PTR, I64, PTR, I64)) as fn:
+        panels, a, b, c, rows, source, top = fn.args
+        tile = _Tile(geometry, panels, a, b, rows, height, vectors)
+        if vectors == geometry.panel_vectors:
+            short, packing = partial(tile.multiply, SHORT_TILE_ROWS), partial(tile.multiply_while_packing, source)
+            packed = partial(fn.choose, rows > SHORT_TILE_ROWS, partial(tile.multiply_unrolled, top), short)
+            fn.choose(source == 0, packed, packing)
         else:
-            tile.multiply(first_step=0)
+            tile.multiply(height)
         tile.store(c)
     return name
 
@@ -96,61 +95,55 @@ def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int, 
 class _Tile:
     """Writes the code of one tile of C."""
 
-    def __init__(self, geometry: Geometry, panel: Reg, a: Reg, rows: Reg, height: int, vectors: int) -> None:
-        self.fn, self.geometry, self.element = panel.fn, geometry, geometry.element
-        self.panel, self.rows, self.height = panel, rows, height
-        self.depth = Panel.DEPTH.load(panel)
-        self.a, self.a_column = self.fn.variable(PTR, a), Panel.A_COLUMN.load(panel)
-        self.a_offsets = self._row_offsets(Panel.A_ROW.load(panel))
-        self.b, self.b_row = Panel.B.load(panel, PTR), Panel.B_ROW.load(panel)
+    def __init__(self, geometry: Geometry, panels: Reg, a: Reg, b: Reg, rows: Reg, height: int, vectors: int) -> None:
+        self.fn, self.geometry, self.element = panels.fn, geometry, geometry.element
+        self.panels, self.rows, self.height = panels, rows, height
+        self.depth, self.ahead = Panels.DEPTH.load(panels), Panels.AHEAD.load(panels)
+        self.a, self.a_column = self.fn.variable(PTR, a), Panels.A_COLUMN.load(panels)
+        self.b, self.b_row = self.fn.variable(PTR, b), Panels.B_ROW.load(panels)
+        self.a_offsets = self._row_offsets(Panels.A_ROW.load(panels))
         self.sums = Sums(self.fn, geometry, height, vectors)
-        self.columns = self.sums.columns
+        self.width = self.sums.columns.stop
 
-    def multiply(self, first_step: Reg | int) -> None:
-        start, stop = first_step * self.b_row, self.depth * self.b_row
-        width = self.geometry.panel_columns
-        with self.fn.loop(start, stop, self.b_row, runs=isinstance(first_step, int)) as offset:
-            row = self.b.offset(offset, self.element)
-            if self.columns.stop == width:
-                # Few rows of A read B where it lies, and the hardware does not follow so many of its rows in time.
-                for column in range(0, width, self.geometry.line):
-                    self.fn.prefetch(row.offset(PREFETCH_PANELS * width + column, self.element), locality=2)
-            self._add_products(self._take_a(self.a_column), self.sums.load_row(row))
+    def multiply(self, height: int, first_step: Reg | int = 0) -> None:
+        with self.fn.loop(first_step, self.depth, runs=isinstance(first_step, int), opaque=True):
+            self._step(height, self._take(self.b, self.b_row), self.ahead)
+        self.sums.repeat_row(height - 1)
 
-    def multiply_unrolled(self) -> Reg:
-        """Takes as many steps as it can with the strides of the commonest case built in, and says how many."""
-        width = self.geometry.panel_columns
-        steps = self.fn.select((self.a_column == 1) & (self.b_row == width), self.depth & -UNROLL, 0)
-        b_ahead = self.b.offset(Panel.AHEAD.load(self.panel), self.element)
-        with self.fn.loop(0, steps * width, UNROLL * width) as offset:
-            a, b = self._take_a(UNROLL), self.b.offset(offset, self.element)
-            self.fn.prefetch(b_ahead.offset(offset, self.element), locality=2)
-            for step in range(UNROLL):
-                self._add_products(
-                    a.offset(step, self.element), self.sums.load_row(b.offset(step * width, self.element))
+    def multiply_unrolled(self, top: Reg) -> None:
+        """Takes as many steps as it can with the strides of the commonest case built in."""
+        fn, element = self.fn, self.element
+        steps = fn.select((self.a_column == 1) & (self.b_row == self.width), self.depth & -UNROLL, 0)
+        ahead = self.ahead + top * -(-LINE_BYTES // TILE_ROWS)  # one tile after another takes the next line
+        with fn.loop(0, steps, UNROLL, opaque=True):
+            a, b = self._take(self.a, UNROLL), self._take(self.b, UNROLL * self.width)
+            fn.prefetch(b.offset(ahead), locality=2)
+            a_rows = [a.offset(offset) for offset in self.a_offsets]
+            self.sums.add_steps(
+                (
+                    [row.offset(step, element) for row in a_rows],
+                    self.sums.load_row(b.offset(step * self.width, element)),
                 )
-        return steps
+                for step in range(UNROLL)
+            )
+        self.multiply(self.height, first_step=steps)
 
-    def multiply_while_packing(self) -> None:
+    def multiply_while_packing(self, start: Reg) -> None:
         """Reads B from its source and stores it on the way, so that the copy hides behind the arithmetic."""
-        fn, element, line = self.fn, self.element, self.geometry.line
-        source, source_row = Panel.SOURCE.load(self.panel, PTR), Panel.SOURCE_ROW.load(self.panel)
-        with fn.loop(0, self.depth, runs=True) as step:
-            old, new = source.offset(step * source_row, element), self.b.offset(step * self.columns.stop, element)
-            b_vectors = self.sums.load_row(old)
-            for column, b_vector in zip(self.columns, b_vectors, strict=True):
-                fn.store(b_vector, new.offset(column, element))
-            ahead = _opaque(old).offset(PREFETCH_ROWS * source_row, element)
-            for column in range(line - 1, self.columns.stop + line - 1, line):
-                fn.prefetch(ahead.offset(column, element))
-            self._add_products(self._take_a(self.a_column), b_vectors)
+        source, source_row = self.fn.variable(PTR, start), Panels.SOURCE_ROW.load(self.panels)
+        ahead = PREFETCH_ROWS * self.element.bytes * source_row + (LINE_BYTES - 1)
+        with self.fn.loop(0, self.depth, runs=True, opaque=True):
+            b_vectors = self._step(self.height, self._take(source, source_row), ahead, locality=3)
+            row = self._take(self.b, self.width)
+            for column, b_vector in zip(self.sums.columns, b_vectors, strict=True):
+                self.fn.store(b_vector, row.offset(column, self.element))
 
     def store(self, c: Reg) -> None:
         mask = None
         if self.geometry.machine.has_cheap_masks:
-            mask = self.geometry.mask(Panel.COLUMNS.load(self.panel) - self.columns[-1])
-        c_rows = [c.offset(offset) for offset in self._row_offsets(Panel.C_ROW.load(self.panel))]
-        self.sums.store(c_rows, Panel.ACCUMULATES.load(self.panel) != 0, mask)
+            mask = self.geometry.mask(Panels.LAST_COLUMNS.load(self.panels))
+        c_rows = [c.offset(offset) for offset in self._row_offsets(Panels.C_ROW.load(self.panels))]
+        self.sums.store(c_rows, Panels.ACCUMULATES.load(self.panels) != 0, mask)
 
     def _row_offsets(self, stride: Reg) -> list[Reg]:
         """In bytes. A tile that hangs over the edge repeats the last row, and stores the same values again."""
@@ -159,16 +152,16 @@ class _Tile:
             offsets.append(offsets[-1] + self.fn.select(self.rows > row, stride_bytes, 0))
         return offsets
 
-    def _take_a(self, advance: Reg | int) -> Reg:
-        """Gives the address of A's next column, and moves on."""
-        column = _opaque(self.a.get())
-        self.a.set(column.offset(advance, self.element))
-        return column
+    def _step(self, height: int, b: Reg, ahead: Reg, locality: int = 2) -> list[Reg]:
+        """Adds the products with one row of B, and gives that."""
+        for line in range(0, self.width * self.element.bytes, LINE_BYTES):
+            self.fn.prefetch(b.offset(ahead).offset(line), locality=locality)
+        b_vectors = self.sums.load_row(b)
+        self.sums.add_products(map(self._take(self.a, self.a_column).offset, self.a_offsets[:height]), b_vectors)
+        return b_vectors
 
-    def _add_products(self, a_column: Reg, b_vectors: list[Reg]) -> None:
-        self.sums.add_products(map(a_column.offset, self.a_offsets), b_vectors)
-
-
-def _opaque(pointer: Reg) -> Reg:
-    """Hides that a pointer advances steadily. LLVM would give each offset from it a register and an addition a step."""
-    return pointer.frozen()
+    def _take(self, pointer: Variable, advance: Reg | int) -> Reg:
+        """Gives the pointer and moves it on. If LLVM saw that, each offset would get a register and an addition."""
+        current = pointer.get().frozen()
+        pointer.set(current.offset(advance, self.element))
+        return current
