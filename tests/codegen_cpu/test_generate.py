@@ -124,3 +124,13 @@ def test_a_scatter_to_one_known_place_zeroes_the_others(shape):
 
     arrays = [normal(5), normal(*shape)]
     assert_compiles(traced(f, *arrays), arrays, 1e-9)
+
+
+def test_only_streams_that_crowd_the_cache_are_prefetched():
+    def blend(a, b):
+        return 2 * a + b
+
+    compiled, x = tg.jit(blend), np.arange(700_001.0)
+    assert "llvm.prefetch" in compiled.lower(x, x[::-1].copy()).llvm_ir()
+    assert "llvm.prefetch" not in compiled.lower(x[:100_000], x[:100_000]).llvm_ir()
+    np.testing.assert_array_equal(compiled(x, x[::-1].copy()), x + 700_000)

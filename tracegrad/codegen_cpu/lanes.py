@@ -224,12 +224,12 @@ class Lanes:
             result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector), mask))
         return result
 
-    def prefetch(self, buffer: Buffer, index: Integer) -> None:
-        """For consecutive lanes. The index may be out of range."""
+    def prefetch(self, buffer: Buffer, index: Integer, soon: bool) -> None:
+        """For consecutive lanes, into the first-level cache if they are used `soon`. The index may be out of range."""
         if self.mask is None:
             address = self._first_address(buffer, index)
             for line in range(0, self.width * buffer.dtype.itemsize, CACHE_LINE):
-                self.fn.prefetch(address.offset(line), locality=2)
+                self.fn.prefetch(address.offset(line), locality=3 if soon else 2)
 
     def store(self, buffer: Buffer, index: Integer, value: Reg) -> None:
         """Of lanes that share an index, the last one stays."""

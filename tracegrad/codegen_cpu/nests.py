@@ -123,6 +123,7 @@ class NestWriter:
         self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
         self.overwriting = plan.overwriting if plan else set()
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
+        self._is_tiled = bool(plan and plan.tile)
         self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
         self.width, self._register = (
             _vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
@@ -315,7 +316,7 @@ class NestWriter:
 
     def _body(self, scope: Lanes) -> None:
         for buffer, index in self.prefetched:
-            scope.prefetch(buffer, index)
+            scope.prefetch(buffer, index, soon=not self._is_tiled)
         if self._totals_in_lanes:
             total_in_lanes(scope, self.nest.stores, self._terms)
             return

@@ -18,6 +18,8 @@ from tracegrad.ops.reduction import identity
 
 _STACK_BYTES = 192 << 10
 _BEYOND_CACHE = 1 << 20
+_CROWDS_LAST_CACHE = 16 << 20
+_STREAM_LEAD = 2 << 10  # bytes
 _SHORT_PARTIAL = 64  # elements, for which the arena has room for the most tasks
 
 
@@ -79,7 +81,10 @@ def schedule(kernel: Kernel) -> list[Schedule]:
             else:
                 plan.kernel.nests.append(_fill(stores[0], 0, stores[0].buffer.size))
         plan.kernel.nests.append(nest.redirected(partials))
-    _spread_prefetches(plan)
+    if plan.tile:
+        _spread_prefetches(plan)
+    else:
+        _prefetch_streams(plan)
     return [plan, *(schedule(Kernel(combining)) if combining else ())]
 
 
@@ -134,7 +139,7 @@ def _spread_prefetches(plan: Schedule) -> None:
     """A tile's first touch of memory stalls, and then the bus idles. So later nests fetch the next tile's rows."""
     kernel = plan.kernel
     first_touch: dict[Buffer, Nest] = {}
-    for nest in kernel.nests if plan.tile else ():
+    for nest in kernel.nests:
         for buffer, index in nest.accesses():
             large = buffer not in kernel.private and ix.estimate(buffer.bytes) > _BEYOND_CACHE
             if large and buffer.size == nest.elements and ix.divides(kernel.rows, nest.locality(buffer, index)):
@@ -144,6 +149,17 @@ def _spread_prefetches(plan: Schedule) -> None:
         if (others := [nest for nest in others if nest not in plan.inside]) and plan.tile:
             nest = max(others, key=lambda nest: nest.weight / (1 + len(plan.prefetched.get(nest, ()))))
             plan.prefetched.setdefault(nest, []).append((buffer, nest.own_offset() + plan.tile * plan.row_size(buffer)))
+
+
+def _prefetch_streams(plan: Schedule) -> None:
+    """The processor's own prefetcher keeps up with its caches, but not with arrays that are partly in main memory."""
+    for nest in plan.kernel.nests:
+        if ix.estimate(nest.work) < _CROWDS_LAST_CACHE or nest.carried():  # work is at least the bytes moved
+            continue
+        own = nest.own_offset()
+        streams = dict.fromkeys(x for x, index in nest.accesses() if index == own and x not in plan.kernel.registers)
+        if sum(ix.estimate(x.bytes) for x in streams) >= _CROWDS_LAST_CACHE:
+            plan.prefetched[nest] = [(x, own + _STREAM_LEAD // x.dtype.itemsize) for x in streams]
 
 
 def _cut(kernel: Kernel) -> Schedule:
