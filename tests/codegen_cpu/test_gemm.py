@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tracegrad as tg
 from tracegrad.codegen_cpu import gemm, machine, support
-from tracegrad.codegen_cpu.abi import Context, Status
+from tracegrad.codegen_cpu.abi import GEMM_HELPERS, SET_UP, Context, Status
+from tracegrad.codegen_cpu.gemm.helpers import Helper
 from tracegrad.codegen_cpu.gemm.problem import Problem
 from tracegrad.configuration import config
-from tracegrad.loops.llvm import F32, F64
 
 HOST = machine.host()
 MACHINES = [HOST, *(other for other in (machine.AVX2, machine.SSE4) if other.features <= HOST.features)]
@@ -46,7 +47,7 @@ every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 every_machine = pytest.mark.parametrize("target", MACHINES, ids=lambda target: target.cpu)
 
 
-def run(a, b, c, target=HOST, epilogue=None, interrupt=None, packed=None):
+def run(a, b, c, target=HOST, epilogue=None, interrupt=None, packed=None, address=None):
     batch = c.shape[:-2]
     a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     a_strides, b_strides = ([stride // x.itemsize for stride in x.strides] for x in (a, b))
@@ -58,7 +59,7 @@ def run(a, b, c, target=HOST, epilogue=None, interrupt=None, packed=None):
     problem = np.array([*words, *itertools.chain(*zip(batch, a_strides, b_strides, strict=False))], np.int64)
     context = np.zeros(len(Context), np.int64)
     context[Context.INTERRUPT] = 0 if interrupt is None else interrupt.ctypes.data
-    address = support.address(f"tg_gemm_f{8 * c.itemsize}", target)
+    address = address or support.address(f"tg_gemm_f{8 * c.itemsize}", target)
     return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)(address)(
         context.ctypes.data, problem.ctypes.data
     )
@@ -286,6 +287,44 @@ def test_keeping_b_does_not_always_pay(shape):
     assert gemm.packed_bytes(HOST, np.dtype(np.float32), *shape) == 0
 
 
+@every_dtype
+def test_plain_products_call_no_helper(dtype):
+    target = next(target for target in MACHINES if not target.has_cheap_masks)
+    name, calls = f"tg_gemm_plain_f{8 * np.dtype(dtype).itemsize}", []
+    code = target.compiled(gemm.generate(name, target))
+    core = machine.Library(code.pieces, [name, SET_UP, GEMM_HELPERS], support.imports(code, target))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(core))  # threads call it when they end
+    ctypes.CFUNCTYPE(ctypes.c_int32)(core[SET_UP])()
+    spy = ctypes.CFUNCTYPE(None)(lambda: calls.append(1))
+    table = (ctypes.c_void_p * len(Helper)).from_address(core[GEMM_HELPERS])
+    table[:] = [ctypes.cast(spy, ctypes.c_void_p).value] * len(Helper)
+    rng = np.random.default_rng(10)
+    for (m, k, n), threads in itertools.product([*BLOCKED_SHAPES, (1, 1, 1), (40, 600, 48)], [1, 3]):
+        n += -n % 16
+        a, b, c = operand(rng, m, k, dtype, "padded rows"), operand(rng, k, n, dtype), np.empty((m, n), dtype)
+        with config(threads=threads):
+            assert run(a, b, c, packed=memory_for_packing((m, k, n), dtype, target), address=core[name]) == Status.OK
+        assert not calls and np.array_equal(c, a @ b)
+
+
+@pytest.mark.parametrize(
+    ("product", "is_plain"),
+    [
+        (lambda a, b: a @ b, True),
+        (lambda a, b: a[:37, :50] @ b[3:53, 16:], True),
+        (lambda a, b: a @ b[:, :40], False),
+        (lambda a, b: a.T @ b, False),
+        (lambda a, b: a @ b.T, False),
+        (lambda a, b: (3 * a) @ b, False),
+        (lambda a, b: a @ b[:, ::2], False),
+    ],
+)
+def test_only_plain_products_go_without_helpers(product, is_plain):
+    a = np.ones((64, 64), np.float32)
+    text = tg.jit(product).lower(a, a).llvm_ir()
+    assert "tg_gemm_" in text and ("tg_gemm_plain" in text) == (is_plain and not HOST.has_cheap_masks)
+
+
 def test_a_long_sum_stays_accurate():
     rng = np.random.default_rng(7)
     a, b = rng.random((3, 10**6), np.float32), rng.random((10**6, 5), np.float32)
@@ -320,6 +359,6 @@ def test_repeated_calls_touch_no_fresh_memory(shape):
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 25
 
 
-@pytest.mark.parametrize("element", [F32, F64])
-def test_emits_for_arm(element):
-    assert "fmla" in machine.NEON.assembly(gemm.generate("product", element, machine.NEON))
+@pytest.mark.parametrize("name", ["tg_gemm_f32", "tg_gemm_plain_f32", "tg_gemm_f64", "tg_gemm_plain_f64"])
+def test_emits_for_arm(name):
+    assert "fmla" in machine.NEON.assembly(gemm.generate(name, machine.NEON))

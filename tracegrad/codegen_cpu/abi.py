@@ -32,13 +32,17 @@ KERNEL_PARAMETERS = (PTR, PTR, I64)
 EPILOGUE_PARAMETERS = (PTR, PTR, I64, I64, I64, I64)  # see `gemm.problem`
 PROGRAM_PARAMETERS = (PTR, PTR, PTR)
 FOLLOWING = ("tg_follow_block", "tg_follow_rest")  # see `following`
-SET_UP_WORKSPACES = "set_up_workspaces"  # i32 (), which whoever loads a GEMM routine calls once
+GEMM_HELPERS = "helpers"  # see `gemm.helpers`
+SET_UP = "set_up"  # i32 (), which whoever loads a GEMM routine calls once
 
 
-def product_routine(item_bytes: int, is_contraction: bool, winograd: str | None = None) -> str:
-    """The symbol of the runtime's routine for a product."""
-    kind = f"winograd_{winograd}" if winograd else "contract" if is_contraction else "gemm"
-    return f"tg_{kind}_f{8 * item_bytes}"
+def gemm_routine(item_bytes: int, is_plain: bool) -> str:
+    """The symbol of the runtime's routine for a matrix product."""
+    return f"tg_gemm_{'plain_' if is_plain else ''}f{8 * item_bytes}"
+
+
+def contraction_routine(item_bytes: int, winograd: str | None) -> str:
+    return f"tg_{f'winograd_{winograd}' if winograd else 'contract'}_f{8 * item_bytes}"
 
 
 def edge_routine(item_bytes: int, columns: int, machine: Machine) -> str | None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracegrad.codegen_cpu import following, gemm
-from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, edge_routine, product_routine
+from tracegrad.codegen_cpu import following, gemm, support
+from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, contraction_routine, edge_routine, gemm_routine
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel
 from tracegrad.codegen_cpu.lanes import Lanes
@@ -24,6 +24,10 @@ from tracegrad.loops.steps import Contraction, Product, Repeat, Step, View, buff
 def write_product(writer: Writer, product: Product, followers: Sequence[Schedule]) -> None:
     fn, address, integer = writer.fn, writer.memory.address, writer.memory.integer
     a, b, result = product.a, product.b, product.lodged_in or product.result
+    if not isinstance(product, Contraction):
+        routine = gemm_routine(result.dtype.itemsize, gemm.is_plain(product, writer.target.machine))
+        if fn.module.compilation:
+            support.begin_product(routine, writer.target.machine)
     epilogue: list[Reg | int] = [0, 0]
     if product.epilogue.nests:
         arguments = buffers(product.epilogue)
@@ -41,11 +45,10 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
     if isinstance(product, Contraction):
         from tracegrad.codegen_cpu import contraction
 
-        routine = product_routine(result.dtype.itemsize, is_contraction=True, winograd=product.winograd)
+        routine = contraction_routine(result.dtype.itemsize, product.winograd)
         words = contraction.problem.words(product, integer, *places, _edge(writer, product))
     else:
         packed = address(writer.packed[product]) if product in writer.packed else 0
-        routine = product_routine(result.dtype.itemsize, is_contraction=False)
         words = gemm.problem.words(product, integer, *places, packed, _scale(writer, a), _scale(writer, b))
     writer.work += product.result.bytes * product.depth
     writer.return_on_failure(fn.call(routine, I32, writer.context, writer.record(words)))

@@ -12,13 +12,12 @@ from functools import cache, partial
 
 from tracegrad import configuration, ops
 from tracegrad.codegen_cpu import allocator, pool
-from tracegrad.codegen_cpu.abi import FOLLOWING, SET_UP_WORKSPACES, edge_routine, product_routine
+from tracegrad.codegen_cpu.abi import FOLLOWING, GEMM_HELPERS, SET_UP, contraction_routine, edge_routine, gemm_routine
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
 from tracegrad.ir import Graph, Node
-from tracegrad.loops.llvm import F32, F64, UNOPTIMIZED, Module
+from tracegrad.loops.llvm import UNOPTIMIZED, Module
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
-_GEMM_ELEMENTS = {"tg_gemm_f32": F32, "tg_gemm_f64": F64}
 
 
 def address(name: str, machine: Machine) -> int:
@@ -39,18 +38,21 @@ def prepare_for(graph: Graph, machine: Machine) -> None:
     """Starts on the routines for an optimised graph's products, which take LLVM longer than most programs do."""
     for node in graph.all_nodes():
         if node.op is ops.dot:
-            name = product_routine(node.outputs[0].dtype.itemsize, is_contraction=False)
-            machine.begin_routine(name, partial(_write_product, name, machine))
+            begin_product(gemm_routine(node.outputs[0].dtype.itemsize, is_plain=True), machine)
         elif node.op is ops.contract:
             for name in _contraction_routines(node, machine):
-                machine.begin_routine(name, partial(_write_product, name, machine))
+                begin_product(name, machine)
+
+
+def begin_product(name: str, machine: Machine) -> None:
+    machine.begin_routine(name, partial(_write_product, name, machine))
 
 
 def _contraction_routines(node: Node, machine: Machine) -> list[str]:
     """Each of Winograd's routines calls parts of those before it."""
     item_bytes, columns, roles = node.outputs[0].dtype.itemsize, node.inputs[1].shape[-1], [None, "output", "filters"]
     assert isinstance(columns, int)
-    names = [product_routine(item_bytes, True, role) for role in roles[: roles.index(node.params.get("winograd")) + 1]]
+    names = [contraction_routine(item_bytes, role) for role in roles[: roles.index(node.params.get("winograd")) + 1]]
     return [*names, *filter(None, [edge_routine(item_bytes, columns, machine)])]
 
 
@@ -127,10 +129,10 @@ def _fourier() -> Library:
 
 
 def _write_product(name: str, machine: Machine) -> Module:
-    if name in _GEMM_ELEMENTS:
+    if name.startswith("tg_gemm_"):
         from tracegrad.codegen_cpu import gemm
 
-        return gemm.generate(name, _GEMM_ELEMENTS[name], machine)
+        return gemm.generate(name, machine)
     if name.startswith("tg_winograd_"):
         from tracegrad.codegen_cpu import winograd
 
@@ -180,8 +182,12 @@ def _on_arrays(name: str, machine: Machine) -> Library:
 
 @cache
 def _gemm(name: str, machine: Machine) -> Library:
-    library = _load(_product(name, machine), (name, SET_UP_WORKSPACES), machine)
-    if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[SET_UP_WORKSPACES])():
+    if "_plain_" in name:
+        library = _load(_product(name, machine), (name, SET_UP, GEMM_HELPERS), machine)
+    else:
+        core = _gemm(name.replace("gemm", "gemm_plain"), machine)
+        library = _load(_product(name, machine), (name, SET_UP), machine, {GEMM_HELPERS: core[GEMM_HELPERS]})
+    if error := ctypes.PYFUNCTYPE(ctypes.c_int32)(library[SET_UP])():
         raise OSError(error, f"cannot make thread-local storage for {name}: {os.strerror(error)}")
     return library
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.gemm.geometry import MATRIX_PARAMETERS, Geometry, Matrix
+from tracegrad.codegen_cpu.gemm.helpers import Helper
 from tracegrad.loops.llvm import I64, PTR, UNOPTIMIZED, VOID, Module, Reg
 
 _ROWS_AHEAD = 4  # short rows end before the hardware has begun to prefetch them
@@ -10,7 +11,9 @@ _ROWS_AHEAD = 4  # short rows end before the hardware has begun to prefetch them
 
 def copy(target: Matrix, source: Matrix, rows: Reg, columns: Reg) -> None:
     """Copies at least one element, one by one, into adjacent columns."""
-    rows.fn.call("copy", VOID, target.address, target.row_stride, *source.arguments, rows, columns)
+    rows.fn.call(
+        Helper.COPY.function(rows.fn), VOID, target.address, target.row_stride, *source.arguments, rows, columns
+    )
 
 
 def pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg, scale: Reg | int = 0) -> None:
@@ -20,8 +23,8 @@ def pack(target: Matrix, source: Matrix, rows: Reg, columns: Reg, scale: Reg | i
     masks it stops where the next row starts, so the target may also be a contiguous matrix. Unless `scale` is null, it
     points at a number that multiplies each element.
     """
-    fn = rows.fn
-    fn.call("pack", VOID, target.address, target.row_stride, *source.arguments, rows, columns, fn.coerce(scale, PTR))
+    fn, matrices = rows.fn, (target.address, target.row_stride, *source.arguments)
+    fn.call(Helper.PACK.function(fn), VOID, *matrices, rows, columns, fn.coerce(scale, PTR))
 
 
 def define(module: Module, geometry: Geometry) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry
+from tracegrad.codegen_cpu.gemm.helpers import Helper
 from tracegrad.codegen_cpu.gemm.sums import Sums
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg, Variable
 
@@ -38,14 +39,13 @@ class Panels(Words):
 def define(module: Module, geometry: Geometry) -> None:
     """Defines `void multiply_panels(ptr panels, ptr a, ptr b, ptr c, i64 rows, i64 columns)`."""
     widest, element, width = geometry.panel_vectors, geometry.element, geometry.panel_columns
-    narrow_kernel = _define_tile(module, geometry, NARROW_TILE_ROWS, 1)
-    wider_kernels = [_define_tile(module, geometry, TILE_ROWS, vectors) for vectors in range(2, widest + 1)]
+    widest_kernel = define_tile(module, geometry, widest)
 
     with module.function("multiply_panels", VOID, (PTR, PTR, PTR, PTR, I64, I64)) as fn:
         panels, a, first_b, first_c, rows, columns = fn.args
-        kernel = fn.symbol(narrow_kernel)
-        for vectors, wider in enumerate(wider_kernels, 1):
-            kernel = fn.select(columns > vectors * geometry.lanes, fn.symbol(wider), kernel)
+        kernel = fn.symbol(widest_kernel)
+        for vectors in reversed(range(1, widest)):
+            kernel = fn.select(columns > vectors * geometry.lanes, kernel, Helper.tile(vectors).function(fn))
         if geometry.machine.has_cheap_masks:
             Panels.LAST_COLUMNS.store(panels, ((columns - 1) & (geometry.lanes - 1)) + 1)
         full_height = fn.select(columns > geometry.lanes, fn.const(I64, TILE_ROWS), NARROW_TILE_ROWS)
@@ -76,8 +76,9 @@ def define(module: Module, geometry: Geometry) -> None:
             next_panel.set(panel + 1)
 
 
-def _define_tile(module: Module, geometry: Geometry, height: int, vectors: int) -> str:
+def define_tile(module: Module, geometry: Geometry, vectors: int) -> str:
     """The widest tile has four loops, which share the rest of its code: that takes LLVM as long as a loop does."""
+    height = TILE_ROWS if vectors > 1 else NARROW_TILE_ROWS
     name = f"tile_{height}x{vectors}"
     with module.function(name, VOID, (PTR, PTR, PTR, PTR, I64, PTR, I64)) as fn:
         panels, a, b, c, rows, source, top = fn.args

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 
-from tracegrad.codegen_cpu.abi import SET_UP_WORKSPACES, Words
+from tracegrad.codegen_cpu.abi import SET_UP, Words
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
 # A huge page spreads evenly over the sets of a physically indexed cache. It gains a long product 2%, but most of it is
@@ -40,7 +40,7 @@ def define(module: Module) -> None:
             fn.call("free_workspaces", VOID, Workspace.NEXT.load(workspace, PTR))
             fn.call("free", VOID, workspace)
 
-    with module.function(SET_UP_WORKSPACES, I32, (), export=True) as fn:
+    with module.function(SET_UP, I32, (), export=True) as fn:
         fn.attributes = UNOPTIMIZED
         fn.ret(fn.call("pthread_key_create", I32, fn.symbol("workspace_key"), fn.symbol("free_workspaces")))
 
