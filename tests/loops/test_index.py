@@ -3,11 +3,13 @@ import random
 
 import pytest
 
+from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
+from tracegrad.loops.scalars import Buffer
 
 I, J, K = (ix.Var(depth, extent) for depth, extent in enumerate((3, 4, 6)))  # noqa: E741
 i, j, k = map(ix.of, (I, J, K))
-n = ix.of(ix.Size("n"))
+n = ix.of(ix.Size(Buffer(INT64, ())))
 
 
 def value(x, env):
@@ -61,3 +63,9 @@ def test_run_time_sizes():
     assert ix.within(n - 1 - column, n)
     assert not ix.within(column + 1, n)
     assert (ix.gcd(6 * n * n, 4 * n), ix.gcd(n, 4), ix.exact_quotient(6 * n, 4)) == (2 * n, 1, None)
+
+
+def test_factors_are_in_an_order_that_no_address_decides():
+    sizes = [ix.Size(Buffer(INT64, ())) for _ in range(12)]
+    (monomial,) = ix.product(map(ix.of, reversed(sizes))).terms
+    assert list(monomial) == sizes

@@ -89,7 +89,7 @@ class Index:
         if isinstance(other, int):
             return self if other == 1 else other and Index({m: c * other for m, c in self.terms.items()})
         pairs = ((m + n, c * d) for m, c in self.terms.items() for n, d in other.terms.items())
-        return _collect((tuple(sorted(monomial, key=hash)), c) for monomial, c in pairs)
+        return _collect((tuple(sorted(monomial, key=_rank)), c) for monomial, c in pairs)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -113,6 +113,11 @@ class Index:
 
     def __rmod__(self, dividend: int) -> Integer:
         return divide(dividend, self)[1]
+
+
+def _rank(atom: Atom) -> tuple[bool, int]:
+    """Sizes go by age. Their hashes are addresses, by which each process would write different code."""
+    return (True, atom.buffer.serial) if isinstance(atom, Size) else (False, hash(atom))
 
 
 def of(atom: Atom) -> Index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ class Buffer:
     shape: tuple[Integer, ...]
     data: np.ndarray | None = None
     size: Integer = field(init=False)
+    serial: int = field(init=False, repr=False, default_factory=itertools.count().__next__)
 
     def __post_init__(self) -> None:
         self.size = ix.product(self.shape)
