@@ -67,7 +67,7 @@ class Function:
         self.allocations: dict[str, str] = {}
         self.lines: list[str] = []
         self._count = 0
-        self.block = self._first_block = "entry"
+        self.current_block = self._first_block = "entry"
         self._computed: dict[str, Reg] = {}  # in this block, by the instruction's text
         self.attributes = ""
 
@@ -95,13 +95,18 @@ class Function:
     def take_back(self, start: int, block: str) -> list[str]:
         """Removes the lines from `start` on, which was in `block`."""
         taken, self.lines[start:] = self.lines[start:], []
-        self.block, self._computed = block, {}
+        self.current_block, self._computed = block, {}
         return taken
 
     def continuation(self, block: str) -> Function:
         """An empty function that lines from `block` on can be moved to, with no clash of names."""
         other = Function(self.module, self.result, ())
-        other.block, other._first_block, other._count, other.attributes = block, block, self._count, self.attributes
+        other.current_block, other._first_block, other._count, other.attributes = (
+            block,
+            block,
+            self._count,
+            self.attributes,
+        )
         return other
 
     # Values
@@ -269,7 +274,7 @@ class Function:
 
     def _open(self, block: str) -> None:
         self.lines.append(f"{block}:")
-        self.block, self._computed = block, {}
+        self.current_block, self._computed = block, {}
 
     def jump_if(self, condition: Reg, target: str) -> None:
         onward = self._label()
@@ -315,7 +320,7 @@ class Function:
         """
         counter = next((x.ty for x in (start, stop, step) if isinstance(x, Reg) and x.ty.bits == 32), I64)
         first, last = self.coerce(start, counter), self.coerce(stop, counter)
-        before, inside, end = self.block, self._label(), self._label()
+        before, inside, end = self.current_block, self._label(), self._label()
         if runs or (isinstance(start, int) and isinstance(stop, int) and start < stop):
             self._jump(inside, inside)
         else:
@@ -325,6 +330,6 @@ class Function:
         yield index
         following = self.emit(counter, f"add nsw {index}, {self.coerce(step, counter).text}")
         following = following.frozen() if opaque else following
-        self.lines[phi] += f", [{following.text}, %{self.block}]"
+        self.lines[phi] += f", [{following.text}, %{self.current_block}]"
         self._branch(following < last, inside, end)
         self._open(end)

@@ -22,7 +22,7 @@ class Stretch:
         self._begin()
 
     def _begin(self) -> None:
-        self._start, self._block = len(self._fn.lines), self._fn.block
+        self._start, self._block = len(self._fn.lines), self._fn.current_block
 
     def outline_if_long(self) -> None:
         """A new stretch begins after one that has been moved."""
