@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.gemm.geometry import Geometry
-from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
+from tracegrad.loops.llvm import I64, PTR, VOID, Module
 
 _STREAMS = 4  # columns that are read together. More would evict each other when they lie a power of two apart.
 
@@ -18,17 +18,16 @@ def define(module: Module, geometry: Geometry) -> None:
     with module.function("pack", VOID, (PTR, PTR, PTR, I64, I64, I64), export=True) as fn:
         panels, b, offsets, depth, stride, columns = fn.args
 
-        def place(column: Reg) -> Reg:
-            return panels.offset((column & -width) * depth + (column & (width - 1)), element)
-
-        whole_vectors = fn.select(stride == 1, columns & -lanes, 0)
-        with fn.when(whole_vectors > 0), fn.loop(0, depth) as step:
-            row = b.offset(fn.load(I64, offsets.offset(step, I64)))
-            with fn.loop(0, whole_vectors, lanes, runs=True) as column:
-                vector = fn.load(geometry.vector, row.offset(column, element))
-                fn.store(vector, place(column).offset(step * width, element))
-        with fn.loop(whole_vectors, (columns + (lanes - 1)) & -lanes, streams) as column:
-            target = place(column)
+        adjacent = fn.select(stride == 1, columns & -width, 0)
+        with fn.loop(0, adjacent, width, opaque=True) as column:
+            target, source = panels.offset(column * depth, element), b.offset(column, element)
+            with fn.loop(0, depth) as step:
+                row = source.offset(fn.load(I64, offsets.offset(step, I64)))
+                for first in range(0, width, lanes):
+                    vector = fn.load(geometry.vector, row.offset(first, element))
+                    fn.store(vector, target.offset(step * width + first, element))
+        with fn.loop(adjacent, (columns + (lanes - 1)) & -lanes, streams, opaque=True) as column:
+            target = panels.offset((column & -width) * depth + (column & (width - 1)), element)
             sources = [b.offset(fn.minimum(column + i, columns - 1) * stride, element) for i in range(streams)]
             with fn.loop(0, depth) as step:
                 offset, vector = fn.load(I64, offsets.offset(step, I64)), fn.const(element.vector(streams), 0)

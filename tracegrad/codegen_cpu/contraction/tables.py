@@ -25,13 +25,13 @@ def define(module: Module, geometry: Geometry) -> None:
             outer, offset = fn.variable(I64, divide(position, length)), fn.variable(I64)
             skipped = position - outer.get() * length
             offset.set(skipped * step)
-            with fn.loop(1, rank) as axis:
+            with fn.loop(1, rank, opaque=True) as axis:
                 extent, stride = extent_and_step(axis)
                 rest = divide(outer.get(), extent)
                 offset.set(offset.get() + (outer.get() - rest * extent) * stride)
                 outer.set(rest)
             stop = fn.minimum(done.get() + length - skipped, count)
-            with fn.loop(done.get(), stop, runs=True) as entry:
+            with fn.loop(done.get(), stop, runs=True, opaque=True) as entry:
                 fn.store(offset.get(), table.offset(entry, I64))
                 offset.set(offset.get() + step)
             done.set(stop)

@@ -128,7 +128,7 @@ def _define_add_parts(module: Module, geometry: Geometry) -> None:
 
 def _add(geometry: Geometry, lanes: int, c: Reg, sums: Reg, start: Reg, stop: Reg, parts: Reg, part_size: Reg) -> None:
     fn, element = c.fn, geometry.element
-    with fn.loop(start, stop, lanes) as first:
+    with fn.loop(start, stop, lanes, opaque=True) as first:
         total = fn.variable(element.vector(lanes), 0)
         with fn.loop(0, parts, runs=True) as part:
             total.set(total.get() + fn.load(total.ty, sums.offset(part * part_size + first, element)))

@@ -7,7 +7,7 @@ hands over if it needs it.
 from __future__ import annotations
 
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry
+from tracegrad.codegen_cpu.gemm.geometry import TILE_ROWS, Geometry, divide
 from tracegrad.codegen_cpu.gemm.sums import Sums
 from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg
 
@@ -31,17 +31,16 @@ class Panels(Words):
 def define(module: Module, geometry: Geometry) -> None:
     """Defines `multiply_panels`, which is called as a kernel is."""
     element, width = geometry.element, geometry.panel_columns
-    define_kernel(module, geometry, "tall_tiles", TILE_ROWS, geometry.panel_vectors)
-    define_kernel(module, geometry, "short_tiles", _SHORT_TILE_ROWS, geometry.panel_vectors)
+    _define_kernel(module, geometry, "tall_tiles", TILE_ROWS, geometry.panel_vectors, is_exact=True)
+    _define_kernel(module, geometry, "short_tiles", _SHORT_TILE_ROWS, geometry.panel_vectors)
     with module.function("multiply_panels", VOID, KERNEL_SIGNATURE, export=True) as fn:
         panels, first_panel, offsets, c, rows = fn.args
-        # One or two short tiles finish the rows with at most one to spare.
-        left_over = rows % TILE_ROWS
-        short = fn.select(left_over > _SHORT_TILE_ROWS, 0, left_over)
-        short = fn.select((short > 0) & (short <= 2 * _SHORT_TILE_ROWS - TILE_ROWS), short + TILE_ROWS, short)
+        # Up to three short tiles finish the rows with at most one to spare.
+        left_over = rows - divide(rows, TILE_ROWS) * TILE_ROWS
+        short = fn.select((-left_over & (_SHORT_TILE_ROWS - 1)) > 1, left_over + TILE_ROWS, left_over)
         tall, columns, b = fn.maximum(rows - short, 0), Panels.COLUMNS.load(panels), fn.variable(PTR, first_panel)
         whole = columns & -width
-        with fn.loop(0, whole, width) as column:
+        with fn.loop(0, whole, width, opaque=True) as column:
             corner = c.offset(column, element)
             fn.call("tall_tiles", VOID, panels, b.get(), offsets, corner, tall)
             below = corner.offset(tall * Panels.C_ROW.load(panels), element)
@@ -52,20 +51,29 @@ def define(module: Module, geometry: Geometry) -> None:
 
 
 def define_edge(module: Module, geometry: Geometry, name: str, vectors: int, is_ragged: bool) -> None:
-    define_kernel(module, geometry, name, TILE_ROWS if vectors > 1 else _NARROW_TILE_ROWS, vectors, is_ragged)
+    _define_kernel(
+        module, geometry, name, TILE_ROWS if vectors > 1 else _NARROW_TILE_ROWS, vectors, is_ragged=is_ragged
+    )
 
 
-def define_kernel(
-    module: Module, geometry: Geometry, name: str, height: int, vectors: int, is_ragged: bool = False
+def _define_kernel(
+    module: Module,
+    geometry: Geometry,
+    name: str,
+    height: int,
+    vectors: int,
+    *,
+    is_exact: bool = False,
+    is_ragged: bool = False,
 ) -> None:
-    """If it `is_ragged`, the columns end inside its last vector."""
+    """If it `is_exact`, the rows make whole tiles. If it `is_ragged`, the columns end inside its last vector."""
     element = geometry.element
     with module.function(name, VOID, KERNEL_SIGNATURE, export=True) as fn:
         panels, panel, row_offsets, c, count = fn.args
-        with fn.loop(0, count, height) as top:
+        with fn.loop(0, count, height, opaque=True) as top:
             # A tile that hangs over the edge repeats the last row, and stores the same values again.
             def rows() -> list[Reg]:
-                return [top, *(fn.minimum(top + row, count - 1) for row in range(1, height))]
+                return [top, *(top + row if is_exact else fn.minimum(top + row, count - 1) for row in range(1, height))]
 
             a = Panels.A.load(panels, PTR)
             a_rows = [a.offset(fn.load(I64, row_offsets.offset(row, I64))).frozen() for row in rows()]

@@ -15,6 +15,7 @@ from tracegrad.codegen_cpu.winograd.transforms import FACTORS, TILE
 from tracegrad.loops.llvm import BOOL, I8, I32, I64, PTR, VOID, Module, Reg
 
 MOST_TILES = 64  # that are transformed at once
+_ROW_LANES = 8  # a row of addresses is one vector, which runs over into the next
 
 
 class _Image(Words):
@@ -29,6 +30,7 @@ class _Image(Words):
 
 
 def define(module: Module, geometry: Geometry) -> None:
+    size = geometry.element.bytes
     with module.function("locate_tile", VOID, (PTR, PTR, I64), export=True) as fn:
         table, image, tile = fn.args
         side, height, width, _, batch_step, row_step, column_step, _ = (word.load(image) for word in _Image)
@@ -36,15 +38,17 @@ def define(module: Module, geometry: Geometry) -> None:
         down, number = take(rest, divide_up(height, TILE))
         rows, columns = height + side - (down + 1) * TILE, width + side - (across + 1) * TILE
         corner = number * batch_step + (down * row_step + across * column_step) * TILE
-        with fn.loop(0, side, runs=True) as i, fn.loop(0, side, runs=True) as j:
-            pixel = _Image.DATA.load(image, PTR).offset(corner + i * row_step + j * column_step, geometry.element)
-            pixel = fn.select((i < rows) & (j < columns), pixel, _Image.OUTSIDE.load(image, PTR))
-            fn.store(pixel, table.offset(i * side + j, PTR))
+        first = _Image.DATA.load(image, PTR).offset(corner, geometry.element).to(I64)
+        j, outside = fn.constants(I64, range(_ROW_LANES)), _Image.OUTSIDE.load(image)
+        first_row = first + j * (column_step * size)
+        with fn.loop(0, side, runs=True, opaque=True) as i:
+            is_inside = j < fn.select(i < rows, columns, 0)
+            fn.store(fn.select(is_inside, first_row + i * row_step * size, outside), table.offset(i * side, PTR))
 
     with module.function("space_evenly", VOID, (PTR, I64, I64, I64), export=True) as fn:
         table, first, step, count = fn.args
         with fn.loop(0, count, runs=True) as i:
-            fn.store(first + i * step * geometry.element.bytes, table.offset(i, I64))
+            fn.store(first + i * step * size, table.offset(i, I64))
 
 
 def axis(problem: Reg, number: int) -> list[Reg]:
@@ -66,7 +70,7 @@ class Grid:
         self.a_steps = (batch_step, *(axis(problem, first_window_axis + i)[1] for i in (1, 0)))
         self.across, self.down = divide_up(self.width, TILE), divide_up(self.height, TILE)
         self.strips = self.batch * self.down
-        self._table = self.fn.stack(PTR, FACTORS)
+        self._table = self.fn.stack(PTR, FACTORS + _ROW_LANES)
 
     def image(self, data: Reg, steps: Sequence[Reg], side: int, outside: Reg) -> Reg:
         named = dict(zip(("batch_step", "row_step", "column_step"), steps, strict=True))

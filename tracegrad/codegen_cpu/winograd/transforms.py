@@ -80,15 +80,15 @@ class Transform(NamedTuple):
             def element(table: Reg, number: int, shift: Reg) -> Reg:
                 return fn.load(PTR, table.offset(number, PTR)).offset(shift, geometry.element)
 
-            with fn.loop(0, count, lanes, runs=True) as start:
+            with fn.loop(0, count, lanes, runs=True, opaque=True) as start:
                 first = fn.minimum(start, count - lanes)  # the last vector overlaps the one before
                 read_at, write_at = source_shift + first, target_shift + first
-                with fn.loop(0, old) as column:
+                with fn.loop(0, old, opaque=True) as column:
                     table, between = sources.offset(column, PTR), halfway.offset(column * lanes, vector)
                     given = [fn.load(vector, element(table, i * old, read_at)) for i in range(old)]
                     for i, x in enumerate(self.apply(self.matrix, given)):
                         fn.store(x, between.offset(i * old * lanes, vector))
-                with fn.loop(0, new) as row:
+                with fn.loop(0, new, opaque=True) as row:
                     table, between = targets.offset(row * new, PTR), halfway.offset(row * (old * lanes), vector)
                     given = [fn.load(vector, between.offset(j * lanes, vector)) for j in range(old)]
                     results = self.apply(self.matrix, given)
