@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.graphs import assert_compiles, lowered, normal, traced
 
 
 def running(x):
@@ -27,3 +28,19 @@ def test_every_step_rounds_or_wraps_as_numpy_does(dtype):
         return np.cumsum(x, 1, dtype=x.dtype), np.maximum.accumulate(x, 1)
 
     np.testing.assert_equal(tg.jit(f)(x), tg.jit(f, mode="interpret")(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.cumsum(x, 1),
+        lambda x: np.cumprod(x[:, ::-1], 1),
+        lambda x: np.pad(np.sqrt(abs(x)), ((0, 0), (2, 1))),
+        lambda x: np.concatenate([np.sqrt(abs(x)), 1 / x], 1),
+    ],
+)
+def test_a_guard_keeps_a_load_in_its_row(function):
+    x = normal(300, 131)
+    (kernel,) = lowered(traced(function, x)).steps
+    assert kernel.rows == 300
+    assert_compiles(traced(function, x), [x])

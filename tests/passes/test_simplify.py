@@ -22,6 +22,7 @@ EXACT = {
     "subtract_zero": lambda x, y: [x - 0.0, x - -0.0, 0.0 - x],
     "subtract_itself": lambda x, y: [(n := (x < y).astype(INT64)) - n, x - x],
     "equal_to_itself": lambda x, y: [ops.equal(n := (x < y).astype(INT64), n), ops.equal(x, x)],
+    "and_true": lambda x, y: [(c := x < y) & c.full_like(True), c.full_like(True) & c, c & c.full_like(False)],
     "check_that_holds": lambda x, y: ops.check(
         (x < y).astype(INT64), (x < y).full_like(True), error=ValueError, message=""
     ),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Sequence, Set
 
+import numpy as np
+
 from tracegrad.codegen_cpu.cuts import CACHE_LINE
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
@@ -111,6 +113,10 @@ class Lanes:
             known = self._stored.get((scalar.buffer, scalar.index))
             return self._guarded_load(scalar) if known is None else known
         assert isinstance(scalar, Apply)
+        if scalar.name == "convert" and scalar.dtype == np.int32:
+            counted = self._narrow(*scalar.operands)
+            if counted is not None:
+                return counted
         shortcut = self._edge(scalar) if scalar.name == "less_equal" else self._settled(scalar)
         if shortcut is not None:
             return shortcut
@@ -120,6 +126,12 @@ class Lanes:
         if self.compact and scalar.weight >= LIBRARY_WEIGHT:
             return self._call_routine(scalar.name, source, self.fn.unify(*operands))
         return elementwise.compute(self.fn, scalar, operands)
+
+    def _narrow(self, scalar: Scalar) -> Reg | None:
+        """A position that counts through the lanes, as int32, with no vector of twice the size on the way."""
+        if not isinstance(scalar, Position) or self.stride(scalar.index) != 1:
+            return None
+        return self.fn.constants(I32, range(self.width)) + self.fn.coerce(self.first(scalar.index), I64).to(I32)
 
     def _truth(self, condition: Scalar) -> bool | None:
         """The condition's value, if it is the same for every lane and step of this code."""

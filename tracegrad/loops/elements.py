@@ -220,8 +220,10 @@ def _gather(e: Elements, node: Node, at: At, guard: Guard) -> Scalar:
 
 
 def _as_address(picked: Integer) -> Integer:
-    """An index that is a sum of two positions, as in a sliding window, is read side by side, not lane by lane."""
+    """A position, or a sum of two as in a sliding window, is read side by side, not lane by lane."""
     match index_operands(picked):
+        case [Position(index=index)] if ix.is_affine(index):
+            return index
         case [Apply(name="add", operands=(Position(index=a), Position(index=b)))] if ix.is_affine(a + b):
             return a + b
     return picked

@@ -224,6 +224,19 @@ def within(x: Integer, extent: Integer) -> bool:
     return ends is not None and min(*terms(ends[0]).values(), *terms(extent - 1 - ends[1]).values()) >= 0
 
 
+def narrowed(x: Integer, edges: Sequence[Integer]) -> Integer:
+    """An index that takes the values of `x` where none of the `edges` is negative, and perhaps more.
+
+    Each variable that an edge bounds by a fixed number gives way to one of a smaller extent.
+    """
+    for var in variables(x):
+        lows = [-rest for edge in edges if isinstance(rest := edge - of(var), int)]
+        highs = [rest for edge in edges if variables(edge) == {var} and not variables(rest := edge + of(var))]
+        low, high = max([0, *lows]), min(highs, key=estimate, default=var.extent - 1)
+        x = x + coefficient(x, var) * (low + of(Var(var.depth, high - low + 1)) - of(var))
+    return x
+
+
 def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
     """`(q, r)` with `x == q * divisor + r`, where `q` takes the terms that the monomial `divisor` goes into."""
     if isinstance(x, int) and isinstance(divisor, int):

@@ -81,6 +81,8 @@ def _reuse(node: Node, position: int) -> Reuse:
         return Reuse.OFTEN if overlap else Reuse.ONCE
     if op is ops.gather and position > 0:
         return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
+    if op is ops.gather and _count(node.outputs[0].shape) * SHORT_AXIS < _count(operand.shape) < math.inf:
+        return Reuse.ONCE  # most elements are never wanted
     # A guarded operand is computed for every element of the result.
     if op is ops.update and position == 1 and not is_written_in_place(node):
         return Reuse.ONCE if 2 * _count(operand.shape) >= _count(node.outputs[0].shape) else Reuse.OFTEN

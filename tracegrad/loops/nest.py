@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from tracegrad.ir import Node
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, index_operands, walk
+from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, edges_of, index_operands, walk
 
 
 class Store(NamedTuple):
@@ -151,18 +151,29 @@ class Nest:
         """Into how many equal parts the nest and the buffer can both be cut, so that each part keeps to its own."""
         # Most questions repeat, but remembering a computed index would keep its buffers alive.
         answer = _locality if index_operands(index) else _remembered_locality
-        return answer(self.variables, buffer.size, index)
+        return answer(self.variables, buffer.size, index, self._edges.get((buffer, index), ()))
+
+    @functools.cached_property
+    def _edges(self) -> dict[tuple[Buffer, Integer], tuple[Integer, ...]]:
+        """For the places that are touched only under a guard, the indices that are not negative then."""
+        found: dict[tuple[Buffer, Integer], tuple[Integer, ...]] = {}
+        if any(load.guard for load in self.loads):
+            for load in self.loads:
+                place, edges = (load.buffer, load.index), tuple(edges_of(load.guard))
+                found[place] = tuple(edge for edge in found.get(place, edges) if edge in edges)
+            found.update(((store.buffer, store.offset), ()) for store in self.stores)
+        return found
 
 
-def _locality(variables: tuple[Var, ...], size: Integer, index: Integer) -> Integer:
+def _locality(variables: tuple[Var, ...], size: Integer, index: Integer, edges: tuple[Integer, ...]) -> Integer:
     parts: Integer = 1
     best, span, rest = parts, size, index
     for var in variables:
         step = ix.exact_quotient(span, var.extent)
-        if step is None or ix.stride(index, var) != step:
+        if step is None or ix.coefficient(index, var) != step:
             break
         parts, span, rest = parts * var.extent, step, rest - ix.of(var) * step
-        if ix.within(rest, span):
+        if ix.within(rest, span) or (edges and ix.within(ix.narrowed(rest, edges), span)):
             best = parts
     return best
 

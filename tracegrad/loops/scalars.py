@@ -149,6 +149,15 @@ def edge(scalar: Scalar) -> Integer | None:
     return None
 
 
+def edges_of(condition: Scalar | None) -> Iterator[Integer]:
+    """The affine indices that are not negative where the condition holds."""
+    if isinstance(condition, Apply) and condition.name == "bitwise_and":
+        for operand in condition.operands:
+            yield from edges_of(operand)
+    elif condition is not None and (index := edge(condition)) is not None and ix.is_affine(index):
+        yield index
+
+
 def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
     """Each subexpression once, operands first."""
     seen: set[Scalar] = set()

@@ -6,10 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracegrad.ir import Shape, Type, Value
-from tracegrad.ir.dtypes import INT64, accumulator
-from tracegrad.ops.builder import Expr
+from tracegrad.ir import Dim, Shape, Type, Value
+from tracegrad.ir.dtypes import INT64, DType, accumulator
+from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.index_maps import without
 from tracegrad.ops.primitive import Instances, Primitive, linear_jvp, require
+
+
+def positions(builder: Builder, shape: Shape, axis: int, dtype: DType = INT64) -> Expr:
+    """Each element's index along `axis`."""
+    return builder.iota(shape[axis]).astype(dtype).expand(shape, without(range(len(shape)), [axis]))
+
+
+def narrowest_index(length: Dim) -> DType:
+    """For comparing positions along an axis: a vector holds twice as many of 32 bits."""
+    return np.dtype(np.int32) if isinstance(length, int) and length < 2**31 else INT64
 
 
 def _picked_shape(whole: Shape, indices: Sequence[Value]) -> Shape:
@@ -31,8 +42,7 @@ def _evaluate_scatter_add(updates: np.ndarray, *indices: np.ndarray, shape: tupl
 
 def with_instance_index(instances: Instances, indices: Sequence[Expr]) -> list[Expr]:
     """Batched index arrays, led by one that picks each instance's own part of a batched array."""
-    shape = indices[0].shape
-    return [indices[0].builder.iota(instances.size).expand(shape, range(1, len(shape))), *indices]
+    return [positions(indices[0].builder, (instances.size, *indices[0].shape[1:]), 0), *indices]
 
 
 def _batch_gather(instances: Instances, x: Expr, *indices: Expr) -> Expr:

@@ -42,6 +42,11 @@ def equal_to_itself(x: Expr, y: Expr) -> Expr | None:
     return x.builder.full(x.shape, True, BOOL) if x.value is y.value and is_integer(x.dtype) else None
 
 
+@EXACT.on(ops.bitwise_and)
+def and_true(x: Expr, y: Expr) -> Expr | None:
+    return None if x.dtype != BOOL else x if y.uniform else y if x.uniform else None
+
+
 @EXACT.on(ops.check)
 def check_that_holds(x: Expr, ok: Expr, **_: Any) -> Expr | None:
     return x if ok.uniform else None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tracegrad.ir import Graph, Op, Value
 from tracegrad.ir.graph import Params
-from tracegrad.passes import algebra, layout
+from tracegrad.passes import algebra, layout, positions
 from tracegrad.passes.fold import fold
 from tracegrad.passes.rewrite import Rewriter, Rules
 
-RULES = algebra.EXACT + layout.RULES
+RULES = algebra.EXACT + layout.RULES + positions.RULES
 
 
 class _Simplifier(Rewriter):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from tracegrad.passes import algebra, simplify
+from tracegrad.passes import algebra, positions, simplify
 from tracegrad.passes.control import driver
 from tracegrad.passes.running import rule_name
 from tracegrad.runtime.pipeline import OFF, ON, PASSES, REQUIRED
@@ -28,6 +28,7 @@ _RULES = {
     "subtract_itself": "x - x is 0, for integers",
     "subtract_negated": "x - -y is x + y",
     "equal_to_itself": "x == x, for integers",
+    "and_true": "x & True is x",
     "check_that_holds": "drops a check that cannot fail",
     "double_negation": "--x is x",
     "multiply_by_one": "x * 1 is x, and x * -1 is -x",
@@ -47,6 +48,10 @@ _RULES = {
     "concatenate_one": "a concatenation of one array",
     "elementwise_before_broadcast": "computes first, and repeats afterwards",
     "reduction_before_broadcast": "reduces first, and repeats afterwards",
+    "position_below": "arange(n) < n, so that such an index needs no check",
+    "position_above": "0 <= arange(n)",
+    "gather_by_position": "an index that is a constant arange needs no table",
+    "scatter_as_selection": "the gradient of x[arange(n), labels] is a comparison with the labels",
     "add_any_zero": "x + 0 is x, even for -0.0",
     "cancel_factor": "x * y / y is x",
     "cancel_term": "x + y - y is x",
@@ -64,7 +69,7 @@ def built_in() -> dict[str, Entry]:
     """In the order that they run, each followed by its parts."""
     parts = {
         "restructure_loops": [Entry(name, ON, x.summary, "restructure_loops") for name, x in driver.PASSES.items()],
-        "simplify": _rules(simplify.RULES, ON, "simplify"),
+        "simplify": _rules(simplify.RULES + positions.AFTER_LOOPS, ON, "simplify"),
         "lower_convolutions": [
             Entry("fft_convolution", ON, "by FFT, for large filters", "lower_convolutions", "cpu"),
             Entry("winograd", ON, "by Winograd's algorithm, for 3 x 3 filters", "lower_convolutions", "cpu"),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tracegrad import ops
 from tracegrad.ir import Graph, Op
 from tracegrad.loops.materialize import SHORT_AXIS
-from tracegrad.passes import algebra, decompose
+from tracegrad.passes import algebra, decompose, positions
 from tracegrad.passes.addresses import addresses, has_handles
 from tracegrad.passes.complex import has_complex, split_complex
 from tracegrad.passes.control.sweep import has_control
@@ -20,7 +20,7 @@ from tracegrad.passes.simplify import RULES, simplify
 ON, OFF, REQUIRED = "on", "off", "required"
 CPU, GPU = "cpu", "gpu"
 
-_EXACT = RULES + decompose.RULES
+_EXACT = RULES + decompose.RULES + positions.AFTER_LOOPS
 
 
 class Job(NamedTuple):
@@ -120,7 +120,7 @@ def _cudnn(job: Job, graph: Graph) -> Graph:
 @_pass(ON, "moves work out of loops, and shrinks what they store", when=has_control)
 def _restructure_loops(job: Job, graph: Graph) -> Graph:
     # A product that is too thin for GEMM at each step may be wide enough over all of them, so it stays whole.
-    graph = simplify(graph, Rules({**job.rules, ops.dot: []}))
+    graph = simplify(graph, Rules({**job.rules, ops.dot: [], ops.scatter_add: decompose.RULES[ops.scatter_add]}))
     if not has_control(graph):  # it had only layers or custom rules, which are inlined by now
         return graph
     from tracegrad.passes.control.driver import restructure

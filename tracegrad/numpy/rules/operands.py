@@ -26,7 +26,7 @@ from tracegrad.ir.dtypes import (
     is_inexact,
     is_integer,
 )
-from tracegrad.ops import Expr
+from tracegrad.ops import Expr, indexing
 from tracegrad.trace import Form, Tracer, as_array, current_trace, lift
 from tracegrad.trace.tracer import Size
 
@@ -216,6 +216,5 @@ def along(vector: Expr, axis: int, shape: Shape) -> Expr:
     return vector.expand(shape, (other for other in range(len(shape)) if other != axis))
 
 
-def positions(shape: Shape, axis: int) -> Expr:
-    """Each element's index along `axis`."""
-    return along(current_trace().iota(shape[axis]), axis, shape)
+def positions(shape: Shape, axis: int, dtype: DType = INT64) -> Expr:
+    return indexing.positions(current_trace(), shape, axis, dtype)

@@ -29,6 +29,7 @@ from tracegrad.numpy.rules.shapes import flat, with_rank, with_unit_axes
 from tracegrad.numpy.rules.ufuncs import LOOPS, apply
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
+from tracegrad.ops.indexing import narrowest_index
 from tracegrad.ops.reduction import identity
 
 
@@ -145,8 +146,9 @@ def position_of(extremum: np.ufunc, whole: Expr, axis: int | None, keepdims: boo
     found = ops.equal(x, reduce(extremum, x, along).expand(x.shape, [along]))
     if is_inexact(x.dtype):
         found |= ops.isnan(x)
-    first = ops.reduce_min(ops.select(found, positions(x.shape, along), np.iinfo(INT64).max), axes=(along,))
-    return kept(first, reduced_axes(whole, axis), keepdims)
+    places = positions(x.shape, along, narrowest_index(x.shape[along]))
+    first = ops.reduce_min(ops.select(found, places, np.iinfo(places.dtype).max), axes=(along,))
+    return kept(first.astype(INT64), reduced_axes(whole, axis), keepdims)
 
 
 def _register_arithmetic(ufunc: np.ufunc, name: str) -> None:
