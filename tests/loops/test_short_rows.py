@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tracegrad.numpy as tnp
 from tests.graphs import RUNNABLE_MACHINES, assert_compiles, lowered, normal, traced
 from tracegrad.loops import index as ix
 from tracegrad.loops.steps import Kernel
@@ -36,3 +37,16 @@ def test_interleaved_stores_and_partial_vectors(dtype, target):
 
     x = (normal(71, 31) * 20).astype(dtype)
     assert_compiles(traced(f, x), [x], target=target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_MACHINES)
+@pytest.mark.parametrize("columns", [5, 8, 13, 27])
+def test_totals_of_short_rows(columns, target):
+    def f(x, picks):
+        whole = np.round(x * 9)  # so that the sums are exact
+        into = tnp.zeros((3, columns), x.dtype)
+        np.add.at(into, picks[:, None] + np.zeros(x.shape[1], int), whole)
+        return whole.sum((0, 1)), whole.sum(1), x.max(1), (x > 2).any((0, 1)), whole.astype(np.int8).min(1), into
+
+    arrays = [normal(6, 701, columns).astype(np.float32), np.array([0, 2, 2, 1, 0, -1])]
+    assert_compiles(traced(f, *arrays), arrays, target=target)

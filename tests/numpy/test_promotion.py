@@ -201,6 +201,8 @@ def test_what_stays_weak(function):
     ("function", "fits", "overflows"),
     [
         (operator.add, (2**63 - 2, 1), (2**63 - 1, 1)),
+        (operator.add, (-(2**63), 0), (-(2**63), -(2**63))),
+        (operator.sub, (-1, -(2**63)), (0, -(2**63))),
         (operator.sub, (-1, 2**63 - 1), (-2, 2**63 - 1)),
         (operator.mul, (-(2**31), 2**32), (2**31, 2**32)),
         (operator.mul, (3037000499, 3037000499), (2**32, 2**32)),

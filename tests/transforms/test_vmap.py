@@ -208,6 +208,23 @@ def test_a_finished_loop_and_an_unselected_branch_never_raise(run):
     assert_same(run(tg.vmap(look_up, (None, 0)))(table, starts), np.array([1, -1, -9]))
 
 
+def test_a_check_counts_only_for_the_instances_that_reach_it(run):
+    """Python's integers raise when they overflow, which those of a finished instance would."""
+
+    def doublings(limit, start):
+        return tg.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + s[0], s[1] + 1), (start.item(), 0))[1]
+
+    def halved(n):
+        return tg.cond(n != 0, lambda: 100 // n.item(), lambda: -1)
+
+    starts = np.append(np.ones(39, int), 2**62)
+    assert_same(run(tg.vmap(doublings))(np.full(40, 1000), starts), np.append(np.full(39, 10), 0))
+    assert_same(run(tg.vmap(halved))(np.array([0, 7])), np.array([-1, 14]))
+    assert "i64[32]" in str(tg.jit(tg.vmap(doublings)).lower(starts, starts).graph)
+    with pytest.raises(OverflowError, match="int64"):
+        run(tg.vmap(doublings))(np.full(40, 2**62 + 1), starts)
+
+
 @pytest.mark.parametrize("width", [1, 300], ids=["all branches run", "one branch runs"])
 def test_an_unselected_branch_adds_nothing_to_any_derivative(run, width):
     def f(x, w):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import elementwise
+from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type
 from tracegrad.loops.llvm import I64, Function, Reg
 from tracegrad.loops.nest import Loop, Store
@@ -74,6 +75,23 @@ class Accumulator:
             result = _combine(self.store, result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
         buffer, offset = self.store.buffer, self.store.offset
         scope.store(buffer, offset, result if overwrite else _combine(self.store, scope.load(buffer, offset), result))
+
+
+class ShortRow(Accumulator):
+    """The totals of a row that fits one step, each in its own lane, while outer loops add row after row."""
+
+    def __init__(self, fn: Function, store: Store, width: int, loop: Loop) -> None:
+        super().__init__(fn, store, width, terms_per_lane=0)
+        self._loop = loop
+
+    def add(self, scope: Lanes) -> None:
+        self._recent.set(_take_in(scope, self.store, self._recent.get()))
+
+    def flush(self, scope: Lanes, overwrite: bool) -> None:
+        (buffer, offset, *_), totals, length = self.store, self._recent.get(), ix.estimate(self._loop.extent)
+        scope.frame.variables.update(dict.fromkeys(self._loop.variables, 0))
+        lanes = scope.vector(self._loop, totals.ty.lanes, length if length < totals.ty.lanes else None, None)
+        lanes.store(buffer, offset, _combine(self.store, lanes.load(buffer, offset), totals))
 
 
 def total_in_lanes(scope: Lanes, stores: Sequence[Store], terms: Sequence[Loop]) -> None:

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, combine_in_memory, total_in_lanes
+from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, ShortRow, combine_in_memory, total_in_lanes
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.machine import Machine
@@ -75,6 +75,16 @@ def _tile_width(nest: Nest, inner: Level, machine: Machine, register: int) -> in
     return min(next(fitting, register), 1 << (inner.longest - 1).bit_length())
 
 
+def _short_rows(nest: Nest, levels: Sequence[Level], register: int) -> list[Store]:
+    """The stores that add into the same few places in each run of the vector loop, as the sums of columns do."""
+    if len(levels) < 2 or nest.carried():
+        return []
+    around, (loop,) = levels[-2].variables, levels[-1].loops
+    room = min(_WIDEST, register * (4 if nest.weight <= 48 else 2))
+    stores = [x for x in nest.stores if x.combine and ix.variables(x.offset).isdisjoint(around)]
+    return [x for x in stores if loop.stride(x.offset) == 1] if ix.estimate(loop.extent) <= room else []
+
+
 def _interleaved(nest: Nest, var: Var, register: int) -> dict[Buffer, list[Store]]:
     """The stores of a short last axis that was written out, where together they fill a run of memory."""
     found: dict[Buffer, list[Store]] = {}
@@ -131,13 +141,18 @@ class NestWriter:
         self._totals_in_lanes = inside is not None and nest.variables[-1] in ix.variables(nest.stores[0].offset)
         if inside is not None:
             self.width = _tile_width(nest, levels[-1], frame.machine, self._register)
+        if short_rows := _short_rows(nest, levels, self._register) if inside is None else []:
+            self.width = 1 << (levels[-1].longest - 1).bit_length()
         # By the depth of the outermost level that they last through.
         self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
         self._accumulator_of: dict[Store, Accumulator] = {}
         for store in nest.stores:
             moves = [depth for depth, level in enumerate(levels) if ix.variables(store.offset) & {*level.variables}]
-            depth = max(moves, default=-1) + 1
-            if store.combine and depth < len(levels):
+            depth = max(moves[:-1] if store in short_rows else moves, default=-1) + 1
+            if store in short_rows:
+                self._accumulator_of[store] = ShortRow(self.fn, store, self.width, levels[-1].loops[0])
+                self.accumulators[depth].append(self._accumulator_of[store])
+            elif store.combine and depth < len(levels):
                 terms = ix.product(loop.extent for level in levels[depth:] for loop in level.loops)
                 self._accumulator_of[store] = Accumulator(self.fn, store, self.width, ix.estimate(terms) // self.width)
                 self.accumulators[depth].append(self._accumulator_of[store])

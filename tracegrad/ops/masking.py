@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tracegrad.ir import Constant, Graph
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.errors import GuardError
+from tracegrad.ir import Constant, Graph, Node, Type
+from tracegrad.ir.dtypes import BOOL, is_differentiable
 from tracegrad.ops import index_maps
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.effects import check
 from tracegrad.ops.elementwise import Elementwise, select
 from tracegrad.ops.nested import Batch, size_operands
 from tracegrad.ops.primitive import Instances
@@ -30,16 +32,38 @@ _ARRANGING = (
 
 
 def can_mask(graphs: Sequence[Graph]) -> bool:
-    """Whether the graphs are cheap, and harmless on any operands: no effects, loops or computed addresses."""
+    """Whether the graphs are cheap, and harmless on any operands: no loops, computed addresses or effects.
+
+    A check is harmless too, since `run_masked` lets it pass for the instances that were not chosen.
+    """
     nodes = [node for graph in graphs for node in graph.nodes]
     for node in nodes:
         is_plain = isinstance(node.op, Elementwise | Reduction) or node.op is dot or node.op in _ARRANGING
-        if not is_plain or node.effect or node.sizes:
+        if not is_plain or (node.effect and not _can_excuse(node)) or node.sizes:
             return False
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
     values.update(value for graph in graphs for value in graph.outputs)
     shapes = [[dim if isinstance(dim, int) else math.inf for dim in value.shape] for value in values]
     return sum(map(math.prod, shapes)) <= _CHEAP
+
+
+def _can_excuse(node: Node) -> bool:
+    return node.op is check and not issubclass(node.params["error"], GuardError)
+
+
+def _with_checks_excused(graph: Graph) -> Graph:
+    """With one more input, which says whether the checks count."""
+    builder = Builder()
+    copy = Copy(builder)
+    copy.inputs(graph.inputs)
+    counts = builder.input(Type(BOOL))
+    for node in graph.nodes:
+        if node.op is check:
+            builder.origin, (x, ok) = node.origin, map(copy.expr, node.inputs)
+            copy[node.outputs[0]] = check(x, ok | ~counts, **node.params).value
+        else:
+            copy.node(node)
+    return builder.finish(map(copy.expr, graph.outputs))
 
 
 def select_instances(chosen: Expr, x: Expr, other: Expr | int) -> Expr:
@@ -57,5 +81,7 @@ def run_masked(batch: Batch, instances: Instances, graph: Graph, operands: Seque
         for x, stacked in zip(operands, instances.stacked(operands), strict=True)
     ]
     batched = [on or is_differentiable(x.dtype) for x, on in zip(operands, instances.batched, strict=True)]
+    if any(node.op is check for node in graph.nodes):
+        graph, inputs, batched = _with_checks_excused(graph), [*inputs, chosen], [*batched, True]
     for_all = batch(graph, batched, size, [True] * len(graph.outputs)).graph
     return builder.inline(for_all, [*inputs, *size_operands(builder, size)])

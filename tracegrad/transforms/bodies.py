@@ -9,7 +9,7 @@ import numpy as np
 
 from tracegrad import ops, tree
 from tracegrad.ir import Type
-from tracegrad.ir.dtypes import HANDLE, INT64, DType, bounds, is_complex, is_float, is_integer, kind, short_name
+from tracegrad.ir.dtypes import BOOL, HANDLE, INT64, DType, bounds, is_complex, is_float, is_integer, kind, short_name
 from tracegrad.ops import Expr
 from tracegrad.trace import (
     Form,
@@ -117,7 +117,8 @@ def truth(predicate: Any, role: str) -> Expr:
     value = lift(predicate)
     if ops.common_shape(value.shape, units := (1,) * value.ndim) is None:
         raise TypeError(f"{role} must be a scalar, not {type_name(value.value.type)}; use .any(), .all() or np.where")
-    return ops.not_equal(value.fitted(units).reshape(()), 0)
+    scalar = value.fitted(units).reshape(())
+    return scalar if scalar.dtype == BOOL else ops.not_equal(scalar, 0)
 
 
 def need_boxes(skeleton: Skeleton, *alternatives: Iterable[Type | None]) -> bool:

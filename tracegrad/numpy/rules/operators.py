@@ -47,9 +47,10 @@ _UFUNCS: dict[Callable[..., Any], np.ufunc] = {
     divmod: np.divmod,
 }
 
-# The operations that can leave int64, and their results in float64, which cannot wrap around.
+_SUMS = (np.add, np.subtract)
+# The other operations that can leave int64, and their results in float64, which cannot wrap around.
 _ESTIMATES: dict[np.ufunc, Callable[..., Expr]] = {
-    **{ufunc: LOOPS[ufunc] for ufunc in (np.add, np.subtract, np.multiply, np.negative, np.absolute, np.power)},
+    **{ufunc: LOOPS[ufunc] for ufunc in (np.multiply, np.negative, np.absolute, np.power)},
     np.floor_divide: ops.divide,
     np.left_shift: lambda x, y: x * ops.exp2(y),
 }
@@ -94,12 +95,19 @@ def _checked_integer(ufunc: np.ufunc, result: Expr, operands: list[Expr]) -> Exp
         result = ops.check(result, nonzero, error=ZeroDivisionError, message="integer division or modulo by zero")
     if ufunc in (np.left_shift, np.right_shift):
         result = ops.check(result, operands[1] >= 0, error=ValueError, message="negative shift count")
-    if ufunc in _ESTIMATES:
-        # Wrapping around moves a result by a multiple of 2**64, far more than rounding moves the estimate.
-        error = _ESTIMATES[ufunc](*(x.astype(FLOAT64) for x in operands)) - result.astype(FLOAT64)
+    if ufunc in _SUMS or ufunc in _ESTIMATES:
         message = "arithmetic on Python integers overflowed int64"
-        result = ops.check(result, ~(abs(error) > 2.0**63), error=OverflowError, message=message)
+        result = ops.check(result, _fits(ufunc, result, operands), error=OverflowError, message=message)
     return result
+
+
+def _fits(ufunc: np.ufunc, result: Expr, operands: list[Expr]) -> Expr:
+    if ufunc in _SUMS:  # one that wraps around has moved the wrong way
+        x, y = (operand.astype(INT64) for operand in operands)
+        return ops.equal(result < x if ufunc is np.add else x < result, y < 0)
+    # Wrapping around moves a result by a multiple of 2**64, far more than rounding moves the estimate.
+    error = _ESTIMATES[ufunc](*(x.astype(FLOAT64) for x in operands)) - result.astype(FLOAT64)
+    return ~(abs(error) > 2.0**63)
 
 
 def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
