@@ -209,20 +209,16 @@ def test_a_finished_loop_and_an_unselected_branch_never_raise(run):
 
 
 def test_a_check_counts_only_for_the_instances_that_reach_it(run):
-    """Python's integers raise when they overflow, which those of a finished instance would."""
+    """Python's integers refuse to divide by zero, which the next step of a finished instance would."""
 
-    def doublings(limit, start):
-        return tg.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + s[0], s[1] + 1), (start.item(), 0))[1]
+    def f(low, high):
+        return tg.fori_loop(low, high, lambda i, total: total + 100 // (10 - i), 0)
 
-    def halved(n):
-        return tg.cond(n != 0, lambda: 100 // n.item(), lambda: -1)
-
-    starts = np.append(np.ones(39, int), 2**62)
-    assert_same(run(tg.vmap(doublings))(np.full(40, 1000), starts), np.append(np.full(39, 10), 0))
-    assert_same(run(tg.vmap(halved))(np.array([0, 7])), np.array([-1, 14]))
-    assert "i64[32]" in str(tg.jit(tg.vmap(doublings)).lower(starts, starts).graph)
-    with pytest.raises(OverflowError, match="int64"):
-        run(tg.vmap(doublings))(np.full(40, 2**62 + 1), starts)
+    low, high = np.arange(40) % 10, np.full(40, 10)
+    assert "i64[32]" in str(tg.jit(tg.vmap(f)).lower(low, high).graph)
+    assert_same(run(tg.vmap(f))(low, high), np.array([sum(100 // (10 - i) for i in range(n, 10)) for n in low]))
+    with pytest.raises(ZeroDivisionError):
+        run(tg.vmap(f))(low, high + (low == 7))
 
 
 @pytest.mark.parametrize("width", [1, 300], ids=["all branches run", "one branch runs"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
@@ -20,7 +21,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.in_place import only_copies, overwritable
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import I64, VOID, Function
+from tracegrad.loops.llvm import I64, VOID, Function, Reg
 from tracegrad.loops.nest import size_buffers
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Kernel, LoopProgram, Product, Repeat, Step, all_steps
@@ -51,6 +52,7 @@ def _parts(step: Step) -> list[Part]:
 
 class ProgramWriter(Writer):
     placement = Placement
+    spreads_loops = True
 
     def __init__(self, fn: Function, machine: Machine, loops: LoopProgram) -> None:
         self.loops, self.overwritable = loops, overwritable(loops)
@@ -106,6 +108,10 @@ class ProgramWriter(Writer):
             write_product(self, step, part.plans)
         elif isinstance(step, Branch):
             self._branch(step, 0)
+        elif isinstance(step, Repeat) and self._suits_threads(step):
+            from tracegrad.codegen_cpu.spread import write_spread
+
+            self.work += write_spread(self, step, partial(self._some_steps, step))
         elif isinstance(step, Repeat):
             self._repeat(step)
         else:
@@ -139,14 +145,28 @@ class ProgramWriter(Writer):
         chosen = self.fn.load(I64, self.memory.address(branch.index)) <= first
         self.fn.choose(chosen, lambda: self.block(branch.blocks[first]), lambda: self._branch(branch, first + 1))
 
-    def _repeat(self, loop: Repeat) -> None:
+    def _suits_threads(self, loop: Repeat) -> bool:
+        if loop.carries or self.target.is_spread or not self.spreads_loops:
+            return False
+        from tracegrad.codegen_cpu.spread import suits_threads
+
+        return suits_threads(loop, self.memory)
+
+    def _some_steps(self, loop: Repeat, fn: Function, shared: list[Buffer], start: Reg, stop: Reg) -> Writer:
+        inner = ProgramWriter(fn, self.target.machine, LoopProgram(shared, [], [], [], [loop], self.loops.foreseen))
+        inner.target = self.target._replace(is_spread=True)
+        inner._repeat(loop, (start, stop))
+        inner.finish()
+        return inner
+
+    def _repeat(self, loop: Repeat, span: tuple[Reg, Reg] | None = None) -> None:
         packed = [buffer for step in all_steps(loop.body) if (buffer := room_for_packing(self, step, loop))]
         self.memory.place(packed)
         for buffer in packed:
             self.put_words(self.memory.address(buffer), [0])
         outer_target, outer_work = self.target, self.work
         self.target, self.work = self.target._replace(repeated=True), WORK_PER_STEP
-        write_repeat(self.memory, loop, lambda: self.block(loop.body))
+        write_repeat(self.memory, loop, lambda: self.block(loop.body), span, self.target.is_spread)
         steps = loop.length if is_foreseen(self.loops, loop.length) else _UNKNOWN_STEPS
         self.target, self.work = outer_target, outer_work + steps * self.work
         self.memory.release(packed)

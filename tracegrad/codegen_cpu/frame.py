@@ -22,6 +22,7 @@ class Target(NamedTuple):
     machine: Machine
     checks: list[Node]  # the program's, which it adds its own to
     repeated: bool = False  # whether it runs in a loop, and so should be fast however small it is
+    is_spread: bool = False  # whether other threads run other steps of that loop
 
 
 class Frame:
@@ -29,7 +30,7 @@ class Frame:
 
     def __init__(self, fn: Function, target: Target, addresses: dict[Buffer, Reg]) -> None:
         self.fn, self.context, self.addresses = fn, fn.args[0], addresses
-        self.machine, self.checks, self.repeated = target
+        self.machine, self.checks, self.repeated, _ = target
         self.is_inline = True  # in the program's own function, whose registers it shares
         self.registers: set[Buffer] = set()
         self.variables: dict[Var, Reg | int] = {}

@@ -27,7 +27,7 @@ class Placement:
     def __init__(self, fn: Function, slots: dict[Buffer, int], given: dict[Buffer, int]) -> None:
         """For a `given` buffer, the slot points at its address, which is null if the caller found no memory."""
         self.fn, self.arena = fn, Arena()
-        self.context, self._slots, self._arena_address = fn.args
+        self.context, self._slots, self._arena_address = fn.args[:3]
         self._slot, self._given = slots, given
         self._offset: dict[Buffer, int] = {}
         self.allocated: dict[Buffer, Variable] = {}

@@ -67,6 +67,7 @@ class ProbedWriter(ProgramWriter):
 
     placement = _CountingPlacement
     memory: _CountingPlacement
+    spreads_loops = False  # a step has one probe, which threads would share
 
     def __init__(self, fn: Function, machine: Machine, loops: LoopProgram) -> None:
         loops_of_program = (step for step in all_steps(loops.steps) if isinstance(step, Repeat))

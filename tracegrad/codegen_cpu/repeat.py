@@ -68,20 +68,27 @@ class _Tape:
                 memory.allocated[whole].set(larger)
 
 
-def write_repeat(memory: Placement, loop: Repeat, write_body: Callable[[], None]) -> None:
-    """All that the loop uses must have been placed, except the outputs of one that stops."""
+def write_repeat(
+    memory: Placement, loop: Repeat, write_body: Callable[[], None], span: tuple[Reg, Reg] | None, is_spread: bool
+) -> None:
+    """All that the loop uses must have been placed, except the outputs of one that stops. `span` limits its steps."""
     fn = memory.fn
     carries = [_Carried(memory, carry) for carry in loop.carries]
     tape = _Tape(memory, loop.writes) if loop.stop and loop.writes else None
     memory.place([loop.stop] if loop.stop else [], in_registers=True)
-    length, done = fn.coerce(memory.integer(loop.length), I64), fn.variable(I64, 0)
+    length = fn.coerce(memory.integer(loop.length), I64)
+    first, end = span or (0, length)
+    done = fn.variable(I64, first)
     flag = Context.INTERRUPT.load(memory.context, PTR)
-    flag = fn.select(flag == 0, Context.FAILED_CHECK.address(memory.context), flag)  # that word is 0 while we run
+    flag = fn.select(flag == 0, Context.FAILED_CHECK.address(memory.context), flag)  # 0 until something fails
     with fn.forever() as steps:
         step = done.get()
-        steps.leave_if(step >= length)
+        steps.leave_if(step >= end)
         with fn.when(fn.atomic_load(I64, flag, "monotonic") != 0, unlikely=True):
             fn.ret(Status.INTERRUPTED)
+        if is_spread and loop.stop:  # it may never end, and on one thread an earlier failure would have come first
+            with fn.when(fn.atomic_load(I64, Context.FAILED_CHECK.address(memory.context), "monotonic") != 0):
+                fn.ret(Status.CHECK_FAILED)
         if tape:
             tape.make_room(step, length)
         position = length - 1 - step if loop.reverse else step
