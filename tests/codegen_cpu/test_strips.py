@@ -44,3 +44,13 @@ def test_an_array_may_be_updated_in_place_from_a_turned_one():
     w = tg.shared(start)
     tg.jit(lambda step: w.set_value(w - step.T * step.T[::1, ::-1]))(step)
     assert_agree([w.get_value()], [start - step.T * step.T[:, ::-1]])
+
+
+@pytest.mark.parametrize("target", RUNNABLE_MACHINES, ids=lambda target: target.cpu)
+def test_operands_and_results_may_lie_either_way(target):
+    def f(a, b, c, row):
+        total = a.T * b.T + c + row
+        return total, total > 0, (total - row[::-1]).astype(np.float32)
+
+    arrays = [normal(203, 307), normal(203, 307, seed=1).astype(np.float32), normal(307, 203), normal(203)]
+    assert_agree(compile_graph(traced(f, *arrays), machine=target)(arrays), f(*arrays))

@@ -346,11 +346,14 @@ class NestWriter:
                 value = scope.value(statement.value)
                 for load in self._loads_at.get(statement.offset, ()):
                     scope.value(load)
-                together = self._interleaved.get(statement.buffer)
-                if not together or isinstance(scope.active, Reg) or scope.stride(statement.offset) != len(together):
-                    scope.store(statement.buffer, statement.offset, value)
-                elif statement is together[-1]:
-                    scope.store_interleaved(statement.buffer, together[0].offset, [x.value for x in together])
+                self._store(scope, statement, value)
+
+    def _store(self, scope: Lanes, store: Store, value: Reg) -> None:
+        together = self._interleaved.get(store.buffer)
+        if not together or isinstance(scope.active, Reg) or scope.stride(store.offset) != len(together):
+            scope.store(store.buffer, store.offset, value)
+        elif store is together[-1]:
+            scope.store_interleaved(store.buffer, together[0].offset, [x.value for x in together])
 
     def _check(self, scope: Lanes, check: Check) -> None:
         fn, context, checks = self.fn, self.frame.context, self.frame.checks

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
 from tracegrad.codegen_cpu.nests import Level, NestWriter
 from tracegrad.codegen_cpu.schedule import Schedule
+from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops.addressing import divmod_unsigned
-from tracegrad.loops.index import Var
-from tracegrad.loops.llvm import I64, Reg
-from tracegrad.loops.nest import Nest
+from tracegrad.loops.conversions import register_type
+from tracegrad.loops.index import Integer, Var
+from tracegrad.loops.llvm import I64, Function, Reg, Ty
+from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.turning import STRIP, turned_loop
+
+_WORTH_SQUARES = 1 << 15  # elements
+_HEAVIEST_IN_SQUARES = 40  # a heavier body hides the cost of single lanes, and would be written once more
+
+
+class _Square:
+    """Room on the stack for as many vectors as each has lanes."""
+
+    def __init__(self, fn: Function, element: Ty) -> None:
+        self._fn, self._element, self._address = fn, element, fn.stack(element, STRIP * STRIP)
+
+    def __getitem__(self, column: Reg | int) -> Reg:
+        return self._fn.load(self._element.vector(STRIP), self._address.offset(column * STRIP, self._element))
+
+    def __setitem__(self, column: Reg | int, vector: Reg) -> None:
+        self._fn.store(vector, self._address.offset(column * STRIP, self._element))
 
 
 class StripWriter(NestWriter):
@@ -22,11 +40,15 @@ class StripWriter(NestWriter):
         super().__init__(frame, nest, [*levels, Level(levels[depth].loops[-1:], STRIP)])
         self.width, self._depth = STRIP, depth
         self._strip: tuple[Reg, Reg | None]
+        self._staged: dict[Store, tuple[_Square, Reg]] = {}  # while squares are filled, the column for each store
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
         self._step(scope, *self._strip)
 
     def _level(self, depth: int, scope: Lanes, bound: set[Var]) -> None:
+        if self._depth < depth == len(self.levels) - 2 and self._strip[1] is None and self._suits_squares():
+            self._in_squares(depth, scope, bound)
+            return
         if depth != self._depth:
             super()._level(depth, scope, bound)
             return
@@ -44,6 +66,69 @@ class StripWriter(NestWriter):
             with fn.when(left_over != 0):
                 self._strip = high - left_over, left_over
                 self._level(depth + 1, scope.inner(), bound)
+
+    def _suits_squares(self) -> bool:
+        across = self.levels[-2]
+        is_light = self.nest.weight <= _HEAVIEST_IN_SQUARES
+        return is_light and self.elements >= _WORTH_SQUARES and len(across.loops) == 1 and across.longest >= STRIP
+
+    def _crosses(self, index: Integer) -> bool:
+        (across,), (down,) = (level.loops for level in self.levels[-2:])
+        return across.stride(index) == 1 and down.stride(index) not in (0, 1, None)
+
+    def _in_squares(self, depth: int, scope: Lanes, bound: set[Var]) -> None:
+        """What lies across the strip is read or written in whole vectors too, and turned round a square at a time."""
+        fn, nest, (start, stop), level = self.fn, self.nest, self._ranges[depth], self.levels[depth]
+        read, written = {load.buffer for load in nest.loads}, {store.buffer for store in nest.stores}
+        loads = [x for x in nest.loads if x.guard is None and x.buffer not in written and self._crosses(x.index)]
+        stores = [x for x in nest.stores if x.buffer not in read | self.frame.registers and self._crosses(x.offset)]
+        loads, stores = ([x for x in xs if x.buffer.dtype != BOOL] for xs in (loads, stores))
+        squares = {x: _Square(fn, register_type(x.buffer.dtype)) for x in (*loads, *stores)}
+        end = stop - ((stop - start) & (STRIP - 1))
+        with fn.loop(start, end, STRIP) as first:
+            for load in loads:
+                rows = [row.load(load.buffer, load.index) for row in self._rows_of_square(scope, first)]
+                for i, column in enumerate(_transposed(rows)):
+                    squares[load][i] = column
+            with fn.loop(0, STRIP) as number:
+                self._bind(level, first + number)
+                inner = scope.inner()
+                for load in loads:
+                    inner.know(load, squares[load][number])
+                self._staged = {store: (squares[store], number) for store in stores}
+                self._level(depth + 1, inner, bound | {*level.variables})
+                self._staged = {}
+            for store in stores:
+                rows = _transposed([squares[store][i] for i in range(STRIP)])
+                for row, values in zip(self._rows_of_square(scope, first), rows, strict=True):
+                    row.store(store.buffer, store.offset, values)
+        if not (isinstance(end, int) and end == stop):
+            self._ranges[depth] = end, stop
+            super()._level(depth, scope, bound)
+            self._ranges[depth] = start, stop
+
+    def _rows_of_square(self, scope: Lanes, first: Reg) -> Iterator[Lanes]:
+        for number in range(STRIP):
+            self._bind(self.levels[-2], first)
+            self._bind(self.levels[-1], self._strip[0] + number)
+            yield scope.vector(self.levels[-2].loops[0], STRIP, None, None)
+
+    def _store(self, scope: Lanes, store: Store, value: Reg) -> None:
+        if store in self._staged:
+            square, column = self._staged[store]
+            square[column] = value.splat(STRIP)
+        else:
+            super()._store(scope, store, value)
+
+
+def _transposed(rows: list[Reg]) -> list[Reg]:
+    """Exchanges the blocks beside the diagonal, at every size."""
+    count = size = len(rows)
+    while size := size // 2:
+        upper = [count + lane - size if lane & size else lane for lane in range(count)]
+        lower = [pick + size for pick in upper]
+        rows = [rows[i & ~size].shuffle(lower if i & size else upper, rows[i | size]) for i in range(count)]
+    return rows
 
 
 def writer_for(frame: Frame, nest: Nest, levels: Sequence[Level], plan: Schedule) -> NestWriter:
