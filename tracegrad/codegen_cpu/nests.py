@@ -7,120 +7,37 @@ import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
-from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
 from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, ShortRow, combine_in_memory, total_in_lanes
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
-from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.margins import margin
 from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.ir.dtypes import is_float
+from tracegrad.codegen_cpu.vectorizing import (
+    WORTH_UNROLLING,
+    Level,
+    interleaved,
+    just_stored,
+    run_time_edges,
+    short_rows,
+    tile_width,
+    vector_widths,
+)
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.llvm import BOOL, I64, Reg, Variable, ty
-from tracegrad.loops.nest import Check, Loop, Nest, Store
-from tracegrad.loops.scalars import Buffer, Load, Scalar, edge
+from tracegrad.loops.nest import Check, Nest, Store
+from tracegrad.loops.scalars import Load, edge
 
 # With fewer elements than these, a nest's code is kept short rather than fast.
 _WORTH_INLINING = 256
 _WORTH_A_TAIL = 2048
-_WORTH_UNROLLING = 1 << 15
 _TYPICAL_STEPS = 256  # of an enclosing loop
 _MOST_PIECES = 6
-_WIDEST = 32
 
 Span = tuple[Reg | int, Reg | int]
-
-
-class Level(NamedTuple):
-    """One emitted loop. It counts through `loops` as if they were one, and runs at most about `longest` times."""
-
-    loops: Sequence[Loop]
-    longest: int
-
-    @property
-    def variables(self) -> list[Var]:
-        return [var for loop in self.loops for var in loop.variables]
-
-
-def whole_levels(loops: Sequence[Loop]) -> list[Level]:
-    return [Level([loop], ix.estimate(loop.extent)) for loop in loops]
-
-
-def _vector_widths(nest: Nest, inner: Level, machine: Machine, elements: int) -> tuple[int, int]:
-    """The lanes of a step, and of one register."""
-    variables = inner.variables
-    if any(load.guard and not load.guard.variables.isdisjoint(variables) for load in nest.carried()):
-        return 1, 1
-    dtypes = {s.dtype for s in nest.scalars if not s.variables.isdisjoint(variables)}
-    dtypes |= {store.buffer.dtype for store in nest.stores}
-    sizes = [max(4, dtype.itemsize) for dtype in dtypes if is_float(dtype)] or [dtype.itemsize for dtype in dtypes]
-    width = register = machine.vector_bytes // max(sizes)
-    # Several vectors a step hide the latency of short bodies, of polynomials and of accumulators.
-    regular = all(ix.stride(index, variables[-1]) in (0, 1) for index in nest.indices())
-    if regular and elements >= _WORTH_UNROLLING and inner.longest >= 8 * width:
-        is_long = inner.longest >= _WORTH_UNROLLING  # so that the larger code and tail cost next to nothing
-        width *= 4 if nest.weight <= (48 if is_long else 8) else 2 if nest.weight <= 80 else 1
-    return min(width, _WIDEST, 1 << (inner.longest - 1).bit_length()), register
-
-
-def _tile_width(nest: Nest, inner: Level, machine: Machine, register: int) -> int:
-    """As many vectors of each total as there are registers for, if the loop has little left over."""
-    room = machine.vector_registers * 3 // 4 // len({store.offset for store in nest.stores})
-    widths = (register * count for count in (4, 2) if count <= room and register * count <= _WIDEST)
-    fitting = (width for width in widths if inner.longest % width == 0 or inner.longest >= 2 * width)
-    return min(next(fitting, register), 1 << (inner.longest - 1).bit_length())
-
-
-def _short_rows(nest: Nest, levels: Sequence[Level], register: int) -> list[Store]:
-    """The stores that add into the same few places in each run of the vector loop, as the sums of columns do."""
-    if len(levels) < 2 or nest.carried():
-        return []
-    around, (loop,) = levels[-2].variables, levels[-1].loops
-    room = min(_WIDEST, register * (4 if nest.weight <= 48 else 2))
-    stores = [x for x in nest.stores if x.combine and ix.variables(x.offset).isdisjoint(around)]
-    return [x for x in stores if loop.stride(x.offset) == 1] if ix.estimate(loop.extent) <= room else []
-
-
-def _interleaved(nest: Nest, var: Var, register: int) -> dict[Buffer, list[Store]]:
-    """The stores of a short last axis that was written out, where together they fill a run of memory."""
-    found: dict[Buffer, list[Store]] = {}
-    for store in nest.stores:
-        found.setdefault(store.buffer, []).append(store)
-    read = {load.buffer for load in nest.loads}
-    return {
-        buffer: stores
-        for buffer, stores in found.items()
-        if buffer not in read and 1 < len(stores) <= register and ix.stride(stores[0].offset, var) == len(stores)
-        if all(not store.combine and store.offset == stores[0].offset + i for i, store in enumerate(stores))
-    }
-
-
-def _run_time_edges(nest: Nest) -> dict[Scalar, Integer]:
-    """The conditions `0 <= index` of a nest of run-time size, if they can all hold at once, as those of pads can."""
-    if isinstance(nest.elements, int):
-        return {}
-    edges = {scalar: index for scalar in nest.scalars if (index := edge(scalar)) and ix.is_affine(index)}
-    strides = {ix.coefficient(index, nest.variables[-1]) for index in edges.values()}
-    exclude_each_other = any(-1 - index in edges.values() for index in edges.values())
-    return edges if {0} != strides <= {-1, 0, 1} and not exclude_each_other else {}
-
-
-def _just_stored(nest: Nest, inner: Level) -> dict[Load, Store]:
-    """The loads of what the step before stored, as in a running sum. They need not wait for memory."""
-    var, stores = inner.variables[-1], nest.stores
-    if len(inner.variables) > 1 or len(stores) > len({store.buffer for store in stores}):
-        return {}
-    return {
-        load: store
-        for load in nest.carried()
-        for store in stores
-        if load.guard and edge(load.guard) == ix.of(var) - 1 and load.buffer is store.buffer and not store.combine
-        if ix.is_affine(store.offset) and load.index == store.offset - ix.coefficient(store.offset, var)
-    }
 
 
 class NestWriter:
@@ -135,21 +52,19 @@ class NestWriter:
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
         self._is_tiled = bool(plan and plan.tile)
         self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
-        self.width, self._register = (
-            _vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
-        )
+        self.width, self._register = vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
         self._totals_in_lanes = inside is not None and nest.variables[-1] in ix.variables(nest.stores[0].offset)
         if inside is not None:
-            self.width = _tile_width(nest, levels[-1], frame.machine, self._register)
-        if short_rows := _short_rows(nest, levels, self._register) if inside is None else []:
+            self.width = tile_width(nest, levels[-1], frame.machine, self._register)
+        if in_lanes := short_rows(nest, levels, self._register) if inside is None else []:
             self.width = 1 << (levels[-1].longest - 1).bit_length()
         # By the depth of the outermost level that they last through.
         self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
         self._accumulator_of: dict[Store, Accumulator] = {}
         for store in nest.stores:
             moves = [depth for depth, level in enumerate(levels) if ix.variables(store.offset) & {*level.variables}]
-            depth = max(moves[:-1] if store in short_rows else moves, default=-1) + 1
-            if store in short_rows:
+            depth = max(moves[:-1] if store in in_lanes else moves, default=-1) + 1
+            if store in in_lanes:
                 self._accumulator_of[store] = ShortRow(self.fn, store, self.width, levels[-1].loops[0])
                 self.accumulators[depth].append(self._accumulator_of[store])
             elif store.combine and depth < len(levels):
@@ -158,9 +73,9 @@ class NestWriter:
                 self.accumulators[depth].append(self._accumulator_of[store])
         self._compensated = [total for total in self._accumulator_of.values() if total.compensated]
         self._span: range | None = None
-        self._interleaved = _interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
-        self._edges = _run_time_edges(nest) if self.width > 1 else {}
-        carried = _just_stored(nest, levels[-1]) if levels and levels[-1].loops and self.width == 1 else {}
+        self._interleaved = interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
+        self._edges = run_time_edges(nest) if self.width > 1 else {}
+        carried = just_stored(nest, levels[-1]) if levels and levels[-1].loops and self.width == 1 else {}
         self._carried = carried if inside is None else {}
         self._previous: dict[Load, Variable] = {}
         self._loads_at: dict[Integer, list[Load]] = {}
@@ -216,7 +131,7 @@ class NestWriter:
         """Whether a level is a hot innermost loop, with multiplications that LLVM should turn into additions."""
         level = self.levels[depth]
         is_innermost = depth == -1 or (depth == len(self.levels) - 2 and self.levels[-1].longest <= self.width)
-        if not (is_innermost and level.loops and self.elements >= _WORTH_UNROLLING):
+        if not (is_innermost and level.loops and self.elements >= WORTH_UNROLLING):
             return False
         strides = {ix.stride(index, level.variables[-1]) for _, index in self.nest.accesses()}
         return len(level.loops) > 1 or not strides <= {0, 1, None}
@@ -231,7 +146,7 @@ class NestWriter:
             self.frame.variables[loop.variables[-1]] = counter
 
     def _row(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
-        found = margin(self.nest, self.levels[-1].variables) if self.elements >= _WORTH_UNROLLING else None
+        found = margin(self.nest, self.levels[-1].variables) if self.elements >= WORTH_UNROLLING else None
         if not found:
             self._vector_loop(scope, start, stop)
             return
@@ -265,7 +180,7 @@ class NestWriter:
                     turn = -offset if stride == 1 else offset + 1  # the first value on the other side
                     cuts |= {turn - (turn - start) % self.width, turn + (start - turn) % self.width}
         ordered = sorted(cut for cut in cuts if start <= cut <= stop)
-        worthwhile = self.elements >= _WORTH_UNROLLING and stop - start > self.width > 1
+        worthwhile = self.elements >= WORTH_UNROLLING and stop - start > self.width > 1
         return list(itertools.pairwise(ordered)) if worthwhile and len(ordered) <= _MOST_PIECES + 1 else [(start, stop)]
 
     def _vectors_and_tail(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.lanes import Lanes
-from tracegrad.codegen_cpu.nests import Level, NestWriter
+from tracegrad.codegen_cpu.nests import NestWriter
 from tracegrad.codegen_cpu.schedule import Schedule
+from tracegrad.codegen_cpu.vectorizing import Level
 from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.conversions import register_type
