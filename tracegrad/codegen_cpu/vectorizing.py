@@ -36,6 +36,9 @@ def vector_widths(nest: Nest, inner: Level, machine: Machine, elements: int) -> 
     variables = inner.variables
     if any(load.guard and not load.guard.variables.isdisjoint(variables) for load in nest.carried()):
         return 1, 1
+    scattered = sum(bool(x.combine) and ix.stride(x.offset, variables[-1]) is None for x in nest.stores)
+    if scattered and nest.weight <= 8 * (scattered + 1):
+        return 1, 1  # their lanes would go one at a time anyway, by way of memory
     dtypes = {s.dtype for s in nest.scalars if not s.variables.isdisjoint(variables)}
     dtypes |= {store.buffer.dtype for store in nest.stores}
     sizes = [max(4, dtype.itemsize) for dtype in dtypes if is_float(dtype)] or [dtype.itemsize for dtype in dtypes]
