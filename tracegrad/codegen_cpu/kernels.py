@@ -95,7 +95,7 @@ def _scratch(frame: Frame, plan: Schedule) -> Iterator[dict[Buffer, Reg]]:
 def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: dict[Buffer, Reg]) -> None:
     fn, kernel = frame.fn, plan.kernel
     share = ix.estimate(kernel.rows) if plan.cuts else -(-ix.estimate(kernel.rows) // plan.most_tasks)
-    cuts = [_cut(nest, kernel.rows, plan.largest_tile if plan.tile else share) for nest in kernel.nests]
+    cuts = [_cut(nest, plan, plan.largest_tile if plan.tile else share) for nest in kernel.nests]
     writers = [writer_for(frame, nest, cut[0], plan) for nest, cut in zip(kernel.nests, cuts, strict=True)]
 
     def write_tile(start: Reg, stop: Reg) -> None:
@@ -118,26 +118,37 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
         writer.finish()
 
 
-def _cut(nest: Nest, rows: Integer, rows_at_once: int) -> tuple[list[Level], Integer]:
-    """Levels whose outermost can be cut into `rows` parts, and how many of its iterations make one."""
-    loops = nest.loops()
+def _cut(nest: Nest, plan: Schedule, rows_at_once: int) -> tuple[list[Level], Integer]:
+    """Levels whose outermost can be cut into the kernel's rows, and how many of its iterations make one."""
+    loops, rows = nest.loops(), plan.kernel.rows
     for count in range(1, len(loops) + 1):
         per_row = ix.exact_quotient(ix.product(loop.extent for loop in loops[:count]), rows)
         if per_row is not None:
-            return [Level(loops[:count], ix.estimate(per_row) * rows_at_once), *whole_levels(loops[count:])], per_row
+            grain = plan.grain * per_row if isinstance(rows, int) else 1
+            outermost = Level(
+                loops[:count], ix.estimate(per_row) * rows_at_once, grain if isinstance(grain, int) else 1
+            )
+            return [outermost, *whole_levels(loops[count:])], per_row
     raise AssertionError("fusion admits only nests that follow the kernel's rows")
 
 
-def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Sequence[Buffer]) -> str:
+def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Sequence[Buffer], grain: int) -> str:
+    """Blocks start at multiples of `grain` columns."""
     fn = Function(module, I32, EPILOGUE_PARAMETERS)
     frame = _frame_with_arguments(fn, target, arguments)
     frame.registers = kernel.registers
     block: list[Span] = [(fn.args[2], fn.args[3]), (fn.args[4], fn.args[5])]
     for nest in kernel.nests:
         *rows, columns = collapse(nest.variables, (nest.breaks | {len(nest.variables) - 1}) - {0})
-        levels = [Level(rows, 1), *whole_levels([columns])]
+        levels = [
+            Level(rows, 1),
+            Level([columns], ix.estimate(columns.extent), grain if isinstance(columns.extent, int) else 1),
+        ]
         if all(columns.stride(store.offset) == 1 for store in nest.stores):
-            NestWriter(frame, nest, levels).write(block)
+            writer = NestWriter(frame, nest, levels)
+            if levels[-1].grain > 1:
+                writer.width = min(writer.width, grain)  # so that only the last block has a tail
+            writer.write(block)
         else:
             StripWriter(frame, nest, levels[::-1], 0).write(block[::-1])
     fn.ret(Status.OK)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
+from tracegrad.codegen_cpu import masked
 from tracegrad.codegen_cpu.cuts import CACHE_LINE
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
@@ -211,10 +212,10 @@ class Lanes:
                 guard = guard & mask
             raw = fn.load(element, self._first_address(buffer, index), None if guard is None else guard.any())
         elif stride == 1:
-            raw = fn.load(vector, self._first_address(buffer, index), mask)
+            raw = masked.load(self.frame.machine, vector, self._first_address(buffer, index), mask)
         elif stride == -1:
             address = self._address(buffer, plus(self.first(index), 1 - self.width))
-            raw = _reversed(fn.load(vector, address, None if mask is None else _reversed(mask)))
+            raw = _reversed(masked.load(self.frame.machine, vector, address, None if mask is None else _reversed(mask)))
         elif whole and isinstance(stride, int) and 0 < stride <= min(_WIDEST_SHUFFLED_STRIDE, self.width):
             raw = self._load_interleaved(buffer, self._first_address(buffer, index), stride, guard)
         else:
@@ -233,7 +234,7 @@ class Lanes:
             picks = [
                 width + lane * stride - start if 0 <= lane * stride - start < width else lane for lane in range(width)
             ]
-            result = result.shuffle(picks, self.fn.load(vector, address.offset(start, vector), mask))
+            result = result.shuffle(picks, masked.load(self.frame.machine, vector, address.offset(start, vector), mask))
         return result
 
     def prefetch(self, buffer: Buffer, index: Integer, soon: bool) -> None:
@@ -252,7 +253,7 @@ class Lanes:
         if stride == 1 and isinstance(self.active, int) and not self.frame.machine.has_cheap_masks:
             self._store_first(buffer, index, raw, self.active)
         elif self.width == 1 or stride == 1:
-            self.fn.store(raw, self._first_address(buffer, index), self.mask)
+            masked.store(self.frame.machine, raw, self._first_address(buffer, index), self.mask)
         elif self.mask is None and stride is not None and not self.frame.machine.has_cheap_masks:
             address, step = self._first_address(buffer, index), self.first(stride)
             for lane in range(self.width):  # quicker than taking the addresses out of a vector too

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import reduce
 
 from tracegrad.codegen_cpu.abi import Context, Status
@@ -184,23 +183,43 @@ class NestWriter:
         return list(itertools.pairwise(ordered)) if worthwhile and len(ordered) <= _MOST_PIECES + 1 else [(start, stop)]
 
     def _vectors_and_tail(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
+        level = self.levels[-1]
+        if isinstance(stop, Reg) and self.width > 1 and level.grain % self.width == 0:
+            extent = ix.estimate(level.loops[0].extent)
+            end = extent & -self.width
+            if end == extent or self.elements >= _WORTH_A_TAIL:
+                self._runs(scope, start, stop if end == extent else self.fn.minimum(stop, end), masked=False)
+                if end < extent:
+                    with self.fn.when(stop > end):
+                        self._tail(scope, end, extent - end)
+                return
         left_over = 0 if self.width == 1 else (stop - start) & (self.width - 1)
         if isinstance(left_over, int) and left_over == 0:
             self._runs(scope, start, stop, masked=False)
-        elif self.levels[-1].longest <= self.width or self.elements < _WORTH_A_TAIL:
+        elif level.longest <= self.width or self.elements < _WORTH_A_TAIL:
             self._runs(scope, start, stop, masked=True)
         else:
             end = stop - left_over
             self._runs(scope, start, end, masked=False)
-            width = self.width
-            if width > self._register and not isinstance(left_over, int) and not isinstance(self.nest.elements, int):
-                # Rows of run-time length may be all tail, so it goes one register at a time.
-                width, left_over = self._register, left_over & (self._register - 1)
-                begin, end = end, stop - left_over
-                with self.fn.loop(begin, end, width, opaque=True) as first:
-                    self._step(scope, first, None, width)
-            with nullcontext() if isinstance(left_over, int) else self.fn.when(left_over != 0):
-                self._step(scope, end, left_over, width)
+            self._tail(scope, end, left_over)
+
+    def _tail(self, scope: Lanes, start: Reg | int, count: Reg | int) -> None:
+        """Less than a step. Its code is as narrow as it can be, since every register of it takes time to compile."""
+        fn, width, stop = self.fn, min(self.width, self._register), start + count
+        if isinstance(count, int):
+            width = max(width, 1 << (count - 1).bit_length())
+            self._step(scope, start, None if count == width else count, width)
+            return
+        if width < self.width and not isinstance(self.nest.elements, int):  # rows of run-time length may be all tail
+            begin, start = start, stop - (count & (width - 1))
+            with fn.loop(begin, start, width, opaque=True) as first:
+                self._step(scope, first, None, width)
+        elif width < self.width:
+            with fn.loop(start, stop, width, opaque=True) as first:
+                self._step(scope, first, fn.minimum(stop - first, width), width)
+            return
+        with fn.when(fn.coerce(start, I64) < stop):
+            self._step(scope, start, stop - start, width)
 
     def _runs(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
         length = RUN * self.width

@@ -31,7 +31,8 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
     epilogue: list[Reg | int] = [0, 0]
     if product.epilogue.nests:
         arguments = buffers(product.epilogue)
-        name = write_epilogue(fn.module, writer.target, product.epilogue, arguments)
+        grain = 1 if isinstance(product, Contraction) else gemm.geometry.LINE_BYTES // result.dtype.itemsize
+        name = write_epilogue(fn.module, writer.target, product.epilogue, arguments, grain)
         epilogue = [
             fn.symbol(name),
             writer.record([address(result if x is product.result else x) for x in arguments]),

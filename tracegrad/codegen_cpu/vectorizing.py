@@ -21,6 +21,7 @@ class Level(NamedTuple):
 
     loops: Sequence[Loop]
     longest: int
+    grain: int = 1  # if its extent is fixed: what the ends of spans are multiples of, other than the extent itself
 
     @property
     def variables(self) -> list[Var]:
