@@ -14,7 +14,7 @@ from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import direct, fft, phases, thin, volumes, winograd
+from tracegrad.passes.convolution import cells, direct, fft, phases, thin, volumes, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 from tracegrad.passes.running import is_excluded
@@ -59,6 +59,7 @@ def cpu_rules() -> Rules:
         fast = {"fft_convolution": [fft.rule(op)], "winograd": by_winograd}
         allowed = (rule for name, group in fast.items() if not is_excluded(name) for rule in group)
         rules[op] = [_on_plain_operands(op), *allowed, *plain]
+    rules[ops.conv_image] = [_on_plain_operands(ops.conv_image), cells.image, phases.image]
     return rules
 
 

@@ -56,6 +56,8 @@ def _windows(x: Expr, counts: Shape, window: Sequence[int], sliding: Sliding, la
     x, axes = image.array, list(zip(counts, window, sliding.strides, sliding.dilations, strict=True))
     lengths = [*(reach(x, *axis) for axis in axes), *x.shape[first + len(axes) :]]
     starts, names = [*(-before for before in sliding.padding), *[0] * len(after)], [*image.axes]
+    if lanes in positions and min(starts) < 0 and isinstance(lengths[-1], int):
+        lengths[-1] += -lengths[-1] % _LANES  # so that the copy's rows start at whole vectors
     is_copied = lanes == GROUPS and any(starts)
     x = _spaced(x, starts, lengths, math.prod(window)) if is_copied else stretch_last(x, starts, lengths)
     for at, (count, size, stride, dilation) in reversed(list(enumerate(axes, first))):
