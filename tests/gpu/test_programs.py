@@ -2,28 +2,40 @@
 
 import random
 import zlib
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, assert_near, on_gpu
+from tests.gpu.compare import ARCHITECTURES, assert_like_cpu, assert_near, on_gpu
+from tests.gpu.ptxas import assemble
 from tests.loop_programs import LoopProgram
 from tests.ops.table import TABLE
 from tests.programs import Program
+from tracegrad.codegen_ptx.target import to_ptx
+from tracegrad.runtime.gpu import executable
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore:this computes float64")]
 
 
-def some_architecture(name):
-    return ARCHITECTURES[zlib.crc32(str(name).encode()) % len(ARCHITECTURES)]
+@contextmanager
+def assembling(name):
+    """Each module that the block compiles goes through ptxas, for an architecture that the name picks."""
+    arch = ARCHITECTURES[zlib.crc32(str(name).encode()) % len(ARCHITECTURES)]
+    with mock.patch.object(executable, "Program", wraps=executable.Program) as loading:
+        yield
+    assert loading.called
+    for call in loading.call_args_list:
+        assemble(to_ptx(call.args[0].module, arch), arch)
 
 
 @pytest.mark.parametrize("name", [name for name in TABLE if name != "lists"])
 def test_the_table(name):
     function, args, reference = TABLE[name]
-    assert_near(on_gpu(function)(*args), reference(*args))
-    assert_assembles(function, *args, arch=some_architecture(name))
+    with assembling(name):
+        assert_near(on_gpu(function)(*args), reference(*args))
 
 
 def test_lists_make_their_declared_trip_to_the_host():
@@ -42,16 +54,16 @@ def with_gradient(program):
 @pytest.mark.parametrize("seed", range(60))
 def test_exact_programs(seed):
     program = Program(random.Random(seed), smooth=False)
-    assert_like_cpu(program, *program.arguments, tolerance=0)
-    assert_assembles(program, *program.arguments, arch=some_architecture(seed))
+    with assembling(seed):
+        assert_like_cpu(program, *program.arguments, tolerance=0)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_smooth_programs(seed):
     program = Program(random.Random(seed), smooth=True)
     function = with_gradient(program) if seed % 2 else program
-    assert_like_cpu(function, *program.arguments, tolerance=1e-8)
-    assert_assembles(function, *program.arguments, arch=some_architecture(seed))
+    with assembling(seed):
+        assert_like_cpu(function, *program.arguments, tolerance=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -61,5 +73,5 @@ def test_loops_and_branches(seed):
     def function(count, *floats):
         return with_gradient(lambda *xs: program(count, *xs))(*floats) if seed % 4 == 0 else program(count, *floats)
 
-    assert_like_cpu(function, program.count, *program.floats, tolerance=1e-8)
-    assert_assembles(function, program.count, *program.floats, arch=some_architecture(seed))
+    with assembling(seed):
+        assert_like_cpu(function, program.count, *program.floats, tolerance=1e-8)
