@@ -1,11 +1,13 @@
-"""Lets a package offer names whose modules load on first use, so that a first call pays for what it calls."""
+"""Names whose modules load on first use, and attributes computed then, so that a first call pays for what it calls."""
 
 from __future__ import annotations
 
 import importlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def on_first_use(
@@ -25,3 +27,15 @@ def on_first_use(
         return vars(sys.modules[package]).setdefault(name, getattr(module, name) if home_of[name] else module)
 
     return public, find, lambda: sorted(public)
+
+
+class computed_once(Generic[T]):
+    """As `cached_property`, which before Python 3.12 holds a lock that a fork could leave locked."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))

@@ -13,6 +13,7 @@ import numpy as np
 
 from tracegrad.ir.dtypes import HANDLE, INT64, DType, as_bits
 from tracegrad.ir.maps import EMPTY
+from tracegrad.lazy import computed_once
 from tracegrad.places import place
 
 # A dimension is fixed, or is an int64 scalar of the same graph: a run-time size.
@@ -28,7 +29,10 @@ class Type(NamedTuple):
     @property
     def sizes(self) -> list[Value]:
         """The dimensions that are known only at run time."""
-        return [dim for dim in self.shape if isinstance(dim, Value)] if self.shape else []
+        for dim in self.shape:
+            if type(dim) is not int:
+                return [dim for dim in self.shape if isinstance(dim, Value)]
+        return []
 
 
 class Origin(NamedTuple):
@@ -132,13 +136,13 @@ class Op:
 
 
 class Node:
-    """One operation. A parameter that is a tuple may hold run-time sizes, or closed graphs."""
+    """One operation. A parameter that is a tuple may hold run-time sizes. One named "graphs" holds closed graphs."""
 
     __slots__ = ("inputs", "op", "origin", "outputs", "params", "sizes")
 
     def __init__(self, op: Op, inputs: Sequence[Value], params: Params, origin: Origin) -> None:
         self.op, self.inputs, self.params, self.origin = op, tuple(inputs), params, origin
-        self.sizes: tuple[Value, ...] = tuple(_held(params, Value)) if params else ()
+        self.sizes: tuple[Value, ...] = _sizes_in(params) if params else ()
         types = op.result_types(inputs, params)
         self.outputs: tuple[Value, ...]
         if len(types) == 1:
@@ -169,7 +173,7 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
-        return _held(self.params, Graph)
+        return [*self.params.get("graphs", ())]
 
     def params_with(self, sizes: Mapping[Value, Any]) -> Params:
         """The parameters, with each run-time size replaced."""
@@ -178,8 +182,8 @@ class Node:
         return {name: replace_sizes(p, sizes) if type(p) is tuple else p for name, p in self.params.items()}
 
 
-def _held(params: Params, wanted: type) -> list[Any]:
-    return [item for param in params.values() if type(param) is tuple for item in param if isinstance(item, wanted)]
+def _sizes_in(params: Params) -> tuple[Value, ...]:
+    return tuple([x for param in params.values() if type(param) is tuple for x in param if isinstance(x, Value)])
 
 
 def replace_sizes(dims: tuple[Any, ...], sizes: Mapping[Value, Any]) -> tuple[Any, ...]:
@@ -196,30 +200,44 @@ def as_dim(size: Value | np.ndarray | int) -> Dim:
 class Graph:
     """A closed function: nodes in the order they run, using only inputs, constants and earlier results."""
 
-    __slots__ = ("inputs", "names", "nodes", "outputs")
-
     def __init__(
         self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value], names: Sequence[str] = ()
     ) -> None:
         self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
         self.names = names  # of the inputs, if it is to be shown
 
-    @property
+    # A graph never changes. Passes ask these questions, to find that they have nothing to do.
+
+    @computed_once
     def effect(self) -> Effect:
-        return max((node.effect for node in self.nodes), default=Effect.PURE)
+        return max([node.op.effect(node.params) for node in self.nodes], default=Effect.PURE)
+
+    @computed_once
+    def operations(self) -> frozenset[Op]:
+        """Those of nested graphs too."""
+        return frozenset([node.op for node in self.nodes]).union(*(inner.operations for inner in self._nested()))
+
+    @computed_once
+    def dtypes(self) -> frozenset[DType]:
+        """Those of nested graphs too."""
+        values = [*self.inputs, *self.outputs, *(x for node in self.nodes for x in node.inputs + node.outputs)]
+        return frozenset([value.type.dtype for value in values]).union(*(inner.dtypes for inner in self._nested()))
+
+    def _nested(self) -> list[Graph]:
+        return [inner for node in self.nodes if "graphs" in node.params for inner in node.graphs]
 
     def all_nodes(self) -> Iterator[Node]:
         """Those of nested graphs too."""
         for node in self.nodes:
             yield node
-            for inner in node.graphs:
+            for inner in node.params.get("graphs", ()):
                 yield from inner.all_nodes()
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, each listed once."""
         users: dict[Value, list[Node]] = {}
         for node in self.nodes:
-            for value in dict.fromkeys(node.uses):
+            for value in dict.fromkeys(node.inputs + node.sizes):
                 users.setdefault(value, []).append(node)
         return users
 
@@ -229,7 +247,7 @@ class Graph:
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs) or (keep_effects and node.effect):
                 kept.append(node)
-                live.update(node.inputs, node.sizes)
+                live.update(node.inputs + node.sizes)
         return Graph(self.inputs, reversed(kept), self.outputs)
 
     def __str__(self) -> str:

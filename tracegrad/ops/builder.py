@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from tracegrad.ir import UNKNOWN, Constant, Dim, Graph, Node, Op, Origin, Shape,
 from tracegrad.ir.dtypes import BOOL, INT64, DType, is_complex
 from tracegrad.ir.graph import Params, as_dim, replace_sizes
 from tracegrad.ops.primitive import PRIMITIVES
+
+_type_of = attrgetter("type")
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -173,6 +176,7 @@ class Builder:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.origin = origin
+        self.model: Node | None = None  # that is being copied. A node like it needs no type rule
 
     def input(self, type: Type) -> Expr:
         self.inputs.append(Value(type))
@@ -183,8 +187,8 @@ class Builder:
         return Expr(self, Constant.of(array))
 
     def full(self, shape: Shape, element: Any, dtype: DType) -> Expr:
-        if not any(isinstance(dim, Value) for dim in shape):
-            return Expr(self, Constant.full(Type(dtype, shape), element))
+        if not (type := Type(dtype, shape)).sizes:
+            return Expr(self, Constant.full(type, element))
         return PRIMITIVES["broadcast"](self.full((), element, dtype), shape=shape, axes=tuple(range(len(shape))))
 
     def iota(self, length: Dim) -> Expr:
@@ -229,7 +233,11 @@ class Builder:
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
         """A subclass that overrides this is handed every node, and so can rewrite a graph as it grows."""
-        node = Node(op, inputs, params, self.current_origin())
+        model = self.model
+        if model and model.params is params and model.op is op and _keeps_type(model, inputs):
+            node = Node.of_type(model.outputs[0].type, op, inputs, params, self.current_origin())
+        else:
+            node = Node(op, inputs, params, self.current_origin())
         self.nodes.append(node)
         return node.outputs
 
@@ -260,7 +268,6 @@ class Copy(dict[Value, Value]):
     def __init__(self, builder: Builder, known: Iterable[tuple[Value, Value]] = ()) -> None:
         super().__init__(known)
         self.builder = builder
-        self._is_verbatim = type(builder).emit is Builder.emit
 
     def __missing__(self, value: Value) -> Value:
         if isinstance(value, Constant):
@@ -296,21 +303,17 @@ class Copy(dict[Value, Value]):
         return read
 
     def node(self, node: Node) -> None:
-        builder, inputs = self.builder, [self[value] for value in node.inputs]
-        builder.origin = node.origin
-        if self._is_verbatim and _keeps_type(node, inputs):
-            (old,) = node.outputs
-            builder.nodes.append(Node.of_type(old.type, node.op, inputs, node.params, builder.current_origin()))
-            self[old] = builder.nodes[-1].outputs[0]
+        builder, params = self.builder, node.params_with(self) if node.sizes else node.params
+        builder.origin, builder.model = node.origin, node
+        results = builder.emit(node.op, [*map(self.__getitem__, node.inputs)], params)
+        if len(node.outputs) == 1:
+            (self[node.outputs[0]],) = results
         else:
-            self.update(zip(node.outputs, builder.emit(node.op, inputs, node.params_with(self)), strict=True))
+            self.update(zip(node.outputs, results, strict=True))
 
 
 def _keeps_type(node: Node, inputs: Sequence[Value]) -> bool:
     """Whether a copy with these inputs is certain to have the node's one result type."""
     if node.sizes or len(node.outputs) != 1 or node.outputs[0].type.sizes:
         return False
-    for old, new in zip(node.inputs, inputs, strict=False):  # noqa: SIM110 (all() takes twice as long)
-        if old.type != new.type:
-            return False
-    return True
+    return [*map(_type_of, node.inputs)] == [*map(_type_of, inputs)]

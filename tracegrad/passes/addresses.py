@@ -18,8 +18,7 @@ _MOVING = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.pad, ops.co
 
 
 def has_handles(graph: Graph) -> bool:
-    values = [*graph.inputs, *graph.outputs, *(x for node in graph.nodes for x in (*node.inputs, *node.outputs))]
-    return any(x.dtype == HANDLE for x in values) or any(has_handles(g) for node in graph.nodes for g in node.graphs)
+    return HANDLE in graph.dtypes
 
 
 def _added(a: Expr, b: Expr) -> Expr:

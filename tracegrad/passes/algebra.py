@@ -18,8 +18,9 @@ CONTRACTION = Rules()  # for `fastmath` too; run last, since it hides the produc
 
 
 def _is_zero(x: Expr, negative: bool) -> bool:
-    value = None if is_complex(x.dtype) else x.uniform
-    return value is not None and value == 0 and (not is_float(x.dtype) or bool(np.signbit(value)) == negative)
+    if (value := x.uniform) is None or is_complex(x.dtype):
+        return False
+    return value == 0 and (not is_float(x.dtype) or bool(np.signbit(value)) == negative)
 
 
 @EXACT.on(ops.add)
@@ -72,9 +73,9 @@ def double_negation(x: Expr) -> Expr | None:
 @EXACT.on(ops.multiply)
 def multiply_by_one(x: Expr, y: Expr) -> Expr | None:
     for factor, other in ((x, y), (y, x)):
-        if factor.uniform == 1 and not is_complex(x.dtype):
+        if (number := factor.uniform) == 1 and not is_complex(x.dtype):
             return other
-        if kind(x.dtype) in ("int", "float") and factor.uniform == -1:
+        if number == -1 and kind(x.dtype) in ("int", "float"):
             return -other
     return None
 

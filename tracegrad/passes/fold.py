@@ -17,8 +17,10 @@ _ALWAYS_SMALL = 256
 
 def fold(op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
     """The node's results as constants, unless they are unknown or would take more memory than its operands."""
+    if not inputs or inputs[0].node or inputs[-1].node:
+        return None
     constants = [value for value in inputs if isinstance(value, Constant)]
-    if not inputs or len(constants) < len(inputs) or isinstance(op, ops.ManyResults) or op is ops.from_pairs:
+    if len(constants) < len(inputs) or isinstance(op, ops.ManyResults) or op is ops.from_pairs:
         return None
     (result,) = op.result_types(inputs, params)
     if result.sizes or result.dtype == HANDLE or any(isinstance(start, Value) for start in params.get("starts", ())):

@@ -86,6 +86,9 @@ def concatenate_one(*parts: Expr, axis: int, shape: Shape) -> Expr | None:
 
 def _elementwise_before_broadcast(op: Op) -> Rule:
     def elementwise_before_broadcast(*operands: Expr, **params: Any) -> Expr | None:
+        for x in operands:
+            if x.value.node and x.value.node.op is not ops.broadcast:
+                return None
         repeated = [x for x in operands if x.uniform is None] or [x for x in operands if x.value.node]
         if not repeated or not all(x.made_by(ops.broadcast) for x in repeated):
             return None

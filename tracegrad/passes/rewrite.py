@@ -19,6 +19,7 @@ from tracegrad.passes.running import rule_gate
 # with many results takes the builder first, since there may be no operand to find it by, and gives a list.
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
+_ORDERED = Effect.ORDERED  # an enumeration is slow to look into
 
 
 class Rules(dict[Op, list[Rule]]):
@@ -49,10 +50,12 @@ class Rewriter(Builder):
         return type(self)(self.rules).rebuild(graph)
 
     def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
-        for rule in self.rules.get(op, ()):
+        if op not in self.rules:
+            return None
+        operands = [Expr(self, value) for value in inputs]
+        for rule in self.rules[op]:
             if self._may_try and not self._may_try(rule, op, self.origin):
                 continue
-            operands = [Expr(self, value) for value in inputs]
             if isinstance(op, ManyResults):
                 if (replacements := rule(self, *operands, **params)) is not None:
                     return [replacement.value for replacement in replacements]
@@ -61,16 +64,15 @@ class Rewriter(Builder):
         return None
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:
-        if isinstance(op, Control):
+        if isinstance(op, ManyResults):
             # Before its graphs are rewritten and whatever their effects, since a rule may do away with the nesting.
-            if (replaced := self.rewrite(op, inputs, params)) is not None:
+            if isinstance(op, Control | Communication) and (replaced := self.rewrite(op, inputs, params)) is not None:
                 return replaced
-            params = {**params, "graphs": tuple(map(self.nested, params["graphs"]))}
-        if isinstance(op, Communication) and (replaced := self.rewrite(op, inputs, params)) is not None:
-            return replaced
-        if isinstance(op, Control) or op.effect(params) is Effect.ORDERED:
+            if isinstance(op, Control):
+                return super().emit(op, inputs, {**params, "graphs": tuple(map(self.nested, params["graphs"]))})
+        if op.effect(params) is _ORDERED:
             return super().emit(op, inputs, params)
-        key = (op, *inputs, *sorted(params.items()), self.origin.stabilize)
+        key = (op, self.origin.stabilize, *inputs, *(sorted(params.items()) if params else ()))
         results = self._results.get(key)
         if results is None:
             results = self.rewrite(op, inputs, params)

@@ -52,21 +52,31 @@ def class_named(name: str) -> Any:
     return getattr(sys.modules.get(module), attribute, None)
 
 
+class _Names(dict[Value, Key]):
+    """A constant is named by what it holds."""
+
+    def __missing__(self, constant: Value) -> Key:
+        assert isinstance(constant, Constant)
+        data = constant.data
+        # The one constant of lists is an object, whose address means nothing to another process.
+        held = "no lists" if data.dtype == HANDLE else contents_key(data) if data.ndim else (data.dtype, data.tobytes())
+        return self.setdefault(constant, (constant.shape, held))
+
+
 class _Reader:
     def __init__(self) -> None:
         self.lines: dict[tuple[str, int], int] = {}
         self.is_portable = True
 
     def graph(self, graph: Graph) -> Key:
-        names: dict[Value, Key] = {value: number for number, value in enumerate(graph.inputs)}
+        names = _Names({value: number for number, value in enumerate(graph.inputs)})
 
         def key(part: Any) -> Key:
+            if type(part) is int:
+                return part
             if isinstance(part, Value):
-                if part not in names and isinstance(part, Constant):
-                    # The one constant of lists is an object, whose address means nothing to another process.
-                    names[part] = (part.shape, "no lists" if part.dtype == HANDLE else contents_key(part.data))
                 return Value, names[part]
-            if isinstance(part, tuple | list):
+            if isinstance(part, (tuple, list)):
                 return tuple(map(key, part))
             if isinstance(part, np.ndarray):
                 return contents_key(part)
@@ -79,7 +89,9 @@ class _Reader:
         nodes = []
         for node in graph.nodes:
             origin = self.lines.setdefault(node.origin[:2], len(self.lines)), node.origin[2:]
-            nodes.append((node.op, origin, key(node.inputs), tuple(node.params), key(tuple(node.params.values()))))
+            inputs = tuple(map(names.__getitem__, node.inputs))
+            params = (tuple(node.params), key(tuple(node.params.values()))) if node.params else ()
+            nodes.append((node.op, origin, inputs, params))
             for value in node.outputs:
                 names[value] = len(names)
         return key([value.type for value in graph.inputs]), tuple(nodes), key(graph.outputs)

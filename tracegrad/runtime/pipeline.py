@@ -53,7 +53,7 @@ def _pass(
 
 
 def _has(*wanted: Op) -> Callable[[Graph], bool]:
-    return lambda graph: any(node.op in wanted for node in graph.all_nodes())
+    return lambda graph: not graph.operations.isdisjoint(wanted)
 
 
 def _has_sizes(graph: Graph) -> bool:

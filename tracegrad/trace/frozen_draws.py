@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import pickle
 import sys
 import sysconfig
 import warnings
@@ -18,6 +17,8 @@ from contextvars import ContextVar
 from itertools import chain, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tracegrad.trace.source import _is_library, user_line
 
@@ -53,10 +54,16 @@ def warning_of_draws(function: Callable[..., Any]) -> Iterator[None]:
         warnings.warn_explicit(_MESSAGE, RuntimeWarning, *line)
 
 
-def _state(generator: Any) -> bytes:
+def _state(generator: Any) -> Any:
     """A `RandomState` makes normal numbers in pairs, and gives the second without asking its bit generator."""
     legacy = sys.modules["numpy.random"].RandomState
-    return pickle.dumps(legacy.get_state(generator, False) if issubclass(type(generator), legacy) else generator.state)
+    return _comparable(legacy.get_state(generator, False) if issubclass(type(generator), legacy) else generator.state)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [*map(_comparable, state.values())]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _is_users(file: str | None) -> bool:

@@ -11,8 +11,7 @@ from tracegrad.ir.dtypes import is_complex
 
 
 def has_complex(graph: Graph) -> bool:
-    values = (x for node in graph.all_nodes() for x in (*node.inputs, *node.outputs))
-    return any(is_complex(x.dtype) for group in (graph.inputs, graph.outputs, values) for x in group)
+    return any(map(is_complex, graph.dtypes))
 
 
 def split_complex(graph: Graph) -> Graph:

@@ -48,7 +48,7 @@ Rule: TypeAlias = Callable[[Node, Patch], bool]
 
 
 def has_control(graph: Graph) -> bool:
-    return any(isinstance(node.op, Control) for node in graph.nodes)
+    return any(isinstance(op, Control) for op in graph.operations)
 
 
 def sweep(graph: Graph, rule: Rule) -> Graph:

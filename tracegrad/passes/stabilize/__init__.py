@@ -24,18 +24,21 @@ _DROP_COPIES = Rules({ops.copy: [lambda x: x]})
 
 _THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_scan, ops.cond: captures.rewrite_cond}
 
-# Every rule needs one of these.
-_SUBJECTS = frozenset(
-    {*LOGARITHMS, ops.log1p, ops.exp, ops.power, ops.sigmoid, ops.softplus, *lengths.SUBJECTS}
-    | {ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax, *special.SUBJECTS, ops.linalg.factored.inverse}
+# The rules for sums and products are tried on most nodes, and each needs one of these.
+_SUBJECTS_OF_ARITHMETIC = special.SUBJECTS.union(
+    {ops.exp, ops.power, ops.sigmoid, ops.softplus, ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax}
 )
+_OTHER_RULES = logarithms.RULES + matrices.RULES + lengths.RULES
+# Every rule needs one of these.
+_SUBJECTS = _SUBJECTS_OF_ARITHMETIC | {*LOGARITHMS, ops.log1p, *lengths.SUBJECTS, ops.linalg.factored.inverse}
 
 
 def stabilize(graph: Graph) -> Graph:
     with stage("stabilize"):
         # Equal nodes merge first, so that a formula has the same uses whether its parts were written once or twice.
         merged = Rewriter(_DROP_COPIES).rebuild(graph)
-        return Stabilizer(RULES).rebuild(merged)
+        rules = _OTHER_RULES if _SUBJECTS_OF_ARITHMETIC.isdisjoint(merged.operations) else RULES
+        return Stabilizer(rules).rebuild(merged)
 
 
 def is_subject(op: Op) -> bool:
@@ -55,7 +58,7 @@ def can_steer(constant: Constant) -> bool:
 
 class Stabilizer(Rewriter):
     def rebuild(self, graph: Graph) -> Graph:
-        if not any(is_subject(node.op) for node in graph.nodes):
+        if _SUBJECTS.isdisjoint(graph.operations):
             return graph
         return self._rewritten(graph, ())
 
@@ -73,7 +76,8 @@ class Stabilizer(Rewriter):
         keep_compensated(graph.inputs)
         for node in graph.nodes:
             copy.node(node)
-            keep_compensated(node.outputs)
+            if compensated:
+                keep_compensated(node.outputs)
         return self.finish(map(copy.expr, graph.outputs))
 
     def _open(self, graph: Graph, outer: Sequence[Value]) -> Graph:
