@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from tracegrad.transforms.branches import cond, switch
     from tracegrad.transforms.checkpoint import checkpoint
     from tracegrad.transforms.custom import custom_jvp, custom_vjp
-    from tracegrad.transforms.differentiate import grad, jvp, value_and_grad, vjp
+    from tracegrad.transforms.differentiate import grad, value_and_grad
+    from tracegrad.transforms.directional import jvp, vjp
     from tracegrad.transforms.folds import foldl, foldr, map, taps
     from tracegrad.transforms.implicit import custom_linear_solve, custom_root
     from tracegrad.transforms.jacobian import hessian, hvp, jacfwd, jacobian, jacrev
@@ -68,7 +69,8 @@ _HOMES = {
     "transforms.branches": "cond switch",
     "transforms.checkpoint": "checkpoint",
     "transforms.custom": "custom_jvp custom_vjp",
-    "transforms.differentiate": "grad jvp value_and_grad vjp",
+    "transforms.differentiate": "grad value_and_grad",
+    "transforms.directional": "jvp vjp",
     "transforms.folds": "foldl foldr map taps",
     "transforms.implicit": "custom_linear_solve custom_root",
     "transforms.jacobian": "hessian hvp jacfwd jacobian jacrev",

@@ -15,7 +15,9 @@ from tracegrad.codegen_cpu import allocator, pool
 from tracegrad.codegen_cpu.abi import FOLLOWING, GEMM_HELPERS, SET_UP, contraction_routine, edge_routine, gemm_routine
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
 from tracegrad.ir import Graph, Node
+from tracegrad.ir.dtypes import accumulator
 from tracegrad.loops.llvm import UNOPTIMIZED, Module
+from tracegrad.passes.decompose import needs_gemm
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 
@@ -35,10 +37,10 @@ def imports(module: Module | ObjectCode, machine: Machine) -> dict[str, int]:
 
 
 def prepare_for(graph: Graph, machine: Machine) -> None:
-    """Starts on the routines for an optimised graph's products, which take LLVM longer than most programs do."""
+    """Starts on the routines for a graph's products, which take LLVM longer than most programs do."""
     for node in graph.all_nodes():
-        if node.op is ops.dot:
-            begin_product(gemm_routine(node.outputs[0].dtype.itemsize, is_plain=True), machine)
+        if node.op is ops.dot and needs_gemm(*node.inputs):
+            begin_product(gemm_routine(accumulator(node.outputs[0].dtype).itemsize, is_plain=True), machine)
         elif node.op is ops.contract:
             for name in _contraction_routines(node, machine):
                 begin_product(name, machine)

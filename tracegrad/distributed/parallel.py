@@ -34,8 +34,8 @@ from tracegrad.trace import (
 )
 from tracegrad.transforms.bodies import values_of
 from tracegrad.transforms.derivative import Gradient, gradient_log
-from tracegrad.transforms.differentiate import differentiated_positions
 from tracegrad.transforms.vmap import axes_of_leaves
+from tracegrad.transforms.wrapped import differentiated_positions
 
 _FIRST_IS_WHOLE = "data_parallel leaves the first argument whole, as the parameters; if it is a batch, pass in_axes=0"
 

@@ -19,7 +19,7 @@ from tracegrad.trace import Tracer, current_trace, is_value, lift, wrap
 from tracegrad.transforms.bodies import type_name
 from tracegrad.transforms.closures import stateless
 from tracegrad.transforms.custom import CustomCall, CustomJvp
-from tracegrad.transforms.differentiate import jvp
+from tracegrad.transforms.directional import jvp
 
 
 def elementwise(

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tracegrad import ops
-from tracegrad.ir import Graph, Shape
+from tracegrad.ir import Graph, Value
 from tracegrad.ir.dtypes import BOOL, accumulator, is_float
 from tracegrad.ops import Builder, Expr, Primitive
 from tracegrad.passes.rewrite import Rule, Rules
@@ -50,9 +50,10 @@ def inline_checkpoint(builder: Builder, *operands: Expr, graphs: tuple[Graph], a
     return builder.apply(ops.cond, [builder.iota(1).reshape(()), *operands], {"graphs": graphs})
 
 
-def _needs_gemm(sizes: Shape) -> bool:
-    m, k, n = (dim if isinstance(dim, int) else math.inf for dim in sizes)
-    return min(m, n) > 1 and k > _SHALLOW and k * min(m, n) > _TINY_FACTOR and m * k * n > _TINY_PRODUCT
+def needs_gemm(a: Value, b: Value) -> bool:
+    m, k, n = (dim if isinstance(dim, int) else math.inf for dim in (*a.shape[-2:], b.shape[-1]))
+    is_large = min(m, n) > 1 and k > _SHALLOW and k * min(m, n) > _TINY_FACTOR and m * k * n > _TINY_PRODUCT
+    return is_large and is_float(a.dtype) and 0 not in a.shape
 
 
 @RULES.on(ops.dot)
@@ -60,7 +61,7 @@ def dot_as_loops(a: Expr, b: Expr) -> Expr | None:
     """Thin, tiny and integer products are sums of elementwise products, which fuse with what is around them."""
     *batch, m, k = a.shape
     n, axis = b.shape[-1], len(batch)
-    if is_float(a.dtype) and _needs_gemm((m, k, n)) and 0 not in batch:
+    if needs_gemm(a.value, b.value):
         return None
     shape = (*batch, m, k, n)
     terms = a.expand(shape, [axis + 2]) * b.expand(shape, [axis])

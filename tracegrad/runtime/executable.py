@@ -48,10 +48,12 @@ def program_for(
     from tracegrad.codegen_cpu.generate import generate
     from tracegrad.runtime.pipeline import optimize
 
-    optimized, machine = optimize(packed(prepare(graph)), options), machine or host()
-    support.prepare_for(optimized, machine)
-    if any(map(_is_pooled, optimized.outputs)):
+    machine = machine or host()
+    support.prepare_for(graph, machine)  # other threads compile these while this one runs the passes
+    if any(map(_is_pooled, graph.outputs)):
         result_pool.prepare()
+    optimized = optimize(packed(prepare(graph)), options)
+    support.prepare_for(optimized, machine)
     return generate(optimized, machine, options, eager=True)
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from copy import copy as shallow_copy
-from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -13,11 +11,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
-from tracegrad.ir import Constant, Graph, Type, Value
+from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_complex, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
-from tracegrad.ops.nested import gives_ordered_results, with_outputs
-from tracegrad.passes.effects import silenced
+from tracegrad.ops.nested import with_outputs
 from tracegrad.passes.mask_branches import mask_branches
 from tracegrad.passes.tokens import adjoint_in_step, linearize_in_step
 from tracegrad.runtime.plan import Plan
@@ -25,18 +22,14 @@ from tracegrad.trace import (
     Cell,
     Form,
     Tracer,
-    Varying,
     active_trace,
-    as_resident,
     call,
     current_trace,
     describe,
     lift,
-    record,
     traceable,
     wrap,
 )
-from tracegrad.trace.inspection import inspector
 from tracegrad.trace.outline import stabilized
 
 
@@ -93,12 +86,12 @@ def _shaped_like(derived: Any, value: Any) -> Tracer:
     return wrap(ops.lists.shaped_like(lift(derived), lift(value)))
 
 
-def _completed(derived: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def completed(derived: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     """The derivative of a list is sparse, until it gets the shapes of the list itself."""
     return [_shaped_like(d, x) if _is_list(d) else d for d, x in zip(derived, values, strict=False)]
 
 
-def _require_list_shapes(directions: Sequence[Any], values: Sequence[Any]) -> None:
+def require_list_shapes(directions: Sequence[Any], values: Sequence[Any]) -> None:
     def require(direction: Any, value: Any) -> None:
         message = "a tangent or cotangent List must have the shapes of the List that it belongs to"
         ops.lists.require_same_shapes(lift(direction), lift(value), message)
@@ -108,7 +101,7 @@ def _require_list_shapes(directions: Sequence[Any], values: Sequence[Any]) -> No
             traceable(require)(direction, value)
 
 
-def _sizes_of(directions: Sequence[Any]) -> dict[Value, Tracer]:
+def sizes_of(directions: Sequence[Any]) -> dict[Value, Tracer]:
     """The run-time sizes of tangents or cotangents, which a linear graph takes after them."""
     traced = [x for x in directions if isinstance(x, Tracer)]
     return {size: Tracer(x.owner, size, Form.ARRAY) for x in traced for size in x.value.type.sizes}
@@ -121,12 +114,12 @@ def _fitting(linear: Graph, directions: list[Any]) -> Graph:
     if not any(value.type.sizes for value in (*given, *linear.inputs[first:])):
         return linear
     copy = Copy(Builder())
-    residuals, seeds = copy.inputs(linear.inputs[:first]), copy.builder.inputs_like([*given, *_sizes_of(directions)])
+    residuals, seeds = copy.inputs(linear.inputs[:first]), copy.builder.inputs_like([*given, *sizes_of(directions)])
     fitted = [seed.fitted(copy.type(wanted).shape) for seed, wanted in zip(seeds, linear.inputs[first:], strict=False)]
     return copy.builder.finish(copy.builder.inline(linear, [*residuals, *fitted]))
 
 
-def _joined(part: Linearized, linear: Graph, complete: Callable[[list[Expr], list[Expr]], list[Expr]]) -> Graph:
+def joined(part: Linearized, linear: Graph, complete: Callable[[list[Expr], list[Expr]], list[Expr]]) -> Graph:
     """The primal and a linear graph as one, so that unused residuals are never computed."""
     builder, count = Builder(), len(part.results)
     builder.inputs += part.primal.inputs
@@ -164,72 +157,24 @@ class Derivative:
 
         def graph() -> Graph:
             part = self._linearize()
-            return _joined(part, _fitting(part.linear, directions), _with_zeros)
+            return joined(part, _fitting(part.linear, directions), _with_zeros)
 
         directions = [conform(t, like, "tangent") for t, like in zip(tangents, self.variables, strict=True)]
-        _require_list_shapes(directions, self.operands)
+        require_list_shapes(directions, self.operands)
         outputs, count = self._call("forward", graph, self.operands, directions, self.forms), len(self.results)
-        return outputs[:count], _completed(outputs[count:], outputs[:count])
+        return outputs[:count], completed(outputs[count:], outputs[:count])
 
     def pull_back(self, cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and the variables' cotangents. A cotangent of None takes no part."""
 
         def graph() -> Graph:
             part = self._linearize()
-            return _joined(part, self._transposed(part, seeded, directions), lambda results, derived: derived)
+            return joined(part, self._transposed(part, seeded, directions), lambda results, derived: derived)
 
         seeded, directions = self._seeds(cotangents)
         outputs, count = self._call(("back", seeded), graph, self.operands, directions, self.forms), len(self.results)
-        _require_list_shapes(cotangents, outputs[:count])
-        return outputs[:count], self._logged(_completed(outputs[count:], self.operands))
-
-    def pullback(self) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
-        """The results now, and a function that pulls cotangents back later, from saved residuals."""
-        part = self._outline.derived((len(self.variables), self._wanted), self._linearize)
-        if inspector.get() and active_trace() is None and not any(map(gives_ordered_results, part.primal.nodes)):
-            return self._pullback_without_residuals(part)
-        values = self._call(part.primal, lambda: part.primal, self.operands, [], self.forms)
-        residuals = values[len(self.results) :]
-
-        def pull(cotangents: Sequence[Any]) -> list[Any]:
-            seeded, directions = self._seeds(cotangents)
-            _require_list_shapes(cotangents, values)
-            graph = partial(self._transposed, part, seeded, directions)
-            derived = self._call((part.linear, seeded), graph, residuals, directions, [])
-            return self._logged(_completed(derived, self.operands))
-
-        return values[: len(self.results)], pull
-
-    def _pullback_without_residuals(self, part: Linearized) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
-        """For a debugging block, to which a residual would be a result with no history. Each pull starts afresh."""
-        residents = [x if isinstance(x, Constant) else as_resident(x) for x in self.operands]
-        operands, count = [x.copy() if isinstance(x, np.ndarray) else x for x in residents], len(self.results)
-        values = call(Graph(part.primal.inputs, part.primal.nodes, part.results).pruned(), self.operands, self.forms)
-        quiet = part._replace(primal=silenced(part.primal))
-
-        def pull(cotangents: Sequence[Any]) -> list[Any]:
-            seeded, directions = self._seeds(cotangents)
-            _require_list_shapes(cotangents, values)
-            both = _joined(quiet, self._transposed(quiet, seeded, directions), lambda results, derived: derived)
-            graph = Graph(both.inputs, both.nodes, both.outputs[count:])
-            return _completed(
-                call(graph, [*operands, *directions, *_sizes_of(directions).values()], repeat(None)), operands
-            )
-
-        return values, pull
-
-    def composed(self, role: Hashable, use: Callable[[Derivative], list[Tracer]]) -> list[Tracer]:
-        """`use(self)`, inside a trace, and remembered as one graph. It must depend on nothing but its `role`."""
-
-        def at(*operands: Tracer) -> list[Tracer]:
-            moved = shallow_copy(self)
-            moved.operands = list(operands)
-            return use(moved)
-
-        if self._outline.key is None or any(type.sizes for type in (*self._operand_types, *self.results)):
-            return use(self)
-        stand_ins = [Varying(type, Form.ARRAY) for type in self._operand_types]
-        return self._call(role, lambda: record(at, stand_ins).graph, self.operands, [], self.forms)
+        require_list_shapes(cotangents, outputs[:count])
+        return outputs[:count], self._logged(completed(outputs[count:], self.operands))
 
     def _logged(self, cotangents: list[Any]) -> list[Any]:
         """A backward pass is done with a variable when it gets to its first use."""
@@ -268,7 +213,7 @@ class Derivative:
     ) -> list[Any]:
         """Runs or inlines `graph()`, which is made only if none is remembered in this role."""
         all_forms = chain(forms, repeat(None))
-        if sizes := _sizes_of(directions):
+        if sizes := sizes_of(directions):
             return call(graph(), [*operands, *directions, *sizes.values()], all_forms)
         is_inlined = active_trace() is not None
         details = (role, len(self.variables), self._wanted, is_inlined, *[x.shape for x in directions])

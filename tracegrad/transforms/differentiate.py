@@ -1,22 +1,22 @@
-"""Derivatives of functions: `grad`, `value_and_grad`, `jvp` and `vjp`."""
+"""Gradients of functions: `grad` and `value_and_grad`."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tracegrad import tree
 from tracegrad.ir.dtypes import is_complex, is_differentiable
-from tracegrad.pickling import TiedToGlobals, Wrapper, as_call, travels_by_value
+from tracegrad.pickling import Wrapper, as_call
 from tracegrad.trace import Cell, Recording, Skeleton, describe, is_value, record, split, user_errors
 from tracegrad.trace.recording import HOLE
 from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
+
+D = TypeVar("D", bound=Derivative)
 
 
 def split_variables(primals: Any) -> tuple[list[Any], Skeleton]:
@@ -29,24 +29,14 @@ def split_variables(primals: Any) -> tuple[list[Any], Skeleton]:
     return leaves, arguments
 
 
-def _linearize(
-    function: Callable[..., Any], primals: Sequence[Any], aux: bool = False
-) -> tuple[Derivative, Skeleton, Recording]:
+def derivative_of(
+    function: Callable[..., Any], primals: Sequence[Any], kind: type[D], aux: bool = False
+) -> tuple[D, Skeleton, Recording]:
     """The derivative of `function(*primals)`, the skeleton of its arguments, and its recording."""
     leaves, arguments = split_variables(tuple(primals))
     recording = record(lambda *tracers: function(*arguments.fill(as_variables(leaves, tracers))), leaves, at_once=True)
     operands, wanted = [*leaves, *recording.captures], 1 if aux else recording.result_count
-    return Derivative(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording
-
-
-def _numbers_as_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A constant that a function returns needs a derivative too, so it cannot stay a static Python number."""
-
-    def converted(*args: Any) -> Any:
-        numbers, skeleton = split(function(*args), lambda leaf: type(leaf) in (int, float, complex))
-        return skeleton.fill(np.asarray(number)[()] for number in numbers)
-
-    return converted
+    return kind(recording.graph, operands, len(leaves), recording.forms, wanted), arguments, recording
 
 
 def require_cost(cost: Any) -> Any:
@@ -83,43 +73,14 @@ def _wrapper(
 ) -> Wrapper:
     def reduce() -> tuple[Any, ...]:
         if wrt is not None:
-            _require_copied_together(f, wrt)
+            from tracegrad.transforms.wrapped import require_copied_together
+
+            require_copied_together(f, wrt)
         return as_call(name, f, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
     wrapper = Wrapper.of(made, f, reduce)
     vars(wrapper)["_argnums"] = argnums if wrt is None else ()
     return wrapper
-
-
-def differentiated_positions(f: Any, count: int) -> list[int] | None:
-    """Which of `count` positional arguments `f` takes a gradient by; None unless it is, or wraps, a `grad`."""
-    bound = 0
-    while f is not None:
-        if isinstance(f, Wrapper) and (argnums := vars(f).get("_argnums")) is not None:
-            numbers = argnums if isinstance(argnums, Sequence) else [argnums]
-            return [position - bound for position in _positions(numbers, count + bound) if position >= bound]
-        bound += 1 if isinstance(f, MethodType) else len(f.args) if type(f) is partial else 0
-        f = _wrapped_by(f)
-    return None
-
-
-def _require_copied_together(f: Any, wrt: Any) -> None:
-    """A function that is not copied goes on reading the originals, and its gradient by the copies would be zero."""
-    from tracegrad.transforms.jit.watch import Walk
-
-    while not isinstance(f, FunctionType) and (inner := _wrapped_by(f)):
-        f = inner
-    if isinstance(f, FunctionType) and not travels_by_value(f):
-        found = set(map(id, Walk([f]).found))
-        if any(id(variable) in found for variable in split(wrt, is_value)[0]):
-            raise TiedToGlobals(
-                f"the gradient of {f.__name__} cannot be pickled, since the function would not read the copies of the "
-                "variables in wrt; decorate the function with it, make it a method of their owner, or use tg.export"
-            )
-
-
-def _wrapped_by(f: Any) -> Any:
-    return getattr(f, "__func__", None) or getattr(f, "__wrapped__", None) or getattr(f, "func", None)
 
 
 def _value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, wrt: Any) -> Callable[..., Any]:
@@ -141,8 +102,8 @@ def _value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int], has_aux
 
         with user_errors():
             positions = _positions(numbers, len(args))
-            derivative, arguments, recording = _linearize(
-                cost_and_aux, [args[position] for position in positions], has_aux
+            derivative, arguments, recording = derivative_of(
+                cost_and_aux, [args[position] for position in positions], Derivative, has_aux
             )
             seed = np.float64(1) if is_differentiable(derivative.results[0].dtype) else None
             values, gradients = derivative.pull_back([seed, *[None] * (len(derivative.results) - 1)])
@@ -191,28 +152,3 @@ def grad(
         return (gradient, value[1]) if has_aux else gradient
 
     return _wrapper(gradient_of, "grad", f, argnums, has_aux, wrt)
-
-
-def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`f(*primals)`, and its derivative in the direction `tangents`."""
-    with user_errors():
-        if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
-            raise TypeError("primals and tangents must be tuples, with one entry an argument")
-        derivative, arguments, recording = _linearize(_numbers_as_arrays(f), primals)
-        values, derived = derivative.push_forward(arguments.pick(tuple(tangents)))
-    return recording.deliver(values), recording.results.fill_derived(values, derived)
-
-
-def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """`f(*primals)`, and a function from a cotangent of that result to a cotangent for each argument."""
-    with user_errors():
-        derivative, arguments, recording = _linearize(_numbers_as_arrays(f), primals)
-        values, pull = derivative.pullback()
-
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
-        with user_errors():
-            if any(tree.sparse_parts(recording.results.structure)):  # their patterns must agree
-                tree.flatten_like(tree.flatten(recording.results.fill(values))[1], cotangent)
-            return arguments.fill(pull([*recording.results.pick(cotangent), *[None] * len(recording.writes)]))
-
-    return recording.deliver(values), pullback

@@ -28,7 +28,7 @@ from tracegrad.trace import (
     wrap,
 )
 from tracegrad.transforms.closures import Attempt, Closure, Slot, conformed, result_slots, stateless, traced
-from tracegrad.transforms.differentiate import jvp, vjp
+from tracegrad.transforms.directional import jvp, vjp
 from tracegrad.transforms.loops import fori_loop, while_loop
 from tracegrad.transforms.vmap import vmap
 

@@ -15,14 +15,16 @@ from tracegrad.ops import Expr
 from tracegrad.pickling import wraps
 from tracegrad.trace import current_trace, is_value, lift, record, split, traceable, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
-from tracegrad.transforms.derivative import Derivative, as_variables
-from tracegrad.transforms.differentiate import _positions, call_with, grad, jvp, split_variables
+from tracegrad.transforms.derivative import as_variables
+from tracegrad.transforms.differentiate import _positions, call_with, grad, split_variables
+from tracegrad.transforms.directional import jvp
+from tracegrad.transforms.reused_derivative import ReusedDerivative
 from tracegrad.transforms.vmap import record_instance, run_instances
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 # (derivative, variables, count) -> all results, and a block for each of the first `count` results and each variable
-Mode = Callable[[Derivative, list[Expr], int], tuple[list[Any], list[list[Expr]]]]
+Mode = Callable[[ReusedDerivative, list[Expr], int], tuple[list[Any], list[list[Expr]]]]
 
 _COMPLEX_BY_COMPLEX = (
     "no one matrix holds the derivative of a complex result by a complex argument; use tg.jvp or tg.vjp, or pass the "
@@ -99,9 +101,9 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
         return skeleton.fill(wrap(lift(x)) for x in arrays), aux
 
     recording = record(traced, leaves)
-    derivative = Derivative(recording.graph, [*leaves, *recording.captures], len(leaves), recording.forms, count)
+    derivative = ReusedDerivative(recording.graph, [*leaves, *recording.captures], len(leaves), recording.forms, count)
 
-    def values_and_blocks(derivative: Derivative) -> list[Any]:
+    def values_and_blocks(derivative: ReusedDerivative) -> list[Any]:
         values, blocks = mode(derivative, [lift(x) for x in derivative.operands[: len(leaves)]], count)
         return [*values, *(wrap(block) for row in blocks for block in row)]
 
@@ -110,7 +112,7 @@ def _at_point(function: Callable[[Any], tuple[Any, Any]], point: Any, mode: Mode
     return recording.deliver([*(variables.fill(blocks) for _ in range(count)), *outputs[count:results]])
 
 
-def _by_columns(derivative: Derivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
+def _by_columns(derivative: ReusedDerivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
     def push(*tangents: Any) -> list[Any]:
         values, derived = derivative.push_forward(tangents)
         return [*derived[:count], *values]
@@ -121,7 +123,7 @@ def _by_columns(derivative: Derivative, variables: list[Expr], count: int) -> tu
     return list(map(wrap, values, derivative.forms)), blocks
 
 
-def _by_rows(derivative: Derivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
+def _by_rows(derivative: ReusedDerivative, variables: list[Expr], count: int) -> tuple[list[Any], list[list[Expr]]]:
     values, pull = derivative.pullback()
     basis = _Basis([lift(value) for value in values[:count]])
     rows, _ = basis.apply(lambda *cotangents: pull([*cotangents, *[None] * (len(values) - count)]), len(variables))

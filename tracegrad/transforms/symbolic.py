@@ -31,7 +31,8 @@ from tracegrad.trace import (
 )
 from tracegrad.trace.tracer import Form
 from tracegrad.transforms.derivative import Derivative, require_differentiable
-from tracegrad.transforms.differentiate import jvp, require_cost, vjp
+from tracegrad.transforms.differentiate import require_cost
+from tracegrad.transforms.directional import jvp, vjp
 
 _ORDERED = (
     "a derivative between values would have to repeat this message or ordered call; differentiate a function instead, "

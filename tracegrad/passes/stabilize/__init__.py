@@ -28,7 +28,7 @@ _THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_
 _SUBJECTS_OF_ARITHMETIC = special.SUBJECTS.union(
     {ops.exp, ops.power, ops.sigmoid, ops.softplus, ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax}
 )
-_OTHER_RULES = logarithms.RULES + matrices.RULES + lengths.RULES
+OTHER_RULES = logarithms.RULES + matrices.RULES + lengths.RULES
 # Every rule needs one of these.
 _SUBJECTS = _SUBJECTS_OF_ARITHMETIC | {*LOGARITHMS, ops.log1p, *lengths.SUBJECTS, ops.linalg.factored.inverse}
 
@@ -37,7 +37,7 @@ def stabilize(graph: Graph) -> Graph:
     with stage("stabilize"):
         # Equal nodes merge first, so that a formula has the same uses whether its parts were written once or twice.
         merged = Rewriter(_DROP_COPIES).rebuild(graph)
-        rules = _OTHER_RULES if _SUBJECTS_OF_ARITHMETIC.isdisjoint(merged.operations) else RULES
+        rules = OTHER_RULES if _SUBJECTS_OF_ARITHMETIC.isdisjoint(merged.operations) else RULES
         return Stabilizer(rules).rebuild(merged)
 
 
