@@ -14,7 +14,7 @@ from tracegrad import ops
 from tracegrad.ir import Origin, Type, interpret, verify
 from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.passes.rewrite import Rewriter, Rules
-from tracegrad.passes.stabilize import OTHER_RULES, RULES, differences, logarithms, quotients, stabilize
+from tracegrad.passes.stabilize import RULES, differences, logarithms, quotients, stabilize
 from tracegrad.trace import Path, record
 
 inf, nan = np.inf, np.nan
@@ -92,9 +92,8 @@ def test_rule_fires(name, monkeypatch):
             fired.add(rule.__name__)
         return result
 
-    for table in (RULES, OTHER_RULES):
-        for op, rules in table.items():
-            monkeypatch.setitem(table, op, [partial(watched, rule) for rule in rules])
+    for op, rules in RULES.items():
+        monkeypatch.setitem(RULES, op, [partial(watched, rule) for rule in rules])
     for family in FAMILIES:
         monkeypatch.setattr(family, "rules", [partial(watched, rule) for rule in family.rules])
     assert primitive in stable_names(f, np.ones((3, 3)))

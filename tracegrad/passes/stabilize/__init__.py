@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Graph, Op, Value
+from tracegrad.ir import Constant, Graph, Node, Op, Value
 from tracegrad.ir.dtypes import is_complex, is_float
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
@@ -24,11 +24,11 @@ _DROP_COPIES = Rules({ops.copy: [lambda x: x]})
 
 _THROUGH_CAPTURES: dict[Op, captures.RewriteNode] = {ops.scan: captures.rewrite_scan, ops.cond: captures.rewrite_cond}
 
-# The rules for sums and products are tried on most nodes, and each needs one of these.
+_ARITHMETIC = frozenset({ops.add, ops.subtract, ops.multiply, ops.divide})
+# A rule for arithmetic needs one of these behind an operand, or two equal operands.
 _SUBJECTS_OF_ARITHMETIC = special.SUBJECTS.union(
     {ops.exp, ops.power, ops.sigmoid, ops.softplus, ops.logaddexp, ops.logsumexp, ops.softmax, ops.log_softmax}
 )
-OTHER_RULES = logarithms.RULES + matrices.RULES + lengths.RULES
 # Every rule needs one of these.
 _SUBJECTS = _SUBJECTS_OF_ARITHMETIC | {*LOGARITHMS, ops.log1p, *lengths.SUBJECTS, ops.linalg.factored.inverse}
 
@@ -37,8 +37,7 @@ def stabilize(graph: Graph) -> Graph:
     with stage("stabilize"):
         # Equal nodes merge first, so that a formula has the same uses whether its parts were written once or twice.
         merged = Rewriter(_DROP_COPIES).rebuild(graph)
-        rules = OTHER_RULES if _SUBJECTS_OF_ARITHMETIC.isdisjoint(merged.operations) else RULES
-        return Stabilizer(rules).rebuild(merged)
+        return Stabilizer(RULES).rebuild(merged)
 
 
 def is_subject(op: Op) -> bool:
@@ -56,7 +55,19 @@ def can_steer(constant: Constant) -> bool:
     return not data.ndim or any(data.flat[-1] == n - 1 and counts(data, axis) for axis, n in enumerate(data.shape))
 
 
+def _after_subjects(graph: Graph, outer: Sequence[Value]) -> set[Node]:
+    """The nodes whose arithmetic may be rewritten, if the `outer` inputs are. No rule reads through a `dot`."""
+    values, nodes = set(outer), set()
+    for node in graph.nodes:
+        if node.op in _SUBJECTS_OF_ARITHMETIC or (node.op is not ops.dot and not values.isdisjoint(node.inputs)):
+            values.update(node.outputs)
+            nodes.add(node)
+    return nodes
+
+
 class Stabilizer(Rewriter):
+    _is_after_subject = True  # the node that is being copied
+
     def rebuild(self, graph: Graph) -> Graph:
         if _SUBJECTS.isdisjoint(graph.operations):
             return graph
@@ -74,7 +85,9 @@ class Stabilizer(Rewriter):
                     as_written(copy.expr(value))
 
         keep_compensated(graph.inputs)
+        after_subjects = _after_subjects(graph, [x for x in graph.inputs[count:] if copy[x].node])
         for node in graph.nodes:
+            self._is_after_subject = node in after_subjects
             copy.node(node)
             if compensated:
                 keep_compensated(node.outputs)
@@ -87,6 +100,8 @@ class Stabilizer(Rewriter):
         if op in _THROUGH_CAPTURES:
             operands, params = _THROUGH_CAPTURES[op](self, self._open, inputs, params)
             return Builder.emit(self, op, operands, params)
+        if op in _ARITHMETIC and not self._is_after_subject and inputs[0] is not inputs[1]:
+            return None
         if op in self.rules and self.origin.stabilize and (is_float(inputs[0].dtype) or op is ops.dot):
             return super().rewrite(op, inputs, params)
         return None
