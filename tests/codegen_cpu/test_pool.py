@@ -4,8 +4,10 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -92,6 +94,25 @@ def status_of(thread):
     return dict(line.split(":", 1) for line in Path(f"/proc/self/task/{thread}/status").read_text().splitlines())
 
 
+def is_running(thread):
+    with suppress(OSError):  # it has ended
+        return int(thread) != threading.get_native_id() and "running" in status_of(thread)["State"]
+
+
+def let_workers_fall_asleep():
+    """One that is late for a job joins the next, whatever its size. One may wake another during a look, so take two."""
+    threads = [path.name for path in Path("/proc/self/task").glob("*")]
+    deadline = time.monotonic() + 120
+    while any(map(is_running, threads * 2)):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.fixture(autouse=True)
+def no_late_workers():
+    let_workers_fall_asleep()
+
+
 def run_script(text):
     source = "from tests.codegen_cpu.test_pool import *\n" + text
     root = Path(__file__).parents[2]
@@ -116,7 +137,7 @@ def test_many_jobs_of_changing_size():
 
 def test_size_follows_the_setting():
     for threads in [7, 2, 1, 3]:  # seven threads need a second level of waking
-        time.sleep(0.02)
+        let_workers_fall_asleep()
         with config(threads=threads):
             meet(threads, threads)
             assert threads_used(40, LONG) <= threads
@@ -137,7 +158,6 @@ def test_tiny_jobs_stay_on_the_caller():
 
 def test_medium_jobs_in_succession_wake_the_workers():
     with config(threads=2):
-        time.sleep(0.05)
         assert any(threads_used(4, 50_000) == 2 for _ in range(2000))
 
 
@@ -204,9 +224,9 @@ assert set(os.listdir("/proc/self/task")) <= before
 meet(3, 3)
 workers = set(os.listdir("/proc/self/task")) - before
 assert len(workers) == 2
-for worker in workers:
-    while "sleeping" not in (status := status_of(worker))["State"]:
-        time.sleep(0.01)
+let_workers_fall_asleep()
+for status in map(status_of, workers):
+    assert "sleeping" in status["State"]
     assert int(status["SigBlk"], 16) >> (signal.SIGINT - 1) & 1
 assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 """)

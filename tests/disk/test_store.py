@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import time
 from pathlib import Path
 
 import pytest
@@ -120,7 +119,7 @@ def test_the_key_follows_the_compilers_source(tmp_path, monkeypatch):
 
     def key_with(text, imported_after):
         source.write_text(text)
-        monkeypatch.setattr(configuration, "IMPORTED_AT", time.time_ns() + (10**9 if imported_after else -(10**9)))
+        monkeypatch.setattr(configuration, "IMPORTED_AT", source.stat().st_ctime_ns + (1 if imported_after else -1))
         return disk.key_for("f")
 
     monkeypatch.setattr(keys, "_PACKAGE", str(tmp_path))
