@@ -13,6 +13,7 @@ from tracegrad.passes import algebra, decompose, positions
 from tracegrad.passes.addresses import addresses, has_handles
 from tracegrad.passes.complex import has_complex, split_complex
 from tracegrad.passes.control.sweep import has_control
+from tracegrad.passes.pairs import has_tables, turn_tables
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform, compiling_with, rule_name, run_pass
 from tracegrad.passes.simplify import RULES, simplify
@@ -160,6 +161,11 @@ def _orient_products(job: Job, graph: Graph) -> Graph:
     from tracegrad.passes.orient_products import orient_products
 
     return graph if (oriented := orient_products(graph)) is graph else simplify(oriented)
+
+
+@_pass(ON, "reduces a table of pairs along its long axis, not its few features", when=has_tables, only=CPU)
+def _turn_tables(job: Job, graph: Graph) -> Graph:
+    return simplify(turn_tables(graph))
 
 
 @_pass(OFF, "rounds x * y + z once")
