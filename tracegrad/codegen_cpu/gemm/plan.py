@@ -22,11 +22,13 @@ COST_OF_MOVING_B = 4  # in smallest tasks
 L1_BYTES = 32 << 10
 
 BLOCK_ROWS = 8 * TILE_ROWS
+TALL_BLOCK_ROWS = 20 * TILE_ROWS
 MOST_BLOCK_ROWS = 128
 MOST_BLOCK_COLUMNS = 1024  # so that a block of C is still in the cache for its epilogue
 BLOCKS_PER_PACKED_BAND = 16  # enough rows to repay packing B
 BLOCK_DEPTH = 512
-STREAMS = 32  # about how many rows of a matrix the hardware prefetches at once
+SMALL_B = 4096  # elements
+STREAMS = 64  # about how many rows of a matrix can be on their way from memory at once
 STREAMED_BYTES = 2 << 20  # a smaller B is likely to be in the cache
 
 
@@ -177,7 +179,9 @@ def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -
 
     # If one block takes all the rows, B passes through one panel's worth of cache.
     is_one_block = rows <= fn.minimum(fn.maximum(depth, BLOCK_ROWS), MOST_BLOCK_ROWS)
-    Plan.BLOCK_ROWS.store(plan, fn.select(is_one_block, rows, BLOCK_ROWS))
+    # With a small B, a taller block repays the cost of starting one.
+    usual = fn.select(columns * depth <= SMALL_B, fn.const(I64, TALL_BLOCK_ROWS), BLOCK_ROWS)
+    Plan.BLOCK_ROWS.store(plan, fn.select(is_one_block, rows, fn.minimum(usual, rows)))
     Plan.BLOCK_DEPTH.store(plan, block_depth)
     Plan.PACKS_A.store(plan, packs_a.to(I64))
     Plan.PACKS_B.store(plan, (rows > TILE_ROWS).to(I64))

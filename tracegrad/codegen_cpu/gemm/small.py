@@ -46,6 +46,7 @@ def define(module: Module, geometry: Geometry) -> None:
             b_panel=fn.select(is_kept, depth * width, width),
             c_row=columns,
             depth=depth,
+            wanted=problem,
         )
         b, c = (
             fn.select(is_kept, packed.offset(LINE_BYTES), b),

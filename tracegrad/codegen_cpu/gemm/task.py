@@ -6,9 +6,10 @@ caller's memory if later calls will want it. Tasks share nothing that they write
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
+from tracegrad.codegen_cpu.gemm.block import Piece, multiply_block, odd_lines, reuses_b
 from tracegrad.codegen_cpu.gemm.geometry import (
     TILE_ROWS,
     Geometry,
@@ -21,25 +22,8 @@ from tracegrad.codegen_cpu.gemm.geometry import (
 from tracegrad.codegen_cpu.gemm.packing import copy, pack
 from tracegrad.codegen_cpu.gemm.plan import Plan
 from tracegrad.codegen_cpu.gemm.problem import Problem, operands_of_batch
-from tracegrad.codegen_cpu.gemm.tiles import Panels
 from tracegrad.codegen_cpu.gemm.workspace import Workspace
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
-
-PREFETCH_PANELS = 2  # of a B that is read in place: the hardware does not follow so many of its rows in time
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A part of the product."""
-
-    a: Matrix
-    b: Matrix
-    c: Matrix
-    rows: Reg
-    columns: Reg
-    depth: Reg
-    uses_kept_b: Reg
-    kept_b: Reg  # its place in `Plan.KEPT_B`, where panels lie in the order of their use
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -60,7 +44,7 @@ def define(module: Module, geometry: Geometry) -> None:
                 a, b, c = piece.a.from_row(top).from_column(front), piece.b.from_row(front), piece.c.from_row(top)
                 rows = fn.minimum(piece.rows - top, block_rows)
                 block = replace(piece, a=a, b=b, c=c, rows=rows, depth=depth, kept_b=kept_b)
-                _multiply_block(geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
+                multiply_block(geometry, plan, workspace, block, (top == 0) & ~holds_b, front > 0)
                 with fn.when(front + depth == piece.depth):
                     status = _finish_block(geometry, context, plan, block, first_row + top, first_column)
                     with fn.when(status != Status.OK, unlikely=True):
@@ -91,7 +75,7 @@ def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: R
     b = Matrix(element, fn.select(is_transposed, *starts), Plan.B_ROW.load(plan), Plan.B_COLUMN.load(plan))
     first_row = matrix * Problem.M.load(problem) + fn.select(is_transposed, left, top)
     first_column = fn.select(is_transposed, 0, left)
-    scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), _odd_lines(geometry, columns))
+    scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), odd_lines(geometry, columns))
     c = _result(geometry, plan).from_row(first_row).from_column(first_column).unless(is_transposed, scratch)
     a, b = a.from_row(top).from_column(front), b.from_row(front).from_column(left)
     # The first band fills the kept B, and meanwhile the others pack for themselves.
@@ -105,11 +89,6 @@ def _result(geometry: Geometry, plan: Reg) -> Matrix:
     return Matrix.of_rows(geometry.element, Plan.RESULT.load(plan, PTR), Problem.N.load(Plan.PROBLEM.load(plan, PTR)))
 
 
-def _odd_lines(geometry: Geometry, count: Reg) -> Reg:
-    """A row stride that spreads the rows over the cache's sets."""
-    return round_up(count, geometry.line) | geometry.line
-
-
 def _claim_b(workspace: Reg, plan: Reg, piece: Piece) -> Reg:
     """Labels the workspace with this task's block of B, and says whether it is packed there already."""
     label = {
@@ -120,72 +99,7 @@ def _claim_b(workspace: Reg, plan: Reg, piece: Piece) -> Reg:
     product, source, columns = (word.load(workspace) == value for word, value in label.items())
     for word, value in label.items():
         word.store(workspace, value)
-    return product & source & columns & _reuses_b(plan) & ~piece.uses_kept_b
-
-
-def _reuses_b(plan: Reg) -> Reg:
-    """Whether each panel of B has a place of its own. With only one block of rows, each takes the place of the last."""
-    return Plan.BLOCK_ROWS.load(plan) < Plan.ROWS.load(plan)
-
-
-def _multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
-    fn, element, width = plan.fn, geometry.element, geometry.panel_columns
-    packs_a = Plan.PACKS_A.load(plan) != 0
-    packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), _odd_lines(geometry, block.depth))
-    with fn.when(packs_a):
-        pack(packed_a, block.a, block.rows, block.depth, Plan.A_SCALE.load(plan, PTR))
-    a = block.a.unless(packs_a, packed_a)
-    panels = fn.stack(I64, len(Panels), align=None)
-    Panels.A_ROW.store(panels, a.row_stride)
-    Panels.A_COLUMN.store(panels, a.column_stride)
-    Panels.DEPTH.store(panels, block.depth)
-    Panels.ACCUMULATES.store(panels, adds.to(I64))
-    Panels.PREFETCHES_C.store(panels, Plan.PREFETCHES_C.load(plan))
-    Panels.SOURCE_ROW.store(panels, block.b.row_stride)
-    place = fn.select(block.uses_kept_b, block.kept_b, Workspace.PACKED_B.address(workspace))
-    place_per_column = fn.select(block.uses_kept_b | _reuses_b(plan), block.depth, 0)
-    b_scale = Plan.B_SCALE.load(plan, PTR)
-    is_plain = (block.b.column_stride == 1) & (b_scale == 0)
-    may_read_in_place = is_plain & (Plan.PACKS_B.load(plan) == 0) & ~block.uses_kept_b
-    rows_ahead = Plan.IS_KEPT.load(plan) * block.depth  # the next panel of a kept B may be far from the cache
-
-    # The kernels take all the whole panels at once, unless each must be packed for them first.
-    next_left = fn.variable(I64, 0)
-    with fn.forever() as running:
-        left = next_left.get()
-        rest = block.columns - left
-        panel_columns = fn.minimum(rest, width)
-        padded_columns = (panel_columns + (geometry.lanes - 1)) & -geometry.lanes
-        source, c = block.b.from_column(left), block.c.from_column(left)
-        packed_b = Matrix.of_rows(element, place.offset(left * place_per_column, element), padded_columns)
-        is_in_place = may_read_in_place & (panel_columns == padded_columns)
-        is_unpacked = is_new_b & ~is_in_place
-        kernel_packs = is_unpacked & is_plain & (rest >= width)
-        packs_first = is_unpacked & ~kernel_packs
-        with fn.when(packs_first):
-            pack(packed_b, source, block.depth, panel_columns, b_scale)
-        columns = fn.select(packs_first, panel_columns, fn.maximum(rest & -width, panel_columns))
-        b_row = fn.select(is_in_place, source.row_stride, padded_columns)
-        b = Matrix.of_rows(element, fn.select(is_in_place, source.address, packed_b.address), b_row)
-        Panels.SOURCE.store(panels, fn.select(kernel_packs, source.address, 0))
-        Panels.B_ROW.store(panels, b_row)
-        Panels.B_PANEL.store(panels, fn.select(is_in_place, width, width * place_per_column))
-        Panels.AHEAD.store(panels, fn.select(is_in_place, PREFETCH_PANELS, rows_ahead) * (width * element.bytes))
-
-        is_ragged = panel_columns != padded_columns
-        scratch = Matrix.of_rows(element, Workspace.RAGGED_C.address(workspace), padded_columns)
-        target = c
-        if not geometry.machine.has_cheap_masks:
-            target = c.unless(is_ragged, scratch)
-            with fn.when(is_ragged & adds):
-                pack(scratch, c, block.rows, columns)
-        Panels.C_ROW.store(panels, target.row_stride)
-        fn.call("multiply_panels", VOID, panels, a.address, b.address, target.address, block.rows, columns)
-        if not geometry.machine.has_cheap_masks:
-            with fn.when(is_ragged):
-                copy(c, scratch, block.rows, columns)
-        running.leave_if(columns == rest)
-        next_left.set(left + columns)
+    return product & source & columns & reuses_b(plan) & ~piece.uses_kept_b
 
 
 def _finish_block(geometry: Geometry, context: Reg, plan: Reg, block: Piece, top: Reg, left: Reg) -> Reg:

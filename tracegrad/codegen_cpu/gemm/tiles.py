@@ -29,11 +29,16 @@ class Panels(Words):
     C_ROW = 4
     DEPTH = 5
     ACCUMULATES = 6  # adds to C if not zero, and overwrites it otherwise
-    PREFETCHES_C = 7
-    SOURCE = 8  # if not null, B is whole panels that are yet to be filled from here
-    SOURCE_ROW = 9
+    SOURCE = 7  # if not null, B is whole panels that are yet to be filled from here
+    SOURCE_ROW = 8
+    PREFETCHES_C = 9
     AHEAD = 10  # how many bytes past its place in B a tile prefetches
-    LAST_COLUMNS = 11  # scratch: how many are in a tile's last vector
+    # The unrolled loop prefetches from here instead, and moves on by so many bytes for each panel, tile and turn.
+    WANTED = 11
+    WANTED_PANEL = 12
+    WANTED_TILE = 13
+    WANTED_TURN = 14
+    LAST_COLUMNS = 15  # scratch: how many are in a tile's last vector
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -54,25 +59,26 @@ def define(module: Module, geometry: Geometry) -> None:
         closing_height = fn.select(is_widest, fn.const(I64, SHORT_TILE_ROWS), full_height)
 
         next_top, next_panel = fn.variable(I64, 0), fn.variable(I64, 0)
+        wanted = fn.variable(PTR, Panels.WANTED.load(panels, PTR))
         with fn.forever() as tiling:
             top, panel, c_row = next_top.get(), next_panel.get(), Panels.C_ROW.load(panels)
             rest, left, source = rows - top, panel * width, Panels.SOURCE.load(panels, PTR)
             height = fn.minimum(rest, fn.select((rest + 1) >> 1 == SHORT_TILE_ROWS, closing_height, full_height))
-            b, c = (
-                first_b.offset(panel * Panels.B_PANEL.load(panels), element),
-                first_c.offset(top * c_row + left, element),
-            )
+            b = first_b.offset(panel * Panels.B_PANEL.load(panels), element)
+            c = first_c.offset(top * c_row + left, element)
             with fn.when(Panels.PREFETCHES_C.load(panels) != 0):
                 for row in range(TILE_ROWS):
                     for column in range(geometry.line - 1, width + geometry.line - 1, geometry.line):
                         fn.prefetch(c.offset(row * c_row + column, element), write=True)
             tile_a = a.offset(top * Panels.A_ROW.load(panels), element)
             source = fn.select((source != 0) & (top == 0), source.offset(left, element), 0)
-            fn.call(kernel, VOID, panels, tile_a, b, c, height, source, top)
+            fn.call(kernel, VOID, panels, tile_a, b, c, height, source, wanted.get())
+            wanted.set(wanted.get().offset(Panels.WANTED_TILE.load(panels)))
             next_top.set(top + height)
             tiling.repeat_if(height < rest)
             tiling.leave_if(left + width >= columns)
             next_top.set(0)
+            wanted.set(Panels.WANTED.load(panels, PTR).offset((panel + 1) * Panels.WANTED_PANEL.load(panels)))
             next_panel.set(panel + 1)
 
 
@@ -80,12 +86,12 @@ def define_tile(module: Module, geometry: Geometry, vectors: int) -> str:
     """The widest tile has four loops, which share the rest of its code: that takes LLVM as long as a loop does."""
     height = TILE_ROWS if vectors > 1 else NARROW_TILE_ROWS
     name = f"tile_{height}x{vectors}"
-    with module.function(name, VOID, (PTR, PTR, PTR, PTR, I64, PTR, I64)) as fn:
-        panels, a, b, c, rows, source, top = fn.args
+    with module.function(name, VOID, (PTR, PTR, PTR, PTR, I64, PTR, PTR)) as fn:
+        panels, a, b, c, rows, source, wanted = fn.args
         tile = _Tile(geometry, panels, a, b, rows, height, vectors)
         if vectors == geometry.panel_vectors:
             short, packing = partial(tile.multiply, SHORT_TILE_ROWS), partial(tile.multiply_while_packing, source)
-            packed = partial(fn.choose, rows > SHORT_TILE_ROWS, partial(tile.multiply_unrolled, top), short)
+            packed = partial(fn.choose, rows > SHORT_TILE_ROWS, partial(tile.multiply_unrolled, wanted), short)
             fn.choose(source == 0, packed, packing)
         else:
             tile.multiply(height)
@@ -111,22 +117,19 @@ class _Tile:
             self._step(height, self._take(self.b, self.b_row), self.ahead)
         self.sums.repeat_row(height - 1)
 
-    def multiply_unrolled(self, top: Reg) -> None:
+    def multiply_unrolled(self, first_wanted: Reg) -> None:
         """Takes as many steps as it can with the strides of the commonest case built in."""
         fn, element = self.fn, self.element
         steps = fn.select((self.a_column == 1) & (self.b_row == self.width), self.depth & -UNROLL, 0)
-        ahead = self.ahead + top * -(-LINE_BYTES // TILE_ROWS)  # one tile after another takes the next line
+        wanted, each_turn = fn.variable(PTR, first_wanted), Panels.WANTED_TURN.load(self.panels)
         with fn.loop(0, steps, UNROLL, opaque=True):
             a, b = self._take(self.a, UNROLL), self._take(self.b, UNROLL * self.width)
-            fn.prefetch(b.offset(ahead), locality=2)
+            fn.prefetch(wanted.get(), locality=2)
+            wanted.set(wanted.get().offset(each_turn))
             a_rows = [a.offset(offset) for offset in self.a_offsets]
-            self.sums.add_steps(
-                (
-                    [row.offset(step, element) for row in a_rows],
-                    self.sums.load_row(b.offset(step * self.width, element)),
-                )
-                for step in range(UNROLL)
-            )
+            a_columns = ([row.offset(step, element) for row in a_rows] for step in range(UNROLL))
+            b_rows = (self.sums.load_row(b.offset(step * self.width, element)) for step in range(UNROLL))
+            self.sums.add_steps(zip(a_columns, b_rows, strict=True))
         self.multiply(self.height, first_step=steps)
 
     def multiply_while_packing(self, start: Reg) -> None:
