@@ -14,7 +14,7 @@ from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import cells, direct, fft, phases, thin, volumes, winograd
+from tracegrad.passes.convolution import cells, dilated, direct, fft, phases, thin, volumes, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 from tracegrad.passes.running import is_excluded
@@ -52,8 +52,11 @@ RULES[ops.conv_image] = [_on_plain_operands(ops.conv_image), phases.image]
 def cpu_rules() -> Rules:
     rules = Rules(RULES)
     algorithms: dict[Convolution, tuple[list[Rule], list[Rule]]] = {
-        ops.conv: ([winograd.output, volumes.output], [thin.output, direct.output]),
-        ops.conv_filters: ([winograd.filters, volumes.filters], [thin.filters, direct.many_filters, direct.filters]),
+        ops.conv: ([winograd.output, volumes.output, dilated.output], [thin.output, direct.output]),
+        ops.conv_filters: (
+            [winograd.filters, volumes.filters, dilated.filters],
+            [thin.filters, direct.many_filters, direct.filters],
+        ),
     }
     for op, (by_winograd, plain) in algorithms.items():
         fast = {"fft_convolution": [fft.rule(op)], "winograd": by_winograd}

@@ -6,8 +6,6 @@ that an array is turned round only where it leaves the graph or meets an operati
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -108,18 +106,24 @@ def _moved(params: Params, axis: int, kept: Sequence[int], rank: int) -> Params:
     return moved
 
 
-def _count(dims: Shape) -> tuple[int, Counter[Value]]:
-    return math.prod(dim for dim in dims if isinstance(dim, int)), Counter(d for d in dims if isinstance(d, Value))
+def _count(dims: Shape) -> tuple[int, list[int]]:
+    """Equal for shapes that are sure to have as many elements."""
+    count, sizes = 1, []
+    for dim in dims:
+        if isinstance(dim, int):
+            count *= dim
+        else:
+            sizes.append(id(dim))
+    return count, sorted(sizes)
 
 
 def _in_reshape(old: Shape, axis: int, new: Shape) -> int | None:
     """The new axis that ends where the old one does, if one's length divides the other's."""
+    length, before, after = old[axis], _count(old[: axis + 1]), _count(old[axis + 1 :])
     for kept, size in enumerate(new):
-        length = old[axis]
         if not (isinstance(size, int) and isinstance(length, int) and min(size, length) > 1):
             continue
-        same_before = _count(old[: axis + 1]) == _count(new[: kept + 1])
-        if same_before or _count(old[axis + 1 :]) == _count(new[kept + 1 :]):
+        if before == _count(new[: kept + 1]) or after == _count(new[kept + 1 :]):
             return kept if max(size, length) % min(size, length) == 0 else None
     return None
 
