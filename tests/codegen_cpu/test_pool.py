@@ -156,6 +156,21 @@ def test_tiny_jobs_stay_on_the_caller():
         assert threads_used(20, 2_000) == 1
 
 
+def test_short_jobs_stay_on_the_caller_while_workers_are_far_and_are_tried_again():
+    state = (ctypes.c_int64 * pool.Pool.SHARES).from_address(support.address(pool.STATE, machine.host()))
+    farthest = pool.FARTHEST * pool.REMEMBERED
+    with config(threads=2):
+        meet(2, 2)
+        state[pool.Pool.DISTANCE], jobs = farthest, state[pool.Pool.JOBS]
+        for _ in range(100):
+            check_each_task_runs_once(4, nanoseconds=6_000)
+        assert state[pool.Pool.JOBS] == jobs
+        for _ in range(farthest):
+            state[pool.Pool.IDLE_SINCE] = time.monotonic_ns() + 100 * LONG  # so that the demand is always enough
+            check_each_task_runs_once(4, nanoseconds=6_000)
+        assert state[pool.Pool.JOBS] > jobs
+
+
 def test_medium_jobs_in_succession_wake_the_workers():
     with config(threads=2):
         assert any(threads_used(4, 50_000) == 2 for _ in range(2000))

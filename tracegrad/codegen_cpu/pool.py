@@ -17,6 +17,11 @@ from tracegrad.loops.llvm import BOOL, I32, I64, PTR, VOID, Function, Module, Re
 
 # Times are in nanoseconds.
 SMALLEST_SHARE = 1_500  # less work than this is not worth handing to a spinning worker
+# Nor is less than this many times what it takes to reach the worker's cache. That depends on where the system has
+# put the two threads, and between chiplets or sockets is several times as long.
+SHARE_PER_DISTANCE = 24
+FARTHEST = 300  # a longer time means that the caller was interrupted
+REMEMBERED = 16
 WORTH_WAKING = 100_000  # the demand at which sleeping workers are woken, or started
 DEMAND_DECAY = 4  # demand drains this many times slower than idle time passes
 SPIN_TIME = 250_000
@@ -37,6 +42,7 @@ class Pool(Words):
     JOBS = 3
     DEMAND = 4  # recent work, less what has drained away since
     IDLE_SINCE = 5
+    DISTANCE = 6  # the time that dealing out a job takes, summed over about the last `REMEMBERED` jobs
     UNFINISHED = 16  # chunks
     STATUS = 32
     SHARES = 48
@@ -220,9 +226,10 @@ def _define_parallel(module: Module) -> None:
         def run_alone() -> None:
             fn.call("run_tasks", VOID, context, kernel, arguments, fn.const(I64, 0), tasks, status.address)
 
-        wanted = fn.minimum(fn.minimum(tasks, nanoseconds // SMALLEST_SHARE), Pool.THREADS.load(pool))
-        with fn.when(wanted > 1):
+        most = fn.minimum(fn.minimum(tasks, nanoseconds // SMALLEST_SHARE), Pool.THREADS.load(pool))
+        with fn.when(most > 1):
             with fn.when(fn.compare_exchange(Pool.BUSY.address(pool), 0, fn.const(I64, 1))):
+                wanted = fn.minimum(most, _shares_worth_the_distance(fn, nanoseconds))
                 wakes = _add_demand(fn, nanoseconds) >= WORTH_WAKING
                 with fn.when(wakes & (Pool.WORKERS.load(pool) < wanted - 1), unlikely=True):
                     fn.call("start_workers", VOID, wanted - 1)
@@ -235,6 +242,14 @@ def _define_parallel(module: Module) -> None:
                 fn.ret(status.get())
         run_alone()
         fn.ret(status.get())
+
+
+def _shares_worth_the_distance(fn: Function, nanoseconds: Reg) -> Reg:
+    """The distance is slowly forgotten, so that it is measured again even if no job seems worth it."""
+    pool = fn.symbol(STATE)
+    distance = fn.maximum(Pool.DISTANCE.load(pool) - 1, 1)
+    Pool.DISTANCE.store(pool, distance)
+    return nanoseconds // (distance * SHARE_PER_DISTANCE // REMEMBERED + 1)
 
 
 def _add_demand(fn: Function, nanoseconds: Reg) -> Reg:
@@ -254,6 +269,7 @@ def _run_job(fn: Function, team: Reg, wakes: Reg) -> Reg:
     chunks = (tasks - 1) // chunk_tasks + 1
     job = Pool.JOBS.load(pool) + 1
     signed_team = fn.select(wakes, team, -team)
+    start = fn.call("now", I64)
     Pool.JOBS.store(pool, job)
     Pool.UNFINISHED.store(pool, chunks)
     with fn.loop(0, team, runs=True) as thread:
@@ -268,6 +284,8 @@ def _run_job(fn: Function, team: Reg, wakes: Reg) -> Reg:
         fn.atomic_store(first | (end << 32), Share.UNCLAIMED.address(share))
         fn.atomic_store(job, Share.JOB.address(share))
     fn.fence()  # a worker that is falling asleep either sees the job or is seen asleep
+    latest, distance = fn.minimum(fn.call("now", I64) - start, FARTHEST), Pool.DISTANCE.load(pool)
+    Pool.DISTANCE.store(pool, distance + latest - distance // REMEMBERED)
     fn.call("wake_children", VOID, caller, signed_team)
     fn.call("take_part", VOID, caller, team)
 
