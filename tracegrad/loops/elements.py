@@ -48,7 +48,7 @@ class Elements:
         self._known: dict[tuple[Value, At, Guard], Scalar] = {}
 
     def extents(self, dims: Iterable[Dim]) -> At:
-        return tuple(dim if isinstance(dim, int) else self._extent(dim) for dim in dims)
+        return tuple([dim if isinstance(dim, int) else self._extent(dim) for dim in dims])
 
     def _extent(self, size: Value) -> Integer:
         factors = self.products.get(size)
@@ -74,28 +74,27 @@ class Elements:
     def inlined(self, values: Sequence[Value]) -> list[Node]:
         """The nodes whose formulas make up the elements of these values, operands first."""
         found: dict[Node, None] = {}
-        pending = [(value, False) for value in reversed(values)]
+        pending: list[Value | Node] = [*reversed(values)]
         while pending:
-            value, ready = pending.pop()
-            if value.node is None or value.node in found or value in self.buffers:
-                continue
-            if ready:
-                found[value.node] = None
-            else:
-                pending += [(value, True), *((operand, False) for operand in reversed(value.node.inputs))]
+            item = pending.pop()
+            if isinstance(item, Node):
+                found[item] = None
+            elif item.node and item.node not in found and item not in self.buffers:
+                pending += (item.node, *reversed(item.node.inputs))
         return list(found)
 
     def element(self, value: Value, at: At, guard: Guard = None) -> Scalar:
-        key = (value, at, guard)
-        if key not in self._known:
+        key, (dtype, shape) = (value, at, guard), value.type
+        if (scalar := self._known.get(key)) is None:
             buffer = self.stored(value)
-            if 0 in value.shape:
-                self._known[key] = self.scalars.literal(value.dtype, 0)
+            if 0 in shape:
+                scalar = self.scalars.literal(dtype, 0)
             elif buffer is not None:
-                self._known[key] = self.scalars.load(buffer, ix.ravel(at, self.extents(value.shape)), guard)
+                scalar = self.scalars.load(buffer, ix.ravel(at, self.extents(shape)), guard)
             else:
-                self._known[key] = self.compute(value, at, guard)
-        return self._known[key]
+                scalar = self.compute(value, at, guard)
+            self._known[key] = scalar
+        return scalar
 
     def compute(self, value: Value, at: At, guard: Guard = None) -> Scalar:
         """The element by its own node's formula, even if the value has a buffer."""

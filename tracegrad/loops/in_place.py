@@ -99,10 +99,11 @@ def only_copies(step: Step, old: Buffer, new: Buffer) -> bool:
     return isinstance(step, Kernel) and not any(_without_copies(nest, old, new) for nest in step.nests)
 
 
-def _may_fail(step: Step, placed: set[Buffer]) -> bool:
+def _may_fail(step: Step, new: set[Buffer]) -> bool:
+    """It is the first to need the `new` buffers."""
     if isinstance(step, Branch | HostCall | Product | Repeat):
         return True
-    allocates = any(not isinstance(buffer.size, int) for buffer in {*buffers(step), *step.private} - placed)
+    allocates = any(not isinstance(buffer.size, int) for buffer in new | step.private)
     if step.rows != 1:  # for partial results
         allocates |= any(nest.sizes() and any(store.combine for store in nest.stores) for nest in step.nests)
     return allocates or any(isinstance(s, Check) for nest in step.nests for s in nest.statements)
@@ -114,14 +115,16 @@ def overwritable(program: LoopProgram) -> list[tuple[int, int, Step]]:
     Nothing can fail from that step on, so a failed call leaves the input as it was.
     """
     inputs = {buffer: i for i, buffer in enumerate(program.inputs) if ix.estimate(buffer.bytes) >= _WORTH_OVERWRITING}
-    first_safe, placed = 0, set(program.inputs)
-    for i, step in enumerate(program.steps if inputs else ()):
-        first_safe = i + 1 if _may_fail(step, placed) else first_safe
-        placed.update(buffers(step))
-    earlier = {buffer for step in program.steps[:first_safe] for buffer in buffers(step)} if inputs else set()
+    if not inputs:
+        return []
+    first_safe, placed, used = 0, set(program.inputs), [set(buffers(step)) for step in program.steps]
+    for i, step in enumerate(program.steps):
+        first_safe = i + 1 if _may_fail(step, used[i] - placed) else first_safe
+        placed |= used[i]
+    earlier = set[Buffer]().union(*used[:first_safe])
     outputs = {buffer: i for i, buffer in enumerate(program.outputs) if buffer not in earlier}
     pairs = []
-    for step in program.steps[first_safe:] if inputs else ():
+    for step in program.steps[first_safe:]:
         for nest in step.nests if isinstance(step, Kernel) else ():
             for new in (store.buffer for store in nest.stores if store.buffer in outputs):
                 position = outputs.pop(new)

@@ -300,6 +300,8 @@ def estimate(x: Integer) -> int:
 
 def ravel(position: Sequence[Integer], shape: Sequence[Integer]) -> Integer:
     """The offset of an element in a contiguous array."""
+    if len(position) < 2:
+        return _recombine(position[0]) if position else 0
     if not any(map(other_atoms, (*position, *shape))):
         steps = [*accumulate(reversed(shape), operator.mul, initial=1)][-2::-1]
         return _collect([(m, c * step) for x, step in zip(position, steps, strict=True) for m, c in terms(x).items()])
@@ -311,7 +313,7 @@ def ravel(position: Sequence[Integer], shape: Sequence[Integer]) -> Integer:
 
 def _recombine(x: Integer) -> Integer:
     """Turns `d * (y // d) + y % d` back into `y`."""
-    for monomial, c in terms(x).items():
+    for monomial, c in terms(x).items() if other_atoms(x) else ():
         if len(monomial) == 1 and isinstance(monomial[0], Remainder):
             y, d = monomial[0].dividend, monomial[0].divisor
             quotient = of(Quotient(y, d)) * d * c

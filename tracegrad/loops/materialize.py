@@ -44,6 +44,9 @@ class _Expression(NamedTuple):
     flat: bool = True  # whether it reads them all in their own order
 
 
+_NUMBER = _Expression()
+
+
 def _count(shape: Shape) -> float:
     return math.prod(dim if isinstance(dim, int) else math.inf for dim in shape) if 0 not in shape else 0
 
@@ -71,6 +74,8 @@ def _can_inline(node: Node) -> bool:
 
 def _reuse(node: Node, position: int) -> Reuse:
     operand, op = node.inputs[position], node.op
+    if isinstance(op, ops.Elementwise):
+        return Reuse.ONCE
     if op in (ops.dot, ops.contract):
         return Reuse.IN_MEMORY
     if op is ops.broadcast:
@@ -148,14 +153,14 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
         passed_on = node.outputs[0] if node.op in VIEWS and node.outputs[0] not in stored else None
         for value, position in {value: position for position, value in enumerate(node.inputs)}.items():
             readers[value] = readers.get(value, 0) + (readers.get(passed_on, 0) if passed_on else 1)
-            inherited = reuse.get(passed_on, Reuse.ONCE) if passed_on else Reuse.ONCE
-            reuse[value] = max(reuse.get(value, Reuse.ONCE), _reuse(node, position), inherited)
+            own = _reuse(node, position)
+            reuse[value] = max(own, reuse.get(value, own), reuse.get(passed_on, own) if passed_on else own)
 
     expressions: dict[Value, _Expression] = {}
 
     def expression(value: Value) -> _Expression:
         if isinstance(value, Constant) and value.data.ndim == 0:
-            return _Expression()
+            return _NUMBER
         return expressions.get(value) or _Expression(sources=frozenset((value,)))
 
     scaled, stores_all = _scaled_operands(graph, readers), is_excluded("fusion")
@@ -222,9 +227,9 @@ def _store_before_overwriting(graph: Graph, successors: Mapping[Value, Successor
 
 def _compose(node: Node, operands: list[_Expression]) -> _Expression:
     op = node.op
-    total, nodes = sum(x.weight for x in operands), sum(x.nodes for x in operands) + 1
-    sources = frozenset().union(*(x.sources for x in operands))
-    flat = all(x.flat for x in operands)
+    total, nodes, sources, flat = 0, 1, _NUMBER.sources, True
+    for x in operands:
+        total, nodes, sources, flat = total + x.weight, nodes + x.nodes, sources | x.sources, flat and x.flat
     if isinstance(op, ops.Elementwise):
         return _Expression(total + weight(op.name), nodes, sources, flat)
     if isinstance(op, ops.Reduction):

@@ -74,18 +74,17 @@ class Nest:
     ) -> None:
         self.variables, self.nodes = tuple(variables), tuple(nodes)
         self.statements = list(statements)
-        self.elements = ix.product(var.extent for var in variables)
-        self.scalars = list(walk(root for statement in self.statements for root in _roots(statement)))
+        self.elements = ix.product([var.extent for var in variables])
+        self.scalars = walk([root for statement in self.statements for root in _roots(statement)])
         self.loads = [scalar for scalar in self.scalars if isinstance(scalar, Load)]
         self.stores = [statement for statement in self.statements if isinstance(statement, Store)]
-        self.weight = sum(scalar.weight for scalar in self.scalars) + len(self.statements)
-        indices = dict.fromkeys(self.indices())
+        self.weight = sum([scalar.weight for scalar in self.scalars]) + len(self.statements)
         # The depths at which a loop cannot be collapsed into the one around it.
-        self.breaks = set(breaks) | {
-            depth
-            for depth in range(1, len(variables))
-            if not all(_contiguous(index, variables[depth - 1], variables[depth]) for index in indices)
-        }
+        self.breaks = set(breaks)
+        indices = dict.fromkeys(self.indices()) if len(variables) > 1 else ()
+        for depth in range(1, len(variables)):
+            if not all(_contiguous(index, variables[depth - 1], variables[depth]) for index in indices):
+                self.breaks.add(depth)
 
     def redirected(self, stores: Mapping[Store, Store]) -> Nest:
         """The same loops, with some stores sent elsewhere."""
@@ -102,7 +101,7 @@ class Nest:
         return [(load.buffer, load.index) for load in self.loads] + [(x.buffer, x.offset) for x in self.stores]
 
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys([*(load.buffer for load in self.loads), *self.changed_in_place()]))
+        return list(dict.fromkeys([load.buffer for load in self.loads] + self.changed_in_place()))
 
     def changed_in_place(self) -> list[Buffer]:
         return [store.buffer for store in self.stores if not store.fresh]
@@ -121,13 +120,13 @@ class Nest:
 
     def sizes(self) -> list[Buffer]:
         """The buffers of the run-time sizes that it depends on."""
-        extents = (var.extent for var in self.variables)
-        return size_buffers([*extents, *self.indices(), *(buffer.size for buffer, _ in self.accesses())])
+        extents = [var.extent for var in self.variables]
+        return size_buffers(extents + self.indices() + [buffer.size for buffer, _ in self.accesses()])
 
     @property
     def work(self) -> Integer:
         """In the units of `costs.WORK_PER_NANOSECOND`."""
-        return self.elements * self.weight * max(4, *(scalar.dtype.itemsize for scalar in self.scalars))
+        return self.elements * self.weight * max(4, *[scalar.dtype.itemsize for scalar in self.scalars])
 
     def carried(self) -> list[Load]:
         """The loads of what an earlier iteration stored."""
@@ -196,9 +195,11 @@ def _contiguous(index: Integer, outer: Var, inner: Var) -> bool:
 
 
 def collapse(variables: Sequence[Var], breaks: set[int]) -> list[Loop]:
-    edges = [0, *sorted(breaks), len(variables)] if variables else []
-    groups = (tuple(variables[start:stop]) for start, stop in itertools.pairwise(edges))
-    return [Loop(group, ix.product(var.extent for var in group)) for group in groups]
+    loops = []
+    for start, stop in itertools.pairwise([0, *sorted(breaks), len(variables)] if variables else []):
+        group = tuple(variables[start:stop])
+        loops.append(Loop(group, ix.product([var.extent for var in group])))
+    return loops
 
 
 def finest_cut(loops: Sequence[Loop]) -> Integer:

@@ -158,15 +158,16 @@ def edges_of(condition: Scalar | None) -> Iterator[Integer]:
         yield index
 
 
-def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
+def walk(roots: Iterable[Scalar]) -> list[Scalar]:
     """Each subexpression once, operands first."""
-    seen: set[Scalar] = set()
-    pending = [(root, False) for root in roots][::-1]
+    found: dict[Scalar, None] = {}
+    pending = [*roots][::-1]
     while pending:
-        scalar, ready = pending.pop()
-        if ready:
-            yield scalar
-        elif scalar not in seen:
-            seen.add(scalar)
-            pending.append((scalar, True))
-            pending.extend((operand, False) for operand in reversed(scalar.operands))
+        scalar = pending.pop()
+        if scalar in found:
+            continue
+        if all(map(found.__contains__, scalar.operands)):
+            found[scalar] = None
+        else:
+            pending += (scalar, *reversed(scalar.operands))
+    return list(found)

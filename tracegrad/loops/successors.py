@@ -46,6 +46,8 @@ def _changed_by(node: Node) -> list[tuple[Value, Value]]:
 
 def successors(graph: Graph) -> dict[Value, Successor]:
     """By the array that each replaces, reshapes aside. The successor's own node is the last to use that array."""
+    if graph.operations.isdisjoint((ops.scan, *ops.UPDATES)):
+        return {}
     last_user: dict[Value, Node | None] = {behind_reshapes(x): node for node in graph.nodes for x in node.uses}
     last_user.update(dict.fromkeys(map(behind_reshapes, graph.outputs)))
     found = {}

@@ -42,9 +42,11 @@ class Elementwise(Primitive):
             if expr.value.type.shape != shape:
                 shape = builder.broadcast_shapes(*[expr.shape for expr in exprs])
                 break
-        full = [
-            (x.broadcast_to(shape) if isinstance(x, Expr) else builder.full(shape, x, dtype)).value for x in operands
-        ]
+        full = []
+        for x in operands:
+            if not isinstance(x, Expr):
+                x = builder.full(shape, x, dtype)
+            full.append(x.value if x.value.type.shape == shape else x.broadcast_to(shape).value)
         return Expr(builder, builder.emit(self, full, params)[0])
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from tracegrad.errors import locate
-from tracegrad.ir import Constant, Graph, Node, Value
-from tracegrad.ir.dtypes import is_differentiable
+from tracegrad.ir import Constant, Graph, Node, Type, Value
+from tracegrad.ir.dtypes import INT64, is_differentiable
 from tracegrad.ops import Builder, Control, Copy, CustomRule, Expr, Linearized, ManyResults, Primitive, custom
 from tracegrad.ops.custom import with_gaps
 from tracegrad.ops.nested import Linearize
 from tracegrad.stages import stage
+
+_SIZE = Type(INT64)
 
 
 @stage("linearize")
@@ -29,7 +31,7 @@ def linearize(graph: Graph, active: Sequence[bool], by_rules: bool = True) -> Li
     needed = _feeding_derivatives(graph)
     for node in graph.nodes:
         given = [tangents.get(value) for value in node.inputs]
-        if node in needed and any(t is not None for t in given):
+        if node in needed and given.count(None) < len(given):
             derived = zip(node.outputs, _differentiate(node, copy, given, by_rules), strict=True)
             tangents.update((value, t) for value, t in derived if t is not None)
         else:
@@ -96,10 +98,20 @@ def _split(
     live = Graph((), linear_nodes, derivatives).pruned().nodes
     residuals: dict[Value, None] = {}
     for value in (*seeds, *(used for node in live for used in node.uses), *derivatives):
-        residuals.update(dict.fromkeys(value.type.sizes))  # a size comes before the arrays that it measures
+        for size in value.type.sizes:  # a size comes before the arrays that it measures
+            residuals[size] = None
         if value not in linear_values and not isinstance(value, Constant):
             residuals[value] = None
-    builder = Builder()
-    open_graph = Graph([*residuals, *seeds], live, derivatives)
-    linear = builder.finish(builder.inline(open_graph, builder.inputs_like(open_graph.inputs)))
+    linear = _closed(Graph([*residuals, *seeds], live, derivatives), residuals)
     return Linearized(Graph(inputs, primal_nodes, [*outputs, *residuals]).pruned(), linear, len(residuals))
+
+
+def _closed(graph: Graph, residuals: Collection[Value]) -> Graph:
+    """With inputs of its own in place of the residuals. Its nodes are new, so unless types change they can be kept."""
+    if any(value.type.sizes or value.type == _SIZE for value in graph.inputs):
+        builder = Builder()
+        return builder.finish(builder.inline(graph, builder.inputs_like(graph.inputs)))
+    own = {value: Value(value.type) for value in residuals}
+    for node in graph.nodes:
+        node.inputs = tuple(map(own.get, node.inputs, node.inputs))
+    return Graph(map(own.get, graph.inputs, graph.inputs), graph.nodes, map(own.get, graph.outputs, graph.outputs))

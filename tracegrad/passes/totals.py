@@ -29,10 +29,10 @@ def _count(shape: Shape) -> int:
 
 
 def _is_sparse(term: Expr) -> bool:
-    if not is_float(term.dtype) or accumulator(term.dtype) != term.dtype or _count(term.shape) <= _TINY:
-        return False
     part = term.made_by(ops.pad) or term.made_by(ops.scatter_add)
-    return part is not None and _count(part[0].shape) * _SMALL_SHARE <= _count(term.shape)
+    if part is None or not is_float(term.dtype) or accumulator(term.dtype) != term.dtype:
+        return False
+    return _count(term.shape) > _TINY and _count(part[0].shape) * _SMALL_SHARE <= _count(term.shape)
 
 
 def _add_in_place(total: Expr, term: Expr) -> Expr:

@@ -41,7 +41,7 @@ def transpose(graph: Graph, linear: Sequence[bool], nested: bool = False) -> Gra
     for value in graph.outputs:
         accumulate(value, builder.input(copy.type(value)))
     for node in reversed(linear_nodes):
-        if any(value in cotangents for value in node.outputs):
+        if not cotangents.keys().isdisjoint(node.outputs):
             builder.origin, count = node.origin._replace(backward=True), len(builder.nodes)
             operands = [Linear(*copy.type(x)) if x in dependent else copy.expr(x) for x in node.inputs]
             derived = _apply_rule(node, copy, [total(value) for value in node.outputs], operands)

@@ -16,6 +16,7 @@ from tracegrad.ir import Constant, Graph, Type, Value
 from tracegrad.ir.dtypes import is_inexact
 from tracegrad.ops import Builder, Copy, Linearized
 from tracegrad.passes.stabilize import can_steer, is_subject, stabilize
+from tracegrad.runtime.collector import collecting_rarely
 from tracegrad.runtime.plan import Plan
 from tracegrad.trace.memo import Memo
 
@@ -54,7 +55,8 @@ class Outline(NamedTuple):
             return make()
         found = _memo.get((self.key, details))
         if found is None:
-            found = make()
+            with collecting_rarely():
+                found = make()
             _memo.put((self.key, details), found, self.key.weight + _weight(found))
         return found
 
