@@ -70,5 +70,5 @@ def test_programs_with_dynamic_axes(program):
 @given(programs(smooth=False) | programs(smooth=True), st.sampled_from([machine.NEON, machine.AVX512]))
 def test_code_is_emitted_for_other_machines(program, target):
     module = generate(optimize(traced(program, *program.arguments)), target).module
-    assert "program:" in target.assembly(module)
+    assert any(b"program" in piece for piece in target.object_code(module))
     assert all(name.startswith("tg_") for name in module.imports)

@@ -134,3 +134,10 @@ def test_only_streams_that_crowd_the_cache_are_prefetched():
     assert "llvm.prefetch" in compiled.lower(x, x[::-1].copy()).llvm_ir()
     assert "llvm.prefetch" not in compiled.lower(x[:100_000], x[:100_000]).llvm_ir()
     np.testing.assert_array_equal(compiled(x, x[::-1].copy()), x + 700_000)
+
+
+@pytest.mark.parametrize(("size", "is_optimized"), [(4, False), (4000, True)])
+def test_a_kernel_of_a_few_nanoseconds_is_not_optimised(size, is_optimized):
+    text = str(tg.jit(lambda x: x * 2 + 1).lower(np.ones(size)).llvm_ir())
+    headers = [line for line in text.splitlines() if line.startswith("define") and "@kernel" in line]
+    assert {"optnone" not in header for header in headers} == {is_optimized}

@@ -47,7 +47,7 @@ def run(code, x):
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library[f"f{FUNCTIONS - 1}"])(x)
 
 
-@pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 3), (8, FUNCTIONS)])
+@pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 4), (8, FUNCTIONS)])
 def test_pieces_share_functions_tables_and_data(threads, count):
     with tg.config(threads=threads):
         code = machine.host().object_code(relay())
@@ -83,6 +83,23 @@ def test_functions_are_begun_as_they_are_written_if_a_thread_is_free(monkeypatch
         assert run(machine.host().object_code(module), 7) == expected(7)
         assert "".join(parsed).count("define ") == FUNCTIONS
         assert run(machine.host().object_code(module), 8) == expected(8)
+
+
+def test_many_functions_make_ever_smaller_pieces():
+    module = machine.host().module()
+    for number in range(60):
+        with module.function(f"f{number}", I64, (I64,)) as fn:
+            fn.ret(sum(range(1, 40), fn.args[0]))
+    counts = [piece.text.count("define ") for piece in pieces(module, 2)]
+    assert sum(counts) == 60 and len(counts) < 10
+    assert counts[0] >= 5 * counts[-1]
+
+
+def test_other_work_is_done_once_between_starting_and_waiting():
+    module, done = relay(eager=True), []
+    module.compilation.meanwhile.append(lambda: done.append(run(machine.host().object_code(relay(1)), 5)))
+    assert [run(machine.host().object_code(module), x) for x in (5, 6)] == [expected(5), expected(6)]
+    assert done == [expected(5, 1)]
 
 
 def test_several_threads_compile_at_once():

@@ -18,7 +18,7 @@ from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type, times
 from tracegrad.loops.index import Integer
-from tracegrad.loops.llvm import I32, I64, PTR, U8, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, U8, UNOPTIMIZED, VOID, Function, Module, Reg
 from tracegrad.loops.llvm.outlining import Stretch
 from tracegrad.loops.nest import Nest, collapse
 from tracegrad.loops.scalars import Buffer
@@ -38,8 +38,11 @@ def _frame_with_arguments(fn: Function, target: Target, arguments: Sequence[Buff
     return frame
 
 
-def write_kernel(module: Module, target: Target, plan: Schedule, arguments: Sequence[Buffer]) -> str:
+def write_kernel(
+    module: Module, target: Target, plan: Schedule, arguments: Sequence[Buffer], optimized: bool = True
+) -> str:
     fn = Function(module, I32, KERNEL_PARAMETERS)
+    fn.attributes = "" if optimized else UNOPTIMIZED
     write_task(_frame_with_arguments(fn, target, arguments), plan, fn.args[2])
     fn.ret(Status.OK)
     return module.add_unique("kernel", fn)

@@ -36,6 +36,12 @@ def imports(module: Module | ObjectCode, machine: Machine) -> dict[str, int]:
     return {name: address(name, machine) for name in module.imports if name.startswith("tg_")}
 
 
+def loaders(module: Module, machine: Machine) -> list[Callable[[], object]]:
+    """For the parts beyond the core that `module` uses, so that they can be loaded while it is being compiled."""
+    names = (name for name in module.imports if name.startswith("tg_") and name not in _CORE_SYMBOLS)
+    return [partial(address, name, machine) for name in names]
+
+
 def prepare_for(graph: Graph, machine: Machine) -> None:
     """Starts on the routines for a graph's products, which take LLVM longer than most programs do."""
     for node in graph.all_nodes():

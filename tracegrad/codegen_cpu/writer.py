@@ -22,6 +22,8 @@ from tracegrad.loops.steps import Product, Step, buffers
 # In a loop, a kernel with no more elements than this is written into the loop itself, and shares its registers.
 _MOST_INLINE_ELEMENTS = 1024
 WORK_PER_STEP = 2 * WORK_PER_NANOSECOND
+# What a program may do in unoptimised kernels, which are several times slower: a little, and a share of the rest.
+_SLOW_WORK, _WORK_PER_SLOW_WORK = 4 * WORK_PER_NANOSECOND, 2000
 
 
 def needs_of(step: Step | None, *plans: Schedule) -> list[Buffer]:
@@ -36,6 +38,7 @@ class Writer:
         self.fn, self.context, self.memory = memory.fn, memory.context, memory
         self.target = Target(machine, checks=[])
         self.work: Integer = 0
+        self._slow_work = 0
         self.host_calls: list[Node] = []
         self.has_messages = False  # that may be in flight
         self.sends_by_python = False  # so that a profile can send each message once
@@ -53,6 +56,15 @@ class Writer:
         with self.fn.when(status != Status.OK, unlikely=True):
             self.fn.ret(status)
 
+    def _can_be_slow(self, work: Integer) -> bool:
+        """Whether a kernel is so small a share of the call that only the time to compile it counts."""
+        if self.target.repeated or not isinstance(work, int):
+            return False
+        allowed = _SLOW_WORK + (self.work // _WORK_PER_SLOW_WORK if isinstance(self.work, int) else 0)
+        fits = self._slow_work + work <= allowed
+        self._slow_work += work if fits else 0
+        return fits
+
     def kernel(self, plan: Schedule, arguments: Sequence[Buffer]) -> None:
         fn, nests = self.fn, plan.kernel.nests
         addresses = {buffer: self.memory.address(buffer) for buffer in arguments}
@@ -62,7 +74,8 @@ class Writer:
         if not nests or (self.target.repeated and is_tiny):
             write_task(Frame(fn, self.target, addresses), plan, fn.const(I64, 0))
             return
-        name, record = write_kernel(fn.module, self.target, plan, arguments), self.record([*addresses.values()])
+        name = write_kernel(fn.module, self.target, plan, arguments, optimized=not self._can_be_slow(work))
+        record = self.record([*addresses.values()])
         if plan.tasks != 1:
             time = self.memory.measure(work) // WORK_PER_NANOSECOND
             counts = (fn.coerce(count, I64) for count in (self.memory.integer(plan.tasks), time))

@@ -50,11 +50,13 @@ def program_for(
 
     machine = machine or host()
     support.prepare_for(graph, machine)  # other threads compile these while this one runs the passes
-    if any(map(_is_pooled, graph.outputs)):
-        result_pool.prepare()
     optimized = optimize(packed(prepare(graph)), options)
     support.prepare_for(optimized, machine)
-    return generate(optimized, machine, options, eager=True)
+    program = generate(optimized, machine, options, eager=True)
+    program.module.compilation.meanwhile += support.loaders(program.module, machine)
+    if any(map(_is_pooled, optimized.outputs)) and not result_pool.is_loaded():
+        program.module.compilation.meanwhile.append(result_pool.allocator)
+    return program
 
 
 def _is_pooled(result: Value) -> bool:

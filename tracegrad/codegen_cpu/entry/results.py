@@ -47,9 +47,8 @@ class _Handler(ctypes.Structure):
     )
 
 
-def prepare() -> None:
-    """Starts on compiling it, beside a program that will need it."""
-    host().begin_routine(_NAME, _write)
+def is_loaded() -> bool:
+    return bool(_allocator.cache_info().currsize)
 
 
 def allocator() -> object:

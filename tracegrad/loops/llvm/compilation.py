@@ -16,6 +16,7 @@ class Compilation:
         self._taken: set[str] = set()
         self._ready: list[str] = []
         self._ready_lines = 0
+        self.meanwhile: list[Callable[[], object]] = []  # for the caller's thread, once every piece is under way
 
     def offer(self, module: Module, name: str) -> None:
         """Functions that are finished gather until they are worth a piece, and a thread will soon be free for it."""
@@ -30,5 +31,8 @@ class Compilation:
     def finish(self, module: Module, is_awaited: bool) -> Callable[[], list[bytes]]:
         """Gives the function that waits for the object code. If it `is_awaited` at once, that caller takes a piece."""
         rest = pieces(module, self._threads, self._taken)
-        self._begun += [self._emitter.start(each, self._threads, is_awaited and each is rest[-1]) for each in rest]
+        own = rest[-1] if rest and is_awaited and not self.meanwhile else None
+        self._begun += [self._emitter.start(each, self._threads, is_awaited=each is own) for each in rest]
+        for work in self.meanwhile:
+            work()
         return lambda: [code() for code in self._begun]

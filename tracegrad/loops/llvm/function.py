@@ -101,12 +101,8 @@ class Function:
     def continuation(self, block: str) -> Function:
         """An empty function that lines from `block` on can be moved to, with no clash of names."""
         other = Function(self.module, self.result, ())
-        other.current_block, other._first_block, other._count, other.attributes = (
-            block,
-            block,
-            self._count,
-            self.attributes,
-        )
+        other.current_block = other._first_block = block
+        other._count, other.attributes = self._count, self.attributes
         return other
 
     # Values

@@ -79,7 +79,7 @@ class Module:
         One with a calling `convention` is exported.
         """
         body = fn.body()
-        if (key := (" ".join(map(str, fn.args)), body)) not in self._names_by_text:
+        if (key := (" ".join([*map(str, fn.args), fn.attributes]), body)) not in self._names_by_text:
             name = self._names_by_text[key] = _checked(f"{prefix}{len(self._names_by_text)}")
             self._define(name, fn, body, f"{convention} " if convention else "internal ")
         return self._names_by_text[key]

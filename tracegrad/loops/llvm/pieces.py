@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
 
-# A piece costs LLVM as much to set up as some fifty lines do. Large ones are halved, as costs are hard to foresee.
-LEAST_LINES, _LEAST_LINES_BEYOND_ONE_EACH = 110, 800
+LEAST_LINES = 110  # a piece costs LLVM as much to set up as some thirty lines do
 _REFERENCE = re.compile(r"@([A-Za-z_][\w.]*)", re.ASCII)
 
 
@@ -19,25 +18,29 @@ class Piece(NamedTuple):
 
 
 def pieces(module: Module, threads: int, taken: Collection[str] = ()) -> list[Piece]:
-    """All but the functions that are `taken`, the costliest first. They must be linked into one library."""
+    """All but the functions that are `taken`. They must be linked into one library."""
     left = {name: text for name, text in module.definitions.items() if name not in taken and not _is_table(text)}
     costs = {name: lines for name, text in left.items() if (lines := optimized_lines(text))}
-    lines = sum(costs.values())
-    count = max(min(threads, lines // LEAST_LINES), lines // _LEAST_LINES_BEYOND_ONE_EACH)
-    count = min(len(costs), max(count, 1), 2 * threads if threads > 1 else 1)
-    groups: list[list[str]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for name in sorted(costs, key=costs.__getitem__, reverse=True):
-        lightest = loads.index(min(loads))
-        groups[lightest].append(name)
-        loads[lightest] += costs[name]
-    groups.sort(key=lambda names: sum(map(costs.__getitem__, names)), reverse=True)
+    groups = _deal(costs, threads) if threads > 1 else [list(costs)] if costs else []
     others = [name for name in left if name not in costs]
     if groups and sum(left[name].count("\n") for name in others) < LEAST_LINES:
         groups[-1] += others
     elif others:
         groups.append(others)
     return [piece(module, names) for names in groups]
+
+
+def _deal(costs: dict[str, int], threads: int) -> list[list[str]]:
+    """Ever smaller groups. Costs are hard to foresee, and so the threads still finish at about the same time."""
+    groups: list[list[str]] = []
+    left, room = sum(costs.values()), 0
+    for name in sorted(costs, key=costs.__getitem__, reverse=True):
+        if not groups or (room <= 0 and 2 * left >= LEAST_LINES):
+            groups.append([])
+            room = max(left // (threads + 1), LEAST_LINES)
+        groups[-1].append(name)
+        left, room = left - costs[name], room - costs[name]
+    return groups
 
 
 def optimized_lines(definition: str) -> int:
