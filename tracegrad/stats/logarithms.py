@@ -93,9 +93,8 @@ def log_gamma_density(z: Any, a: Any) -> Any:
     shape = where(a >= _LARGE, a, _LARGE)
     mean = where(central, z, shape)
     constant = (np.log(shape) - LOG_2PI) / 2 - _stirling_rest(shape)
-    return where(
-        central, constant - _deviance(shape, mean, mean - shape) - np.log(mean), log_power(z, a - 1) - z - gammaln(a)
-    )
+    log_z = np.log(where(z == 0, 1, z))  # as in `log_power`, but once for both forms
+    return where(central, constant - _deviance(shape, mean, mean - shape) - log_z, (a - 1) * log_z - z - gammaln(a))
 
 
 def _log_coefficient(a: Any, b: Any, fewer: int) -> Any:
