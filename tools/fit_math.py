@@ -86,6 +86,16 @@ LOG_TAIL = (lambda z: (LOG_RATIO[0](z) - mp.mpf(1) / 12) / z, lambda z: z * z)
 # Name: what P is, (P, weight), and for each float width the interval and the number of terms.
 FITS = {
     "EXPM1": ("expm1(r) = r + r^2 P(r)", tangent(mp.expm1), {32: (-0.347, 0.347, 5), 64: (-0.347, 0.347, 10)}),
+    "EXP2_ROUGH": (
+        "2^r = 1 + r P(r), in float64 for a float32 result",
+        (lambda r: mp.powm1(2, r) / r, lambda r: r / 2**r),
+        {64: (-0.5, 0.51, 7)},
+    ),
+    "LOG2_ROUGH": (
+        "log2((1 + s) / (1 - s)) = s P(s^2), in float64 for a float32 result",
+        relative(lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) / mp.ln2),
+        {64: (0, 0.04, 5)},
+    ),
     "LOG1P": ("log1p(f) = f + f^2 P(f)", tangent(mp.log1p), {32: (-0.25, 0.5, 8)}),
     "LOG1P_TO_ONE": ("As LOG1P, for f from 0 to 1", tangent(mp.log1p), {32: (0, 1, 9)}),
     "LOG_RATIO": ("log((2 + s) / (2 - s)) = s + s^3 P(s^2)", LOG_RATIO, {64: (0, 0.16, 7)}),

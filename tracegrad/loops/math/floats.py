@@ -109,7 +109,7 @@ def mad(a: Reg, b: Operand, c: Operand) -> Reg:
 
 def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     """Coefficients start at degree 0."""
-    if len(coefficients) < 10:
+    if len(coefficients) < 7:
         return _horner(x, coefficients)
     # A long chain of dependent products stalls the processor. Pair the higher terms, whose rounding matters least.
     first_paired = 2 + len(coefficients) % 2

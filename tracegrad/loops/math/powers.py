@@ -6,20 +6,28 @@ import math
 
 from tracegrad.loops.llvm import Reg
 from tracegrad.loops.math import exponential, logarithm
+from tracegrad.loops.math.coefficients import EXP2_ROUGH, LOG2_ROUGH
 from tracegrad.loops.math.floats import (
     absolute,
+    at_least,
+    at_most,
     copysign,
     decompose,
     format_of,
     in_float64,
     mad,
+    nearest_biased,
     nearest_integer,
+    polynomial,
     scale,
     select,
     signbit,
     sqrt,
     two_product,
+    with_exponent_field,
 )
+
+_BEYOND_FLOAT32 = 160  # as an exponent of two, in either direction
 
 
 def power(x: Reg, y: Reg) -> Reg:
@@ -35,7 +43,12 @@ def power(x: Reg, y: Reg) -> Reg:
 
 
 def _plain_power(m: Reg, k: Reg, y: Reg) -> Reg:
-    return exponential.exp(y * logarithm.assemble(m - 1, k))
+    """For float32 operands, widened. Short polynomials will do, and no result leaves float64's normal range."""
+    s = (m - 1) / (m + 1)
+    exponent = y * mad(s, polynomial(s * s, LOG2_ROUGH[64]), k)
+    exponent = at_least(at_most(exponent, _BEYOND_FLOAT32), -_BEYOND_FLOAT32)
+    n, field = nearest_biased(exponent, 1, format_of(m).bias)
+    return polynomial(exponent - n, (1, *EXP2_ROUGH[64])) * with_exponent_field(field)
 
 
 def _extended_power(m: Reg, k: Reg, y: Reg) -> Reg:
