@@ -325,6 +325,22 @@ def test_only_plain_products_go_without_helpers(product, is_plain):
     assert "tg_gemm_" in text and ("tg_gemm_plain" in text) == (is_plain and not HOST.has_cheap_masks)
 
 
+@pytest.mark.parametrize(
+    ("mode", "size", "begun"), [("compile", 64, True), ("compile", 3, False), ("interpret", 64, False)]
+)
+def test_the_routine_is_begun_while_the_function_is_traced(mode, size, begun, monkeypatch):
+    names, seen = [], []
+    monkeypatch.setattr(support, "begin_product", lambda name, target: names.append(name))
+
+    def square(a):
+        result = a @ a
+        seen[:] = names
+        return result
+
+    assert (tg.jit(square, mode=mode)(np.ones((size, size))) == size).all()
+    assert seen == ["tg_gemm_plain_f64"] * begun
+
+
 def test_a_long_sum_stays_accurate():
     rng = np.random.default_rng(7)
     a, b = rng.random((3, 10**6), np.float32), rng.random((10**6, 5), np.float32)

@@ -14,7 +14,7 @@ from tracegrad import configuration, ops
 from tracegrad.codegen_cpu import allocator, pool
 from tracegrad.codegen_cpu.abi import FOLLOWING, GEMM_HELPERS, SET_UP, contraction_routine, edge_routine, gemm_routine
 from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lock
-from tracegrad.ir import Graph, Node
+from tracegrad.ir import Node
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.loops.llvm import UNOPTIMIZED, Module
 from tracegrad.passes.decompose import needs_gemm
@@ -42,11 +42,14 @@ def loaders(module: Module, machine: Machine) -> list[Callable[[], object]]:
     return [partial(address, name, machine) for name in names]
 
 
-def prepare_for(graph: Graph, machine: Machine) -> None:
-    """Starts on the routines for a graph's products, which take LLVM longer than most programs do."""
-    for node in graph.all_nodes():
+def prepare_for(nodes: Iterable[Node], machine: Machine) -> None:
+    """Starts on the routines for the products among them, which take LLVM longer than most programs do."""
+    for node in nodes:
         if node.op is ops.dot and needs_gemm(*node.inputs):
-            begin_product(gemm_routine(accumulator(node.outputs[0].dtype).itemsize, is_plain=True), machine)
+            item_bytes = accumulator(node.outputs[0].dtype).itemsize
+            begin_product(gemm_routine(item_bytes, is_plain=True), machine)
+            if any(operand.node and operand.node.op is ops.transpose for operand in node.inputs):
+                begin_product(gemm_routine(item_bytes, is_plain=False), machine)
         elif node.op is ops.contract:
             for name in _contraction_routines(node, machine):
                 begin_product(name, machine)

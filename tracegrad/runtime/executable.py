@@ -49,14 +49,19 @@ def program_for(
     from tracegrad.runtime.pipeline import optimize
 
     machine = machine or host()
-    support.prepare_for(graph, machine)  # other threads compile these while this one runs the passes
+    support.prepare_for(graph.all_nodes(), machine)  # other threads compile these while this one runs the passes
     optimized = optimize(packed(prepare(graph)), options)
-    support.prepare_for(optimized, machine)
+    support.prepare_for(optimized.all_nodes(), machine)
     program = generate(optimized, machine, options, eager=True)
     program.module.compilation.meanwhile += support.loaders(program.module, machine)
     if any(map(_is_pooled, optimized.outputs)) and not result_pool.is_loaded():
         program.module.compilation.meanwhile.append(result_pool.allocator)
     return program
+
+
+def anticipate(node: Node) -> None:
+    """For a node of a function that is still being traced, and will be compiled for this processor."""
+    support.prepare_for([node], host())
 
 
 def _is_pooled(result: Value) -> bool:

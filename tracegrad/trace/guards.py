@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import GuardFailed
+from tracegrad.ir import Node
 from tracegrad.ir.dtypes import INT64, is_complex, is_float, is_inexact
 from tracegrad.ops import Expr
 from tracegrad.trace.source import user_line
@@ -60,6 +61,7 @@ class Path:
         self.is_guarded = is_guarded  # if not, the graph is right for this call alone
         self.meetings = 0
         self.matrices: list[Any] = []  # SciPy's sparse ones that were read
+        self.on_product: Callable[[Node], None] | None = None  # told of each matrix product as it is traced
         self._refutations = refutations
 
     def guard(self, x: Expr, known: np.ndarray, question: str) -> np.ndarray:

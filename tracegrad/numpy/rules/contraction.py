@@ -9,6 +9,7 @@ from tracegrad import ops
 from tracegrad.ir import Dim
 from tracegrad.numpy.rules.sizes import product
 from tracegrad.ops import Expr
+from tracegrad.trace import active_trace
 
 Labels = Sequence[Hashable]
 
@@ -63,5 +64,7 @@ def contract(a: Factor, b: Factor, keep: Collection[Hashable]) -> Factor:
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     result = ops.dot(a.as_matrices(batch, rows, summed), b.as_matrices(batch, summed, columns))
+    if (trace := active_trace()) and trace.path and trace.path.on_product and result.value.node:
+        trace.path.on_product(result.value.node)
     labels = [*batch, *rows, *columns]
     return Factor(result.reshape(sizes[label] for label in labels), labels)

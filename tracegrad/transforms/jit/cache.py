@@ -19,7 +19,7 @@ from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
 from tracegrad.display.progress import progress
 from tracegrad.errors import GuardFailed
-from tracegrad.ir import Graph, Type
+from tracegrad.ir import Graph, Node, Type
 from tracegrad.ops.loop_batching import for_threads
 from tracegrad.passes.effects import guards_first
 from tracegrad.passes.running import CompileOptions
@@ -205,6 +205,7 @@ class Cache:
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
         path = self.new_path(search.refutations, not search.is_exhausted)
+        path.on_product = _anticipate if key[0] == "compile" else None
         before, first_new_cell = Walk(roots) if path.is_guarded else None, next_serial()
         with left_alone(arguments.values, before.found if before else arguments.objects):
             recording = self.trace(arguments, path)
@@ -310,6 +311,14 @@ class Cache:
         if specialisation and specialisation.table:
             with suppress(ValueError):
                 self._tables.remove(specialisation.table)
+
+
+def _anticipate(product: Node) -> None:
+    """Lets another thread compile the product's routine while this one goes on tracing."""
+    from tracegrad.runtime.executable import anticipate
+
+    if not for_threads.get():
+        anticipate(product)
 
 
 def _compiled(
