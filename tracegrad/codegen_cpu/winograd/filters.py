@@ -88,8 +88,8 @@ def _define_task(module: Module, geometry: Geometry) -> None:
             output = grid.image(Problem.B.load(problem, PTR).offset(left, element), grid.b_steps, TILE, zeros)
             row_offsets = table(0, 1, rows, fn.stack(I64, 2 * _BLOCK))
             depth_offsets = table(0, in_row, tiles, fn.stack(I64, MOST_TILES))
-            strides, edge = {"b_row": out_row, "b_panel": width, "c_row": sum_row}, Problem.EDGE.load(problem)
-            panels = Panels.new(fn, depth_offsets=depth_offsets, columns=columns, edge=edge, **strides)
+            sides = {"columns": columns, "edge": Problem.EDGE.load(problem)}
+            panels = Panels.new(fn, depth_offsets=depth_offsets, b_row=out_row, b_panel=width, c_row=sum_row, **sides)
             with grid.batches(start, stop) as (first, count):
                 with fn.loop(0, count, runs=True) as i:
                     IMAGE_TO_FACTORS(grid.tile(image, first + i), 0, tables[0], i * in_row, rows)

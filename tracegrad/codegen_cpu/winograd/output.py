@@ -129,8 +129,8 @@ def _define_strip_task(module: Module, geometry: Geometry) -> None:
             row_offsets = table(0, in_row, tiles, fn.stack(I64, MOST_TILES))
             table(0, 1, channels, depth_offsets)
             sides = {"depth": channels, "columns": columns, "edge": Problem.EDGE.load(problem)}
-            strides = {"b_row": width, "b_panel": channels * width, "c_row": out_row}
-            panels = Panels.new(fn, depth_offsets=depth_offsets, **sides, **strides)
+            strides = {"b_panel": channels * width, "c_row": out_row}
+            panels = Panels.new(fn, depth_offsets=depth_offsets, b_row=width, **sides, **strides)
             first_filter = _Work.FILTERS.load(work, PTR).offset(left * channels, element)
             filters = table(first_filter, _Work.FACTOR_STEP.load(work), FACTORS, fn.stack(PTR, FACTORS))
             with grid.batches(start, stop) as (first, count):
