@@ -12,7 +12,7 @@ from tracegrad.loops.turning import is_plain
 
 
 class Margin(NamedTuple):
-    guard: Scalar  # where it is false, the nest stores a constant
+    guard: Scalar  # where it is false, the nest stores constants
     conditions: list[Scalar]  # the parts of it that are the same along a row
 
     def implied(self, nest: Nest) -> list[Scalar]:
@@ -22,12 +22,17 @@ class Margin(NamedTuple):
 
 def margin(nest: Nest, inner: Sequence[Var]) -> Margin | None:
     """For a nest that does nothing but pad. Its rows run along the `inner` variables."""
-    if len(nest.stores) != 1 or not is_plain(nest):
+    guard, *others = {_guard(store.value) for store in nest.stores} or {None}
+    if guard is None or others or not is_plain(nest):
         return None
-    match nest.stores[0].value:
+    conditions = [part for part in _conjuncts(guard) if part.variables and part.variables.isdisjoint(inner)]
+    return Margin(guard, conditions) if conditions else None
+
+
+def _guard(value: Scalar) -> Scalar | None:
+    match value:
         case Apply(name="select", operands=(guard, _, Literal())):
-            conditions = [part for part in _conjuncts(guard) if part.variables and part.variables.isdisjoint(inner)]
-            return Margin(guard, conditions) if conditions else None
+            return guard
     return None
 
 

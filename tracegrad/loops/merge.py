@@ -9,6 +9,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer
 from tracegrad.loops.nest import Nest, collapse, finest_cut
 from tracegrad.loops.scalars import Buffer
+from tracegrad.loops.tiles import tiled_sum
 
 _MOST_ACCUMULATORS = 8
 
@@ -16,7 +17,8 @@ _MOST_ACCUMULATORS = 8
 class _Merged:
     def __init__(self, first: Nest) -> None:
         self.variables, self.parts = first.variables, [first]
-        self.closed = bool(first.carried() or first.changed_in_place())
+        tile = tiled_sum(first)  # whose neighbouring totals need all the registers
+        self.closed = bool(first.carried() or first.changed_in_place() or (tile and tile.neighbours))
         self.breaks = set(first.breaks)
         self.written = {store.buffer for store in first.stores}
         self.at_hand = {(store.buffer, store.offset) for store in first.stores if not store.combine}
