@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tracegrad as tg
 from tests.graphs import built, op_names, traced
 from tracegrad import ops
 from tracegrad.errors import UnsupportedError, VerificationError
@@ -89,3 +90,18 @@ def test_dtypes():
 def test_the_interpreter_is_silent_about_floating_point():
     with np.errstate(all="raise"):
         assert np.isnan(interpret(built(ops.log, np.ones(1)), [-np.ones(1)])[0]).all()
+
+
+def test_a_graph_knows_what_its_nested_graphs_hold():
+    def step(x, _):
+        return np.sin(x.astype("float32")).astype("float64"), None
+
+    graph = traced(lambda x: tg.scan(step, x, length=2)[0], np.ones(3))
+    assert {op.name for op in graph.operations} - {"copy"} == {"scan", "convert", "sin"}
+    assert graph.dtypes == {FLOAT32, FLOAT64}
+
+
+def test_a_copy_with_operands_of_another_type_has_its_type_inferred_again():
+    graph, builder = built(lambda x: ops.sin(x).sum([0]), np.ones((2, 3), "float32")), ops.Builder()
+    same, other = (builder.inline(graph, [builder.input(Type(FLOAT32, (2, n)))])[0] for n in (3, 5))
+    assert (same.value.type, other.value.type) == (Type(FLOAT32, (3,)), Type(FLOAT32, (5,)))

@@ -69,3 +69,10 @@ def test_factors_are_in_an_order_that_no_address_decides():
     sizes = [ix.Size(Buffer(INT64, ())) for _ in range(12)]
     (monomial,) = ix.product(map(ix.of, reversed(sizes))).terms
     assert list(monomial) == sizes
+
+
+@pytest.mark.parametrize("x", [i + j, 5 - k, 2 * k - i, (i + k) // 2, (j + k) % 4 + 1])
+def test_within_agrees_with_trying_every_point(x):
+    points = itertools.product(range(3), range(4), range(6))
+    values = [value(x, dict(zip((I, J, K), point, strict=True))) for point in points]
+    assert [ix.within(x, extent) for extent in range(12)] == [0 <= min(values) <= max(values) < m for m in range(12)]

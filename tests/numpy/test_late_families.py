@@ -1,4 +1,4 @@
-"""A NumPy function loads its own family of rules, and not all of them."""
+"""A first call loads the families of rules and the passes that it uses, and no others."""
 
 import subprocess
 import sys
@@ -16,7 +16,7 @@ def test_every_listed_name_has_a_rule():
 def test_a_first_derivative_imports_only_what_it_uses():
     source = """if True:
         import sys, numpy as np, tracegrad as tg
-        step = lambda carry, x: (tg.nn.softmax(np.tile(carry[:1], 2) * x), None)
+        step = lambda carry, x: (tg.nn.softmax(np.tile(carry[:1], 2)[x.astype(int) * np.arange(2)] * x), None)
         tg.jit(tg.grad(lambda x: tg.scan(step, x, np.ones(3))[0].cumsum().sum())).lower(np.ones(2)).loops()
         print(*sys.modules)
     """

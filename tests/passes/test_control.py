@@ -24,6 +24,8 @@ def restructured(f, *arrays, tolerance=0.0, make=traced):
     graph = make(f, *arrays)
     result = driver.restructure(simplify(graph, ALL_BUT_PRODUCTS))
     verify(result)
+    for name, skipped in driver.PASSES.items():
+        assert any(map(skipped.concerns, result.all_nodes())) or skipped.run(result) is result, name
     assert_agree(interpret(result, arrays), interpret(graph, arrays), tolerance)
     assert_compiles(graph, arrays, tolerance or 1e-13)
     return result

@@ -138,7 +138,7 @@ def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Integer:
 
 
 def product(factors: Iterable[Integer]) -> Integer:
-    return math.prod(factors)  # type: ignore[arg-type]
+    return math.prod(factors)
 
 
 def atom_variables(atom: Atom) -> frozenset[Var]:

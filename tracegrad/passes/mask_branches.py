@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad import ops
-from tracegrad.ir import Graph, Op
+from tracegrad.ir import Graph, Node
+from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Linearized
 from tracegrad.ops.spectral.factorisation import Factorisation
 from tracegrad.passes.linearize import linearize
@@ -18,7 +19,7 @@ from tracegrad.passes.linearize import linearize
 
 def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) -> Graph:
     """The same function, guarded. Outputs that are not `differentiated` need no lanes, and keep their derivatives."""
-    if not any(map(_is_concerned, graph.operations)):
+    if not any(map(_is_concerned, graph.all_nodes())):
         return graph
     from tracegrad.passes.branch_guards import with_guards
     from tracegrad.passes.couple import couple
@@ -30,8 +31,9 @@ def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) ->
     return with_guards(graph, [True] * len(graph.outputs) if differentiated is None else differentiated, mask_branches)
 
 
-def _is_concerned(op: Op) -> bool:
-    return op in (ops.select, ops.update, ops.scatter) or isinstance(op, Factorisation)
+def _is_concerned(node: Node) -> bool:
+    chooses = node.op in (ops.select, ops.update, ops.scatter) and is_differentiable(node.outputs[0].dtype)
+    return chooses or isinstance(node.op, Factorisation)
 
 
 def _by_first_input(graph: Graph) -> Linearized:
