@@ -1,5 +1,6 @@
 """Code from the disk does what freshly compiled code does."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -156,8 +157,10 @@ NO_LLVM = "import tracegrad.codegen_cpu.machine as m; m.Machine._start = None\n"
 
 
 def test_eight_processes_at_once_then_a_killed_one_then_one_that_cannot_compile(cache):
+    seeds = itertools.count()
+
     def start(source):
-        environment = {**os.environ, "TRACEGRAD_CACHE": str(cache)}
+        environment = {**os.environ, "TRACEGRAD_CACHE": str(cache), "PYTHONHASHSEED": str(next(seeds))}
         return subprocess.Popen([sys.executable, "-c", source], env=environment, stdout=subprocess.PIPE, text=True)
 
     def ended(process):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+_OWN_HASH_ORDER = ("sh", "-c", 'PYTHONHASHSEED=$PMI_RANK exec "$@"', "rank")
 _RUN_EACH = "import runpy, sys; paths = sys.argv[1:]; del sys.argv[1:]; [runpy.run_path(path) for path in paths]"
 
 
@@ -21,7 +22,7 @@ def _cache():
 
 def launch(ranks, *arguments, seconds=300, **environment):
     """`python *arguments` on each rank, or with no launcher if `ranks` is None. A job that hangs is an error."""
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
+    command = [*([MPIEXEC, "-n", str(ranks), *_OWN_HASH_ORDER] if ranks else []), sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TRACEGRAD_CACHE": _cache().name, **environment}
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as job:
