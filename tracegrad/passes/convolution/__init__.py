@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,10 +15,12 @@ from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
 from tracegrad.passes.control.sweep import map_nested
-from tracegrad.passes.convolution import cells, dilated, direct, fft, phases, thin, volumes, winograd
+from tracegrad.passes.convolution import cells, dilated, direct, phases, thin, volumes, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 from tracegrad.passes.running import is_excluded
+
+_FEWEST_FFT_TAPS = 64  # below which the direct sum is worth keeping for its accuracy
 
 RULES = Rules({ops.fold: [ops.fold.decompose]})  # type: ignore[list-item]
 
@@ -43,6 +46,20 @@ def _on_plain_operands(op: Convolution) -> Rule:
     return in_dtype_of_sums
 
 
+def _by_fft(op: Convolution) -> Rule:
+    def by_fft(a: Expr, b: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
+        algo, (_, w, _) = sliding.algos[op.role] or "guess", op.by_role([a.shape, b.shape], shape)
+        if not (is_float(a.dtype) and algo.startswith(("fft", "guess", "time", "deterministic"))):
+            return None
+        if not algo.startswith("fft") and math.prod(direct.fixed(w)[2:]) < _FEWEST_FFT_TAPS:
+            return None
+        from tracegrad.passes.convolution import fft
+
+        return fft.transformed(op, a, b, sliding, shape, is_forced=algo.startswith("fft"))
+
+    return by_fft
+
+
 # The first rule that applies is taken.
 RULES[ops.conv] = [_on_plain_operands(ops.conv), partial(thin.output, tiled=False), direct.output]
 RULES[ops.conv_filters] = [_on_plain_operands(ops.conv_filters), partial(thin.filters, tiled=False), direct.filters]
@@ -59,7 +76,7 @@ def cpu_rules() -> Rules:
         ),
     }
     for op, (by_winograd, plain) in algorithms.items():
-        fast = {"fft_convolution": [fft.rule(op)], "winograd": by_winograd}
+        fast = {"fft_convolution": [_by_fft(op)], "winograd": by_winograd}
         allowed = (rule for name, group in fast.items() if not is_excluded(name) for rule in group)
         rules[op] = [_on_plain_operands(op), *allowed, *plain]
     rules[ops.conv_image] = [_on_plain_operands(ops.conv_image), cells.image, phases.image]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Shape, Value
-from tracegrad.ir.dtypes import INT64, is_float
+from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.convolution import FILTERS as BY_FILTERS
 from tracegrad.ops.convolution import Convolution, Sliding
@@ -33,24 +33,19 @@ from tracegrad.passes.convolution.named import (
     positions_and_taps,
     sum_of_products,
 )
-from tracegrad.passes.rewrite import Rewriter, Rule
+from tracegrad.passes.rewrite import Rewriter
 
 _FREQUENCIES, _PARTS = "frequencies", "parts"
 
 
-def rule(op: Convolution) -> Rule:
-    def by_fft(a: Expr, b: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
-        algo, (_, w, y) = sliding.algos[op.role] or "guess", op.by_role([a.shape, b.shape], shape)
-        if not (is_float(a.dtype) and algo.startswith(("fft", "guess", "time", "deterministic"))):
-            return None
-        layer = fft_costs.Layer.of(fixed(w), y, sliding, op.role == BY_FILTERS)
-        if not algo.startswith("fft"):
-            return _if_in_range(op, a, b, sliding, shape) if fft_costs.is_faster(layer) else None
-        with by_hand(a.builder):
-            tiling = _Tiling(a, fixed(w), y, sliding, fft_costs.cheapest(layer).digits)
-            return (tiling.filters if op.role == BY_FILTERS else tiling.output)(a, b)
-
-    return by_fft
+def transformed(op: Convolution, a: Expr, b: Expr, sliding: Sliding, shape: Shape, is_forced: bool) -> Expr | None:
+    _, w, y = op.by_role([a.shape, b.shape], shape)
+    layer = fft_costs.Layer.of(fixed(w), y, sliding, op.role == BY_FILTERS)
+    if not is_forced:
+        return _if_in_range(op, a, b, sliding, shape) if fft_costs.is_faster(layer) else None
+    with by_hand(a.builder):
+        tiling = _Tiling(a, fixed(w), y, sliding, fft_costs.cheapest(layer).digits)
+        return (tiling.filters if op.role == BY_FILTERS else tiling.output)(a, b)
 
 
 def _if_in_range(op: Convolution, a: Expr, b: Expr, sliding: Sliding, shape: Shape) -> Expr:

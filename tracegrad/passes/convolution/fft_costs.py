@@ -15,7 +15,6 @@ from tracegrad.ir import Shape
 from tracegrad.ops.convolution import Sliding
 from tracegrad.ops.index_maps import Ints
 
-_FEWEST_TAPS = 64  # below which the direct sum is worth keeping for its accuracy
 _MARGIN = 1.2
 _MOST_GROWTH = 12  # of the spectra, over the operands and the result
 _TYPICAL_BATCH, _TYPICAL_POSITIONS = 4, (16384, 128, 32)  # for run-time sizes; the latter by rank
@@ -64,7 +63,7 @@ class Plan(NamedTuple):
 
 
 def is_faster(layer: Layer) -> bool:
-    if layer.taps < _FEWEST_TAPS or direct_cost(layer) < _PER_CALL:
+    if direct_cost(layer) < _PER_CALL:
         return False
     plan = cheapest(layer)
     return not plan.is_too_large and plan.cost * _MARGIN < direct_cost(layer)
