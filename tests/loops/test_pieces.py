@@ -72,9 +72,12 @@ def test_a_small_module_stays_whole():
     assert [piece.text.count("define ") for piece in pieces(module, 8)] == [2]
 
 
-@pytest.mark.parametrize(("threads", "backlog", "early"), [(1, 0, 0), (2, 0, FUNCTIONS - 1), (2, 2, 0)])
-def test_functions_are_begun_as_they_are_written_if_a_thread_is_free(monkeypatch, threads, backlog, early):
+@pytest.mark.parametrize(("threads", "backlog", "early"), [(1, 0, 0), (2, 0, FUNCTIONS - 1), (2, 2, 1)])
+def test_functions_are_begun_as_they_are_written_in_larger_pieces_if_no_thread_is_free(
+    monkeypatch, threads, backlog, early
+):
     parsed = []
+    monkeypatch.setitem(globals(), "STEPS", 32)  # one function is worth a piece, but only three are worth a large one
     monkeypatch.setattr(emission, "backlog", lambda: backlog)
     monkeypatch.setattr(emission, "parse", lambda text, *rest: parsed.append(text) or backend.parse(text, *rest))
     with tg.config(threads=threads):

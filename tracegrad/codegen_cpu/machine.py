@@ -161,7 +161,7 @@ def _new_target_machine(machine: Machine, optimizes: bool = True) -> Any:
         # A virtual machine may hide features that the processor's name implies.
         features = [f"-{name}" for name, present in llvm.get_host_cpu_features().items() if not present] + features
     target = llvm.Target.from_triple(machine.triple)
-    level = 2 if optimizes else 0
+    level = 1 if optimizes else 0  # 2 only adds a second scheduling, of no use to a core that reorders
     return target.create_target_machine(machine.cpu, ",".join(features), opt=level, reloc="pic", codemodel="small")
 
 

@@ -168,7 +168,10 @@ class NestWriter:
         for low, high in pieces:
             self._span = range(low, high) if isinstance(low, int) and isinstance(high, int) else None
             self._vectors_and_tail(scope, low, high)
-        self._fold()
+        flushed_next = self.accumulators[len(self.levels) - 1] if len(self.levels) > 1 else []
+        for accumulator in self._compensated:
+            if accumulator not in flushed_next:
+                accumulator.fold()
 
     def _pieces(self, start: int, stop: int) -> list[Span]:
         """Cuts the loop at whole vectors around the edges of pads and joins, which are then settled in each piece."""

@@ -43,8 +43,13 @@ def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS, machine: Mac
 
 
 def program_for(
-    graph: Graph, options: CompileOptions, machine: Machine | None = None, prepare: Transform = lambda graph: graph
+    graph: Graph,
+    options: CompileOptions,
+    machine: Machine | None = None,
+    prepare: Transform = lambda graph: graph,
+    eager: bool = True,
 ) -> Program:
+    """`eager` promises that its module will be compiled, and not looked up."""
     from tracegrad.codegen_cpu.generate import generate
     from tracegrad.runtime.pipeline import optimize
 
@@ -52,10 +57,11 @@ def program_for(
     support.prepare_for(graph.all_nodes(), machine)  # other threads compile these while this one runs the passes
     optimized = optimize(packed(prepare(graph)), options)
     support.prepare_for(optimized.all_nodes(), machine)
-    program = generate(optimized, machine, options, eager=True)
-    program.module.compilation.meanwhile += support.loaders(program.module, machine)
-    if any(map(_is_pooled, optimized.outputs)) and not result_pool.is_loaded():
-        program.module.compilation.meanwhile.append(result_pool.allocator)
+    program = generate(optimized, machine, options, eager=eager)
+    if compilation := program.module.compilation:
+        compilation.meanwhile = support.loaders(program.module, machine)
+        if any(map(_is_pooled, optimized.outputs)) and not result_pool.is_loaded():
+            compilation.meanwhile = [result_pool.prepare, *compilation.meanwhile, result_pool.allocator]
     return program
 
 

@@ -40,7 +40,7 @@ def compile_or_fetch(graph: Graph, identity: Fingerprint, options: CompileOption
         entry = disk.fetch(key)
     if entry:
         return load(graph, _from_entry(entry, lines))
-    program = program_for(graph, options, prepare=stabilize)
+    program = program_for(graph, options, prepare=stabilize, eager=identity.is_portable)
     module = program.module
     if key and _is_storable(program, lines):
         program = replace(program, module=machine.compiled(module))

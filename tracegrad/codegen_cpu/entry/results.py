@@ -47,6 +47,11 @@ class _Handler(ctypes.Structure):
     )
 
 
+def prepare() -> None:
+    """Starts on compiling it, beside a program that will need it."""
+    host().begin_routine(_NAME, _write)
+
+
 def is_loaded() -> bool:
     return bool(_allocator.cache_info().currsize)
 

@@ -18,6 +18,7 @@ from llvmlite.binding import ffi
 
 from tracegrad.loops.llvm.backend import lock, parse
 from tracegrad.loops.llvm.pieces import Piece
+from tracegrad.loops.llvm.turns import short_turns
 
 _state = threading.Condition()  # guards all that follows, and the targets that are idle
 _waiting: deque[_Job] = deque()
@@ -124,8 +125,9 @@ def _run_next(until: _Job | None = None) -> bool:
 
 def _work(ticket: object) -> None:
     try:
-        while _run_next():
-            pass
+        with short_turns():
+            while _run_next():
+                pass
     finally:
         _workers.discard(ticket)
 

@@ -17,11 +17,11 @@ class Piece(NamedTuple):
     is_optimized: bool
 
 
-def pieces(module: Module, threads: int, taken: Collection[str] = ()) -> list[Piece]:
+def pieces(module: Module, threads: int, taken: Collection[str] = (), least: int = LEAST_LINES) -> list[Piece]:
     """All but the functions that are `taken`. They must be linked into one library."""
     left = {name: text for name, text in module.definitions.items() if name not in taken and not _is_table(text)}
     costs = {name: lines for name, text in left.items() if (lines := optimized_lines(text))}
-    groups = _deal(costs, threads) if threads > 1 else [list(costs)] if costs else []
+    groups = _deal(costs, threads, least) if threads > 1 else [list(costs)] if costs else []
     others = [name for name in left if name not in costs]
     if groups and sum(left[name].count("\n") for name in others) < LEAST_LINES:
         groups[-1] += others
@@ -30,14 +30,14 @@ def pieces(module: Module, threads: int, taken: Collection[str] = ()) -> list[Pi
     return [piece(module, names) for names in groups]
 
 
-def _deal(costs: dict[str, int], threads: int) -> list[list[str]]:
+def _deal(costs: dict[str, int], threads: int, least: int) -> list[list[str]]:
     """Ever smaller groups. Costs are hard to foresee, and so the threads still finish at about the same time."""
     groups: list[list[str]] = []
     left, room = sum(costs.values()), 0
     for name in sorted(costs, key=costs.__getitem__, reverse=True):
-        if not groups or (room <= 0 and 2 * left >= LEAST_LINES):
+        if not groups or (room <= 0 and 2 * left >= least):
             groups.append([])
-            room = max(left // (threads + 1), LEAST_LINES)
+            room = max(left // (threads + 1), least)
         groups[-1].append(name)
         left, room = left - costs[name], room - costs[name]
     return groups
