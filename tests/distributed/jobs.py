@@ -1,6 +1,7 @@
 """Runs real MPI jobs on this machine."""
 
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -40,6 +41,8 @@ def run_cases(names):
 
     for name, case in names.items():
         if name.startswith("case_") and (len(sys.argv) == 1 or name in sys.argv):
+            gc.collect()  # as in tests/repeatable.py
+            gc.freeze()
             case()
             if rank() == 0:
                 print(name, flush=True)
