@@ -4,7 +4,7 @@ Text is about twenty times quicker to produce than `llvmlite.ir` objects.
 """
 
 # ruff: noqa: F401
-from tracegrad.loops.llvm.function import Function, Loop, Variable
+from tracegrad.loops.llvm.function import Function, Loop
 from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
 from tracegrad.loops.llvm.values import (
     BOOL,
@@ -27,3 +27,4 @@ from tracegrad.loops.llvm.values import (
     Ty,
     ty,
 )
+from tracegrad.loops.llvm.variables import Variable

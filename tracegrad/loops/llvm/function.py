@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tracegrad.loops.llvm.values import BOOL, I32, I64, PTR, VOID, Operand, Reg, Ty
+from tracegrad.loops.llvm.values import BOOL, I32, I64, PTR, VOID, Operand, Reg, Ty, literal
+from tracegrad.loops.llvm.variables import Variable
 
 if TYPE_CHECKING:
     from tracegrad.loops.llvm.module import Module
-
-
-class Variable:
-    """A mutable local. It starts on the stack, and LLVM promotes it to a register."""
-
-    def __init__(self, fn: Function, ty: Ty) -> None:
-        self.fn, self.ty = fn, ty
-        self.address = fn.stack(ty, align=None)
-        fn.variables[self.address.text] = ty
-
-    def get(self) -> Reg:
-        return self.fn.emit(self.ty, f"load {self.ty.text}, {self.address}")
-
-    def set(self, value: Operand) -> None:
-        self.fn.line(f"store {self.fn.coerce(value, self.ty)}, {self.address}")
 
 
 class Loop:
@@ -39,21 +24,6 @@ class Loop:
 
     def repeat_if(self, condition: Reg) -> None:
         self._fn.jump_if(condition, self._start)
-
-
-def literal(element: Ty, value: float) -> str:
-    if element.kind == "float":
-        if element.bits == 32:
-            value = struct.unpack("f", struct.pack("f", value))[0]
-        return "0x" + struct.pack(">d", value).hex()
-    if element.kind == "ptr":
-        if value:
-            raise ValueError("object code holds no process address")
-        return "null"
-    if element.kind == "bool":
-        return "true" if value else "false"
-    half = 1 << (element.bits - 1)
-    return str((int(value) + half) % (2 * half) - half)
 
 
 class Function:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tracegrad.loops.llvm.function import Function, literal
-from tracegrad.loops.llvm.values import PTR, Reg, Ty
+from tracegrad.loops.llvm.function import Function
+from tracegrad.loops.llvm.values import PTR, Reg, Ty, literal
 
 if TYPE_CHECKING:
     from tracegrad.loops.llvm.compilation import Compilation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -69,6 +70,21 @@ _COMPARISONS = {
     ">=": ("fcmp oge", "icmp sge", "icmp uge"),
 }
 _OPCODE_COLUMN = {"float": 0, "int": 1}
+
+
+def literal(element: Ty, value: float) -> str:
+    if element.kind == "float":
+        if element.bits == 32:
+            value = struct.unpack("f", struct.pack("f", value))[0]
+        return "0x" + struct.pack(">d", value).hex()
+    if element.kind == "ptr":
+        if value:
+            raise ValueError("object code holds no process address")
+        return "null"
+    if element.kind == "bool":
+        return "true" if value else "false"
+    half = 1 << (element.bits - 1)
+    return str((int(value) + half) % (2 * half) - half)
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Reg, Any], Reg]:
