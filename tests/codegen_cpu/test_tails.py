@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.nn import naive_convolution as naive
+from tracegrad import nn
 
 
 def small_integers(dtype, *shape):
@@ -27,6 +29,20 @@ def test_only_the_last_block_of_a_product_has_a_tail(dtype, columns):
 
     arrays = small_integers(dtype, 500, 40), small_integers(dtype, 40, columns), small_integers(dtype, columns)
     np.testing.assert_array_equal(tg.jit(f)(*arrays), f(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("algo", "filters", "groups"), [("direct", 150, 1), ("direct", 128, 2), ("direct", 42, 2), ("winograd", 150, 1)]
+)
+def test_blocks_of_a_convolution_start_where_its_epilogue_expects(algo, filters, groups):
+    def f(x, w):
+        return 2 * np.moveaxis(nn.conv(x, w, groups=groups, algo=algo), 1, 3) + 1
+
+    x, w = small_integers("f4", 2, 32, 8, 8), small_integers("f4", filters, 32 // groups, 3, 3)
+    y, *_ = naive.conv_and_gradients(x, w, np.zeros((2, filters, 6, 6)), **{**naive.plain(2), "groups": groups})
+    jitted = tg.jit(f)
+    assert "@epilogue" in str(jitted.lower(x, w).llvm_ir())
+    np.testing.assert_array_equal(np.rint(jitted(x, w)), 2 * np.moveaxis(y, 1, 3) + 1)
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u2"])

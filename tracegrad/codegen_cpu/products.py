@@ -11,6 +11,7 @@ from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, contraction_routine, 
 from tracegrad.codegen_cpu.frame import Frame
 from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel
 from tracegrad.codegen_cpu.lanes import Lanes
+from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.schedule import Schedule
 from tracegrad.codegen_cpu.writer import Writer, needs_of
 from tracegrad.loops import index as ix
@@ -31,7 +32,7 @@ def write_product(writer: Writer, product: Product, followers: Sequence[Schedule
     epilogue: list[Reg | int] = [0, 0]
     if product.epilogue.nests:
         arguments = buffers(product.epilogue)
-        grain = 1 if isinstance(product, Contraction) else gemm.geometry.LINE_BYTES // result.dtype.itemsize
+        grain = _grain(product, writer.target.machine)
         name = write_epilogue(fn.module, writer.target, product.epilogue, arguments, grain)
         epilogue = [
             fn.symbol(name),
@@ -65,6 +66,15 @@ def _edge(writer: Writer, step: Contraction) -> Reg | int:
         return 0
     writer.fn.module.declare(name, VOID, ())
     return writer.fn.symbol(name)
+
+
+def _grain(product: Product, machine: Machine) -> int:
+    """What the first column of every block is a multiple of, as each routine's `Problem` promises."""
+    itemsize = product.result.dtype.itemsize
+    if not isinstance(product, Contraction):
+        return gemm.geometry.LINE_BYTES // itemsize
+    panel = machine.panel_vectors * machine.vector_bytes // itemsize
+    return panel if product.groups == 1 or ix.divides(panel * product.groups, product.shape[-1]) else 1
 
 
 def _scale(writer: Writer, view: View) -> Reg | int:

@@ -22,7 +22,7 @@ class Problem(Words):
     """The words of `C[row, group * N + column] = sum(A[group, row, depth] * B[group, depth, column])`.
 
     Strides count elements and are arbitrary. C is contiguous. The epilogue is as in `gemm.problem.Problem`, except that
-    a block may start at any column.
+    a block starts at a whole panel of its group's columns.
     """
 
     M = 0
