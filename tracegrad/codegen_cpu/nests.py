@@ -187,14 +187,14 @@ class NestWriter:
 
     def _vectors_and_tail(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
         level = self.levels[-1]
-        if isinstance(stop, Reg) and self.width > 1 and level.grain % self.width == 0:
+        if isinstance(stop, Reg) and self.width > 1 and level.grain % self.width == 0:  # only the last span has a tail
             extent = ix.estimate(level.loops[0].extent)
-            end = extent & -self.width
-            if end == extent or self.elements >= _WORTH_A_TAIL:
-                self._runs(scope, start, stop if end == extent else self.fn.minimum(stop, end), masked=False)
-                if end < extent:
-                    with self.fn.when(stop > end):
-                        self._tail(scope, end, extent - end)
+            rest = extent % self.width
+            if not rest or self.elements >= _WORTH_A_TAIL:
+                self._runs(scope, start, self.fn.minimum(stop, extent - rest) if rest else stop, masked=False)
+                if rest:
+                    with self.fn.when(stop == extent):
+                        self._tail(scope, extent - rest, rest)
                 return
         left_over = 0 if self.width == 1 else (stop - start) & (self.width - 1)
         if isinstance(left_over, int) and left_over == 0:
