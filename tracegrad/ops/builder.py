@@ -115,6 +115,8 @@ class Expr:
     def broadcast_to(self, shape: Shape) -> Expr:
         if shape == self.shape:
             return self
+        if not self.shape:
+            return self.expand(shape, range(len(shape)))
         lead = len(shape) - self.ndim
         pairs = zip(self.shape, shape[lead:], strict=False)
         own = tuple(1 if self.builder.stretches(dim, wanted) else wanted for dim, wanted in pairs)
