@@ -33,7 +33,7 @@ class Placement:
         self.allocated: dict[Buffer, Variable] = {}
         self.bound: dict[Buffer, Reg] = {}
 
-    def __contains__(self, buffer: Buffer) -> bool:
+    def __contains__(self, buffer: object) -> bool:
         return any(buffer in places for places in (self._slot, self._offset, self.allocated, self.bound))
 
     def place(self, needed: Iterable[Buffer], in_registers: bool = False) -> None:

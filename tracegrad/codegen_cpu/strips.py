@@ -15,6 +15,7 @@ from tracegrad.loops.conversions import register_type
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.llvm import I64, Function, Reg, Ty
 from tracegrad.loops.nest import Nest, Store
+from tracegrad.loops.scalars import Buffer, Load
 from tracegrad.loops.turning import STRIP, turned_loop
 
 _WORTH_SQUARES = 1 << 15  # elements
@@ -73,18 +74,24 @@ class StripWriter(NestWriter):
         is_light = self.nest.weight <= _HEAVIEST_IN_SQUARES
         return is_light and self.elements >= _WORTH_SQUARES and len(across.loops) == 1 and across.longest >= STRIP
 
-    def _crosses(self, index: Integer) -> bool:
+    def _lying_across(self) -> tuple[list[Load], list[Store]]:
         (across,), (down,) = (level.loops for level in self.levels[-2:])
-        return across.stride(index) == 1 and down.stride(index) not in (0, 1, None)
+        loads, stores = self.nest.loads, self.nest.stores
+        passed_on = {x.buffer for x in loads} & {x.buffer for x in stores} | self.frame.registers
+
+        def crosses(buffer: Buffer, index: Integer) -> bool:
+            is_turned = across.stride(index) == 1 and down.stride(index) not in (0, 1, None)
+            return is_turned and buffer.dtype != BOOL and buffer not in passed_on
+
+        whole = (x for x in loads if x.guard is None)
+        return [x for x in whole if crosses(x.buffer, x.index)], [x for x in stores if crosses(x.buffer, x.offset)]
 
     def _in_squares(self, depth: int, scope: Lanes, bound: set[Var]) -> None:
         """What lies across the strip is read or written in whole vectors too, and turned round a square at a time."""
-        fn, nest, (start, stop), level = self.fn, self.nest, self._ranges[depth], self.levels[depth]
-        read, written = {load.buffer for load in nest.loads}, {store.buffer for store in nest.stores}
-        loads = [x for x in nest.loads if x.guard is None and x.buffer not in written and self._crosses(x.index)]
-        stores = [x for x in nest.stores if x.buffer not in read | self.frame.registers and self._crosses(x.offset)]
-        loads, stores = ([x for x in xs if x.buffer.dtype != BOOL] for xs in (loads, stores))
-        squares = {x: _Square(fn, register_type(x.buffer.dtype)) for x in (*loads, *stores)}
+        fn, (start, stop), level = self.fn, self._ranges[depth], self.levels[depth]
+        loads, stores = self._lying_across()
+        squares: dict[Load | Store, _Square] = {x: _Square(fn, register_type(x.dtype)) for x in loads}
+        squares |= {x: _Square(fn, register_type(x.buffer.dtype)) for x in stores}
         end = stop - ((stop - start) & (STRIP - 1))
         with fn.loop(start, end, STRIP) as first:
             for load in loads:

@@ -61,7 +61,7 @@ class _Turner(Rewriter):
         if len(operands) < len(turned):
             return super().emit(op, inputs, params)
         if isinstance(op, ops.Reduction):
-            return [self._reduced(op, *operands, params["axes"]).value]
+            return [self._reduced(op, operands[0], params["axes"]).value]
         (result,), (other,) = (super(_Turner, self).emit(op, x, params) for x in (inputs, [x.value for x in operands]))
         self._turned[result] = Expr(self, other)
         return [result]
