@@ -206,6 +206,8 @@ def _choose_columns(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg, 
         is_tall = columns * threads <= rows * pieces * blocks.get()
         halving.leave_if((pieces >= wanted) | (is_tall & ~narrow_is_free) | (columns <= blocks.get() * panel))
         blocks.set(2 * blocks.get())
+    with fn.when((Plan.BLOCK_ROWS.load(plan) == rows) & (matrices == 1) & (blocks.get() > threads)):
+        blocks.set(round_up(blocks.get(), threads))  # bands would even the load too, but each reads B again
 
     # Whole panels are faster, above all to pack, and whole cache lines share a narrow C out more evenly.
     width = round_up(divide_up(columns, blocks.get()), geometry.line)
