@@ -11,7 +11,8 @@ from tracegrad.codegen_cpu.gemm.tiles import UNROLL, Panels
 from tracegrad.codegen_cpu.gemm.workspace import Workspace
 from tracegrad.loops.llvm import I64, PTR, VOID, Reg
 
-PREFETCH_PANELS = 2  # of a B that is read in place: the hardware does not follow so many of its rows in time
+PREFETCH_ROWS = 8
+PREFETCH_PANELS = 2  # of a B that few rows use up: the hardware does not follow so many of its rows in time
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, 
     Panels.ACCUMULATES.store(panels, adds.to(I64))
     Panels.PREFETCHES_C.store(panels, Plan.PREFETCHES_C.load(plan))
     Panels.SOURCE_ROW.store(panels, block.b.row_stride)
+    below, beside = PREFETCH_ROWS * element.bytes * block.b.row_stride, PREFETCH_PANELS * width * element.bytes
+    Panels.SOURCE_AHEAD.store(panels, fn.select(Plan.STREAMS_B.load(plan) != 0, beside, below + (LINE_BYTES - 1)))
     _want_next_a(geometry, plan, panels, block)
     place = fn.select(block.uses_kept_b, block.kept_b, Workspace.PACKED_B.address(workspace))
     place_per_column = fn.select(block.uses_kept_b | reuses_b(plan), block.depth, 0)

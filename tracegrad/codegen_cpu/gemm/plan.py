@@ -60,6 +60,7 @@ class Plan(Words):
     A_SCALE = 22  # an operand that has one is always packed, and scaled on the way
     B_SCALE = 23
     IS_LONG = 24
+    STREAMS_B = 25
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -89,7 +90,7 @@ def define(module: Module, geometry: Geometry) -> None:
         Plan.BLOCK_DEPTH.store(plan, depth)
         for word in (Plan.COLUMN_BLOCKS, Plan.BANDS):
             word.store(plan, 1)
-        for word in (Plan.NUMBER, Plan.PACKS_B, Plan.PREFETCHES_C, Plan.IS_KEPT):
+        for word in (Plan.NUMBER, Plan.PACKS_B, Plan.PREFETCHES_C, Plan.IS_KEPT, Plan.STREAMS_B):
             word.store(plan, 0)
         Plan.PACKS_A.store(plan, Plan.A_SCALE.load(plan))
         # A small product is one block, and planning would take as long as multiplying.
@@ -184,6 +185,7 @@ def _choose_blocks(fn: Function, geometry: Geometry, plan: Reg, matrices: Reg) -
     Plan.BLOCK_ROWS.store(plan, fn.select(is_one_block, rows, fn.minimum(usual, rows)))
     Plan.BLOCK_DEPTH.store(plan, block_depth)
     Plan.PACKS_A.store(plan, packs_a.to(I64))
+    Plan.STREAMS_B.store(plan, streams_b.to(I64))
     Plan.PACKS_B.store(plan, (rows > TILE_ROWS).to(I64))
     Plan.PREFETCHES_C.store(plan, (matrices * rows * columns > geometry.l2_elements).to(I64))
 

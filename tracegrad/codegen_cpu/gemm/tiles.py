@@ -12,7 +12,6 @@ from tracegrad.loops.llvm import I64, PTR, VOID, Module, Reg, Variable
 
 SHORT_TILE_ROWS = 4
 NARROW_TILE_ROWS = 8  # a tile one vector wide needs more rows to hide the latency of its sums
-PREFETCH_ROWS = 8
 UNROLL = 4  # where two threads share a core, each instruction that is no multiply-add costs time
 
 
@@ -33,12 +32,13 @@ class Panels(Words):
     SOURCE_ROW = 8
     PREFETCHES_C = 9
     AHEAD = 10  # how many bytes past its place in B a tile prefetches
+    SOURCE_AHEAD = 11
     # The unrolled loop prefetches from here instead, and moves on by so many bytes for each panel, tile and turn.
-    WANTED = 11
-    WANTED_PANEL = 12
-    WANTED_TILE = 13
-    WANTED_TURN = 14
-    LAST_COLUMNS = 15  # scratch: how many are in a tile's last vector
+    WANTED = 12
+    WANTED_PANEL = 13
+    WANTED_TILE = 14
+    WANTED_TURN = 15
+    LAST_COLUMNS = 16  # scratch: how many are in a tile's last vector
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -135,7 +135,7 @@ class _Tile:
     def multiply_while_packing(self, start: Reg) -> None:
         """Reads B from its source and stores it on the way, so that the copy hides behind the arithmetic."""
         source, source_row = self.fn.variable(PTR, start), Panels.SOURCE_ROW.load(self.panels)
-        ahead = PREFETCH_ROWS * self.element.bytes * source_row + (LINE_BYTES - 1)
+        ahead = Panels.SOURCE_AHEAD.load(self.panels)
         with self.fn.loop(0, self.depth, runs=True, opaque=True):
             b_vectors = self._step(self.height, self._take(source, source_row), ahead, locality=3)
             row = self._take(self.b, self.width)
