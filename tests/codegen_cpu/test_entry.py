@@ -124,6 +124,14 @@ def test_large_results_are_ordinary_aligned_arrays():
     assert np._core.multiarray.get_handler_name() == "default_allocator"
 
 
+def test_the_largest_results_start_in_mid_page():
+    count = 1 << 17
+    run = filling(count)
+    for (result,) in [run([]), run([])]:
+        assert result.ctypes.data % 4096 == 2048
+        assert_array_equal(result, np.arange(count))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_pool_of_results_is_bounded():
     def mapped_bytes():

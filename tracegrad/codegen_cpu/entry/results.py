@@ -20,6 +20,10 @@ from tracegrad.loops.llvm import I32, I64, PTR, U64, UNOPTIMIZED, VOID, Function
 MOST_BLOCKS = 256
 MOST_BYTES = 256 << 20
 _LARGEST_BLOCK = 1 << 62
+# A load waits for earlier stores to the same place in any page. NumPy's large arrays start just after a page does, so
+# a result that started a little further on would stall the loop that writes it. Large ones start in mid-page.
+_PAGE = 4096
+_STAGGERED_FROM = 1 << 20
 _NAME = "result pool"
 _FUNCTIONS = ("take", "take_zeroed", "resize", "give_back")
 _CAPSULE_NAME = immortal(b"mem_handler")
@@ -79,6 +83,10 @@ def _kept_at(fn: Function, position: Reg | int) -> Reg:
     return Kept.BLOCKS.address(fn.symbol("kept")).offset(position, PTR)
 
 
+def _padding(size: Reg) -> Reg:
+    return size.fn.select(size >= _STAGGERED_FROM, size.fn.const(I64, _PAGE), 0) + 2 * ALIGNMENT
+
+
 def _write() -> Module:
     module = Module(host().features, UNOPTIMIZED)
     module.zeroed_data("kept", 8 * (Kept.BLOCKS + MOST_BLOCKS + 1))
@@ -97,17 +105,19 @@ def _write() -> Module:
         with fn.loop(1, count + 1) as age:  # the newest is the likeliest to be in a cache
             with fn.when(Block.BYTES.load(fn.load(PTR, _kept_at(fn, count - age))) == size):
                 fn.ret(fn.call("remove", PTR, count - age))
-        start = fn.call("numpy_malloc", PTR, context, size + 2 * ALIGNMENT)
+        start = fn.call("numpy_malloc", PTR, context, size + _padding(size))
         with fn.when(start == 0):
             fn.ret(0)
-        block = ((start.to(I64) + 2 * ALIGNMENT) & -ALIGNMENT).to(PTR)
+        first = (start.to(I64) + 2 * ALIGNMENT) & -ALIGNMENT
+        block = (first + fn.select(size >= _STAGGERED_FROM, (_PAGE // 2 - first) & (_PAGE - 1), 0)).to(PTR)
         Block.START.store(block, start)
         Block.BYTES.store(block, size)
         fn.ret(block)
 
     with module.function("discard", VOID, (PTR, PTR)) as fn:
         context, block = fn.args
-        fn.call("numpy_free", VOID, context, Block.START.load(block, PTR), Block.BYTES.load(block) + 2 * ALIGNMENT)
+        size = Block.BYTES.load(block)
+        fn.call("numpy_free", VOID, context, Block.START.load(block, PTR), size + _padding(size))
 
     with module.function("give_back", VOID, (PTR, PTR), export=True) as fn:
         (context, block), kept = fn.args, fn.symbol("kept")
