@@ -347,17 +347,6 @@ def test_a_long_sum_stays_accurate():
     np.testing.assert_allclose(multiply(a, b), a.astype(float) @ b.astype(float), rtol=1e-6)
 
 
-def test_a_long_product_replaces_the_workspace_of_short_ones():
-    def work():
-        rng = np.random.default_rng(11)
-        with config(threads=1):
-            for shape in [(60, 70, 80), (500, 600, 700), (7, 6200, 19), (60, 70, 80)]:
-                check(rng, shape, np.float64)
-
-    with ThreadPoolExecutor(1) as new_thread:
-        new_thread.submit(work).result()
-
-
 def test_concurrent_callers_with_small_stacks():
     def work(seed):
         rng = np.random.default_rng(seed)

@@ -59,7 +59,7 @@ def _define_in_parts(module: Module, geometry: Geometry) -> None:
             return fn.call("multiply", I32, context, problem, result, fn.const(PTR, 0), part_depth, matrices)
 
         parts = fn.minimum(fn.minimum(divide(depth, SMALLEST_PART_DEPTH), divide(room, size)), MOST_PARTS)
-        workspace = fn.call("borrow_workspace", PTR, zero)
+        workspace = fn.call("borrow_workspace", PTR)
         with fn.when(workspace == 0):
             fn.ret(Status.OUT_OF_MEMORY)
         partial_sums = Workspace.PACKED_B.address(workspace)

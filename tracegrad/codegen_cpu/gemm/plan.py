@@ -11,7 +11,6 @@ from tracegrad.codegen_cpu import pool
 from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, divide, divide_up, round_up
 from tracegrad.codegen_cpu.gemm.problem import Problem
-from tracegrad.codegen_cpu.gemm.workspace import WORTH_A_HUGE_PAGE
 from tracegrad.codegen_cpu.pool import Pool
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
@@ -59,8 +58,7 @@ class Plan(Words):
     IS_KEPT = 21  # an earlier call has filled KEPT_B
     A_SCALE = 22  # an operand that has one is always packed, and scaled on the way
     B_SCALE = 23
-    IS_LONG = 24
-    STREAMS_B = 25
+    STREAMS_B = 24
 
 
 def define(module: Module, geometry: Geometry) -> None:
@@ -83,7 +81,6 @@ def define(module: Module, geometry: Geometry) -> None:
         Plan.KEPT_B.store(plan, fn.select(keeps_b, packed.offset(LINE_BYTES), 0))
         rows, columns = Plan.ROWS.load(plan), Plan.COLUMNS.load(plan)
         nanoseconds = matrices * estimate(geometry, rows, columns, depth)
-        Plan.IS_LONG.store(plan, (nanoseconds > WORTH_A_HUGE_PAGE).to(I64))
 
         Plan.BLOCK_ROWS.store(plan, rows)
         Plan.BLOCK_COLUMNS.store(plan, columns)

@@ -30,7 +30,7 @@ def define(module: Module, geometry: Geometry) -> None:
     with module.function("task", I32, KERNEL_PARAMETERS) as fn:
         fn.attributes = UNOPTIMIZED
         context, plan, task = fn.args
-        workspace = fn.call("borrow_workspace", PTR, Plan.IS_LONG.load(plan))
+        workspace = fn.call("borrow_workspace", PTR)
         with fn.when(workspace == 0):
             fn.ret(Status.OUT_OF_MEMORY)
         piece, first_row, first_column = _locate(fn, geometry, plan, task, workspace)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
-
 from tracegrad.codegen_cpu.abi import SET_UP, Words
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
-# A huge page spreads evenly over the sets of a physically indexed cache. It gains a long product 2%, but most of it is
-# never used, so shorter ones do without.
-BYTES = 2 << 20
-WORTH_A_HUGE_PAGE = 10_000_000  # nanoseconds
+BYTES = 2 << 20  # most of it is never touched; as a huge page it would be no faster
+_PAGE_BYTES = 4096
 
 
 class Workspace(Words):
@@ -21,7 +17,6 @@ class Workspace(Words):
     PRODUCT = 1
     B_SOURCE = 2
     B_COLUMNS = 3
-    HAS_HUGE_PAGE = 4
     # Where the regions start.
     PACKED_A = 8
     TRANSPOSED_C = (384 << 10) // 8
@@ -44,23 +39,16 @@ def define(module: Module) -> None:
         fn.attributes = UNOPTIMIZED
         fn.ret(fn.call("pthread_key_create", I32, fn.symbol("workspace_key"), fn.symbol("free_workspaces")))
 
-    with module.function("borrow_workspace", PTR, (I64,)) as fn:  # null if memory has run out
+    with module.function("borrow_workspace", PTR, ()) as fn:  # null if memory has run out
         fn.attributes = UNOPTIMIZED
-        (wants_huge_page,) = fn.args
-        key, size = fn.load(I64, fn.symbol("workspace_key")), fn.const(I64, BYTES)
+        key = fn.load(I64, fn.symbol("workspace_key"))
         kept = fn.call("pthread_getspecific", PTR, key)
         with fn.when(kept != 0):
             fn.call("pthread_setspecific", I32, key, Workspace.NEXT.load(kept, PTR))
-            with fn.when(Workspace.HAS_HUGE_PAGE.load(kept) >= wants_huge_page):
-                fn.ret(kept)
-        fresh = fn.call("aligned_alloc", PTR, size, size)
-        fn.call("free", VOID, kept)  # only now, or its small pages would be handed out again
+            fn.ret(kept)
+        fresh = fn.call("aligned_alloc", PTR, fn.const(I64, _PAGE_BYTES), fn.const(I64, BYTES))
         with fn.when(fresh != 0):
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                with fn.when(wants_huge_page != 0):
-                    fn.call("madvise", I32, fresh, size, fn.const(I32, mmap.MADV_HUGEPAGE))
             Workspace.PRODUCT.store(fresh, 0)
-            Workspace.HAS_HUGE_PAGE.store(fresh, wants_huge_page)
         fn.ret(fresh)
 
     with module.function("return_workspace", VOID, (PTR,)) as fn:
