@@ -171,3 +171,17 @@ def test_eight_processes_at_once_then_a_killed_one_then_one_that_cannot_compile(
     assert ended(start(KILLED + SCRIPT)) == ("", -signal.SIGKILL)
     assert [file.is_unfinished for file in store.files()].count(True) == 1
     assert ended(start(NO_LLVM + SCRIPT)) == ("1", 0)
+
+
+def test_a_routine_that_was_begun_on_a_wrong_guess_is_stored_too(cache, monkeypatch):
+    def write():
+        module = machine.host().module()
+        module.zeroed_data("unused", 8)
+        return module
+
+    monkeypatch.setattr(machine, "_begun", {})
+    with tg.config(threads=2):
+        machine.host().begin_routine("guess", write)
+    tg.jit(lambda x: x + 1)(X)
+    machine._begun.clear()  # as in a new process
+    assert machine.host().routine("guess", write).is_from_disk

@@ -154,3 +154,24 @@ def test_an_interrupted_compilation_harms_no_later_one(monkeypatch):
         patch.setattr(emission._Job, "emit", interrupted)
         machine.host().object_code(relay())
     assert run(machine.host().object_code(relay()), 1) == expected(1)
+
+
+def test_a_piece_is_compiled_again_if_whoever_took_it_was_interrupted(monkeypatch):
+    def interrupted(piece):
+        raise KeyboardInterrupt
+
+    for thread in threading.enumerate():
+        if thread.name == "tracegrad compiler":
+            thread.join()
+    emitter = machine._emitter(machine.host())
+    machine.host().object_code(relay())  # leaves nothing waiting
+    earlier, later = (emitter.start(*pieces(relay(seed), 1), threads=1) for seed in (1, 2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(emission._Job, "emit", interrupted)
+        later()
+    assert (run([earlier()], 3), run([later()], 3)) == (expected(3, 1), expected(3, 2))
+
+
+def test_one_thread_begins_no_routine_before_it_is_needed():
+    with tg.config(threads=1):
+        machine.host().begin_routine("never needed", lambda: pytest.fail("it was written"))

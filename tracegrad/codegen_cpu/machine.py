@@ -89,7 +89,7 @@ class Machine:
     def begin_routine(self, name: str, write: Callable[[], Module]) -> None:
         """Lets other threads compile what `routine` will be asked for, unless it has been."""
         with lock:
-            if (self, name) not in _begun:
+            if config.threads > 1 and (self, name) not in _begun:
                 _begun[self, name] = stage("runtime library")(self._begin)(name, write, is_awaited=False)
 
     def _begin(self, name: str, write: Callable[[], Module], is_awaited: bool) -> Callable[[], ObjectCode]:
@@ -110,6 +110,14 @@ class Machine:
 
 
 _begun: dict[tuple[Machine, str], Callable[[], ObjectCode] | None] = {}  # None once it has been asked for
+
+
+def keep_unused_routines() -> None:
+    """Stores those that were begun on a wrong guess. Otherwise each later process would compile them again."""
+    with lock:
+        for routine, finish in list(_begun.items()):
+            if finish:
+                _begun[routine] = partial(ObjectCode, *finish())
 
 
 def _fetched(key: str | None) -> ObjectCode | None:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracegrad import disk
-from tracegrad.codegen_cpu.machine import ObjectCode, host
+from tracegrad.codegen_cpu.machine import ObjectCode, host, keep_unused_routines
 from tracegrad.codegen_cpu.program import Checking, Program
+from tracegrad.configuration import config
 from tracegrad.ir import Graph, Origin, Type, Value
 from tracegrad.ir.dtypes import short_name
 from tracegrad.ir.graph import FIRST_RESULT, UNKNOWN, Params
@@ -49,7 +50,10 @@ def compile_or_fetch(graph: Graph, identity: Fingerprint, options: CompileOption
     else:
         # A Python function has no name that another process would know it by. The machine code can still be shared.
         program = replace(program, module=machine.cached(title, module))
-    return load(graph, program)
+    executable = load(graph, program)
+    if config.cache != "off":
+        keep_unused_routines()
+    return executable
 
 
 def title_of(function: Any, graph: Graph) -> str:

@@ -43,7 +43,7 @@ class Emitter:
                 self._idle[optimizes].append(self._new_target(optimizes))
                 self._counts[optimizes] += 1
             with self.target(optimizes) as target:
-                job = _Job(self, parse(text, target, optimizes), optimizes)
+                job = _Job(self, piece, parse(text, target, optimizes))
         _queue(job, workers=0 if is_awaited else threads - 1)
         return job.code
 
@@ -65,8 +65,8 @@ def backlog() -> int:
 
 
 class _Job:
-    def __init__(self, emitter: Emitter, parsed: Any, is_optimized: bool) -> None:
-        self._emitter, self._parsed, self._is_optimized = emitter, parsed, is_optimized
+    def __init__(self, emitter: Emitter, piece: Piece, parsed: Any) -> None:
+        self._emitter, self._piece, self._parsed = emitter, piece, parsed
         self._buffer: Any = None
         self._error = ctypes.c_char_p()
         self._code = b""
@@ -74,19 +74,21 @@ class _Job:
     def emit(self) -> None:
         """Makes one call, since after each a worker must wait for its turn with the GIL."""
         function = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-        with self._emitter.target(self._is_optimized) as target:
+        with self._emitter.target(self._piece.is_optimized) as target:
             self._buffer = getattr(function, "_cfn", function)(target, self._parsed, 1, ctypes.byref(self._error))
 
     def code(self) -> bytes:
         """Works on any piece while it waits for this one."""
         while _run_next(until=self):
             pass
-        if not self._code:
-            if not self._buffer:
-                raise RuntimeError(f"LLVM gave no object code: {(self._error.value or b'it was interrupted').decode()}")
+        if self._buffer:
             start, size = ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
             self._code, buffer, self._buffer, self._parsed = ctypes.string_at(start, size), self._buffer, None, None
             ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        elif self._error.value:
+            raise RuntimeError(f"LLVM gave no object code: {self._error.value.decode()}")
+        elif not self._code:  # Ctrl-C hit a thread that took this piece while it waited for another
+            self._code = self._emitter.start(self._piece, threads=1, is_awaited=True)()
         return self._code
 
 

@@ -30,9 +30,8 @@ def short_turns() -> Iterator[None]:
 
 def _restore() -> None:
     """Unless somebody has chosen anew."""
-    if usual := _replaced.get(sys.getswitchinterval()):
+    if usual := _replaced.pop(sys.getswitchinterval(), None):  # before another thread can shorten it again
         sys.setswitchinterval(usual)
-    _replaced.clear()
 
 
 os.register_at_fork(after_in_child=_restore)
