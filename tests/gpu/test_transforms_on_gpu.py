@@ -11,6 +11,7 @@ import pytest
 import tracegrad as tg
 import tracegrad.numpy as tnp
 from tests.gpu.comparing import assert_on_gpu, normal, on_gpu, spent
+from tracegrad.codegen_cpu import support
 from tracegrad.ops.loop_batching import for_threads
 
 pytestmark = on_gpu
@@ -214,3 +215,12 @@ def test_the_cpu_loads_no_part_of_the_back_end():
         "print([name for name in sys.modules if name.startswith(('cuda', 'tracegrad.codegen_ptx'))])"
     )
     assert subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("reason", ["argument", "captured", "shared", "option"])
+def test_a_product_on_the_gpu_begins_no_routine_for_the_cpu(reason, monkeypatch):
+    monkeypatch.setattr(support, "begin_product", lambda name, machine: pytest.fail(f"{name} was begun"))
+    a = normal(32, 32)
+    x = tg.device_put(a) if reason == "argument" else a
+    w = tg.device_put(a) if reason == "captured" else tg.shared(tg.device_put(a)) if reason == "shared" else a
+    assert_on_gpu(tg.jit(lambda x: x @ w, device="cuda" if reason == "option" else None)(x), a @ a)

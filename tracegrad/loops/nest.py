@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tracegrad.ir import Node
+from tracegrad.lazy import computed_once
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.scalars import Buffer, Load, Position, Scalar, edges_of, index_operands, walk
@@ -152,7 +153,7 @@ class Nest:
         answer = _locality if index_operands(index) else _remembered_locality
         return answer(self.variables, buffer.size, index, self._edges.get((buffer, index), ()))
 
-    @functools.cached_property
+    @computed_once
     def _edges(self) -> dict[tuple[Buffer, Integer], tuple[Integer, ...]]:
         """For the places that are touched only under a guard, the indices that are not negative then."""
         found: dict[tuple[Buffer, Integer], tuple[Integer, ...]] = {}

@@ -17,6 +17,7 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.configuration import config
 from tracegrad.cuda.devices import Device
+from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.display.progress import progress
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Node, Type
@@ -27,7 +28,7 @@ from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime import captures
 from tracegrad.runtime.collector import collecting_rarely
 from tracegrad.runtime.fingerprint import Fingerprint, fingerprint
-from tracegrad.runtime.residence import gpu_for
+from tracegrad.runtime.residence import gpu_for, home_of
 from tracegrad.runtime.values import Key
 from tracegrad.runtime.watches import global_that_died
 from tracegrad.stages import stage
@@ -205,8 +206,9 @@ class Cache:
         roots, ticket = [self.function, *arguments.objects], object()
         on_death = partial(_discard_from, weakref.ref(self), key, ticket)
         path = self.new_path(search.refutations, not search.is_exhausted)
-        path.on_product = _anticipate if key[0] == "compile" else None
         before, first_new_cell = Walk(roots) if path.is_guarded else None, next_serial()
+        if key[0] == "compile" and before and not _any_on_gpu(arguments.values, before.found):
+            path.on_product = _anticipate
         with left_alone(arguments.values, before.found if before else arguments.objects):
             recording = self.trace(arguments, path)
         graph, views, cells = _with_cells_last(recording)
@@ -311,6 +313,12 @@ class Cache:
         if specialisation and specialisation.table:
             with suppress(ValueError):
                 self._tables.remove(specialisation.table)
+
+
+def _any_on_gpu(arguments: Sequence[Any], reachable: Sequence[Any]) -> bool:
+    """Whether they are likely to take the call there, as far as can be told before it is traced."""
+    held = (x.contents if issubclass(type(x), Cell) else x for x in (*arguments, *reachable))
+    return any(map(home_of, held)) or any(map(is_on_gpu, arguments))
 
 
 def _anticipate(product: Node) -> None:
