@@ -221,6 +221,11 @@ def test_a_check_counts_only_for_the_instances_that_reach_it(run):
         run(tg.vmap(f))(low, high + (low == 7))
 
 
+def test_an_unselected_branch_takes_no_negative_power(run):
+    f = tg.vmap(lambda n: tg.cond(n >= 0, lambda: 2**n, lambda: n))
+    assert_same(run(f)(np.array([3, -1, 0])), np.array([8, -1, 1]))
+
+
 @pytest.mark.parametrize("width", [1, 300], ids=["all branches run", "one branch runs"])
 def test_an_unselected_branch_adds_nothing_to_any_derivative(run, width):
     def f(x, w):

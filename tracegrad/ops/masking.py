@@ -16,6 +16,7 @@ from tracegrad.ops.nested import Batch, size_operands
 from tracegrad.ops.primitive import Instances
 from tracegrad.ops.products import dot
 from tracegrad.ops.reduction import Reduction
+from tracegrad.ops.transcendental import power
 from tracegrad.ops.updates import update
 
 # The most elements that one instance may touch in all the graphs together.
@@ -39,7 +40,7 @@ def can_mask(graphs: Sequence[Graph]) -> bool:
     nodes = [node for graph in graphs for node in graph.nodes]
     for node in nodes:
         is_plain = isinstance(node.op, Elementwise | Reduction) or node.op is dot or node.op in _ARRANGING
-        if not is_plain or (node.effect and not _can_excuse(node)) or node.sizes:
+        if not is_plain or (node.effect and not _can_excuse(node)) or node.sizes or _relies_on_a_check(node):
             return False
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
     values.update(value for graph in graphs for value in graph.outputs)
@@ -49,6 +50,11 @@ def can_mask(graphs: Sequence[Graph]) -> bool:
 
 def _can_excuse(node: Node) -> bool:
     return node.op is check and not issubclass(node.params["error"], GuardError)
+
+
+def _relies_on_a_check(node: Node) -> bool:
+    """An integer has no negative powers. Every other plain operation has a result for any operands."""
+    return node.op is power and node.inputs[1].dtype.kind == "i" and not isinstance(node.inputs[1], Constant)
 
 
 def _with_checks_excused(graph: Graph) -> Graph:
