@@ -47,6 +47,12 @@ def run(code, x):
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library[f"f{FUNCTIONS - 1}"])(x)
 
 
+def join_workers():
+    for thread in threading.enumerate():
+        if thread.name == "tracegrad compiler":
+            thread.join()
+
+
 @pytest.mark.parametrize(("threads", "count"), [(1, 1), (2, 4), (8, FUNCTIONS)])
 def test_pieces_share_functions_tables_and_data(threads, count):
     with tg.config(threads=threads):
@@ -160,9 +166,7 @@ def test_a_piece_is_compiled_again_if_whoever_took_it_was_interrupted(monkeypatc
     def interrupted(piece):
         raise KeyboardInterrupt
 
-    for thread in threading.enumerate():
-        if thread.name == "tracegrad compiler":
-            thread.join()
+    join_workers()
     emitter = machine._emitter(machine.host())
     machine.host().object_code(relay())  # leaves nothing waiting
     earlier, later = (emitter.start(*pieces(relay(seed), 1), threads=1) for seed in (1, 2))
@@ -175,3 +179,13 @@ def test_a_piece_is_compiled_again_if_whoever_took_it_was_interrupted(monkeypatc
 def test_one_thread_begins_no_routine_before_it_is_needed():
     with tg.config(threads=1):
         machine.host().begin_routine("never needed", lambda: pytest.fail("it was written"))
+
+
+def test_an_abandoned_piece_is_freed_by_the_next_caller_and_not_by_a_worker():
+    join_workers()
+    job = weakref.ref(machine._emitter(machine.host()).start(*pieces(relay(), 1), threads=2).__self__)
+    join_workers()
+    assert job() is not None
+    with tg.config(threads=1):
+        machine.host().object_code(relay())
+    assert job() is None

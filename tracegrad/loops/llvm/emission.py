@@ -24,6 +24,8 @@ _state = threading.Condition()  # guards all that follows, and the targets that 
 _waiting: deque[_Job] = deque()
 _running: set[_Job] = set()
 _workers: set[object] = set()
+# A worker must not free an abandoned module. That takes llvmlite's lock, which Ctrl-C can leave held for good.
+_finished: list[_Job] = []
 
 
 class Emitter:
@@ -81,6 +83,7 @@ class _Job:
         """Works on any piece while it waits for this one."""
         while _run_next(until=self):
             pass
+        _finished.clear()
         if self._buffer:
             start, size = ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
             self._code, buffer, self._buffer, self._parsed = ctypes.string_at(start, size), self._buffer, None, None
@@ -122,6 +125,7 @@ def _run_next(until: _Job | None = None) -> bool:
         if job:
             with _state:
                 _running.discard(job)
+                _finished.append(job)
                 _state.notify_all()
 
 
