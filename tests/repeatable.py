@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from tracegrad.trace.memo import forget_all
-from tracegrad.transforms.jit import objects
 
 # Deadlines and health checks read the clock.
 settings.register_profile(
@@ -17,9 +16,6 @@ settings.register_profile(
 settings.load_profile("repeatable")
 # Even so, Hypothesis would mix in the literals of whichever modules of ours happen to have been imported by then.
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
-# pytest rewrites an `assert` into calls of its own. From one in a jitted function, `jit` would go on to watch the whole
-# session, which changes with every test and is shared with the thread that talks to the other workers.
-pytest.MonkeyPatch().setattr(objects, "_LIBRARIES", (*objects._LIBRARIES, "pytest", "_pytest"))
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,8 @@ from typing import Any
 from tracegrad import tree
 from tracegrad.runtime.watches import ATTRIBUTE
 
-_LIBRARIES = ("tracegrad", "numpy", "scipy", "ml_dtypes")
+# pytest rewrites an `assert` into calls of its own, which lead to the whole of its session.
+_LIBRARIES = ("tracegrad", "numpy", "scipy", "ml_dtypes", "pytest", "_pytest")
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)
 
