@@ -60,3 +60,16 @@ def test_a_table_that_is_also_returned():
     x, y = normal(9, 6), normal(37, 6)
     for got, want in zip(tg.jit(f)(x, y), f(x, y), strict=True):
         assert_allclose(got, want, rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "bool", "complex64"])
+def test_an_outer_product_is_such_a_table(dtype):
+    def f(x, y):
+        outer = x[:, :, None] @ y[:, None]
+        return outer, outer.any((1, 2))
+
+    x, y = (np.round(2 * normal(9, size)).astype(dtype) for size in (37, 6))
+    (got, nonzero), want = tg.jit(f)(x, y), f(x, y)
+    assert got.dtype == want[0].dtype and (got == want[0]).all() and (nonzero == want[1]).all()
+    assert not np.signbit(got.real[got.real == 0].astype(float)).any()
+    assert shapes_reduced(tg.jit(f), x, y) == {(9, 6, 37)}

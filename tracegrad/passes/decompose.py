@@ -7,7 +7,7 @@ from typing import Any
 
 from tracegrad import ops
 from tracegrad.ir import Graph, Value
-from tracegrad.ir.dtypes import BOOL, accumulator, is_float
+from tracegrad.ir.dtypes import BOOL, accumulator, is_float, is_inexact
 from tracegrad.ops import Builder, Expr, Primitive
 from tracegrad.passes.rewrite import Rule, Rules
 
@@ -63,6 +63,10 @@ def dot_as_loops(a: Expr, b: Expr) -> Expr | None:
     n, axis = b.shape[-1], len(batch)
     if needs_gemm(a.value, b.value):
         return None
+    if k == 1:  # an outer product, whose readers should see no further axis
+        a, b, outer = a.reshape((*batch, m)), b.reshape((*batch, n)), (*batch, m, n)
+        product = a.expand(outer, [axis + 1]) * b.expand(outer, [axis])
+        return product + 0 if is_inexact(a.dtype) else product  # a sum is never -0
     shape = (*batch, m, k, n)
     terms = a.expand(shape, [axis + 2]) * b.expand(shape, [axis])
     return ops.reduce_max(terms, axes=(axis + 1,)) if a.dtype == BOOL else terms.sum([axis + 1])
