@@ -1,0 +1,83 @@
+"""Runs a program in NumPy, in the interpreter and on one target, and raises if they disagree."""
+
+import random
+import signal
+import traceback
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.fuzz import generate, targets
+from tests.fuzz.program import Program
+from tests.fuzz.rounding import Reference
+from tests.fuzz.steps import blocks
+from tests.fuzz.targets import Fault
+from tracegrad.ir import verify
+from tracegrad.passes.stabilize import stabilize
+from tracegrad.trace import Path, record
+
+TARGETS = [*targets.MACHINES, "gpu"]
+_MOST_SECONDS = 60  # of processor time, for one program
+
+
+class Case(NamedTuple):
+    source: str
+    target: str
+    dynamic: bool
+
+    def __str__(self):
+        """A script that fails as this does."""
+        call = f"check(Case(open(__file__).read(), {self.target!r}, dynamic={self.dynamic}))"
+        return f'{self.source}\nif __name__ == "__main__":\n    from tests.fuzz.compare import Case, check\n\n    {call}\n'
+
+
+def case_for(seed, target=None):
+    """Half are large, since most ways to make code fast start at some thousands of elements."""
+    rng = random.Random(f"case {seed}")
+    target = target or rng.choice(["host"] * 5 + ["sse4", "avx512", "avx512", "neon", "gpu"])
+    flavour = rng.choice([generate.EXACT] * 5 + [generate.WILD] * 3 + [generate.SMOOTH, generate.SINGLE])
+    room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
+    first = rng.choice([None, None, None, blocks.derivative, rng.choice(flavour.blocks)])
+    return Case(generate.generate(seed, flavour, room, 3, first).source, target, rng.random() < 0.2)
+
+
+def check(case):
+    program = Program(case.source)
+    graph, arguments = graph_of(program)
+    # Sums of derivatives have no order that would settle the sign of a zero.
+    signed_zeros = "tg.grad" not in case.source and "tg.Rop" not in case.source
+
+    def require(name, found, reference):
+        if difference := reference.difference(found, signed_zeros):
+            raise Fault(f"{name}: {difference}")
+
+    require("NumPy", program.in_numpy(), reference := Reference(graph, arguments))
+    if (stable := stabilize(graph)) is not graph:
+        reference = Reference(stable, arguments)
+    if case.target == "gpu":
+        require(case.target, targets.on_gpu(program, case.dynamic), reference)
+    else:
+        require(case.target, targets.on_cpu(program, stable, arguments, case.target, case.dynamic), reference)
+
+
+def failure_of(case):
+    """One line, or None. It ends the process if that takes too long."""
+    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            check(case)
+    except Fault as fault:
+        return str(fault)
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{type(error).__name__} in {where.name}: {str(error).partition(chr(10))[0]}"
+    return None
+
+
+def graph_of(function, *arguments):
+    """Of a program, or of another function of its arguments; and the arrays that the graph takes."""
+    arguments = arguments or function.arguments
+    graph, captures, *_ = record(function, arguments, Path())
+    verify(graph)
+    return graph, [*arguments, *map(np.array, captures)]

@@ -1,0 +1,81 @@
+"""Makes a program from a seed. Its flavour decides which dtypes, values and steps it may have."""
+
+import random
+import re
+
+from tests.fuzz.program import Program
+from tests.fuzz.scope import Draft, Flavour, Scope
+from tests.fuzz.steps import arranging as moves
+from tests.fuzz.steps import blocks, elementwise, products, reducing
+
+_ANYWHERE = [
+    *[elementwise.arithmetic] * 5,
+    *[elementwise.choice, reducing.total, moves.transposed, products.matrix_product] * 3,
+    *[moves.padded, moves.joined, moves.sliced, moves.gathered, reducing.running_total, products.convolution] * 2,
+    *[reducing.extremum, reducing.centred, reducing.several_totals, reducing.table_of_pairs],
+    *[reducing.product_of_factors, products.contraction, products.pooling],
+    *[moves.reshaped, moves.stencil, moves.sliding, moves.repeated, moves.triangle, moves.rolled, moves.selected],
+    *[moves.gathered_along, moves.written, moves.written_through_a_view, moves.written_under_a_mask, moves.scattered],
+]
+_DISCRETE = [
+    *[reducing.position, reducing.position, reducing.vote, reducing.running_extremum, reducing.ordering],
+    *[moves.gathered_by_itself, moves.counted, elementwise.conversion],
+]
+_ROUNDED = [*[elementwise.bounded_function] * 6, reducing.moments, reducing.moments]
+_UNBOUNDED = [
+    *[elementwise.any_function, elementwise.any_pair, elementwise.bits, elementwise.conversion] * 3,
+    *[elementwise.comparison, elementwise.real_part] * 2,
+    moves.filtered,
+]
+_CONTROL = [blocks.scan, blocks.scan, blocks.counted_loop, blocks.open_loop, blocks.branch]
+_BLOCKS = [*_CONTROL, blocks.guarded_power, *[blocks.mapped] * 3, *[blocks.derivative] * 6]
+_WHOLE_DTYPES = ["float32"] * 5 + ["float64"] * 3 + ["int64", "int32", "int16", "uint8"]
+_ALL_DTYPES = [*elementwise.REAL_DTYPES, "complex64", "complex128", *["float32", "float64"] * 3]
+
+# Small whole numbers, so that any order of summation gives the same bits.
+EXACT = Flavour(_WHOLE_DTYPES, ["whole"], [*_ANYWHERE, *_DISCRETE, elementwise.through_half], _BLOCKS)
+# Bounded values and slopes.
+SMOOTH = Flavour(["float64"], ["normal"], _ANYWHERE + _ROUNDED, _BLOCKS)
+SINGLE = SMOOTH._replace(dtypes=["float32"])
+LOOPS = SMOOTH._replace(blocks=_CONTROL)
+# Every dtype, with infinities, NaN, subnormals and integers that wrap.
+WILD = Flavour(_ALL_DTYPES, ["whole", "normal", "special"], _ANYWHERE + _DISCRETE + _ROUNDED + _UNBOUNDED, _BLOCKS)
+
+_SOURCE = """\
+import {numpy} as np
+import tracegrad as tg
+from tests.fuzz.arrays import array
+
+def f({parameters}):
+    {body}
+    return [{results}]
+
+arguments = [{arguments}]
+"""
+
+
+def generate(seed, flavour, room=2000, depth=2, first=None):
+    """Arrays have up to about `room` elements, and functions nest `depth` deep. `first` is a step to begin with."""
+    rng = random.Random(seed)
+    draft = Draft(rng, flavour, rng.choice(flavour.dtypes))
+    scope = Scope(draft, room, depth)
+    scope.outer = [scope.argument(scope.shape(), draft.dtype)]
+    while not scope.own:
+        scope.grow(rng.randint(2, 9), first)
+    last = scope.own[-1]
+    # What nothing reads is a result, so that no step is wasted.
+    results = [x for x in dict.fromkeys(scope.own) if x is last or scope.chance(0.15) or not _is_read(scope, x)]
+    arguments = scope.reads(draft.arguments)
+    return Program(
+        _SOURCE.format(
+            numpy=rng.choice(["numpy", "tracegrad.numpy", "tracegrad.numpy"]),
+            parameters=", ".join(map(str, arguments)),
+            body="\n    ".join(scope.lines),
+            results=", ".join(map(str, results)),
+            arguments=", ".join(draft.arguments[x] for x in arguments),
+        )
+    )
+
+
+def _is_read(scope, x):
+    return len(re.findall(rf"\b{x}\b", " ".join(scope.lines))) > 1
