@@ -59,8 +59,8 @@ def generate(seed, flavour, room=2000, depth=2, first=None):
     rng = random.Random(seed)
     draft = Draft(rng, flavour, rng.choice(flavour.dtypes))
     scope = Scope(draft, room, depth)
-    scope.outer = [scope.argument(scope.shape(), draft.dtype)]
     while not scope.own:
+        scope.outer = [scope.argument(scope.shape(), draft.dtype)]
         scope.grow(rng.randint(2, 9), first)
     last = scope.own[-1]
     # What nothing reads is a result, so that no step is wasted.

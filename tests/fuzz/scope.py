@@ -219,11 +219,11 @@ class Scope:
     def grow(self, steps, first=None):
         """Adds about so many values. `first` is the kind of step to begin with."""
         flavour, wanted = self.draft.flavour, len(self.own) + steps
-        for _ in range(4 * steps):
+        for attempt in range(4 * steps + 3):
             if len(self.own) >= wanted:
                 return
             is_block = self.depth > 0 and flavour.blocks and self.chance(0.12)
-            step = first or self.pick(*(flavour.blocks if is_block else flavour.steps))
+            step = first if first and attempt < 3 else self.pick(*(flavour.blocks if is_block else flavour.steps))
             with self.attempt():
                 made = step(self, self.value(lambda x, step=step: x.kind in getattr(step, "kinds", "biuf")))
                 values = [self.let(made)] if isinstance(made, str) else made or []
