@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.codegen_cpu.test_generate import between_guard_pages
 from tests.graphs import RUNNABLE_MACHINES, assert_agree, lowered, normal, traced
+from tests.guard_pages import between_guard_pages
 from tests.nn import naive_convolution as naive
 from tests.nn.test_convolution import arrays_for, with_gradients
 from tracegrad import nn

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import mmap
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.guard_pages import between_guard_pages
 from tracegrad.codegen_cpu import gemm, machine, support
 from tracegrad.codegen_cpu.abi import GEMM_HELPERS, SET_UP, Context, Status
 from tracegrad.codegen_cpu.gemm.helpers import Helper
@@ -72,16 +72,7 @@ def multiply(a, b, target=HOST, packed=None):
 
 
 def guarded(shape, dtype, at_end):
-    """An array of NaN that touches an inaccessible page, just after its end or just before its start."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
-    for guard in (0, mmap.PAGESIZE + inside):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (inside - size if at_end else 0)
-    array = memory[start : start + size].view(dtype).reshape(shape)
-    array[...] = np.nan
-    return array
+    return between_guard_pages(np.full(shape, np.nan, dtype), at_end)
 
 
 def operand(rng, rows, columns, dtype, layout="rows", at_end=True):

@@ -1,12 +1,9 @@
-import ctypes
-import math
-import mmap
-
 import numpy as np
 import pytest
 
 import tracegrad as tg
 from tests.graphs import RUNNABLE_MACHINES, assert_agree, assert_compiles, normal, traced
+from tests.guard_pages import between_guard_pages
 from tracegrad.codegen_cpu import machine
 from tracegrad.codegen_cpu.generate import generate
 from tracegrad.runtime.pipeline import optimize
@@ -69,19 +66,6 @@ def test_long_reductions_keep_infinities_and_nans(special):
 def test_a_sum_of_negative_zeros_is_zero_as_in_numpy():
     for n in (1, 3, 100):
         assert np.signbit(tg.jit(np.sum)(-np.zeros(n))) == np.signbit(np.sum(-np.zeros(n)))
-
-
-def between_guard_pages(array, at_end):
-    """A copy that touches an unreadable page."""
-    pages = math.ceil(array.nbytes / mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.parametrize("target", RUNNABLE_MACHINES, ids=lambda target: target.cpu)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.codegen_cpu.test_generate import between_guard_pages
 from tests.graphs import RUNNABLE_MACHINES, assert_agree, lowered, normal, traced
+from tests.guard_pages import between_guard_pages
 from tracegrad.loops.turning import turned_loop
 from tracegrad.runtime.executable import compile_graph
 

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import scipy.signal
 import scipy.special
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import normal
 from tests.numpy.compare import assert_same
-from tests.test_programs import seeded
 from tracegrad import dnn
 
 X, W, GAMMA = normal(2, 3, 5, 6), normal(4, 3, 2, 3), normal(1, 3, 1, 1)
@@ -22,7 +21,7 @@ FAMILIES = {
 }
 
 
-@seeded(30)
+@settings(max_examples=30)
 @given(st.sampled_from([2, 3]), st.integers(1, 2), st.sampled_from(["conv", "cross"]), st.data())
 def test_convolution_and_its_two_gradients(rank, groups, conv_mode, data):
     window, stride, dilation = (np.array(data.draw(st.tuples(*[st.integers(1, most)] * rank))) for most in (3, 3, 2))

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import pickle
-import random
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,8 +12,8 @@ import pytest
 import scipy.sparse
 
 import tracegrad as tg
+from tests.fuzz.generate import SMOOTH, generate
 from tests.ops.test_table import DIFFERENTIABLE, PROBLEMS, TABLE, Problem
-from tests.programs import Program
 
 X = np.array([0.5, -1.0, 2.0])
 
@@ -49,9 +48,8 @@ def test_a_slice_of_the_table(name, loaded):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_programs(seed, loaded):
-    program = Program(random.Random(seed), smooth=True)
-    with np.errstate(all="ignore"):
-        expected = [np.asarray(x) for x in program(*program.arguments)]
+    program = generate(seed, SMOOTH)
+    expected = program.in_numpy()
     assert_same(loaded(tg.jit(program, dynamic=bool(seed % 2)), *program.arguments)(*program.arguments), expected)
 
 

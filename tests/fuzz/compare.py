@@ -4,21 +4,28 @@ import random
 import signal
 import traceback
 import warnings
+from contextlib import nullcontext
 from typing import NamedTuple
-
-import numpy as np
 
 from tests.fuzz import generate, targets
 from tests.fuzz.program import Program
 from tests.fuzz.rounding import Reference
-from tests.fuzz.steps import blocks
 from tests.fuzz.targets import Fault
+from tests.gpu.driver import simulate
 from tracegrad.ir import verify
+from tracegrad.loops.lower import lower
+from tracegrad.loops.verifier import verify_program
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.trace import Path, record
+from tracegrad.runtime.pipeline import optimize
 
 TARGETS = [*targets.MACHINES, "gpu"]
 _MOST_SECONDS = 60  # of processor time, for one program
+_SCRIPT = """{source}
+if __name__ == "__main__":
+    from tests.fuzz.compare import Case, failure_of
+
+    print(failure_of(Case(open(__file__).read(), {target!r}, dynamic={dynamic})))
+"""
 
 
 class Case(NamedTuple):
@@ -28,8 +35,7 @@ class Case(NamedTuple):
 
     def __str__(self):
         """A script that fails as this does."""
-        call = f"check(Case(open(__file__).read(), {self.target!r}, dynamic={self.dynamic}))"
-        return f'{self.source}\nif __name__ == "__main__":\n    from tests.fuzz.compare import Case, check\n\n    {call}\n'
+        return _SCRIPT.format(**self._asdict())
 
 
 def case_for(seed, target=None):
@@ -38,13 +44,14 @@ def case_for(seed, target=None):
     target = target or rng.choice(["host"] * 5 + ["sse4", "avx512", "avx512", "neon", "gpu"])
     flavour = rng.choice([generate.EXACT] * 5 + [generate.WILD] * 3 + [generate.SMOOTH, generate.SINGLE])
     room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
-    first = rng.choice([None, None, None, blocks.derivative, rng.choice(flavour.blocks)])
-    return Case(generate.generate(seed, flavour, room, 3, first).source, target, rng.random() < 0.2)
+    plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))
+    program = generate.generate(seed, flavour, room, 3, plan) if seed % 10 else generate.loops(seed, rng.randrange(3))
+    return Case(program.source, target, rng.random() < 0.2)
 
 
 def check(case):
     program = Program(case.source)
-    graph, arguments = graph_of(program)
+    graph, arguments = program.traced()
     # Sums of derivatives have no order that would settle the sign of a zero.
     signed_zeros = "tg.grad" not in case.source and "tg.Rop" not in case.source
 
@@ -55,6 +62,8 @@ def check(case):
     require("NumPy", program.in_numpy(), reference := Reference(graph, arguments))
     if (stable := stabilize(graph)) is not graph:
         reference = Reference(stable, arguments)
+    verify(optimized := optimize(stable))
+    verify_program(lower(optimized))
     if case.target == "gpu":
         require(case.target, targets.on_gpu(program, case.dynamic), reference)
     else:
@@ -65,19 +74,13 @@ def failure_of(case):
     """One line, or None. It ends the process if that takes too long."""
     signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), simulate() if case.target == "gpu" else nullcontext():
             check(case)
     except Fault as fault:
         return str(fault)
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
         return f"{type(error).__name__} in {where.name}: {str(error).partition(chr(10))[0]}"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
     return None
-
-
-def graph_of(function, *arguments):
-    """Of a program, or of another function of its arguments; and the arrays that the graph takes."""
-    arguments = arguments or function.arguments
-    graph, captures, *_ = record(function, arguments, Path())
-    verify(graph)
-    return graph, [*arguments, *map(np.array, captures)]

@@ -1,7 +1,6 @@
 """Makes a program from a seed. Its flavour decides which dtypes, values and steps it may have."""
 
 import random
-import re
 
 from tests.fuzz.program import Program
 from tests.fuzz.scope import Draft, Flavour, Scope
@@ -27,6 +26,10 @@ _UNBOUNDED = [
     *[elementwise.comparison, elementwise.real_part] * 2,
     moves.filtered,
 ]
+_RECURRENT = [
+    *[products.matrix_product, products.matrix_product, elementwise.arithmetic, moves.sliced] * 2,
+    *[moves.transposed, moves.repeated, moves.gathered, moves.selected, moves.written, reducing.total],
+]
 _CONTROL = [blocks.scan, blocks.scan, blocks.counted_loop, blocks.open_loop, blocks.branch]
 _BLOCKS = [*_CONTROL, blocks.guarded_power, *[blocks.mapped] * 3, *[blocks.derivative] * 6]
 _WHOLE_DTYPES = ["float32"] * 5 + ["float64"] * 3 + ["int64", "int32", "int16", "uint8"]
@@ -37,7 +40,8 @@ EXACT = Flavour(_WHOLE_DTYPES, ["whole"], [*_ANYWHERE, *_DISCRETE, elementwise.t
 # Bounded values and slopes.
 SMOOTH = Flavour(["float64"], ["normal"], _ANYWHERE + _ROUNDED, _BLOCKS)
 SINGLE = SMOOTH._replace(dtypes=["float32"])
-LOOPS = SMOOTH._replace(blocks=_CONTROL)
+# What the passes over loops look for: products with shared matrices, sums of them, and reads and writes by step.
+LOOPS = SMOOTH._replace(steps=[*_RECURRENT, elementwise.bounded_function], blocks=_CONTROL)
 # Every dtype, with infinities, NaN, subnormals and integers that wrap.
 WILD = Flavour(_ALL_DTYPES, ["whole", "normal", "special"], _ANYWHERE + _DISCRETE + _ROUNDED + _UNBOUNDED, _BLOCKS)
 
@@ -54,17 +58,16 @@ arguments = [{arguments}]
 """
 
 
-def generate(seed, flavour, room=2000, depth=2, first=None):
-    """Arrays have up to about `room` elements, and functions nest `depth` deep. `first` is a step to begin with."""
+def generate(seed, flavour, room=2000, depth=0, plan=()):
+    """Arrays have up to about `room` elements, and functions nest `depth` deep. It begins with the nest in `plan`."""
     rng = random.Random(seed)
     draft = Draft(rng, flavour, rng.choice(flavour.dtypes))
     scope = Scope(draft, room, depth)
     while not scope.own:
-        scope.outer = [scope.argument(scope.shape(), draft.dtype)]
-        scope.grow(rng.randint(2, 9), first)
-    last = scope.own[-1]
+        scope.outer, scope.plan = [scope.argument(scope.shape(), draft.dtype)], plan
+        scope.grow(rng.randint(1, 3) if plan else rng.randint(2, 9))
     # What nothing reads is a result, so that no step is wasted.
-    results = [x for x in dict.fromkeys(scope.own) if x is last or scope.chance(0.15) or not _is_read(scope, x)]
+    results = dict.fromkeys([*(x for x in scope.own if scope.chance(0.15)), *scope.unread(), scope.own[-1]])
     arguments = scope.reads(draft.arguments)
     return Program(
         _SOURCE.format(
@@ -77,5 +80,7 @@ def generate(seed, flavour, room=2000, depth=2, first=None):
     )
 
 
-def _is_read(scope, x):
-    return len(re.findall(rf"\b{x}\b", " ".join(scope.lines))) > 1
+def loops(seed, derivatives=0):
+    """A small program of nested loops and branches, under so many derivatives."""
+    plan = [*[blocks.derivative] * derivatives, blocks.scan, *_CONTROL[seed % 8 :][:1]]
+    return generate(seed, LOOPS, room=200, depth=derivatives + 2, plan=plan)

@@ -1,4 +1,4 @@
-"""Stands in for `tracegrad`, with Python's own loops and NumPy. Derivatives, and all inside them, are the real thing."""
+"""Stands in for `tracegrad`, with Python's own loops and NumPy. Derivatives, and all inside them, are its own."""
 
 import functools
 from types import SimpleNamespace

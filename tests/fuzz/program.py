@@ -5,6 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from tests.fuzz import plain
+from tracegrad.ir import verify
+from tracegrad.trace import Path, record
 
 
 class Program:
@@ -34,6 +36,12 @@ class Program:
         names["tg"] = plain
         with np.errstate(all="ignore"):
             return [np.asarray(x) for x in names["f"](*names["arguments"])]
+
+    def traced(self):
+        """The graph, and the arrays that it takes."""
+        graph, captures, *_ = record(self.f, self.arguments, Path())
+        verify(graph)
+        return graph, [*self.arguments, *map(np.array, captures)]
 
     def _names(self):
         names = {}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -62,11 +63,12 @@ class Draft:
 
 
 class Scope:
-    """`room` is the most elements of an array, `depth` how many more functions may nest, and `runs` how often this runs."""
+    """Its arrays have `room` for so many elements, `depth` more functions may nest in it, and it `runs` so often."""
 
     def __init__(self, draft, room, depth, runs=1, outer=None):
         self.draft, self.rng, self.room, self.depth, self.runs = draft, draft.rng, max(room, 8), depth, runs
         self.is_nested, self.lines, self.own, self.writable = outer is not None, [], [], []
+        self.plan = outer.plan[1:] if outer else []  # the steps to begin with, here and in the functions that nest
         self.outer, self.counters = (outer.values, list(outer.counters)) if outer else ([], [])
 
     def nested(self, runs=1):
@@ -195,6 +197,10 @@ class Scope:
         names = set(re.findall(r"\w+", " ".join(self.lines)))
         return [x for x in candidates if x.name in names]
 
+    def unread(self):
+        mentions = Counter(re.findall(r"\w+", " ".join(self.lines)))
+        return [x for x in self.own if mentions[x.name] == 1]
+
     def tamed(self, x):
         """Small again, if it has grown."""
         if x.kind == "b" or (x.kind in "iu" and "special" in self.draft.flavour.contents):
@@ -216,19 +222,20 @@ class Scope:
         except (Unfit, TypeError, ValueError, IndexError, OverflowError, tg.UnsupportedError):
             self.lines, self.own, self.writable = before
 
-    def grow(self, steps, first=None):
-        """Adds about so many values. `first` is the kind of step to begin with."""
+    def grow(self, steps):
+        """Adds about so many values."""
         flavour, wanted = self.draft.flavour, len(self.own) + steps
         for attempt in range(4 * steps + 3):
             if len(self.own) >= wanted:
                 return
             is_block = self.depth > 0 and flavour.blocks and self.chance(0.12)
-            step = first if first and attempt < 3 else self.pick(*(flavour.blocks if is_block else flavour.steps))
+            self.plan = self.plan if attempt < 3 else []
+            step = self.plan[0] if self.plan else self.pick(*(flavour.blocks if is_block else flavour.steps))
             with self.attempt():
                 made = step(self, self.value(lambda x, step=step: x.kind in getattr(step, "kinds", "biuf")))
                 values = [self.let(made)] if isinstance(made, str) else made or []
                 self.own += [self.tamed(x) for x in values]
-                first = None
+                self.plan = [] if values else self.plan
 
 
 def takes(kinds):

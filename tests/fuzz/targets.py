@@ -104,8 +104,6 @@ def _bare(graph, arguments, target):
 
 
 def on_gpu(program, dynamic):
-    from tests.gpu import compare
-    from tests.gpu.driver import simulate
-
-    with simulate(), tg.config(cudnn="off"), warnings.catch_warnings(action="ignore"):
-        return [*map(np.asarray, compare.on_gpu(program.f, dynamic=dynamic)(*program.arguments))]
+    """The caller provides one, real or simulated."""
+    with tg.config(cudnn="off"), warnings.catch_warnings(action="ignore"):
+        return [*map(np.asarray, tg.jit(program.f, device="cuda", dynamic=dynamic)(*program.arguments))]

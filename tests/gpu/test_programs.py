@@ -1,19 +1,15 @@
 """The table of operations and the random programs, as PTX. Each module also goes through ptxas."""
 
-import random
 import zlib
 from contextlib import contextmanager
 from unittest import mock
 
-import numpy as np
 import pytest
 
-import tracegrad as tg
-from tests.gpu.compare import ARCHITECTURES, assert_like_cpu, assert_near, on_gpu
+from tests.fuzz.compare import case_for, check
+from tests.gpu.compare import ARCHITECTURES, assert_near, on_gpu
 from tests.gpu.ptxas import assemble
-from tests.loop_programs import LoopProgram
 from tests.ops.table import TABLE
-from tests.programs import Program
 from tracegrad.codegen_ptx.target import to_ptx
 from tracegrad.runtime.gpu import executable
 
@@ -44,34 +40,7 @@ def test_lists_make_their_declared_trip_to_the_host():
         assert_near(on_gpu(function)(*args), reference(*args))
 
 
-def with_gradient(program):
-    def both(*arguments):
-        return tg.value_and_grad(lambda xs: sum(np.sin(result).sum() for result in program(*xs)))(arguments)
-
-    return both
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_exact_programs(seed):
-    program = Program(random.Random(seed), smooth=False)
+@pytest.mark.parametrize("seed", range(100))
+def test_random_programs(seed):
     with assembling(seed):
-        assert_like_cpu(program, *program.arguments, tolerance=0)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_smooth_programs(seed):
-    program = Program(random.Random(seed), smooth=True)
-    function = with_gradient(program) if seed % 2 else program
-    with assembling(seed):
-        assert_like_cpu(function, *program.arguments, tolerance=1e-8)
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_loops_and_branches(seed):
-    program = LoopProgram(seed)
-
-    def function(count, *floats):
-        return with_gradient(lambda *xs: program(count, *xs))(*floats) if seed % 4 == 0 else program(count, *floats)
-
-    with assembling(seed):
-        assert_like_cpu(function, program.count, *program.floats, tolerance=1e-8)
+        check(case_for(seed, "gpu"))

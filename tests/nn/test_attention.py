@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_half_precision_works, assert_like, normal
 from tests.numpy.compare import BFLOAT16, assert_same
-from tests.test_programs import seeded
 from tracegrad import nn
 
 Q, K, V = normal(2, 4, 3, 5), normal(2, 2, 6, 5), normal(2, 2, 6, 7)
@@ -27,7 +26,7 @@ def problems(draw):
 
 @pytest.mark.parametrize(("compiled", "count"), [(False, 80), (True, 10)])
 def test_every_option(compiled, count):
-    @seeded(count)
+    @settings(max_examples=count)
     @given(problems())
     def check(problem):
         arrays, bias, kind, options = problem

@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_half_precision_works, assert_like, normal
 from tests.numpy.compare import BFLOAT16, assert_same
-from tests.test_programs import seeded
 from tracegrad import nn
 
 X, SCALE, BIAS = normal(4, 3, 5), normal(3), normal(3, seed=1)
 
 
-@seeded(40)
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data(), st.sampled_from([1e-3, 0.5]), st.booleans())
 def test_every_option(shape, data, eps, training):
     given_axes = data.draw(st.none() | st.lists(st.integers(-len(shape), -1), min_size=1, unique=True))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
@@ -9,7 +9,6 @@ from tests.graphs import assert_agree, normal
 from tests.nn import naive_convolution as naive
 from tests.nn.naive_layers import assert_half_precision_works
 from tests.numpy.compare import BFLOAT16
-from tests.test_programs import seeded
 from tracegrad import nn
 
 
@@ -51,7 +50,7 @@ def arrays_for(x_shape, w_shape, options, dtype=np.float64):
     ids=["by NumPy", "compiled", "with run-time sizes"],
 )
 def test_every_option(wrapper, count):
-    @seeded(count)
+    @settings(max_examples=count)
     @given(convolutions())
     def check(case):
         arrays, options = arrays_for(*case), case[2]
@@ -60,7 +59,7 @@ def test_every_option(wrapper, count):
     check()
 
 
-@seeded(40)
+@settings(max_examples=40)
 @given(convolutions())
 def test_the_transpose_is_the_gradient_by_the_images(case):
     x_shape, w_shape, options = case

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_half_precision_works, assert_like, normal
-from tests.test_programs import seeded
 from tracegrad import nn
 
 
@@ -36,7 +35,7 @@ def test_layer_norm_names_mismatched_shapes():
         nn.layer_norm(np.ones((2, 3)), np.ones(2), np.ones(3))
 
 
-@seeded(30)
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 7), min_size=2, max_size=4), st.integers(1, 10), st.sampled_from([0.5, 0.75, 1, 1.3]))
 def test_local_response_norm(shape, size, beta):
     options = {"size": size, "alpha": 0.4, "beta": beta, "k": 1.5}

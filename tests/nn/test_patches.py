@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import scipy.signal
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_like, normal
 from tests.numpy.compare import assert_same
-from tests.test_programs import seeded
 from tracegrad import nn
 
 X = normal(2, 3, 6, 7)
@@ -28,7 +27,7 @@ def slidings(draw):
 
 @pytest.mark.parametrize(("compiled", "count"), [(False, 40), (True, 30)])
 def test_every_option(compiled, count):
-    @seeded(count)
+    @settings(max_examples=count)
     @given(slidings())
     def check(case):
         size, window, options = case

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_half_precision_works, assert_like, normal
 from tests.numpy.compare import BFLOAT16, assert_same
-from tests.test_programs import seeded
 from tracegrad import nn
 
 MODES = ("max", "sum", "l2", "average_inc_pad", "average_exc_pad")
@@ -37,7 +36,7 @@ def poolings(draw):
 
 @pytest.mark.parametrize(("compiled", "count"), [(False, 120), (True, 25)])
 def test_every_option(compiled, count):
-    @seeded(count)
+    @settings(max_examples=count)
     @given(poolings())
     def check(case):
         shape, options = case
@@ -47,7 +46,7 @@ def test_every_option(compiled, count):
     check()
 
 
-@seeded(40)
+@settings(max_examples=40)
 @given(poolings().filter(lambda case: case[1]["mode"] == "max"))
 def test_the_first_maximum_is_found_and_padding_never_is(case):
     shape, options = case

@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.nn import naive_layers as naive
 from tests.nn.naive_layers import assert_half_precision_works, assert_like, normal
 from tests.numpy.compare import BFLOAT16, assert_same
-from tests.test_programs import seeded
 from tracegrad import nn
 
 IMAGES, THETA = normal(2, 3, 4, 5), 0.7 * normal(2, 2, 3)
 
 
-@seeded(25)
+@settings(max_examples=25)
 @given(
     st.tuples(st.integers(0, 2), st.integers(0, 3), st.integers(1, 5), st.integers(1, 5)),
     st.none() | st.tuples(st.integers(0, 4), st.integers(1, 4)),

@@ -1,16 +1,14 @@
 """Each entry of the table gives under `vmap` what a Python loop over its instances gives."""
 
-import random
-
 import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.fuzz.generate import EXACT, SMOOTH, generate
 from tests.graphs import assert_agree
 from tests.numpy.compare import assert_same
 from tests.ops.table import TABLE
 from tests.ops.test_table import DIFFERENTIABLE, PROBLEMS, assert_close
-from tests.programs import Program
 
 
 def instances_of(x):
@@ -57,10 +55,10 @@ def test_gradients(name):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_compile(seed):
-    program = Program(random.Random(seed), smooth=seed % 2)
+    program = generate(seed, SMOOTH if seed % 2 else EXACT)
     first, *shared = program.arguments
     rows = [first, np.flip(first), np.roll(first, 1)]
     with np.errstate(all="ignore"):
         want = stacked([list(program(row, *shared)) for row in rows])
     got = tg.jit(tg.vmap(program, (-1, *[None] * len(shared))))(np.stack(rows, -1), *shared)
-    assert_agree(got, want, 1e-9 if program.smooth else 0)
+    assert_agree(got, want, 1e-9 if seed % 2 else 0)

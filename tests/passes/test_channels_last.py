@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracegrad as tg
 from tests.graphs import assert_compiles, lowered, normal, traced
-from tests.test_programs import seeded
 from tracegrad import nn
 from tracegrad.loops import index as ix
 from tracegrad.loops.steps import Kernel
@@ -63,7 +62,7 @@ def network(names):
     return loss
 
 
-@seeded(20)
+@settings(max_examples=20)
 @given(st.lists(st.sampled_from(list(LAYERS)), min_size=2, max_size=4))
 def test_random_networks(names):
     assert_compiles(traced(tg.value_and_grad(network(names), (0, 1)), X, W), [X, W], 1e-11)

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.loop_programs import LoopProgram
-from tests.passes.test_control_programs import graph_of
+from tests.fuzz.generate import loops
 from tracegrad import ops
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Effect, Type, interpret, verify
@@ -174,7 +173,7 @@ def _events(run, arguments):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_compiled_programs_print_and_fail_in_order(seed):
-    graph, arguments = graph_of(LoopProgram(seed), 0)
+    graph, arguments = loops(seed).traced()
     graph = _with_effects(graph, np.random.default_rng(seed), "assertion")
     (printed, failed), expected = (
         _events(compile_graph(graph), arguments),
@@ -186,7 +185,7 @@ def test_compiled_programs_print_and_fail_in_order(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_guard_fails_before_anything_is_printed(seed):
-    graph, arguments = graph_of(LoopProgram(seed), 0)
+    graph, arguments = loops(seed).traced()
     graph = _with_effects(graph, np.random.default_rng(seed), "guard")
     printed, failed = _events(partial(interpret, graph), arguments)
     verify(ahead := guards_first(graph))

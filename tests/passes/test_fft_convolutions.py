@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import tracegrad as tg
 from tests.graphs import assert_agree, built, lowered, normal, op_names, traced
 from tests.nn import naive_convolution as naive
 from tests.nn.test_convolution import arrays_for, convolutions, with_gradients
-from tests.test_programs import seeded
 from tracegrad import nn
 from tracegrad.ir import interpret
 from tracegrad.loops.steps import buffers
@@ -51,7 +50,7 @@ def test_the_gpu_is_left_alone():
 
 
 def test_every_option():
-    @seeded(8)
+    @settings(max_examples=8)
     @given(convolutions())
     def check(case):
         arrays, options = arrays_for(*case), case[2]

@@ -1,14 +1,10 @@
 """On random programs, probes change no result, and the rows add up."""
 
-import random
-
 import numpy as np
 import pytest
 
 import tracegrad as tg
-from tests.loop_programs import LoopProgram
-from tests.passes.test_control_programs import graph_of
-from tests.programs import Program
+from tests.fuzz.generate import SMOOTH, generate, loops
 from tracegrad.passes.running import DEFAULTS
 from tracegrad.profiling.cpu import CpuBuilds
 from tracegrad.profiling.effects import Effects
@@ -23,7 +19,7 @@ def check_sums(profile):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_probes_change_no_bit(seed):
-    graph, arguments = graph_of(LoopProgram(seed), order=0)
+    graph, arguments = loops(seed).traced()
     builds = CpuBuilds(graph, None, DEFAULTS, Effects())
     for found, expected in zip(builds.instrumented().program(arguments), builds.ordinary()(arguments), strict=True):
         np.testing.assert_array_equal(found, expected)
@@ -31,11 +27,11 @@ def test_probes_change_no_bit(seed):
 
 @pytest.mark.parametrize("seed", range(3, 6))
 def test_loops_add_up(seed):
-    program = LoopProgram(seed)
-    check_sums(tg.profile(program, program.count, *program.floats))
+    program = loops(seed)
+    check_sums(tg.profile(program, *program.arguments))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_dynamic_programs_add_up(seed):
-    program = Program(random.Random(seed), smooth=True)
+    program = generate(seed, SMOOTH)
     check_sums(tg.profile(tg.jit(program, dynamic=True), *program.arguments))

@@ -1,14 +1,12 @@
 """Passes are included and excluded by name."""
 
-import random
-
 import numpy as np
 import pytest
 import scipy.special
 
 import tracegrad as tg
+from tests.fuzz.generate import EXACT, SMOOTH, generate
 from tests.graphs import assert_agree, normal, op_names
-from tests.programs import Program
 from tracegrad.configuration import Config
 from tracegrad.runtime.catalogue import built_in
 from tracegrad.stages import observed_by
@@ -32,11 +30,12 @@ def recurrence_gradient(w, xs):
 
 @pytest.mark.parametrize("names", [*OPTIONAL, ",".join(OPTIONAL)], ids=[*OPTIONAL, "all"])
 def test_results_do_not_depend_on_an_optional_pass(names):
-    program = Program(random.Random(names), smooth=len(names) % 2)
+    flavour, tolerance = (SMOOTH, 1e-9) if len(names) % 2 else (EXACT, 0)
+    program = generate(names, flavour)
     w, xs = normal(20, 20) / 5, normal(6, 20)
     both = tg.jit(lambda args, w, xs: [*program(*args), tg.grad(recurrence)(w, xs)], exclude=names)
     *values, gradient = map(np.asarray, both(program.arguments, w, xs))
-    assert_agree(values, [*map(np.asarray, program(*program.arguments))], 1e-9 if program.smooth else 0)
+    assert_agree(values, program.in_numpy(), tolerance)
     assert_agree([gradient], [recurrence_gradient(w, xs)], 1e-12)
 
 

@@ -1,7 +1,6 @@
 """`mode="debug"` names planted faults, and raises no alarm on programs that are right."""
 
 import itertools
-import random
 
 import ml_dtypes
 import numpy as np
@@ -9,10 +8,9 @@ import pytest
 import scipy.special
 
 import tracegrad as tg
+from tests.fuzz.generate import EXACT, SMOOTH, generate, loops
 from tests.graphs import normal
-from tests.loop_programs import LoopProgram
 from tests.ops.table import TABLE
-from tests.programs import Program
 from tracegrad import ops
 from tracegrad.ir import Graph
 from tracegrad.loops import emitter
@@ -201,12 +199,12 @@ class TestNoFalseAlarm:
 
     @pytest.mark.parametrize("seed", range(3))
     def test_random_programs(self, seed):
-        program = Program(random.Random(seed), smooth=seed % 4 > 0)
+        program = generate(seed, SMOOTH if seed else EXACT)
         debugged(program, dynamic=seed % 3 == 0)(*program.arguments)
 
     def test_the_gradient_of_random_loops(self):
-        program = LoopProgram(103, depth=1)
-        debugged(tg.grad(lambda xs: sum(y.sum() for y in program(program.count, *xs))))(program.floats)
+        program = loops(5, derivatives=1)
+        debugged(program)(*program.arguments)
 
     def test_passes_that_change_results_on_request(self):
         def f(x, y):

@@ -1,15 +1,15 @@
 """A plan gives what the interpreter gives, and overwrites only what is its own."""
 
-import random
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.fuzz.generate import EXACT, SMOOTH, generate
+from tests.fuzz.steps import blocks
 from tests.graphs import assert_agree, normal, traced
 from tests.ops.table import TABLE
-from tests.programs import Program
 from tracegrad.ir import interpret
 from tracegrad.runtime import plan
 from tracegrad.runtime.plan import Plan
@@ -37,15 +37,12 @@ def assert_as_interpreted(graph, arguments, tolerance=0.0):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_exact_programs(seed, sizes):
-    program = Program(random.Random(seed), smooth=False)
-    assert_as_interpreted(traced(program, *program.arguments), program.arguments)
+    assert_as_interpreted(*generate(seed, EXACT, room=20_000).traced())
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_gradients_of_smooth_programs(seed, sizes):
-    program = Program(random.Random(seed), smooth=True)
-    gradient = tg.grad(lambda arguments: sum(np.sin(result).sum() for result in program(*arguments)))
-    assert_as_interpreted(traced(lambda *xs: gradient(xs), *program.arguments), program.arguments, 1e-9)
+    assert_as_interpreted(*generate(seed, SMOOTH, room=20_000, plan=[blocks.derivative]).traced(), 1e-9)
 
 
 def test_every_function(monkeypatch):

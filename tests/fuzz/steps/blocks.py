@@ -1,8 +1,6 @@
 """Steps with functions of their own: loops, branches, `vmap` and derivatives."""
 
-import math
-
-from tests.fuzz.scope import Unfit, takes
+from tests.fuzz.scope import takes
 from tests.fuzz.steps.elementwise import cast
 from tests.fuzz.steps.reducing import widened
 
@@ -35,7 +33,9 @@ def _fitted(s, like):
         y = s.value(lambda y: y.shape == like.shape and _is_real(y))
     if y.shape != like.shape:
         y = widened(s, y)
-        y = s.let(f"np.resize({y}, {like.shape})" if y.size and s.chance(0.6) else f"{y}.sum() + np.zeros_like({like})")
+        y = s.let(
+            f"np.resize({y}, {like.shape})" if y.size and s.chance(0.6) else f"np.broadcast_to({y}.sum(), {like.shape})"
+        )
     return s.let(cast(y, like.dtype)) if y.dtype != like.dtype else y
 
 
@@ -64,7 +64,9 @@ def _carries(inner, state):
 
 def _count(s, most):
     """An integer that is known only at run time."""
-    return s.let(f"{s.argument([], 'int64', 1000)} % {most + 1}" if not s.counters else f"{s.counters[-1]} % {most + 1}")
+    return s.let(
+        f"{s.argument([], 'int64', 1000)} % {most + 1}" if not s.counters else f"{s.counters[-1]} % {most + 1}"
+    )
 
 
 def _rows(s, x, count, axis=None):
@@ -171,9 +173,7 @@ def mapped(s, x):
     axis = s.pick(*(axis for axis, length in enumerate(rows.shape) if length <= max(count, 33)))
     inner = s.nested(count := rows.shape[axis])
     row = _first_row(inner, rows, axis)
-    inner.own.append(row)
-    inner.grow(s.pick(1, 2, 3), first=s.pick(*s.draft.flavour.blocks) if inner.depth > 0 and s.chance(0.6) else None)
-    results = _results(inner, s.pick(1, 1, 2))
+    results = _results(_grown(inner, [row]), s.pick(1, 1, 2))
     shadowed, stacked = _stacked_arguments(s, inner, count)
     body, axes = s.define(inner, [row, *shadowed], _listed(results)), (axis, *[0] * len(stacked))
     return s.unpack(f"tg.vmap({body}, {axes}, {s.pick(0, 0, -1)})(*{_listed([rows, *stacked])})", len(results))
@@ -183,19 +183,16 @@ def mapped(s, x):
 def derivative(s, x):
     """By some of the values that the body reads, which become its parameters."""
     if s.runs > _MOST_TRACES or "special" in s.draft.flavour.contents:
-        raise Unfit
-    inner = s.nested()
-    inner.grow(s.pick(1, 2, 3, 4), first=s.pick(*s.draft.flavour.blocks) if inner.depth > 0 and s.chance(0.4) else None)
-    results = [y for y in dict.fromkeys(_results(inner, s.pick(1, 2))) if y.kind == "f"]
-    is_forward = s.chance(0.25)
-    if not is_forward:
-        terms = [s.pick(f"({y} * {y})", f"({y} * {inner.argument(y.shape, y.dtype)})", y) for y in results]
-        inner.let(" + ".join(f"{term}.sum()" for term in terms) or "None + 1")
+        return None
+    inner, is_forward = _grown(s.nested()), s.chance(0.25)
+    results = [y for y in dict.fromkeys([*inner.unread(), *inner.own[-1:]]) if y.kind == "f"]
     read = inner.reads(dict.fromkeys([*s.values, *s.draft.arguments]))
-    by = [y for y in read if y.kind == "f" and y.size <= 4 * s.room and s.chance(0.8)]
-    if not by or not results or math.prod(y.itemsize > 2 for y in by) == 0:
-        raise Unfit
-    body = s.define(inner, by, _listed(results) if is_forward else inner.lines[-1].split(" = ")[0])
+    by = [y for y in read if y.kind == "f" and y.size <= 4 * s.room and s.chance(0.9)]
+    if not (by and results):
+        return None
+    weights = [s.pick(y, y, 1, inner.argument(y.shape, y.dtype)) for y in results]
+    cost = " + ".join(f"({y} * {weight}).sum()" for y, weight in zip(results, weights, strict=True))
+    body = s.define(inner, by, _listed(results) if is_forward else cost)
     body = s.pick(*[body] * 7, f"tg.checkpoint({body})")
     if is_forward:
         tangents = [s.argument(y.shape, y.dtype) for y in by]
