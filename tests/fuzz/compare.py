@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tests.fuzz import generate, targets
 from tests.fuzz.program import Program
 from tests.fuzz.rounding import Reference
+from tests.fuzz.steps.elementwise import arithmetic
 from tests.fuzz.targets import Fault
 from tests.gpu.driver import simulate
 from tracegrad.ir import verify
@@ -44,6 +45,8 @@ def case_for(seed, target=None):
     target = target or rng.choice(["host"] * 5 + ["sse4", "avx512", "avx512", "neon", "gpu"])
     flavour = rng.choice([generate.EXACT] * 5 + [generate.WILD] * 3 + [generate.SMOOTH, generate.SINGLE])
     room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
+    if rng.random() < 0.6:  # with few kinds of step, each meets the others often
+        flavour = flavour._replace(steps=[arithmetic, *rng.sample(flavour.steps, rng.randint(3, 8))])
     plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))
     program = generate.generate(seed, flavour, room, 3, plan) if seed % 10 else generate.loops(seed, rng.randrange(3))
     return Case(program.source, target, rng.random() < 0.2)

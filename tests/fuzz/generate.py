@@ -12,7 +12,7 @@ _ANYWHERE = [
     *[elementwise.choice, reducing.total, moves.transposed, products.matrix_product] * 3,
     *[moves.padded, moves.joined, moves.sliced, moves.gathered, reducing.running_total, products.convolution] * 2,
     *[reducing.extremum, reducing.centred, reducing.several_totals, reducing.table_of_pairs],
-    *[reducing.product_of_factors, products.contraction, products.pooling],
+    *[reducing.centred_many_times, reducing.product_of_factors, products.contraction, products.pooling],
     *[moves.reshaped, moves.stencil, moves.sliding, moves.repeated, moves.triangle, moves.rolled, moves.selected],
     *[moves.gathered_along, moves.written, moves.written_through_a_view, moves.written_under_a_mask, moves.scattered],
 ]

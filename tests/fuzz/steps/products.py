@@ -73,7 +73,7 @@ def convolution(s, x):
 
     is_plain = s.chance(0.6 if channels >= 16 else 0.2)
     window = (3,) * rank if is_plain else each(1, 2, 3, 3, 3, 4, 5, *[7] * (rank < 3))
-    stride, dilation = ((1,) * rank,) * 2 if is_plain else (each(1, 1, 2, 2, 2, 3, 4), each(1, 1, 1, 1, 2))
+    stride, dilation = each(1) if is_plain else each(1, 1, 2, 2, 2, 3, 4), each(1, 1, 1, 1, 1, 2, 3)
     groups = 1 if is_plain else s.pick(1, 1, channels, channels, *(n for n in (2, 3) if channels % n == 0))
     filters = s.pick(1, 1, 1, 2) if groups == channels > 1 else s.pick(1, 2, 3, 5, 8, 9, 16, 16, 17, 24, 32, 33, 70)
     padding = [(p, s.pick(p, p, p, 0, 2)) for p in each(0, 1, 1, 2, 3)]
@@ -82,7 +82,7 @@ def convolution(s, x):
     w = s.argument((filters * groups, channels // groups, *window), x.dtype)
     # The other algorithms are not exact for whole numbers, and spread the errors of large values.
     is_tame = "special" not in s.draft.flavour.contents and "normal" in s.draft.flavour.contents
-    algo = s.pick(None, "direct", "winograd" if is_plain else None) if is_tame else "direct"
+    algo = s.pick(None, None, "direct", *["winograd"] * 4 * is_plain, *["fft"] * s.chance(0.3)) if is_tame else "direct"
     if x.kind == "f" and not abs(w.example).max() < math.inf:
         return None  # an infinite weight may or may not meet the padding's zeros
     options = f"{stride=}, {padding=}, {dilation=}, {groups=}, {algo=}"

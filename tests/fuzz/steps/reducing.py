@@ -34,6 +34,14 @@ def centred(s, x):
     return f"{x} - {x}.{s.pick('sum', 'sum', 'max')}({s.axes(x)}, keepdims=True)"
 
 
+def centred_many_times(s, x):
+    """One long kernel, which is compiled in parts."""
+    x, axis = widened(s, x), s.axis(x)
+    for _ in range(s.pick(3, 5, 8)):
+        x = s.tamed(s.let(f"{s.partner(x)} - {x} + {x}.{s.pick('sum', 'max', 'min')}({axis}, keepdims=True)"))
+    return [x]
+
+
 def several_totals(s, x):
     x, axes = widened(s, x), s.axes(x)
     terms = [f"({x} * {s.partner(x)})", f"({x} * {x})", x]
