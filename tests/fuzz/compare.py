@@ -45,11 +45,18 @@ def case_for(seed, target=None):
     target = target or rng.choice(["host"] * 5 + ["sse4", "avx512", "avx512", "neon", "gpu"])
     flavour = rng.choice([generate.EXACT] * 5 + [generate.WILD] * 3 + [generate.SMOOTH, generate.SINGLE])
     room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
+    return Case(_program(rng, seed, flavour, room).source, target, dynamic=rng.random() < 0.2)
+
+
+def _program(rng, seed, flavour, room):
+    if seed % 10 == 0:
+        return generate.loops(seed, rng.randrange(3), room)
+    if seed % 10 == 1:
+        return generate.layers(seed, rng.choice([flavour, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room)
     if rng.random() < 0.6:  # with few kinds of step, each meets the others often
         flavour = flavour._replace(steps=[arithmetic, *rng.sample(flavour.steps, rng.randint(3, 8))])
     plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))
-    program = generate.generate(seed, flavour, room, 3, plan) if seed % 10 else generate.loops(seed, rng.randrange(3))
-    return Case(program.source, target, rng.random() < 0.2)
+    return generate.generate(seed, flavour, room, 3, plan)
 
 
 def check(case):

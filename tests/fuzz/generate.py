@@ -5,14 +5,23 @@ import random
 from tests.fuzz.program import Program
 from tests.fuzz.scope import Draft, Flavour, Scope
 from tests.fuzz.steps import arranging as moves
-from tests.fuzz.steps import blocks, elementwise, products, reducing
+from tests.fuzz.steps import blocks, elementwise, products, reducing, windows
 
+_WINDOWS = [windows.convolution, windows.depthwise_convolution, windows.wide_convolution, windows.pooling]
 _ANYWHERE = [
+    *_WINDOWS,
     *[elementwise.arithmetic] * 5,
     *[elementwise.choice, reducing.total, moves.transposed, products.matrix_product] * 3,
-    *[moves.padded, moves.joined, moves.sliced, moves.gathered, reducing.running_total, products.convolution] * 2,
+    *[
+        moves.padded,
+        moves.joined,
+        moves.sliced,
+        moves.gathered,
+        reducing.running_total,
+    ]
+    * 2,
     *[reducing.extremum, reducing.centred, reducing.several_totals, reducing.table_of_pairs],
-    *[reducing.centred_many_times, reducing.product_of_factors, products.contraction, products.pooling],
+    *[reducing.centred_many_times, reducing.product_of_factors, products.contraction],
     *[moves.reshaped, moves.stencil, moves.sliding, moves.repeated, moves.triangle, moves.rolled, moves.selected],
     *[moves.gathered_along, moves.written, moves.written_through_a_view, moves.written_under_a_mask, moves.scattered],
 ]
@@ -80,7 +89,14 @@ def generate(seed, flavour, room=2000, depth=0, plan=()):
     )
 
 
-def loops(seed, derivatives=0):
+def loops(seed, derivatives=0, room=200):
     """A small program of nested loops and branches, under so many derivatives."""
     plan = [*[blocks.derivative] * derivatives, blocks.scan, *_CONTROL[seed % 8 :][:1]]
-    return generate(seed, LOOPS, room=200, depth=derivatives + 2, plan=plan)
+    return generate(seed, LOOPS, room, depth=derivatives + 2, plan=plan)
+
+
+def layers(seed, flavour, derivatives, room):
+    """Convolutions and pooling, with little in between."""
+    steps = [*_WINDOWS, elementwise.arithmetic, elementwise.choice, moves.joined, reducing.total]
+    plan = [*[blocks.derivative] * derivatives, _WINDOWS[seed // 10 % 3]]
+    return generate(seed, flavour._replace(steps=steps, blocks=[]), room, plan=plan)

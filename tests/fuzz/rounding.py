@@ -17,7 +17,8 @@ from tracegrad.ir.dtypes import is_inexact
 from tracegrad.ir.interpreter import Arrays
 
 _PAIRS = 8  # of runs with opposite errors, so that one of them crosses any threshold that is near
-_ULPS, _HALF_ULPS = 24, 3
+_ULPS, _HALF_ULPS = 8, 2
+_MARGIN = 4  # since errors can cancel, or wrap around
 
 _CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "divide", "sqrt", "convert", "scatter_onto"}
 _SUMS = {"sum", "cumsum", "dot", "scatter_add", "fold", "correlate", "recurrence", "conv", "conv_filters", "conv_image"}
@@ -91,14 +92,14 @@ def _differs(x, y, signed_zeros):
 
 
 def _excuses(other, ours, right, signed_zeros):
-    """Where a run with errors is as far off as `ours`. Integers and special values that it changes may be anything."""
+    """Where a run with errors is about as far off as `ours`. Integers and special values that it changes may be anything."""
     if other.shape != right.shape:
         return np.True_
     moved = _differs(other, right, signed_zeros)
     if not is_inexact(right.dtype):
         return moved
     with np.errstate(all="ignore"):
-        return moved & ~(abs(_wide(ours) - _wide(right)) > abs(_wide(other) - _wide(right)))
+        return moved & ~(abs(_wide(ours) - _wide(right)) > _MARGIN * abs(_wide(other) - _wide(right)))
 
 
 class _Errors:
@@ -112,7 +113,7 @@ class _Errors:
             return y
         noise = self._noise(y)
         if size is not None:
-            ulps = (_ULPS + terms / 2) if y.itemsize > 2 else _HALF_ULPS
+            ulps = (_ULPS + terms / 8) if y.itemsize > 2 else _HALF_ULPS
             error = ulps * (size * float(limits.eps) + float(limits.smallest_subnormal))
             overflows = size > float(limits.max)  # a partial sum may, in some order
             moved = np.where(overflows, np.where(noise.real > 0, np.nan, 0), _wide(y) + noise * error)

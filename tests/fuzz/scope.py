@@ -24,6 +24,10 @@ class Flavour(NamedTuple):
     steps: list  # each takes a scope and a value, and gives an expression, or values, or None if it does not apply
     blocks: list  # the same, but with functions of their own
 
+    @property
+    def is_smooth(self):
+        return self.contents == ["normal"]
+
 
 class Unfit(Exception):
     """A step cannot go on with the values that it has picked."""
@@ -209,7 +213,7 @@ class Scope:
         largest = sizes[sizes < 1e30].max(initial=0)
         if largest <= _LARGEST_ELEMENT:
             return x
-        if x.kind != "c" and x.is_whole and self.draft.flavour.contents != ["normal"]:
+        if x.kind != "c" and x.is_whole and (x.kind != "f" or largest < 2**22) and not self.draft.flavour.is_smooth:
             return self.let(f"{x} % 7")
         return self.let(f"{x} * {2.0 ** -int(math.log2(largest))}")
 

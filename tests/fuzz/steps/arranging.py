@@ -184,7 +184,9 @@ def scattered(s, x):
 def counted(s, x):
     bins = s.length(min(x.size, 3000))
     if x.kind == "f" and x.size:
-        return f"np.bincount(abs({_indices(s, [math.prod(x.shape)], bins)} % {bins}), {x}.ravel(), {bins})"
+        return (
+            f"np.bincount(abs({_indices(s, [math.prod(x.shape)], bins)} % {bins}), {x}.ravel(), {bins}).reshape({bins})"
+        )
 
 
 def selected(s, x):

@@ -46,7 +46,7 @@ def _next_state(s, state):
         y = _fitted(s, x)
         if x.kind == "b":
             return f"{x} ^ {y}"
-        small = f"({x} + {y}) % 7" if x.is_whole and s.draft.flavour.contents != ["normal"] else f"np.sin({x} + {y})"
+        small = f"({x} + {y}) % 7" if x.is_whole and not s.draft.flavour.is_smooth else f"np.sin({x} + {y})"
         return s.pick(*[small] * 4, x, f"{x} + {y} % 2" if "%" in small else f"{x} - np.tanh({y})")
 
     return _listed([moved(x) for x in state])
@@ -111,7 +111,7 @@ def scan(s, x):
     inner.lines.insert(0, f"{_listed([counter, row, *shadowed])} = rows")
     body = s.define(inner, ["state", "rows"], result)
 
-    length, options = s.pick(*[count] * 3, _count(s, count)), s.pick("", "", ", reverse=True")
+    length, options = s.pick(*[count] * 3, _count(s, count)), s.pick("", "", "", ", reverse=True", ", checkpoint=True")
     if state and state[0].is_whole and s.chance(0.2):
         options = ", until=lambda state: (state[0] > 0).sum() % 5 == 1"
     call = f"tg.scan({body}, {_listed(state)}, [np.arange({count}), {_listed([rows, *stacked])[1:]}, {length}{options})"

@@ -17,6 +17,8 @@ _BOUNDED = [
     "np.logaddexp(X, 0.5)",
     "1 / (1 + np.exp(-X))",
     "X / (1 + np.exp(X))",
+    "np.log(1 + np.exp(-X))",
+    "np.where(X > 0, np.log(abs(X) + 0.5) * X, np.expm1(X))",
     "X / (X * X + 1)",
     "np.expm1(np.cos(X))",
     "(X * X + 1) ** -0.75",

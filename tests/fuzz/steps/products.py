@@ -1,4 +1,4 @@
-"""Steps that sum products: of matrices, and of sliding windows."""
+"""Steps that multiply matrices."""
 
 import math
 
@@ -11,7 +11,7 @@ def _side(s, most):
     return s.pick(*(n for n in (16, 32, 48, 64, 128) if n <= most)) if most >= 16 and s.chance(0.3) else s.length(most)
 
 
-def _with_epilogue(s, y):
+def with_epilogue(s, y):
     if s.chance(0.5):
         return [y]
     y = s.let(s.pick(f"{y} + {s.partner(y)}", f"np.maximum({y} + {s.partner(y)}, 0)", f"{y} * {s.partner(y)}"))
@@ -36,7 +36,7 @@ def matrix_product(s, x):
     if rows * w.shape[-1] > 4 * s.room and w.ndim > 1:
         raise Unfit
     turned = f"{w}.swapaxes(-1, -2) @ {x}.swapaxes(-1, -2)" if min(x.ndim, w.ndim) > 1 else f"{x} @ {w}"
-    return _with_epilogue(s, s.let(s.pick(*[f"{x} @ {w}"] * 4, turned, f"(2 * {x}) @ {w}", f"{x} @ ({w} * 3)")))
+    return with_epilogue(s, s.let(s.pick(*[f"{x} @ {w}"] * 4, turned, f"(2 * {x}) @ {w}", f"{x} @ ({w} * 3)")))
 
 
 def contraction(s, x):
@@ -47,53 +47,5 @@ def contraction(s, x):
     kept = [letter for i, letter in enumerate(letters) if s.chance(0.25 if i in shared else 0.9)] + ["z"]
     s.rng.shuffle(kept)
     if math.prod(x.shape[letters.index(letter)] for letter in kept if letter != "z") * w.shape[-1] <= 4 * s.room:
-        return f"np.einsum('{letters},{''.join(letters[i] for i in shared)}z->{''.join(kept)}', {x}, {w})"
-
-
-def _images(s, x):
-    """`x` itself, if it can be."""
-    if 3 <= x.ndim <= 5 and x.size and x.shape[1] <= 80 and s.chance(0.8):
-        return widened(s, x)
-    rank, count = s.pick(1, 2, 2, 2, 2, 3), s.pick(1, 1, 2, 3, 5)
-    channels = s.pick(*(n for n in (1, 2, 3, 4, 6, 8, 16, 16, 17, 24, 32, 40, 64) if n <= s.room // 8))
-    side = (s.room / 2 / count / channels) ** (1 / rank)
-    space = [s.length(min(1.5 * side + 2, 300)) for _ in range(rank)]
-    if s.chance(0.25):
-        return widened(s, s.let(f"np.moveaxis({s.argument([count, *space, channels], x.dtype)}, -1, 1)"))
-    return widened(s, s.argument([count, channels, *space], x.dtype))
-
-
-@takes("fi")
-def convolution(s, x):
-    x = _images(s, x)
-    channels, rank = x.shape[1], x.ndim - 2
-
-    def each(*options):
-        return (s.pick(*options),) * rank if s.chance(0.7) else tuple(s.pick(*options) for _ in range(rank))
-
-    is_plain = s.chance(0.6 if channels >= 16 else 0.2)
-    window = (3,) * rank if is_plain else each(1, 2, 3, 3, 3, 4, 5, *[7] * (rank < 3))
-    stride, dilation = each(1) if is_plain else each(1, 1, 2, 2, 2, 3, 4), each(1, 1, 1, 1, 1, 2, 3)
-    groups = 1 if is_plain else s.pick(1, 1, channels, channels, *(n for n in (2, 3) if channels % n == 0))
-    filters = s.pick(1, 1, 1, 2) if groups == channels > 1 else s.pick(1, 2, 3, 5, 8, 9, 16, 16, 17, 24, 32, 33, 70)
-    padding = [(p, s.pick(p, p, p, 0, 2)) for p in each(0, 1, 1, 2, 3)]
-    if x.size // channels * filters * groups > 4 * s.room * math.prod(stride):
-        raise Unfit
-    w = s.argument((filters * groups, channels // groups, *window), x.dtype)
-    # The other algorithms are not exact for whole numbers, and spread the errors of large values.
-    is_tame = "special" not in s.draft.flavour.contents and "normal" in s.draft.flavour.contents
-    algo = s.pick(None, None, "direct", *["winograd"] * 4 * is_plain, *["fft"] * s.chance(0.3)) if is_tame else "direct"
-    if x.kind == "f" and not abs(w.example).max() < math.inf:
-        return None  # an infinite weight may or may not meet the padding's zeros
-    options = f"{stride=}, {padding=}, {dilation=}, {groups=}, {algo=}"
-    return _with_epilogue(s, s.let(f"tg.nn.conv({x}, {w}, {options})"))
-
-
-@takes("f")
-def pooling(s, x):
-    x = _images(s, x)
-    window = tuple(s.pick(1, 2, 2, 3, 3, 4) for _ in x.shape[2:])
-    stride = s.pick(window, tuple(s.pick(1, 2, 2, 3) for _ in window))
-    padding = [(s.pick(0, size // 2),) * 2 for size in window]
-    mode = s.pick("max", "max", "sum", "average_inc_pad" if "normal" in s.draft.flavour.contents else "sum")
-    return f"tg.nn.pool({x}, {window}, {stride}, {padding=}, {mode=})"
+        subscripts = f"{letters},{''.join(letters[i] for i in shared)}z->{''.join(kept)}"
+        return f"np.einsum('{subscripts}', {x}, {w}) + 0"  # NumPy starts even a lone product from +0

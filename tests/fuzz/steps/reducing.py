@@ -81,7 +81,7 @@ def running_extremum(s, x):
 def product_of_factors(s, x):
     """Of signs, or of numbers near 1, so that none overflows in any order."""
     x = widened(s, x)
-    is_smooth = s.draft.flavour.contents == ["normal"]
+    is_smooth = s.draft.flavour.is_smooth
     factors = f"1 + np.sin({x}) / {max(x.size, 1)}" if is_smooth else f"np.where({x} > 1, -1, 1).astype('{x.dtype}')"
     return s.pick(f"np.cumprod({factors}, {s.axis(x)})", f"np.prod({factors}, {s.axes(x)})")
 
