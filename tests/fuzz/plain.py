@@ -27,7 +27,7 @@ def _row(x, i, axis=0):
 
 
 @_instead_of(tg.scan)
-def scan(f, carry, xs, length, reverse=False, until=None, checkpoint=False):
+def scan(f, carry, xs, length, reverse=False, until=None, **_):
     rows = []
     for i in range(length)[:: -1 if reverse else 1]:
         carry, ys = f(carry, [x[i] for x in xs])

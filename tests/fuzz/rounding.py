@@ -92,7 +92,7 @@ def _differs(x, y, signed_zeros):
 
 
 def _excuses(other, ours, right, signed_zeros):
-    """Where a run with errors is about as far off as `ours`. Integers and special values that it changes may be anything."""
+    """Where a run with errors is about as far off. Integers and special values that it changes may be anything."""
     if other.shape != right.shape:
         return np.True_
     moved = _differs(other, right, signed_zeros)

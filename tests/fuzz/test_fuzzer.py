@@ -42,8 +42,7 @@ def test_the_sign_of_a_zero_counts_unless_a_maximum_chose_it():
 
 
 def test_a_planted_fault_is_found(monkeypatch):
-    source = "from tests.fuzz.arrays import array\nf = lambda x: [x.max(0)]\narguments = [-1 - array('int8', (9, 99), 'whole', 0) ** 2]"
-    case = Case(source, "host", dynamic=False)
+    case = Case("import numpy as np\nf = lambda x: [x.max(0)]\narguments = [np.full((9, 99), -1)]", "host", False)
     assert failure_of(case) is None
     for module in (accumulate, schedule):
         monkeypatch.setattr(module, "identity", lambda combine, dtype: 0)

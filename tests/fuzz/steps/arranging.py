@@ -1,7 +1,5 @@
 """Steps that move elements: views, pads, joins, gathers and writes."""
 
-import math
-
 from tests.fuzz.scope import SHORT, Unfit, takes
 from tests.fuzz.steps.elementwise import cast
 
@@ -184,9 +182,7 @@ def scattered(s, x):
 def counted(s, x):
     bins = s.length(min(x.size, 3000))
     if x.kind == "f" and x.size:
-        return (
-            f"np.bincount(abs({_indices(s, [math.prod(x.shape)], bins)} % {bins}), {x}.ravel(), {bins}).reshape({bins})"
-        )
+        return f"np.bincount(abs({_indices(s, [x.size], bins)} % {bins}), {x}.ravel(), {bins}).reshape({bins})"
 
 
 def selected(s, x):

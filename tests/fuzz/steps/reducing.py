@@ -81,8 +81,8 @@ def running_extremum(s, x):
 def product_of_factors(s, x):
     """Of signs, or of numbers near 1, so that none overflows in any order."""
     x = widened(s, x)
-    is_smooth = s.draft.flavour.is_smooth
-    factors = f"1 + np.sin({x}) / {max(x.size, 1)}" if is_smooth else f"np.where({x} > 1, -1, 1).astype('{x.dtype}')"
+    near_one, signs = f"1 + np.sin({x}) / {max(x.size, 1)}", f"np.where({x} > 1, -1, 1).astype('{x.dtype}')"
+    factors = near_one if s.draft.flavour.is_smooth else signs
     return s.pick(f"np.cumprod({factors}, {s.axis(x)})", f"np.prod({factors}, {s.axes(x)})")
 
 
