@@ -52,7 +52,9 @@ def _program(rng, seed, flavour, room):
     if seed % 10 == 0:
         return generate.loops(seed, rng.randrange(3), room)
     if seed % 10 == 1:
-        return generate.layers(seed, rng.choice([flavour, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room)
+        return generate.layers(
+            seed, rng.choice([flavour, generate.SINGLE, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room
+        )
     if rng.random() < 0.6:  # with few kinds of step, each meets the others often
         flavour = flavour._replace(steps=[arithmetic, *rng.sample(flavour.steps, rng.randint(3, 8))])
     plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))

@@ -12,14 +12,7 @@ _ANYWHERE = [
     *_WINDOWS,
     *[elementwise.arithmetic] * 5,
     *[elementwise.choice, reducing.total, moves.transposed, products.matrix_product] * 3,
-    *[
-        moves.padded,
-        moves.joined,
-        moves.sliced,
-        moves.gathered,
-        reducing.running_total,
-    ]
-    * 2,
+    *[moves.padded, moves.joined, moves.sliced, moves.gathered, reducing.running_total] * 2,
     *[reducing.extremum, reducing.centred, reducing.several_totals, reducing.table_of_pairs],
     *[reducing.centred_many_times, reducing.product_of_factors, products.contraction],
     *[moves.reshaped, moves.stencil, moves.sliding, moves.repeated, moves.triangle, moves.rolled, moves.selected],
@@ -90,7 +83,7 @@ def generate(seed, flavour, room=2000, depth=0, plan=()):
 
 
 def loops(seed, derivatives=0, room=200):
-    """A small program of nested loops and branches, under so many derivatives."""
+    """A program of nested loops and branches, under so many derivatives."""
     plan = [*[blocks.derivative] * derivatives, blocks.scan, *_CONTROL[seed % 8 :][:1]]
     return generate(seed, LOOPS, room, depth=derivatives + 2, plan=plan)
 
@@ -98,5 +91,5 @@ def loops(seed, derivatives=0, room=200):
 def layers(seed, flavour, derivatives, room):
     """Convolutions and pooling, with little in between."""
     steps = [*_WINDOWS, elementwise.arithmetic, elementwise.choice, moves.joined, reducing.total]
-    plan = [*[blocks.derivative] * derivatives, _WINDOWS[seed // 10 % 3]]
+    plan = [*[blocks.derivative] * derivatives, random.Random(seed).choice([*_WINDOWS, windows.wide_convolution])]
     return generate(seed, flavour._replace(steps=steps, blocks=[]), room, plan=plan)

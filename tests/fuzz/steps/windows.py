@@ -59,7 +59,7 @@ def depthwise_convolution(s, x):
 def wide_convolution(s, x):
     """On images so small, perhaps, that the filters outnumber their pixels."""
     x = _images(s, x, _MANY, longest=s.pick(3, 300, 300))
-    return _convolved(s, x, s.pick(*_MANY, 70), _each(s, x, 3), _each(s, x, 1), algos=[None, "winograd", "winograd"])
+    return _convolved(s, x, s.pick(*_MANY, 70), _each(s, x, 3), _each(s, x, 1), algos=[None, *["winograd"] * 3])
 
 
 @takes("f")
