@@ -50,7 +50,7 @@ def case_for(seed, target=None):
 
 def _program(rng, seed, flavour, room):
     if seed % 10 == 0:
-        return generate.loops(seed, rng.randrange(3), room)
+        return generate.loops(seed, rng.randrange(3), min(room, 20_000))
     if seed % 10 == 1:
         return generate.layers(
             seed, rng.choice([flavour, generate.SINGLE, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room

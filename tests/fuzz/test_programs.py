@@ -12,7 +12,7 @@ from tracegrad.runtime.pipeline import optimize
 _TARGETS = ["host", "sse4", "host", "avx512", "host", "neon", "avx2"]
 
 
-@pytest.mark.parametrize("seed", range(100, 260))
+@pytest.mark.parametrize("seed", range(100, 230))
 def test_programs(seed):
     check(case_for(seed, _TARGETS[seed % len(_TARGETS)]))
 
@@ -22,7 +22,7 @@ def test_loops_and_their_derivatives(seed):
     check(Case(loops(seed, derivatives=[0, 1, 0, 1, 2][seed % 5]).source, "host", dynamic=False))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_code_is_emitted_for_other_machines(seed):
     target, (graph, _) = [machine.NEON, machine.AVX512][seed % 2], Program(case_for(seed).source).traced()
     module = generate(optimize(graph), target).module

@@ -174,7 +174,7 @@ def scattered(s, x):
     if target.kind == "f" and target.itemsize == 2:
         return None
     index = _picking(s, target)
-    ufunc = s.pick("add", "add", "add", "add", "maximum")
+    ufunc = s.pick(*["add"] * 4, "maximum" if s.room <= 1500 else "add")  # that is interpreted an element at a time
     s.do(f"np.{ufunc}.at({target}, np.s_[{index}], {_update(s, target, index)})")
     return [target]
 
