@@ -15,7 +15,7 @@ def on_first_use(
 ) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
     """The package's `__all__`, `__getattr__` and `__dir__`. `homes` has the names of each module inside it.
 
-    The names under "" are those of submodules. The package may add others to `__all__`.
+    The names under "" are those of submodules. Type checkers should not see the result, or they would accept any name.
     """
     home_of = {name: module for module, names in homes.items() for name in names.split()}
     public = sorted(home_of)

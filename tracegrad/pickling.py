@@ -115,11 +115,11 @@ def wraps(like: Any, name: str, /, **options: Any) -> Callable[[Callable[..., An
 
 
 def gives_picklable(factory: Callable[P, Any]) -> Callable[P, Any]:
-    """For a function of a public module that makes a closure."""
+    """For a function that makes a closure, and is public in its subpackage of tracegrad."""
 
     @functools.wraps(factory)
     def make(*args: P.args, **kwargs: P.kwargs) -> Wrapper:
-        made, name = factory(*args, **kwargs), f"{factory.__module__.removeprefix('tracegrad.')}.{factory.__name__}"
+        made, name = factory(*args, **kwargs), f"{factory.__module__.split('.')[1]}.{factory.__name__}"
         return Wrapper.of(made, made, lambda: as_call(name, *args, **kwargs))
 
     return make

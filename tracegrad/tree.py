@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 __all__ = ["Structure", "flatten", "leaves", "map", "ravel", "register", "static", "unflatten"]
+__dir__ = __all__.copy
 
 _STATIC_FIELD = "tracegrad.static"
 SparseAs: TypeAlias = Literal["data", "whole", "leaf"]
@@ -201,6 +202,7 @@ def _build(structure: Structure, remaining: Iterator[Any]) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order that `flatten` gives them."""
     return flatten(tree)[0]
 
 

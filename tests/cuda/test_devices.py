@@ -5,9 +5,10 @@ import pickle
 import pytest
 from numpy.testing import assert_array_equal
 
+import tracegrad as tg
 from tests.cuda.helpers import NUMBERS, adder, get, in_thread, put
 from tracegrad import launchers
-from tracegrad.cuda.devices import device_of, devices, get_context, get_device, list_contexts, reg_context
+from tracegrad.cuda.devices import context_device, device_of, devices, get_device, list_contexts, reg_context
 from tracegrad.cuda.driver import Unavailable, cu
 from tracegrad.cuda.streams import Stream
 
@@ -71,12 +72,13 @@ def test_named_contexts(gpu):
     reg_context("encoder", "cuda")
     reg_context("decoder", last)
     assert list_contexts() == ["encoder", "decoder"]
-    assert get_context("encoder") is get_device() and get_device("decoder") is last
+    assert tg.cuda.get_context("encoder") == "cuda:0"
+    assert context_device("encoder") is get_device() and get_device("decoder") is last
     for taken in ["encoder", "cuda:1", "cpu"]:
         with pytest.raises(ValueError, match="taken"):
             reg_context(taken, "cuda")
     with pytest.raises(ValueError, match="reg_context"):
-        get_context("critic")
+        context_device("critic")
 
 
 def test_the_current_stream_nests_and_belongs_to_its_thread(gpu):

@@ -19,6 +19,7 @@ from tracegrad.cuda.streams import LEGACY_STREAM, Stream
 from tracegrad.ir.dtypes import DType, canonical, short_name
 from tracegrad.operators import Arithmetic
 from tracegrad.pickling import as_call
+from tracegrad.surface import offers
 
 
 @cache
@@ -47,13 +48,14 @@ def _operator(function: Any) -> Callable[..., Any]:
 
 
 class DeviceArray(Arithmetic):
-    """A C-contiguous array on a GPU. `tg.device_put` makes one, and `np.asarray` copies it back.
+    """A C-contiguous array on a GPU, which `tg.device_put` makes and `np.asarray` copies back.
 
     NumPy's operators, functions and methods run on the device. One that `is_scalar` stands where NumPy would give a
     scalar, and so is immutable.
     """
 
     __slots__ = ("__weakref__", "contents", "dtype", "is_scalar", "read_only", "shape")
+    __dir__ = offers("block_until_ready device dtype itemsize nbytes ndim shape size to_device")
 
     def __init__(
         self, contents: Contents, dtype: DType, shape: tuple[int, ...], is_scalar: bool = False, read_only: str = ""
@@ -91,6 +93,7 @@ class DeviceArray(Arithmetic):
         return operations().as_operand(self)
 
     def to_device(self, device: Any, /) -> Any:
+        """The array on that device, which for "cpu" is a NumPy array."""
         return moved(self, None if device == "cpu" else get_device(device))
 
     def __repr__(self) -> str:

@@ -196,7 +196,7 @@ def reg_context(name: str, device: str | Device) -> None:
     _contexts[name] = get_device(device)
 
 
-def get_context(name: str) -> Device:
+def context_device(name: str) -> Device:
     """The device that `reg_context` gave this name."""
     if name not in _contexts:
         raise ValueError(f"no context is called {name!r}: define it with reg_context")

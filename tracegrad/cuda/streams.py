@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from tracegrad.cuda.driver import CaptureError, cu
+from tracegrad.surface import offers
 
 if TYPE_CHECKING:
     from tracegrad.cuda.devices import Device
@@ -34,6 +35,7 @@ class Stream:
     """
 
     _owned = False
+    __dir__ = offers("is_done record synchronize wait")
 
     def __init__(self, device: Device, foreign: int | None = None) -> None:
         self.device = device
@@ -111,6 +113,7 @@ class Event:
     """The point that a stream had been filled to when this was made; see `Stream.record`."""
 
     handle: Any = None
+    __dir__ = offers("is_done seconds_since synchronize")
 
     def __init__(self, stream: Stream, timing: bool = False) -> None:
         self.device, self.timing = stream.device, timing

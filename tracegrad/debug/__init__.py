@@ -5,3 +5,4 @@ from tracegrad.debug.messages import check, print
 from tracegrad.debug.pass_list import passes
 
 __all__ = ["check", "monitor", "nans", "passes", "print"]
+__dir__ = __all__.copy

@@ -35,5 +35,6 @@ __all__ = [
     "shard",
     "size",
 ]
+__dir__ = __all__.copy
 
 ending.watch()

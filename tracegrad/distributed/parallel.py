@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from tracegrad import tree
 from tracegrad.distributed import results, shards
@@ -37,6 +37,8 @@ from tracegrad.transforms.derivative import Gradient, gradient_log
 from tracegrad.transforms.vmap import axes_of_leaves
 from tracegrad.transforms.wrapped import differentiated_positions
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _FIRST_IS_WHOLE = "data_parallel leaves the first argument whole, as the parameters; if it is a batch, pass in_axes=0"
 
 
@@ -48,7 +50,11 @@ class _Options(NamedTuple):
     bucket_bytes: int
 
 
-def data_parallel(
+@overload
+def data_parallel(f: Callable[P, R], in_axes: Any = ..., **options: Any) -> Callable[P, R]: ...
+@overload
+def data_parallel(**options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def data_parallel(  # type: ignore[misc]
     f: Callable[..., Any] | None = None,
     in_axes: Any = AUTOMATIC,
     *,

@@ -33,3 +33,4 @@ __all__ = [
     "dnn_spatialtf",
     "version",
 ]
+__dir__ = __all__.copy

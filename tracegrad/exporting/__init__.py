@@ -26,7 +26,7 @@ from tracegrad.transforms.jit.arguments import BoundMethod
 from tracegrad.transforms.jit.selection import Selection
 
 
-class Exported(Jitted):
+class Exported(Jitted[..., Any]):
     """A jitted function whose body is a stored graph. `export` and `load_function` make one."""
 
     __slots__ = ("_arrays", "_placement", "_program", "_text")

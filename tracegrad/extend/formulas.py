@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -21,14 +21,16 @@ from tracegrad.transforms.closures import stateless
 from tracegrad.transforms.custom import CustomCall, CustomJvp
 from tracegrad.transforms.directional import jvp
 
+P = ParamSpec("P")
+
 
 def elementwise(
     name: str,
-    formula: Callable[..., Any],
+    formula: Callable[P, Any],
     *,
     reference: Callable[..., Any] | None = None,
     derivative: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """A new primitive on arrays that broadcast together. `formula` is traced, and fuses into the kernels around it.
 
     `reference` takes NumPy arrays, and stands in for the formula wherever nothing is compiled. `derivative` is traced,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec, overload
 
 from tracegrad.extend.c_signatures import c_function
 from tracegrad.extend.python_functions import PythonOp
@@ -12,8 +12,14 @@ from tracegrad.extend.result_types import is_dtype, require_readable
 from tracegrad.extend.rules import Differentiable, Signature, as_function, name_of
 from tracegrad.pickling import as_call
 
+P = ParamSpec("P")
 
-def as_op(
+
+@overload
+def as_op(fn: Callable[P, Any], result_type: Any, **options: Any) -> Callable[P, Any]: ...
+@overload
+def as_op(*, result_type: Any, **options: Any) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+def as_op(  # type: ignore[misc]
     fn: Any = ...,
     result_type: Any = ...,
     *,

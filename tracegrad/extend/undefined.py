@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tracegrad import ops, tree
 from tracegrad.extend.rules import Signature, name_of
@@ -15,12 +15,14 @@ from tracegrad.transforms.closures import traced
 from tracegrad.transforms.markers import stop_gradient
 from tracegrad.transforms.shared import Shared
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Chosen = int | str | Sequence[int | str] | None
 
 
 def grad_undefined(
-    function: Callable[..., Any], reason: str, *, arguments: Chosen = None, results: Chosen = None
-) -> Callable[..., Any]:
+    function: Callable[P, R], reason: str, *, arguments: Chosen = None, results: Chosen = None
+) -> Callable[P, R]:
     """`function`, whose derivative by the `arguments` (positions or names; all by default) does not exist.
 
     A derivative that needs it raises `UnsupportedError` with the `reason`. If `results` gives indices or keys of some
@@ -30,8 +32,8 @@ def grad_undefined(
 
 
 def grad_not_implemented(
-    function: Callable[..., Any], reason: str, *, arguments: Chosen = None, results: Chosen = None
-) -> Callable[..., Any]:
+    function: Callable[P, R], reason: str, *, arguments: Chosen = None, results: Chosen = None
+) -> Callable[P, R]:
     """As `grad_undefined`, for a derivative that exists but has not been written."""
     return _without_derivative("grad_not_implemented", function, reason, arguments, results)
 

@@ -30,3 +30,4 @@ __all__ = [
     "svd",
     "svdvals",
 ]
+__dir__ = __all__.copy

@@ -36,6 +36,9 @@ class RandomStreams(Cell):
             )
         self.seed(seed)
 
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in (*dir(Cell), "contents", "lock", "serial")]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if type(self) is not RandomStreams:
             return super().__reduce_ex__(protocol)

@@ -41,3 +41,4 @@ __all__ = [
     "vstack",
     "with_data",
 ]
+__dir__ = __all__.copy

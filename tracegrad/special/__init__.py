@@ -77,3 +77,4 @@ __all__ = [
     "xlog1py",
     "xlogy",
 ]
+__dir__ = __all__.copy

@@ -56,3 +56,4 @@ __all__ = [
     "weibull_min",
     "wishart",
 ]
+__dir__ = __all__.copy

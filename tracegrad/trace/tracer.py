@@ -170,6 +170,11 @@ class Tracer(Arithmetic):
             raise AttributeError(f"ndarray.{name} cannot be traced")
         raise AttributeError(f"a traced array has no attribute {name!r}")
 
+    def __dir__(self) -> list[str]:
+        """Those of an ndarray's names that a tracer has."""
+        fill_tables()
+        return [name for name in dir(np.ndarray) if name in METHODS or name in PROPERTIES or hasattr(Tracer, name)]
+
     @property
     def flat(self) -> Any:
         return self.__getattr__("flat")

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tracegrad import ops
 from tracegrad.ir import Dim
@@ -19,10 +19,12 @@ from tracegrad.pickling import wraps
 from tracegrad.trace import Tracer, active_trace, current_trace, lift, record, split, user_errors
 from tracegrad.transforms.closures import Closure, with_outer_sizes
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Step = Callable[[Builder, list[Expr], list[Expr], list[Expr]], Sequence[Expr]]
 
 
-def checkpoint(f: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()) -> Callable[..., Any]:
+def checkpoint(f: Callable[P, R], *, static_argnums: int | Sequence[int] = ()) -> Callable[P, R]:
     """`f`, of which reverse mode saves only the inputs. The rest is computed again when the backward pass gets there.
 
     Arguments that are not traced reach `f` as they are, so `static_argnums`, which JAX needs, changes nothing.

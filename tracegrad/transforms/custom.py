@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import BuiltinFunctionType, MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -54,6 +54,12 @@ from tracegrad.transforms.closures import (
 )
 from tracegrad.transforms.markers import stop_gradient
 from tracegrad.transforms.shared import Shared
+
+if TYPE_CHECKING:
+    from tracegrad.transforms.signatures import WithJvp, WithVjp
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass
@@ -212,7 +218,7 @@ def _pair(returned: Any, role: str, parts: str) -> Sequence[Any]:
     return returned
 
 
-def custom_jvp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Any:
+def custom_jvp(function: Callable[P, R], nondiff_argnums: Sequence[int] = ()) -> WithJvp[P, R]:
     """`function`, with a forward derivative that its `.defjvp` or `.defjvps` gives. Reverse mode transposes that.
 
     The arguments at `nondiff_argnums` may be any objects. They have no derivative, and the rule takes them first.
@@ -221,7 +227,7 @@ def custom_jvp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()
     return custom.as_function(defjvp=custom.defjvp, defjvps=custom.defjvps)
 
 
-def custom_vjp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Any:
+def custom_vjp(function: Callable[P, R], nondiff_argnums: Sequence[int] = ()) -> WithVjp[P, R]:
     """`function`, with a reverse derivative that its `.defvjp` gives. It has no forward derivative.
 
     The arguments at `nondiff_argnums` may be any objects. They have no derivative, and `bwd` takes them first.

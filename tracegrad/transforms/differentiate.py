@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.derivative import Derivative, as_variables, require_differentiable
 
 D = TypeVar("D", bound=Derivative)
+P = ParamSpec("P")
 
 
 def split_variables(primals: Any) -> tuple[list[Any], Skeleton]:
@@ -62,8 +63,8 @@ def call_with(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
-) -> Callable[..., Any]:
+    f: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
+) -> Callable[P, tuple[Any, Any]]:
     """A function that gives `(f(...), gradient)`; see `grad`. With `has_aux`, `((cost, aux), gradient)`."""
     return _wrapper(_value_and_grad(f, argnums, has_aux, wrt), "value_and_grad", f, argnums, has_aux, wrt)
 
@@ -138,8 +139,8 @@ def _positions(numbers: Sequence[int], count: int) -> list[int]:
 
 
 def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
-) -> Callable[..., Any]:
+    f: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, wrt: Any = None
+) -> Callable[P, Any]:
     """A function that gives the gradient of the scalar `f` by the arguments `argnums`, each of which may be a tree.
 
     With `has_aux`, `f` returns `(cost, aux)` and the result is `(gradient, aux)`. With `wrt`, a tree of shared

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
@@ -21,6 +21,7 @@ from tracegrad.transforms.directional import jvp
 from tracegrad.transforms.reused_derivative import ReusedDerivative
 from tracegrad.transforms.vmap import record_instance, run_instances
 
+P = ParamSpec("P")
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 # (derivative, variables, count) -> all results, and a block for each of the first `count` results and each variable
@@ -32,7 +33,7 @@ _COMPLEX_BY_COMPLEX = (
 )
 
 
-def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def jacfwd(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """A function that gives the Jacobian of `f` column by column, which suits few inputs and many outputs.
 
     Each leaf of the result of `f` is replaced by a tree like the arguments `argnums`, whose leaves have the shape
@@ -41,7 +42,7 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     return _jacobian(f, argnums, has_aux, _by_columns)
 
 
-def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def jacrev(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """As `jacfwd`, but row by row, which suits many inputs and few outputs."""
     return _jacobian(f, argnums, has_aux, _by_rows)
 
@@ -49,7 +50,7 @@ def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
 jacobian = jacrev
 
 
-def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def hessian(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """A function that gives the Jacobian of the Jacobian of `f`; see `jacfwd`."""
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)
 

@@ -22,6 +22,7 @@ from tracegrad.ir.dtypes import DType, canonical, is_complex, is_differentiable,
 from tracegrad.operators import Arithmetic
 from tracegrad.pickling import Wrapper, as_call
 from tracegrad.runtime.residence import home_of, named
+from tracegrad.surface import offers
 from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
 from tracegrad.trace.cells import locked, store, substitutes
 from tracegrad.trace.tracer import apply_to_operands, operands
@@ -37,6 +38,8 @@ def _reading(function: Any) -> Callable[..., Any]:
 
 class Shared(Cell, Arithmetic):
     """What `shared` makes. It reads as an array: as a tracer inside a trace, and as its current value outside."""
+
+    __dir__ = offers("device dtype get_value name set_value strict")
 
     def __init__(self, array: np.ndarray, name: str | None, strict: bool) -> None:
         super().__init__(array)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -32,8 +32,11 @@ from tracegrad.trace import (
 from tracegrad.trace.recording import HOLE
 from tracegrad.transforms.bodies import as_rows, hole_paths, record_body, type_name
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+
+def vmap(f: Callable[P, R], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P, R]:
     """A function that applies `f` to each slice of its arguments, and stacks the results.
 
     in_axes: the axis to slice along, or None for an argument that all instances share. A tuple has an entry for each

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from tracegrad.configuration.values import parse_device, parse_linalg_errors, parse_mode, parse_names
 from tracegrad.ir import Graph
@@ -18,11 +18,30 @@ from tracegrad.transforms.jit.reasons import name_of
 from tracegrad.transforms.jit.selection import DynamicAxes, Selection
 from tracegrad.transforms.jit.settings import require_known
 
+P = ParamSpec("P")
+Bound = ParamSpec("Bound")
+R = TypeVar("R")
+
+if TYPE_CHECKING:
+
+    class _Keywords(TypedDict, total=False):
+        static_argnums: int | Iterable[int]
+        static_argnames: str | Iterable[str]
+        donate_argnums: int | Iterable[int]
+        dynamic: bool | Mapping[str, int | Iterable[int]]
+        device: str | None
+        fastmath: bool
+        stabilize: bool
+        linalg_errors: str | None
+        mode: str | None
+        include: str | Iterable[str]
+        exclude: str | Iterable[str]
+
 
 @overload
-def jit(f: Callable[..., Any], **options: Any) -> Jitted: ...
+def jit(f: Callable[P, R], **options: Unpack[_Keywords]) -> Jitted[P, R]: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(**options: Unpack[_Keywords]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(  # type: ignore[misc]
     f: Callable[..., Any] | None = None,
     *,
@@ -83,18 +102,27 @@ def _parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
         raise ValueError(f"{name} {error}") from None
 
 
-class Jitted:
-    """A function that `jit` has wrapped."""
+class Jitted(Generic[P, R]):
+    """What `jit` makes: a function with the signature of the one that it wraps."""
 
     # As a slot, `__call__` can be the native entry itself, with no Python frame before it.
     __slots__ = ("__call__", "__dict__", "__weakref__", "_jit_cache")
-    __call__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._jit_cache = Cache(function, options, functools.partial(_install_entry, weakref.ref(self)))
-        self.__call__ = self._jit_cache.call
+        self.__call__ = self._jit_cache.call  # type: ignore[method-assign]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Jitted[Concatenate[Any, Bound], R], instance: Any, owner: type | None = None
+    ) -> Jitted[Bound, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)
 
@@ -112,7 +140,7 @@ class Jitted:
         """Pickles by name where it replaced the function that it decorates. Compiled code does not travel."""
         return global_name(self) or as_call("jit", self._jit_cache.function, **_keywords(self._jit_cache.options))
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+    def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Traces a call with these arguments, to show what would run. The cache is left alone."""
         from tracegrad.transforms.jit.views import with_names
 
@@ -127,6 +155,7 @@ class Jitted:
         return Lowered(name_of(cache.function), traced, cache.passes())
 
     def cache_info(self) -> CacheInfo:
+        """The counts of `traces`, `compiles` and `disk_hits`, and the reason for the `last_retrace`."""
         return self._jit_cache.info
 
     def clear_cache(self) -> None:
@@ -151,4 +180,4 @@ def _install_entry(weak: weakref.ref[Jitted], tables: list[Any], otherwise: Call
     from tracegrad.codegen_cpu.entry import make_entry
 
     if jitted := weak():
-        jitted.__call__ = make_entry(tables, otherwise)
+        jitted.__call__ = make_entry(tables, otherwise)  # type: ignore[method-assign]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tracegrad.configuration import config
 from tracegrad.ir import Graph
 from tracegrad.places import printable
+from tracegrad.surface import offers
 from tracegrad.transforms.jit.settings import Passes
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 class Lowered:
     """The stages between one call and its machine code. `graph` is the function as it was traced."""
+
+    __dir__ = offers("assembly graph llvm_ir loops optimized ptx")
 
     def __init__(self, name: str, traced: Callable[[bool], Graph], passes: Passes) -> None:
         self._name, self._traced, self._options = name, functools.cache(traced), passes.options
@@ -38,6 +41,7 @@ class Lowered:
 
     @functools.cached_property
     def optimized(self) -> Graph:
+        """The graph after it has been stabilised and simplified."""
         from tracegrad.runtime.pipeline import optimize
 
         graph = optimize(self._prepare(self.graph), self._options)
@@ -50,12 +54,13 @@ class Lowered:
 
         return _listing(format_program(lower(self.optimized, self._options)), "loops")
 
-    def llvm_ir(self, machine: Machine | None = None) -> Listing:
-        """For this processor, or for one of those in `tracegrad.codegen_cpu.machine`."""
-        return _listing(str(self._generate(machine)[1]), "LLVM IR")
+    def llvm_ir(self, arch: str | None = None) -> Listing:
+        """The LLVM text for this processor, or for "sse4", "avx2", "avx512" or "neon"."""
+        return _listing(str(self._generate(arch)[1]), "LLVM IR")
 
-    def assembly(self, machine: Machine | None = None) -> Listing:
-        machine, module = self._generate(machine)
+    def assembly(self, arch: str | None = None) -> Listing:
+        """The machine code, as assembly. `arch` is as for `llvm_ir`."""
+        machine, module = self._generate(arch)
         return _listing(machine.assembly(module), "assembly")
 
     def ptx(self, arch: str = "sm_90") -> Listing:
@@ -66,11 +71,14 @@ class Lowered:
         plan = plan_for(self._prepare(self._traced(True)), self._options, config.deterministic, config.cudnn)
         return _listing(to_ptx(plan.module, arch), "PTX")
 
-    def _generate(self, machine: Machine | None) -> tuple[Machine, Module]:
+    def _generate(self, arch: str | None) -> tuple[Machine, Module]:
         from tracegrad.codegen_cpu.generate import generate
-        from tracegrad.codegen_cpu.machine import host
+        from tracegrad.codegen_cpu.machine import AVX2, AVX512, NEON, SSE4, host
 
-        machine = machine or host()
+        others = {"sse4": SSE4, "avx2": AVX2, "avx512": AVX512, "neon": NEON}
+        if arch is not None and arch not in others:
+            raise ValueError(f"arch must be None or one of {', '.join(map(repr, others))}, not {arch!r}")
+        machine = host() if arch is None else others[arch]
         return machine, generate(self.optimized, machine, self._options).module
 
 

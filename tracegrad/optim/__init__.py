@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_complex, is_inexact, real_dtype
-from tracegrad.pickling import Deferred, Wrapper, as_call, gives_picklable
+from tracegrad.optim.schedules import cosine_decay, exponential_decay, linear_schedule, piecewise_constant, warmup
+from tracegrad.pickling import Deferred, Wrapper, as_call
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared, shared, update
@@ -30,18 +31,17 @@ __all__ = [
     "sgd",
     "warmup",
 ]
+__dir__ = __all__.copy
 
-# From the number of updates made so far to a learning rate.
-Schedule = Callable[[Any], Any]
-# From (learning rate, number of this update from 1, parameter, gradient, *moments) to (parameter, *moments).
 Rule = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class Optimizer:
-    """A rule that is applied leaf by leaf, and that keeps the named `moments` for each.
+    """An update rule that is applied to each leaf of the parameters, and keeps the named `moments` for each.
 
-    Those among the `real_moments` are real for a complex parameter too.
+    `rule(rate, step, parameter, gradient, *moments)` gives `(parameter, *moments)`. `step` counts from 1, and the
+    moments start as zeros. Those among the `real_moments` are real for a complex parameter too.
     """
 
     rule: Rule
@@ -102,7 +102,7 @@ class Optimizer:
             raise TypeError(f"a gradient has dtype {_dtype(gradient)}, but its parameter has {_dtype(param)}")
         value, gradient = (_array(x).astype(_working_dtype(param)) for x in (param, gradient))
         rate = _array(rate).astype(real_dtype(value.dtype))
-        news = self.rule(rate, step, value, gradient, *moments)
+        news = self.rule(rate, step, value, gradient, *map(_array, moments))
         return [new.astype(_dtype(old)) for new, old in zip(news, (param, *moments), strict=True)]
 
 
@@ -166,7 +166,7 @@ def momentum(lr: Any, beta: Any = 0.9, *, nesterov: bool = False) -> Optimizer:
     _require_fractions(beta=beta)
 
     def rule(rate: Any, step: Any, param: Any, gradient: Any, velocity: Any) -> tuple[Any, ...]:
-        velocity = beta * _array(velocity) + gradient
+        velocity = beta * velocity + gradient
         return param - rate * (gradient + beta * velocity if nesterov else velocity), velocity
 
     return Optimizer(_picklable(rule, "momentum", beta=beta, nesterov=nesterov), lr, ("velocity",))
@@ -182,8 +182,8 @@ def adamw(lr: Any = 1e-3, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, weigh
     _require_fractions(b1=b1, b2=b2)
 
     def rule(rate: Any, step: Any, param: Any, gradient: Any, mean: Any, square: Any) -> tuple[Any, ...]:
-        mean = b1 * _array(mean) + (1 - b1) * gradient
-        square = b2 * _array(square) + (1 - b2) * (gradient * gradient.conj()).real
+        mean = b1 * mean + (1 - b1) * gradient
+        square = b2 * square + (1 - b2) * (gradient * gradient.conj()).real
         # The corrections for the zero start go into scalars, which leaves one division for each element.
         first, second = ((1 / (1 - b ** step.astype(FLOAT64))).astype(rate.dtype) for b in (b1, b2))
         size = np.where(square > 0, np.sqrt(square * second), square)  # the root's slope at 0 would make a NaN
@@ -213,60 +213,3 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> Any:
         return (_array(leaf) * scale.astype(_working_dtype(leaf))).astype(_dtype(leaf)) if _is_trained(leaf) else leaf
 
     return tree.map(scaled, grads)
-
-
-# Schedules
-
-
-def _require_steps(steps: int) -> None:
-    if not steps > 0:
-        raise ValueError(f"steps must be positive, not {steps}")
-
-
-def _progress(steps: int) -> Schedule:
-    """Goes from 0 to 1 in this many steps, and stays there."""
-    _require_steps(steps)
-    return lambda step: np.minimum(step / steps, 1.0)
-
-
-@gives_picklable
-def linear_schedule(start: float, end: float, steps: int) -> Schedule:
-    """A straight line from `start` to `end`, where it stays after `steps`."""
-    progress = _progress(steps)
-    return lambda step: start + (end - start) * progress(step)
-
-
-@gives_picklable
-def cosine_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
-    """Half a cosine wave from `start` to `end`, where it stays after `steps`."""
-    progress = _progress(steps)
-    return lambda step: end + (start - end) * (1 + np.cos(np.pi * progress(step))) / 2
-
-
-@gives_picklable
-def exponential_decay(start: float, steps: int, factor: float) -> Schedule:
-    """`start`, smoothly multiplied by `factor` every `steps`."""
-    _require_steps(steps)
-    return lambda step: start * factor ** (step / steps)
-
-
-@gives_picklable
-def piecewise_constant(boundaries: Sequence[int], rates: Sequence[float]) -> Schedule:
-    """`rates[0]` at first, and `rates[i + 1]` from step `boundaries[i]` on."""
-    if len(rates) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
-        raise ValueError("piecewise_constant takes increasing boundaries, and one more rate than boundaries")
-
-    def schedule(step: Any) -> Any:
-        rate: Any = rates[0]
-        for boundary, later in zip(boundaries, rates[1:], strict=True):
-            rate = np.where(step >= boundary, later, rate)
-        return rate
-
-    return schedule
-
-
-@gives_picklable
-def warmup(then: float | Schedule, steps: int) -> Schedule:
-    """Rises in a straight line over `steps` to the start of `then`, a rate or a schedule, and goes on with that."""
-    progress = _progress(steps)
-    return lambda step: progress(step + 1) * (then(np.maximum(step - steps, 0)) if callable(then) else then)
