@@ -16,6 +16,7 @@ from tracegrad.passes.running import holding
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.passes.user_rules import GLUE, Types, head, sizes_of, without_copies
 from tracegrad.runtime.catalogue import built_in
+from tracegrad.surface import offers
 from tracegrad.trace import Form, Tracer, Varying, record, stabilizing
 from tracegrad.trace.stack import innermost, opened
 from tracegrad.trace.trace import Trace
@@ -68,6 +69,8 @@ def rewrite(
 
 class Rewrite:
     """A rule that `rewrite` has made. Calling it calls the replacement, and a `with` block removes it at its end."""
+
+    __dir__ = offers("name remove")
 
     def __init__(
         self,
