@@ -43,7 +43,7 @@ def test_info_lists_gpus_and_says_why_one_is_of_no_use(gpu, capsys, monkeypatch)
     monkeypatch.setattr(Device, "attribute", lambda self, name: 6 if self.index else attribute(self, name))
     main(["info"])
     found = rows(capsys.readouterr().out)
-    assert "GiB" in found["cuda:0"] and "is sm_66. Use a GPU of sm_75" in found["cuda:1"]
+    assert " GB" in found["cuda:0"] and "is sm_66. Use a GPU of sm_75" in found["cuda:1"]
     assert found["cuBLAS"].endswith("working") and "switched off" in found["cuDNN"]
     with tg.config(cudnn="auto"):
         main(["info"])

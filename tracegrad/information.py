@@ -22,6 +22,7 @@ from tracegrad.cuda.driver import CudaError, cu
 from tracegrad.cudnn.handles import handle_for
 from tracegrad.disk import store
 from tracegrad.nccl import api as nccl
+from tracegrad.units import byte_size
 
 Rows = Iterator[tuple[str, str]]
 _PACKAGES = ("numpy", "scipy", "llvmlite", "ml_dtypes", "safetensors", "cuda-bindings")
@@ -76,7 +77,7 @@ def _cache() -> Rows:
     except OSError as error:
         yield "unusable", f"{error}; set TRACEGRAD_CACHE to another folder"
         return
-    yield "entries", f"{len(files)}, with {sum(x.size for x in files) / 1e6:.1f} of {config.cache_size / 1e6:g} MB"
+    yield "entries", f"{len(files)}, with {byte_size(sum(x.size for x in files))} of {byte_size(config.cache_size)}"
 
 
 def _gpu() -> Rows:
@@ -94,7 +95,7 @@ def _gpu() -> Rows:
         except CudaError as error:
             yield name, f"unavailable. {error}"
         else:
-            yield name, f"{device.name}, {device.architecture}, {device.total_memory / 2**30:.1f} GiB"
+            yield name, f"{device.name}, {device.architecture}, {byte_size(device.total_memory)}"
     # A library for another CUDA loads, and fails only when it starts.
     first = usable[0] if usable else None
     yield "cuBLAS", _or_why_not(lambda: _cublas(first))

@@ -23,7 +23,7 @@ def test_there_is_one_object_for_each_device(gpu):
 @pytest.mark.simulated
 def test_a_device_describes_itself(gpu):
     device = get_device("cuda:1")
-    assert repr(device) == "<cuda:1: Simulated A100, sm_80, 1.0 GiB>"
+    assert repr(device) == "<cuda:1: Simulated A100, sm_80, 1.07 GB>"
     assert (device.capability, device.multiprocessors) == ((8, 0), 4)
     block = device.pool.allocate(1000)
     assert device.free_memory == 2**30 - 1000 and device_of(block.address + 999) is device

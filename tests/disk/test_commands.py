@@ -16,7 +16,7 @@ def test_list_and_clear(cache, capsys):
     def loss(w):
         return (w * w).sum()
 
-    assert printed("list") == f"0 entries, 0.0 kB of at most 500.0 MB in {cache}\n"
+    assert printed("list") == f"0 entries, 0 B of at most 500 MB in {cache}\n"
     loss.__name__ += "\x1b[2J\n"
     tg.jit(loss, dynamic={"w": 0})(np.ones((2, 3), "float32"))
     folder = next(cache.iterdir())

@@ -28,7 +28,7 @@ def test_a_shared_variable_shows_its_corners_and_copies_nothing():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     check_corners(page)
-    assert "shared w int32[2, 300, 1000] on cpu, 2.3 MiB" in page.text and peak < LARGE.nbytes / 20
+    assert "shared w int32[2, 300, 1000] on cpu, 2.40 MB" in page.text and peak < LARGE.nbytes / 20
 
 
 def test_from_a_gpu_only_the_corners_come_back(gpu, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
-from tracegrad.profiling.tables import amount, duration
+from tracegrad.units import byte_size, duration
 
 X = np.linspace(1, 2, 2000)
 
@@ -68,4 +68,4 @@ def test_a_trace_nests_and_stays_small_for_a_long_loop(tmp_path):
 def test_units():
     seconds = [0, 7e-9, 999.7e-9, 12.34e-6, -0.5, 4000]
     assert [*map(duration, seconds)] == ["0 ns", "7 ns", "1.00 us", "12.3 us", "-500 ms", "4000 s"]
-    assert [*map(amount, [999, 1_500_000])] == ["999 B", "1.50 MB"]
+    assert [*map(byte_size, [999, 1_500_000])] == ["999 B", "1.50 MB"]

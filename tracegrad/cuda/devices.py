@@ -13,6 +13,7 @@ from tracegrad.configuration import config
 from tracegrad.cuda.driver import CaptureError, Unavailable, cu, outside_capture
 from tracegrad.cuda.memory import DevicePool, PinnedPool
 from tracegrad.cuda.streams import LEGACY_STREAM, Event, Stream, chosen_streams, create_handle
+from tracegrad.units import byte_size
 
 _OLDEST_CAPABILITY = (7, 5)
 _SPELLING = re.compile(r"cuda(?::(\d+))?", re.ASCII)
@@ -59,7 +60,7 @@ class Device:
         return f"cuda:{self.index}"
 
     def __repr__(self) -> str:
-        return f"<{self}: {self.name}, {self.architecture}, {self.total_memory / 2**30:.1f} GiB>"
+        return f"<{self}: {self.name}, {self.architecture}, {byte_size(self.total_memory)}>"
 
     def __reduce__(self) -> tuple:
         return get_device, (str(self),)

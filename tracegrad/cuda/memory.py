@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tracegrad.cuda.driver import OutOfMemory, cu, outside_capture
 from tracegrad.cuda.streams import Event, Stream
+from tracegrad.units import byte_size
 
 if TYPE_CHECKING:
     from tracegrad.cuda.devices import Device
@@ -151,7 +152,7 @@ class Pool:
             with suppress(OutOfMemory), outside_capture():
                 return self._request(capacity)
         raise OutOfMemory(
-            f"CUDA is out of memory: {_mebibytes(capacity)} more would not fit {self._describe()}. "
+            f"CUDA is out of memory: {byte_size(capacity)} more would not fit {self._describe()}. "
             "Drop arrays that you no longer need, or use smaller ones, such as a smaller batch."
         )
 
@@ -186,8 +187,8 @@ class DevicePool(Pool):
     def _describe(self) -> str:
         device = self.device
         return (
-            f"on {device}, where tracegrad uses {_mebibytes(self._in_use)} "
-            f"and {_mebibytes(device.free_memory)} of {_mebibytes(device.total_memory)} are free"
+            f"on {device}, where tracegrad uses {byte_size(self._in_use)} "
+            f"and {byte_size(device.free_memory)} of {byte_size(device.total_memory)} are free"
         )
 
 
@@ -213,7 +214,7 @@ class PinnedPool(Pool):
         cu.cuMemFreeHost(address)
 
     def _describe(self) -> str:
-        return f"in pinned host memory, of which tracegrad uses {_mebibytes(self._in_use)}"
+        return f"in pinned host memory, of which tracegrad uses {byte_size(self._in_use)}"
 
 
 def _has_finished(users: Users, stream: Stream) -> bool:
@@ -228,7 +229,3 @@ def _has_finished(users: Users, stream: Stream) -> bool:
 def _wait_for(users: Users) -> None:
     for stream, event in users.items():
         (event or Event(stream)).synchronize()
-
-
-def _mebibytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:,.1f} MiB"

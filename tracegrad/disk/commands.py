@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from tracegrad.configuration import config
 from tracegrad.disk import store
+from tracegrad.places import printable
+from tracegrad.units import byte_size
 
 
 def listing() -> Iterator[str]:
@@ -14,8 +16,8 @@ def listing() -> Iterator[str]:
     for file in files:
         entry = None if file.is_unfinished else store.read(file.name)
         title = entry.title if entry else "(unfinished)" if file.is_unfinished else "(damaged)"
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in title)
-        yield f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(file.used))}  {_size(file.size):>9}  {shown}"
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(file.used))
+        yield f"{used}  {byte_size(file.size):>9}  {printable(title)}"
     yield _total(files)
 
 
@@ -34,14 +36,10 @@ def _files() -> list[store.File]:
 
 
 def _total(files: list[store.File]) -> str:
-    return (
-        "off" if config.cache == "off" else f"{_count(files)} of at most {_size(config.cache_size)} in {config.cache}"
-    )
+    if config.cache == "off":
+        return "off"
+    return f"{_count(files)} of at most {byte_size(config.cache_size)} in {config.cache}"
 
 
 def _count(files: list[store.File]) -> str:
-    return f"{len(files)} {'entry' if len(files) == 1 else 'entries'}, {_size(sum(file.size for file in files))}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+    return f"{len(files)} {'entry' if len(files) == 1 else 'entries'}, {byte_size(sum(file.size for file in files))}"

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tracegrad.display.style import Html, card, note, table
+from tracegrad.units import byte_size
 
 EDGE = 4  # rows or columns at each end
 _GAP = "…"
@@ -18,7 +19,7 @@ Reader: TypeAlias = Callable[[int, int], np.ndarray]
 
 
 def array_card(title: str, dtype: np.dtype, shape: tuple[int, ...], device: str, read: Reader) -> Html:
-    subtitle = f"{dtype}{list(shape)} on {device}, {_bytes(math.prod(shape) * dtype.itemsize)}"
+    subtitle = f"{dtype}{list(shape)} on {device}, {byte_size(math.prod(shape) * dtype.itemsize)}"
     if 0 in shape:
         return card(title, subtitle)
     if not shape:
@@ -46,8 +47,3 @@ def _with_gap(runs: list[list[str]]) -> list[str]:
 
 def _number(x: np.generic) -> str:
     return str(x) if x.dtype.kind in "biu" else f"{x.item():.5g}"
-
-
-def _bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{round(count / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -11,7 +11,8 @@ from tracegrad.profiling.chrome import write_trace
 from tracegrad.profiling.compiling import StageRow, Stopwatch
 from tracegrad.profiling.readings import Run
 from tracegrad.profiling.rows import KernelRow, Line, Total, kernel_rows, totals
-from tracegrad.profiling.tables import Contents, Entry, Report, Table, amount, duration, located, rate
+from tracegrad.profiling.tables import Contents, Entry, Report, Table, located, rate
+from tracegrad.units import byte_size, duration
 
 _SHOWN_KERNELS = 20
 _SHOWN_ROWS = 10
@@ -45,7 +46,7 @@ class Profile(Report):
         most = max((row.live_bytes for row in rows), default=0) or 1
 
         def entry(row: KernelRow) -> Entry:
-            cells = amount(row.live_bytes), amount(row.written_bytes)
+            cells = byte_size(row.live_bytes), byte_size(row.written_bytes)
             return Entry(cells, _title(row), row.live_bytes / most, notes=_notes(row))
 
         return Table(("alive", "writes", "kernel"), rows, entry)
@@ -67,8 +68,8 @@ class Profile(Report):
         sentences = [
             f"A plain call takes {duration(self.seconds)}. The kernels add up to {duration(self.kernel_seconds)}"
             f"{transfers}. Each time is the least of several runs.",
-            f"Peak memory is {amount(memory.peak)}: {amount(memory.arena)} of arena, {amount(memory.allocated)} "
-            f"allocated at run time and {amount(memory.results)} of results.",
+            f"Peak memory is {byte_size(memory.peak)}: {byte_size(memory.arena)} of arena, "
+            f"{byte_size(memory.allocated)} allocated at run time and {byte_size(memory.results)} of results.",
             f"Compiling took {duration(self.compile_seconds)}.",
         ]
         kernels = self.kernels._largest(_SHOWN_KERNELS)
@@ -150,7 +151,7 @@ class Difference(Report):
         a, b = self.before, self.after
         sentences = [
             f"A plain call: {duration(a.seconds)} -> {duration(b.seconds)}, {b.seconds / a.seconds:.2f} times as long.",
-            f"Peak memory: {amount(a.memory.peak)} -> {amount(b.memory.peak)}.",
+            f"Peak memory: {byte_size(a.memory.peak)} -> {byte_size(b.memory.peak)}.",
             f"Compiling: {duration(a.compile_seconds)} -> {duration(b.compile_seconds)}.",
         ]
         tables = {name: getattr(self, name)._largest(_SHOWN_ROWS) for name in ("kernels", "lines", "classes")}

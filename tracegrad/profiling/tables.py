@@ -113,23 +113,6 @@ def clipped(line: str) -> str:
     return line if len(line) <= WIDTH else line[: WIDTH - 3] + "..."
 
 
-def _scaled(number: float, units: Sequence[str]) -> str:
-    for unit in units:
-        if abs(number) < 999.5 or unit == units[-1]:
-            break
-        number /= 1000
-    decimals = 0 if unit == units[0] or abs(number) >= 99.95 else 1 if abs(number) >= 9.995 else 2
-    return f"{number:.{decimals}f} {unit}"
-
-
-def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
-
-
-def amount(nbytes: float) -> str:
-    return _scaled(nbytes, ("B", "kB", "MB", "GB"))
-
-
 def rate(number: float | None) -> str:
     return "" if number is None else f"{number:.{1 if number >= 1 else 3}f}"
 

@@ -95,7 +95,7 @@ def from_scipy(matrix: Any) -> tuple[Layout, np.ndarray, np.ndarray, np.ndarray]
 
 def _repaired(layout: Layout, *arrays: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     data, indices, indptr = map(np.asarray, arrays)
-    if problem := _corruption(data, indices, indptr, *layout.stored_shape):
+    if problem := corruption(data, indices, indptr, *layout.stored_shape):
         raise ValueError(f"this {layout.name} of shape {layout.shape} is corrupt: {problem}")
     count, dtype = indptr[-1], np.int32 if indices.dtype == indptr.dtype == np.int32 else np.int64
     copy = to_scipy(
@@ -106,7 +106,7 @@ def _repaired(layout: Layout, *arrays: Any) -> tuple[np.ndarray, np.ndarray, np.
     return copy.data, copy.indices, copy.indptr
 
 
-def _corruption(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, rows: int, columns: int) -> str | None:
+def corruption(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, rows: int, columns: int) -> str | None:
     if indices.dtype.kind not in "iu" or indptr.dtype.kind not in "iu":
         return f"indices and indptr must be integers, but are {indices.dtype} and {indptr.dtype}"
     if data.ndim != 1 or data.shape != indices.shape:
