@@ -11,8 +11,8 @@ from tracegrad.codegen_cpu.generate import generate
 from tracegrad.ir import Effect, Type, interpret, verify
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, INT64
 from tracegrad.ops import Builder
-from tracegrad.passes.linearize import linearize
-from tracegrad.passes.transpose import transpose
+from tracegrad.passes.differentiate.linearize import linearize
+from tracegrad.passes.differentiate.transpose import transpose
 from tracegrad.runtime.executable import compile_graph
 from tracegrad.runtime.pipeline import optimize
 from tracegrad.trace import lift, wrap

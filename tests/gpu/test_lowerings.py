@@ -9,7 +9,8 @@ from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.ir import Type
 from tracegrad.ir.dtypes import FLOAT32
 from tracegrad.loops import elements, elementwise
-from tracegrad.passes import convolution, decompose
+from tracegrad.passes import convolution
+from tracegrad.passes.simplify import decompose
 
 # Each warns once: see test_programs.py and the tests of host calls.
 ON_THE_HOST = {op for name, op in ops.PRIMITIVES.items() if isinstance(op, ops.InPython) or name.startswith("list_")}

@@ -22,5 +22,7 @@ def test_a_first_derivative_imports_only_what_it_uses():
     """
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     assert {"tracegrad.numpy.rules.repeating", "tracegrad.passes.control.prune"} <= set(loaded)
-    unused = "numpy.rules.padding passes.lanes passes.control.step_products transforms.checkpoint ops.labels"
+    unused = (
+        "numpy.rules.padding passes.differentiate.lanes passes.control.step_products transforms.checkpoint ops.labels"
+    )
     assert not {f"tracegrad.{name}" for name in unused.split()} & set(loaded)

@@ -9,10 +9,9 @@ from tracegrad import ops
 from tracegrad.ir import interpret, verify
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops.loop import Layout, run_scan
-from tracegrad.passes import decompose
 from tracegrad.passes.control import driver
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.simplify import RULES, simplify
+from tracegrad.passes.simplify import RULES, decompose, simplify
 from tracegrad.runtime.pipeline import optimize
 
 A = np.array

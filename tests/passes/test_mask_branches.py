@@ -7,9 +7,9 @@ import tracegrad as tg
 from tracegrad import ops
 from tracegrad.ir import Graph, Type, interpret, verify
 from tracegrad.ir.dtypes import FLOAT64, INT64
-from tracegrad.passes.linearize import linearize
-from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.transpose import transpose
+from tracegrad.passes.differentiate.linearize import linearize
+from tracegrad.passes.differentiate.mask_branches import mask_branches
+from tracegrad.passes.differentiate.transpose import transpose
 from tracegrad.trace import Path, record
 
 inf, nan = np.inf, np.nan

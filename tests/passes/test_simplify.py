@@ -9,9 +9,8 @@ from tests.graphs import assert_agree, built, normal, op_names
 from tracegrad import ops
 from tracegrad.ir import interpret, verify
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, INT64
-from tracegrad.passes import algebra, decompose, layout
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.simplify import simplify
+from tracegrad.passes.simplify import algebra, decompose, layout, simplify
 
 SPECIAL = [0.0, -0.0, 1.0, -2.5, np.inf, -np.inf, np.nan, 5e-324, 1e308]
 AWKWARD = [np.reshape(column, (9, 9)) for column in zip(*itertools.product(SPECIAL, repeat=2), strict=True)]

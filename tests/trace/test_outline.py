@@ -10,7 +10,7 @@ import pytest
 import tracegrad as tg
 import tracegrad.numpy as tnp
 from tests.graphs import normal
-from tracegrad.passes import tokens
+from tracegrad.passes.differentiate import tokens
 from tracegrad.trace import outline, stabilizing
 from tracegrad.trace.memo import Memo
 

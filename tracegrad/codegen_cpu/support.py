@@ -17,7 +17,7 @@ from tracegrad.codegen_cpu.machine import Library, Machine, ObjectCode, host, lo
 from tracegrad.ir import Node
 from tracegrad.ir.dtypes import accumulator
 from tracegrad.loops.llvm import UNOPTIMIZED, Module
-from tracegrad.passes.decompose import needs_gemm
+from tracegrad.passes.simplify.decompose import needs_gemm
 
 _CORE_SYMBOLS = ("tg_parallel", "tg_allocate", "tg_free", "tg_release", pool.STATE)
 

@@ -16,7 +16,7 @@ from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import accumulator, is_inexact
 from tracegrad.ops import CustomRule, Expr, communication
 from tracegrad.ops.nested import missing_sizes, nested_graph
-from tracegrad.passes.custom_rules import jvp_inputs
+from tracegrad.passes.differentiate.custom_rules import jvp_inputs
 from tracegrad.trace import active_trace, assign, is_dynamic, lift, split, user_errors, wrap
 from tracegrad.transforms.shared import cells_in
 

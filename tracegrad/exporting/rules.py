@@ -14,7 +14,7 @@ from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, CustomRule
 from tracegrad.ops.nested import outer_types
-from tracegrad.passes.custom_rules import from_jvp, jvp_inputs, or_zeros
+from tracegrad.passes.differentiate.custom_rules import from_jvp, jvp_inputs, or_zeros
 from tracegrad.passes.stabilize import stabilize
 
 if TYPE_CHECKING:

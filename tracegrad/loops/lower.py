@@ -42,7 +42,7 @@ from tracegrad.stages import stage
 
 @stage("lower and fuse")
 def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
-    """The graph must be decomposed already: see `passes.decompose`."""
+    """The graph must be decomposed already: see `passes.simplify.decompose`."""
     elements = Elements()
     inputs = []
     for value in graph.inputs:

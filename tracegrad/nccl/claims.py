@@ -12,7 +12,7 @@ from tracegrad.ir import Effect, Graph, Node, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, DType
 from tracegrad.ops import Expr, communication
 from tracegrad.ops.communication import TICKET, Message, zero
-from tracegrad.passes.control.sweep import Patch, map_nested
+from tracegrad.passes.sweep import Patch, map_nested
 
 
 def _evaluate(*arrays: Any, **params: Any) -> Any:

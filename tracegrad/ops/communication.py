@@ -4,7 +4,7 @@ Each rank gives some blocks of one shape, stacked along a first axis, and gets s
 That is a float, so that it can have a tangent, which is the ticket of the tangents' message; transposing then swaps
 the two operations, and what overlapped on the way forward overlaps on the way back.
 
-The first operand and result of both is a token, which means nothing when they run: see `passes.tokens`.
+The first operand and result of both is a token, which means nothing when they run: see `passes.differentiate.tokens`.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Batched, Builder, Control, Copy, Expr, Instances, ManyResults, Primitive, size_operands
 from tracegrad.ops.communication import Communication, messages_in
 from tracegrad.ops.loop import run_scan, scan
-from tracegrad.passes.windows import WINDOWS, by_indices
+from tracegrad.passes.moving_windows import WINDOWS, by_indices
 
 
 def batch(graph: Graph, batched: Sequence[bool], size: Dim, forced: Sequence[bool] = ()) -> Batched:

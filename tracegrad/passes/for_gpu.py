@@ -12,7 +12,7 @@ from tracegrad.ir import Constant, Dim, Graph, Node, Shape, Value
 from tracegrad.ir.dtypes import is_float
 from tracegrad.ops import Expr
 from tracegrad.ops.parallel import last_turns, parallel_scan, run_sums
-from tracegrad.passes.control.sweep import Patch, map_nested
+from tracegrad.passes.sweep import Patch, map_nested
 
 _TINY = 32  # elements that one thread takes in order
 # A thread for each lane of a scan keeps memory busy if there are this many, and this many of them lie side by side.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Value
-from tracegrad.passes.control.sweep import Patch, map_nested
+from tracegrad.passes.sweep import Patch, map_nested
 
 
 def narrow_sorts(graph: Graph) -> Graph:

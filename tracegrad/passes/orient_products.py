@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Graph, Node
 from tracegrad.ops import Builder, Copy, swap_last
-from tracegrad.passes.control.sweep import map_nested
+from tracegrad.passes.sweep import map_nested
 
 
 def orient_products(graph: Graph) -> Graph:

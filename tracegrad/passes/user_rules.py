@@ -16,8 +16,8 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Op, Origin, Type, Value
 from tracegrad.ir.graph import Params
 from tracegrad.ops import Builder, Copy, Expr
-from tracegrad.passes.layout import whole_window
 from tracegrad.passes.rewrite import Rewriter, Rules
+from tracegrad.passes.simplify.layout import whole_window
 from tracegrad.passes.unify_sizes import early_nodes, unify_sizes
 
 Types: TypeAlias = tuple[Type, ...]

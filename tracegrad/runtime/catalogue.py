@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from tracegrad.passes import algebra, positions, simplify
+from tracegrad.passes import simplify
 from tracegrad.passes.control import driver
 from tracegrad.passes.running import rule_name
+from tracegrad.passes.simplify import algebra, positions
 from tracegrad.runtime.pipeline import OFF, ON, PASSES, REQUIRED
 
 

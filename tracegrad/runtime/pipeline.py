@@ -9,14 +9,13 @@ from typing import NamedTuple
 from tracegrad import ops
 from tracegrad.ir import Graph, Op
 from tracegrad.loops.materialize import SHORT_AXIS
-from tracegrad.passes import algebra, decompose, positions
 from tracegrad.passes.addresses import addresses, has_handles
 from tracegrad.passes.complex import has_complex, split_complex
-from tracegrad.passes.control.sweep import has_control
 from tracegrad.passes.pairs import has_tables, turn_tables
 from tracegrad.passes.rewrite import Rules
 from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform, compiling_with, rule_name, run_pass
-from tracegrad.passes.simplify import RULES, simplify
+from tracegrad.passes.simplify import RULES, algebra, decompose, positions, simplify
+from tracegrad.passes.sweep import has_control
 
 ON, OFF, REQUIRED = "on", "off", "required"
 CPU, GPU = "cpu", "gpu"

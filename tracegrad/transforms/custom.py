@@ -21,10 +21,10 @@ from tracegrad import ops, tree
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Origin
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.passes.custom_rules import from_jvp, linear_map
-from tracegrad.passes.linearity import transposed
+from tracegrad.passes.differentiate.custom_rules import from_jvp, linear_map
+from tracegrad.passes.differentiate.linearity import transposed
+from tracegrad.passes.differentiate.transpose import conjugated
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.passes.transpose import conjugated
 from tracegrad.pickling import Wrapper, as_call
 from tracegrad.trace import (
     Recording,

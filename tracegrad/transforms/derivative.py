@@ -15,8 +15,8 @@ from tracegrad.ir import Graph, Type, Value
 from tracegrad.ir.dtypes import HANDLE, is_complex, is_differentiable
 from tracegrad.ops import Builder, Copy, Expr, Linearized
 from tracegrad.ops.nested import with_outputs
-from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.tokens import adjoint_in_step, linearize_in_step
+from tracegrad.passes.differentiate.mask_branches import mask_branches
+from tracegrad.passes.differentiate.tokens import adjoint_in_step, linearize_in_step
 from tracegrad.runtime.plan import Plan
 from tracegrad.trace import (
     Cell,

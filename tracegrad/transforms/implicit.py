@@ -11,8 +11,8 @@ import numpy as np
 from tracegrad import ops, tree
 from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import FLOAT64, complex_dtype, is_complex, is_inexact
-from tracegrad.passes.custom_rules import System, linear_solve, root
-from tracegrad.passes.linearity import degrees, dependences, transposed, why_not_linear
+from tracegrad.passes.differentiate.custom_rules import System, linear_solve, root
+from tracegrad.passes.differentiate.linearity import degrees, dependences, transposed, why_not_linear
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.trace import (
     Form,

@@ -16,8 +16,8 @@ from tracegrad.ir.graph import Params
 from tracegrad.ops import Copy, Expr
 from tracegrad.ops.loop import Layout
 from tracegrad.passes.complex import arithmetic, functions, has_complex, order
-from tracegrad.passes.fold import fold
 from tracegrad.passes.rewrite import Rewriter, Rules
+from tracegrad.passes.simplify.fold import fold
 
 _FORMULAS = arithmetic.RULES + functions.RULES + order.RULES
 # These do to each part what they do to the whole, and can carry a last axis of pairs along.

@@ -14,8 +14,8 @@ from tracegrad.ir import Graph, Node, Value
 from tracegrad.passes.control.scatters import is_sparse
 from tracegrad.passes.control.scopes import Loop, Scan, made_by
 from tracegrad.passes.control.sums import Sums, Term, add_afterwards, keep_only
-from tracegrad.passes.control.sweep import Patch, innermost_first
-from tracegrad.passes.totals import is_zero
+from tracegrad.passes.differentiate.totals import is_zero
+from tracegrad.passes.sweep import Patch, innermost_first
 
 _LINEAR_VIEWS = (ops.pad, ops.broadcast, ops.transpose, ops.reshape)
 

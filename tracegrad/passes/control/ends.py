@@ -13,7 +13,7 @@ from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import Expr
 from tracegrad.ops.index_maps import replaced
 from tracegrad.passes.control.scopes import Loop, Scan, made_by
-from tracegrad.passes.control.sweep import Patch, outermost_first
+from tracegrad.passes.sweep import Patch, outermost_first
 
 _MOST_ROWS = 8  # each costs a copy a step
 

@@ -6,8 +6,8 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Effect, Graph, Node, Value
 from tracegrad.ops.loop import ENDLESS
 from tracegrad.passes.control.scopes import VIEWS, Loop, Scan
-from tracegrad.passes.control.sweep import Patch, innermost_first
 from tracegrad.passes.effects import is_guard
+from tracegrad.passes.sweep import Patch, innermost_first
 
 
 def hoist(graph: Graph) -> Graph:

@@ -18,7 +18,7 @@ from tracegrad.passes.control.scopes import (
     open_branch,
     used_values,
 )
-from tracegrad.passes.control.sweep import Patch, outermost_first
+from tracegrad.passes.sweep import Patch, outermost_first
 
 
 def prune(graph: Graph) -> Graph:

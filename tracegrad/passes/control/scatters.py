@@ -12,8 +12,8 @@ from tracegrad.ops import Expr
 from tracegrad.ops.updates import window_indices
 from tracegrad.passes.control.scopes import Scan
 from tracegrad.passes.control.sums import Sums, Term, add_up
-from tracegrad.passes.control.sweep import Patch, map_nested
-from tracegrad.passes.totals import is_zero
+from tracegrad.passes.differentiate.totals import is_zero
+from tracegrad.passes.sweep import Patch, map_nested
 
 
 def scatter_in_place(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Dim, Graph, Node, Shape, Type, Value
 from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.ops.loop import Layout
-from tracegrad.passes.control.sweep import Patch
+from tracegrad.passes.sweep import Patch
 
 VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
 

@@ -16,7 +16,7 @@ from tracegrad.passes.batch import batch
 from tracegrad.passes.control.hoist import may_not_end
 from tracegrad.passes.control.memory import byte_count, element_count, is_affordable
 from tracegrad.passes.control.scopes import VIEWS, Loop, Scan, made_by, stored_form
-from tracegrad.passes.control.sweep import Patch, innermost_first
+from tracegrad.passes.sweep import Patch, innermost_first
 
 _FITS_IN_REGISTERS = 16  # elements
 

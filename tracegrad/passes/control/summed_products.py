@@ -9,7 +9,7 @@ from tracegrad.ops import Expr, swap_last
 from tracegrad.passes.control.memory import byte_count, element_count, is_affordable
 from tracegrad.passes.control.scopes import Loop, Scan, made_by, stored_form
 from tracegrad.passes.control.sums import Sums, Term, add_afterwards, keep_only
-from tracegrad.passes.control.sweep import Patch, innermost_first
+from tracegrad.passes.sweep import Patch, innermost_first
 
 _FITS_IN_REGISTERS = 16  # elements
 _DEEP_ENOUGH = 4  # operands of this many times the result's size make a good product as they are

@@ -11,7 +11,7 @@ from tracegrad.ir import Graph, Value
 from tracegrad.ir.dtypes import BOOL, accumulator
 from tracegrad.ops import Copy, Expr
 from tracegrad.passes.control.scopes import Loop, Scan, made_by
-from tracegrad.passes.totals import is_zero
+from tracegrad.passes.differentiate.totals import is_zero
 
 
 class Term(NamedTuple):

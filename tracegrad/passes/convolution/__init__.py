@@ -14,11 +14,11 @@ from tracegrad.ir.graph import Params
 from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Convolution, Sliding
 from tracegrad.ops.index_maps import Ints
-from tracegrad.passes.control.sweep import map_nested
 from tracegrad.passes.convolution import cells, dilated, direct, phases, thin, volumes, winograd
 from tracegrad.passes.convolution.channels import ChannelsLast
 from tracegrad.passes.rewrite import Rule, Rules
 from tracegrad.passes.running import is_excluded
+from tracegrad.passes.sweep import map_nested
 
 _FEWEST_FFT_TAPS = 64  # below which the direct sum is worth keeping for its accuracy
 

@@ -17,10 +17,10 @@ from tracegrad.cuda.devices import Device
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, verify
 from tracegrad.ir.dtypes import HANDLE
-from tracegrad.passes import algebra
 from tracegrad.passes.addresses import has_handles
 from tracegrad.passes.optional import fast_sigmoid, remove_checks
 from tracegrad.passes.running import CompileOptions, Transform, holding, rule_name, supervisor
+from tracegrad.passes.simplify import algebra
 from tracegrad.passes.stabilize import stabilize
 from tracegrad.runtime.checked.compare import Outcome, Reference, is_failed_check, outcome_of
 from tracegrad.runtime.checked.kernels import Kernels

@@ -13,7 +13,7 @@ import numpy as np
 from tracegrad.ir import Effect, Graph, Op
 from tracegrad.ir.graph import Params
 from tracegrad.ops import InPython
-from tracegrad.passes.control.sweep import Patch, map_nested
+from tracegrad.passes.sweep import Patch, map_nested
 
 
 class Diverged(RuntimeError):

@@ -1,4 +1,4 @@
-"""Runs a rule over the loops and branches of a graph. What no rule touches is shared with the old graph, not copied."""
+"""Replaces a few nodes of a graph, at any depth of nesting. What no rule touches is shared with the old graph."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, Node, Value
 from tracegrad.ir.dtypes import is_complex
 from tracegrad.ops import Builder, Control, Copy, Expr, Linear, ManyResults, Primitive, custom
-from tracegrad.passes.totals import Total
+from tracegrad.passes.differentiate.totals import Total
 from tracegrad.stages import stage
 
 

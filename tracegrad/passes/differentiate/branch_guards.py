@@ -11,7 +11,7 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, Copy, Expr
-from tracegrad.passes.lanes import ALL, LaneAlgebra, Lanes, Masks, can_trace_back
+from tracegrad.passes.differentiate.lanes import ALL, LaneAlgebra, Lanes, Masks, can_trace_back
 from tracegrad.passes.running import Transform
 
 # For each node, the lanes to guard its operands by, by their position.

@@ -13,8 +13,8 @@ from tracegrad import ops
 from tracegrad.ir import Graph, Node
 from tracegrad.ops import Builder, Copy, Linearized
 from tracegrad.ops.communication import TOKEN, Communication, messages_in, zero
-from tracegrad.passes.linearize import linearize
-from tracegrad.passes.transpose import adjoint
+from tracegrad.passes.differentiate.linearize import linearize
+from tracegrad.passes.differentiate.transpose import adjoint
 
 
 def linearize_in_step(graph: Graph, active: Sequence[bool]) -> Linearized:

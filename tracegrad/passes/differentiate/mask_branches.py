@@ -14,16 +14,16 @@ from tracegrad.ir import Graph, Node
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Linearized
 from tracegrad.ops.spectral.factorisation import Factorisation
-from tracegrad.passes.linearize import linearize
+from tracegrad.passes.differentiate.linearize import linearize
 
 
 def mask_branches(graph: Graph, differentiated: Sequence[bool] | None = None) -> Graph:
     """The same function, guarded. Outputs that are not `differentiated` need no lanes, and keep their derivatives."""
     if not any(map(_is_concerned, graph.all_nodes())):
         return graph
-    from tracegrad.passes.branch_guards import with_guards
     from tracegrad.passes.couple import couple
-    from tracegrad.passes.mask_overwritten import mask_overwritten
+    from tracegrad.passes.differentiate.branch_guards import with_guards
+    from tracegrad.passes.differentiate.mask_overwritten import mask_overwritten
 
     graph = mask_overwritten(couple(graph, _by_first_input))
     if not any(node.op is ops.select or isinstance(node.op, ops.Control) for node in graph.nodes):

@@ -12,9 +12,16 @@ from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ops import Builder, CustomRule, Expr
 from tracegrad.ops.nested import active_outputs, gives_ordered_results, missing_sizes, nested_graph, without_effects
-from tracegrad.passes.linearity import Degree, apply_linear, degrees, dependences, is_fixed, why_not_linear
-from tracegrad.passes.linearize import linearize
-from tracegrad.passes.mask_branches import mask_branches
+from tracegrad.passes.differentiate.linearity import (
+    Degree,
+    apply_linear,
+    degrees,
+    dependences,
+    is_fixed,
+    why_not_linear,
+)
+from tracegrad.passes.differentiate.linearize import linearize
+from tracegrad.passes.differentiate.mask_branches import mask_branches
 from tracegrad.passes.stabilize import stabilize
 
 

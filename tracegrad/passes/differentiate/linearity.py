@@ -14,9 +14,9 @@ from tracegrad.ops.loop import Layout
 from tracegrad.ops.spectral.complement import any_complement
 from tracegrad.ops.spectral.functions import lyapunov
 from tracegrad.ops.vanishing import vanishing_dot
-from tracegrad.passes.linearize import linearize
-from tracegrad.passes.mask_branches import mask_branches
-from tracegrad.passes.transpose import transpose
+from tracegrad.passes.differentiate.linearize import linearize
+from tracegrad.passes.differentiate.mask_branches import mask_branches
+from tracegrad.passes.differentiate.transpose import transpose
 
 
 class Degree(Enum):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tracegrad.ir import Graph, Op, Value
 from tracegrad.ir.graph import Params
-from tracegrad.passes import algebra, layout, positions
-from tracegrad.passes.fold import fold
 from tracegrad.passes.rewrite import Rewriter, Rules
+from tracegrad.passes.simplify import algebra, layout, positions
+from tracegrad.passes.simplify.fold import fold
 
 RULES = algebra.EXACT + layout.RULES + positions.RULES
 
