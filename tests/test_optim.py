@@ -152,3 +152,15 @@ def test_adam_differentiates_at_a_zero_gradient():
     opt = optim.adam(0.1, eps=0.5)
     slopes = tg.grad(lambda g: opt.update(g, opt.init(START), START)[0].sum())(np.arange(4.0))
     assert_allclose(slopes, -0.1 * 0.5 / (np.arange(4) + 0.5) ** 2)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_rule_of_ones_own(is_shared):
+    def adagrad(rate, step, p, g, total):
+        return p - rate * g / np.sqrt(total + g**2), total + g**2
+
+    opt, params = optim.Optimizer(adagrad, 0.1, ("total",)), tg.shared(START) if is_shared else START
+    state = opt.init(params)
+    for g in GRADIENTS:
+        params, state = (opt.update if is_shared else tg.jit(opt.update))(g, state, params)
+    assert_allclose(params, START - 0.1 * (GRADIENTS / np.sqrt(np.cumsum(GRADIENTS**2, 0))).sum(0))

@@ -76,3 +76,11 @@ def test_completion_offers_only_public_names():
         assert all(hasattr(thing, name) for name in dir(thing))
         assert not {"contents", "lock", "as_operand"} & set(dir(thing))
     assert tg.jit(lambda x: x + ("sum" in dir(x)) + 10 * ("storage" in dir(x)))(0) == 1
+
+
+def test_other_processors_are_asked_for_by_name():
+    lowered = tg.jit(lambda x: x * x).lower(np.ones(999, np.float32))
+    assert "zmm" in lowered.assembly("avx512") and ".4s" in lowered.assembly("neon")
+    assert "<4 x float>" in lowered.llvm_ir("sse4")
+    with pytest.raises(ValueError, match="'neon', not 'sm_90'"):
+        lowered.assembly("sm_90")
