@@ -194,7 +194,7 @@ def _numbers_that_vary(function: Function, args: tuple[Any, ...]) -> set[int]:
 
 @lru_cache(MOST_OPERATIONS)
 def _jitted(function: Function, device: Device | None) -> Jitted:
-    return jit(partial(_traced, function), device=device)
+    return jit(partial(_traced, function), device=None if device is None else str(device))
 
 
 def _traced(function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 def jit(f: Callable[P, R], **options: Unpack[_Keywords]) -> Jitted[P, R]: ...
 @overload
 def jit(**options: Unpack[_Keywords]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(  # type: ignore[misc]
+def jit(
     f: Callable[..., Any] | None = None,
     *,
     static_argnums: int | Iterable[int] = (),
