@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -16,9 +17,11 @@ from tracegrad.loops.llvm import Module
 from tracegrad.loops.llvm.backend import initialize, lock, parse
 from tracegrad.loops.llvm.compilation import Compilation
 from tracegrad.loops.llvm.emission import Emitter
+from tracegrad.loops.llvm.interrupts import uninterrupted
 from tracegrad.stages import stage
 
 _MOST_THREADS = 8  # that compile
+_LIBRARIES_PER_LINKER = 64
 _library_numbers = itertools.count()
 
 
@@ -141,12 +144,13 @@ def l2_bytes() -> int:
 
 @cache
 def host() -> Machine:
-    initialize()
-    triple = llvm.get_process_triple()
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    with lock:
+        initialize()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     if triple.startswith(("aarch64", "arm64")):
         features |= {"neon"}
-    return Machine(triple, llvm.get_host_cpu_name(), frozenset(features))
+    return Machine(triple, cpu, frozenset(features))
 
 
 _X86_V2 = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -173,8 +177,9 @@ def _new_target_machine(machine: Machine, optimizes: bool = True) -> Any:
     return target.create_target_machine(machine.cpu, ",".join(features), opt=level, reloc="pic", codemodel="small")
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 12 KB for each library that it has ever had. So each serves only a few, and goes with the last."""
     initialize()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
@@ -191,7 +196,15 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with lock:
-            self._tracker = builder.link(_linker(), f"tracegrad{next(_library_numbers)}")
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            self._tracker = builder.link(linker, f"tracegrad{number}")
+            weakref.finalize(self, _unload, self._tracker, linker).atexit = False  # daemon threads may still run it
 
     def __getitem__(self, name: str) -> int:
         return self._tracker[name]
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    with uninterrupted:
+        tracker.close()

@@ -18,7 +18,7 @@ from tracegrad.passes.user_rules import GLUE, Types, head, sizes_of, without_cop
 from tracegrad.runtime.catalogue import built_in
 from tracegrad.surface import offers
 from tracegrad.trace import Form, Tracer, Varying, record, stabilizing
-from tracegrad.trace.stack import innermost, opened
+from tracegrad.trace.stack import innermost, within
 from tracegrad.trace.trace import Trace
 from tracegrad.transforms.jit import settings
 
@@ -170,10 +170,15 @@ def _traced(function: Callable[..., Any], types: Types) -> Graph:
             raise TypeError(f"a rule's pattern and replacement each give one array, not a {type(result).__name__}")
         return result if isinstance(result, Tracer) else np.asarray(result)
 
-    with holding(innermost, None), opened(Trace()) as outer:
+    def in_outer_trace(outer: Trace) -> tuple[Any, ...]:
         sizes = {size: outer.stand_in(Varying(size.type, Form.SCALAR), size.type) for size in sizes_of(types)}
         stand_ins = [Varying(Type(dtype, replace_sizes(shape, sizes)), Form.ARRAY) for dtype, shape in types]
-        graph, captures, *_, writes = record(one_result, stand_ins)[:5]
+        return sizes, stand_ins, record(one_result, stand_ins)
+
+    with holding(innermost, None):
+        outer = Trace()
+        sizes, stand_ins, recording = within(outer, in_outer_trace, outer)
+    graph, captures, *_, writes = recording[:5]
     if writes or not all(isinstance(source, Tracer | np.ndarray) for source in captures):
         raise TypeError("a rule cannot write to its operands, or use shared variables, random streams or GPU arrays")
     builder = Builder()

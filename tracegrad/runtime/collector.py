@@ -16,11 +16,13 @@ def collecting_rarely() -> Iterator[None]:
     if not 0 < usual < _ALLOCATIONS_BETWEEN_COLLECTIONS:
         yield
         return
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, *older)
     try:
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, *older)
         yield
     finally:
         if gc.get_threshold()[0] == _ALLOCATIONS_BETWEEN_COLLECTIONS:  # else somebody has chosen anew
-            if gc.isenabled() and gc.get_count()[0] > usual:
-                gc.collect(1)  # once, and not again as each generation ages
-            gc.set_threshold(usual, *gc.get_threshold()[1:])
+            try:
+                if gc.isenabled() and gc.get_count()[0] > usual:
+                    gc.collect(1)  # once, and not again as each generation ages
+            finally:
+                gc.set_threshold(usual, *gc.get_threshold()[1:])

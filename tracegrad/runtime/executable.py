@@ -7,7 +7,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from tracegrad.ir import Graph, Node, Origin, Value
 from tracegrad.ir.dtypes import HANDLE, DType
 from tracegrad.ir.interpreter import run_on_host
 from tracegrad.ir.maps import ArrayMap, as_map
+from tracegrad.lazy import computed_once
 from tracegrad.ops.effects import failure
 from tracegrad.passes.running import DEFAULTS, CompileOptions, Transform
 from tracegrad.stages import stage
@@ -127,7 +128,7 @@ class Executable:
         results = None if self._has_sizes else self._entry(*arrays)
         return self._entry(*self._conformed(arrays)) if results is None else results
 
-    @cached_property
+    @computed_once
     def _entry(self) -> Callable[..., Any]:
         """Gives None for arrays that the program cannot read as they are."""
         table = TableWriter(len(self.inputs))
@@ -165,7 +166,8 @@ class Executable:
 
         `spares` are by output, and must be `overwritable` by it. With `misses`, a failed guard leads to the next table.
         """
-        spares = {} if self._has_sizes else spares or {}
+        # An output whose size depends on the data is allocated last, which must not fail once an input is overwritten.
+        spares = {} if self._has_sizes or any(type.sizes for type in self.outputs) else spares or {}
         input_bytes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.inputs] if spares else []  # type: ignore[arg-type]
         first_output = len(self.inputs) + len(self._constants)
         table.keep(self._resources)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tracegrad.ir import Dim
+from tracegrad.locks import new_lock
 
 # The cells that are read and written in place of others, in this context.
 substitutes: ContextVar[Mapping[Cell, Cell] | None] = ContextVar("substitutes", default=None)
 next_serial = itertools.count().__next__
-_living: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+_RLock: Any = type(threading.RLock())
 
 
 class Cell:
@@ -32,9 +31,8 @@ class Cell:
 
     def __init__(self, array: np.ndarray) -> None:
         self.contents = array
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.serial = next_serial()
-        _living[self.serial] = self
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
@@ -81,24 +79,17 @@ def locks_of(cells: Iterable[Cell]) -> list[threading.RLock]:
 
 @contextmanager
 def locked(cells: Iterable[Cell]) -> Iterator[None]:
-    with ExitStack() as held:
-        for lock in locks_of(cells):
-            held.enter_context(lock)
+    """Both loops run in C, where Ctrl-C cannot come between taking a lock and noting it, or between two releases."""
+    held: list[threading.RLock] = []
+    releases = map(_RLock.release, held)
+    try:
+        held.extend(filter(_RLock.acquire, locks_of(cells)))
         yield
+    finally:
+        list(releases)
 
 
 def store(arrays: Mapping[Cell, np.ndarray]) -> None:
     """Writes all the cells or none: the loop runs in C, where Ctrl-C cannot come between two of them."""
     with locked(arrays):
         list(map(setattr, [_in_effect(cell) for cell in arrays], itertools.repeat("contents"), arrays.values()))
-
-
-def _free_locks_of_lost_threads() -> None:
-    for cell in _living.values():
-        if cell.lock.acquire(blocking=False):
-            cell.lock.release()
-        else:
-            cell.lock._at_fork_reinit()  # type: ignore[attr-defined]
-
-
-os.register_at_fork(after_in_child=_free_locks_of_lost_threads)

@@ -30,7 +30,7 @@ from tracegrad.trace.inspection import Inspector, Subject, inspector
 from tracegrad.trace.leaves import Varying, as_resident, describe, is_dynamic, is_value
 from tracegrad.trace.outline import stabilized
 from tracegrad.trace.source import user_errors
-from tracegrad.trace.stack import active_trace, assign, opened, wrap
+from tracegrad.trace.stack import active_trace, assign, within, wrap
 from tracegrad.trace.trace import State, Trace
 from tracegrad.trace.tracer import Form, Tracer
 from tracegrad.trace.write_back import written_arguments
@@ -110,8 +110,9 @@ def record(
     if "scipy.fft" in sys.modules and _SCIPY_BACKEND not in sys.modules:
         importlib.import_module(_SCIPY_BACKEND)
     is_reused = (path and path.is_guarded) or any(isinstance(argument, Varying) for argument in arguments)
-    with opened(Trace(path)) as trace, warning_of_draws(function) if is_reused else nullcontext():
-        parameters, outputs, results, forms = _run(trace, function, arguments)
+    trace = Trace(path)
+    with warning_of_draws(function) if is_reused else nullcontext():
+        parameters, outputs, results, forms = within(trace, _run, trace, function, arguments)
     captures = {value: source for value, source in trace.sources.items() if value not in parameters}
     constants = {}
     # A graph that runs now can read the snapshots, and then it does not matter what has been written since.

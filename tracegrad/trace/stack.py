@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tracegrad.errors import TracerError
 from tracegrad.ops import Expr
@@ -17,16 +17,19 @@ from tracegrad.trace.write_back import Argument
 if TYPE_CHECKING:
     from tracegrad.trace.trace import Trace
 
+T = TypeVar("T")
+
 innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 stabilizes = ContextVar("stabilize", default=True)
 active_trace = innermost.get
 
 
-@contextmanager
-def opened(trace: Trace) -> Iterator[Trace]:
-    token, was_for_threads = innermost.set(trace), for_threads.get()
+def within(trace: Trace, work: Callable[..., T], *args: Any) -> T:
+    """Calls `work(*args)` with the trace open. Ctrl-C could skip the end of a `with` block, and leave it so."""
+    was_for_threads, token = for_threads.get(), innermost.set(innermost.get())
     try:
-        yield trace
+        innermost.set(trace)
+        return work(*args)
     finally:
         trace.is_open = False
         innermost.reset(token)

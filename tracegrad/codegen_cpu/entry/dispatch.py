@@ -11,7 +11,7 @@ import numpy as np
 
 from tracegrad.codegen_cpu import support
 from tracegrad.codegen_cpu.abi import Context, Words
-from tracegrad.codegen_cpu.entry import cpython, size_steps, state_steps, steps  # noqa: F401 (it adds its steps)
+from tracegrad.codegen_cpu.entry import cpython, launch, size_steps, state_steps, steps  # noqa: F401 (adds steps)
 from tracegrad.codegen_cpu.entry.cpython import Sized, data, decref, element, immortal, incref
 from tracegrad.codegen_cpu.entry.steps import Call, Outcome
 from tracegrad.codegen_cpu.machine import Library, ObjectCode, host, lock
@@ -71,6 +71,7 @@ def _library() -> Library:
 
 def _write() -> Module:
     module = host().module()
+    launch.define_handler(module)
     steps.define(module)
     with module.function("try_table", PTR, (PTR, PTR)) as fn:
         _write_try_table(fn)
@@ -141,8 +142,8 @@ def _write_try_table(fn: Function) -> None:
     arena = Call.ARENA.load(call, PTR)
     with fn.when(arena != 0):
         with fn.when(fn.call("PyList_Append", I32, data(fn, "spare_arenas"), arena) != 0, unlikely=True):
-            decref(Call.RESULT.load(call, PTR))
-            outcome.set(Outcome.ERROR)
+            with fn.when(outcome.get() != Outcome.ERROR):  # the call may have stored state, and needs no spare arena
+                fn.call("PyErr_Clear", VOID)
         decref(arena)
     with fn.loop(count, used.get()) as index:
         decref(element(registers, index))

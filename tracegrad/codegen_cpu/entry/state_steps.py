@@ -94,6 +94,7 @@ def _overlaps_no_other_input(call: Reg, reuse: Reg) -> Reg:
 
 
 @step
-def set_attribute(fn: Function, call: Reg, target: Reg, name: Reg, register: Reg) -> Outcome:
-    end_if(fn.call("PyObject_SetAttr", I32, target, name, register_at(call, register)) != 0, Outcome.ERROR)
+def assign(fn: Function, call: Reg, target: Reg, function: Reg, key: Reg, register: Reg) -> Outcome:
+    """Applies a setter of the C API. No Python runs, so Ctrl-C cannot come between two stores."""
+    end_if(fn.call(function, I32, target, key, register_at(call, register)) != 0, Outcome.ERROR)
     return Outcome.NEXT

@@ -6,11 +6,10 @@ A step returns a new reference, which goes into the next free register, or else 
 from __future__ import annotations
 
 import inspect
-import signal
 from collections.abc import Callable
 from enum import IntEnum
 
-from tracegrad.codegen_cpu.abi import Context, Status, Words
+from tracegrad.codegen_cpu.abi import Context, Words
 from tracegrad.codegen_cpu.entry.cpython import (
     CONTIGUOUS_AND_ALIGNED,
     Array,
@@ -26,9 +25,6 @@ from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
 ALIGNMENT = 64
 OPERANDS = 4
 SMALLEST_POOLED = 32 << 10
-# In nanoseconds: the least work for which other threads get the GIL, and for which Ctrl-C is listened for.
-WORTH_RELEASING_GIL = 5_000
-WORTH_INTERRUPTING = 2_000_000
 Step = Callable[..., "Reg | Outcome"]
 STEPS: list[Step] = []
 
@@ -54,17 +50,6 @@ class Call(Words):
     SIZE = HOST_ERROR + 3
 
 
-class Launch(Words):
-    """How a program is run."""
-
-    PROGRAM = 0
-    ARENA_OFFSET = 1
-    NANOSECONDS = 2  # unless they are forecast
-    HOST_FUNCTIONS = 3
-    FAILURE = 4  # a Python function from the status and the address of the context to an exception
-    MAY_INTERRUPT = 5  # a Python function that says whether Ctrl-C would raise in this thread
-
-
 def step(write: Step) -> Step:
     """Registers `write(fn, call, source, *operands)`. Operands come as pointers; `.to(I64)` gives a number."""
     STEPS.append(write)
@@ -76,7 +61,6 @@ def symbol(write: Step) -> str:
 
 
 def define(module: Module) -> None:
-    _define_interrupt_handler(module)
     for write in STEPS:
         with module.function(symbol(write), PTR, [PTR] * (2 + OPERANDS), export=True) as fn:
             _finish(fn, write(fn, *fn.args[: len(inspect.signature(write).parameters) - 1]))
@@ -212,7 +196,7 @@ def has_layout(fn: Function, call: Reg, array: Reg, dtype: Reg, ndim: Reg, shape
     return _passes_if(fn.call("PyArray_EquivTypes", I32, actual, dtype) & 0xFF != 0)
 
 
-# Running
+# Binding
 
 
 def _new_array(fn: Function, dtype: Reg, ndim: Reg, shape: Reg) -> Reg:
@@ -297,66 +281,6 @@ def new_array(fn: Function, call: Reg, source: Reg, dtype: Reg, ndim: Reg, shape
     return array
 
 
-def _define_interrupt_handler(module: Module) -> None:
-    module.zeroed_data("interrupted", 8)
-    with module.function("on_interrupt", VOID, (I32,)) as fn:
-        fn.atomic_store(fn.const(I64, 1), fn.symbol("interrupted"))
-        fn.call("PyErr_SetInterrupt", VOID)
-
-
-@step
-def run(fn: Function, call: Reg, source: Reg, launch: Reg) -> Outcome:
-    time = Launch.NANOSECONDS.load(launch) + Call.NANOSECONDS.load(call)
-    slots, sigint = Call.SLOTS.load(call, PTR), fn.const(I32, signal.SIGINT)
-    usual_handler, thread = fn.variable(PTR, 0), fn.variable(PTR, 0)
-    fn.store(Launch.HOST_FUNCTIONS.load(launch), Context.HOST_FUNCTIONS.address(call))
-    with fn.when(time >= WORTH_INTERRUPTING, unlikely=True):
-        verdict = fn.call("PyObject_CallNoArgs", PTR, Launch.MAY_INTERRUPT.load(launch, PTR))
-        end_if(verdict == 0, Outcome.ERROR)
-        decref(verdict)
-        with fn.when(verdict == data(fn, "_Py_TrueStruct")):
-            fn.atomic_store(fn.const(I64, 0), fn.symbol("interrupted"))
-            fn.store(fn.symbol("interrupted"), Context.INTERRUPT.address(call))
-            usual_handler.set(fn.call("PyOS_setsig", PTR, sigint, fn.symbol("on_interrupt")))
-    # Read now, since a program clears the word when it can no longer stop.
-    is_listening = fn.load(PTR, Context.INTERRUPT.address(call)) != 0
-    with fn.when((time >= WORTH_RELEASING_GIL) | (Launch.HOST_FUNCTIONS.load(launch) != 0)):
-        thread.set(fn.call("PyEval_SaveThread", PTR))
-
-    status = fn.call(Launch.PROGRAM.load(launch, PTR), I32, call, slots, slots.offset(Launch.ARENA_OFFSET.load(launch)))
-
-    with fn.when(thread.get() != 0):
-        fn.call("PyEval_RestoreThread", VOID, thread.get())
-    with fn.when(is_listening, unlikely=True):
-        fn.call("PyOS_setsig", PTR, sigint, usual_handler.get())
-    with fn.when(status != Status.OK, unlikely=True):
-        _raise_failure(fn, call, launch, status)
-        _finish(fn, Outcome.ERROR)
-    return Outcome.NEXT
-
-
-def _raise_failure(fn: Function, call: Reg, launch: Reg, status: Reg) -> None:
-    host_error = [element(Call.HOST_ERROR.address(call), part) for part in range(3)]
-    with fn.when(host_error[0] != 0):
-        fn.call("PyErr_Restore", VOID, *host_error)
-        _finish(fn, Outcome.ERROR)
-    code, record = fn.call("PyLong_FromLongLong", PTR, status.to(I64)), fn.call("PyLong_FromVoidPtr", PTR, call)
-    arguments = fn.stack(PTR, 2, align=None)
-    fn.store(code, arguments)
-    fn.store(record, arguments.offset(1, PTR))
-    end_if(record == 0, Outcome.ERROR)
-    failure = Launch.FAILURE.load(launch, PTR)
-    error = fn.call("PyObject_Vectorcall", PTR, failure, arguments, fn.const(I64, 2), fn.const(PTR, 0))
-    decref(code)
-    decref(record)
-    with fn.when(error == data(fn, "_Py_NoneStruct")):
-        decref(error)
-        _finish(fn, Outcome.MISS)
-    with fn.when(error != 0):
-        fn.call("PyErr_SetObject", VOID, Object.TYPE.load(error, PTR), error)
-        decref(error)
-
-
 # Building the result
 
 
@@ -372,12 +296,6 @@ def pack_sequence(fn: Function, call: Reg, source: Reg, count: Reg, registers: R
     with fn.loop(0, count.to(I64)) as position:
         fn.call(set_item, I32, sequence, position, incref(register_at(call, element(registers, position))))
     return sequence
-
-
-@step
-def set_entry(fn: Function, call: Reg, mapping: Reg, key: Reg, register: Reg) -> Outcome:
-    end_if(fn.call("PyDict_SetItem", I32, mapping, key, register_at(call, register)) != 0, Outcome.ERROR)
-    return Outcome.NEXT
 
 
 @step

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import signal
 import struct
 import threading
 import weakref
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
-from tracegrad.codegen_cpu.entry import cpython, results, size_steps, state_steps, steps
+from tracegrad.codegen_cpu.entry import cpython, launch, results, size_steps, state_steps, steps
 from tracegrad.codegen_cpu.entry.dispatch import library, spare_arenas
 from tracegrad.codegen_cpu.entry.steps import ALIGNMENT, SMALLEST_POOLED
 from tracegrad.ir.dtypes import DType
@@ -44,11 +43,6 @@ def release_arenas() -> None:
 @cache
 def _address(step: steps.Step) -> int:
     return library()[steps.symbol(step)]
-
-
-def _may_interrupt() -> bool:
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def _possible(size: int) -> int:
@@ -219,8 +213,8 @@ class TableWriter:
         self._arena_size[0] = ALIGNMENT + offset + _possible(arena_bytes)
         hosts = 0 if host_table is None else host_table.ctypes.data
         self.keep(host_table)
-        launch = (program, offset, nanoseconds, hosts, self.keep(failure), self.keep(_may_interrupt))
-        self._add(steps.run, 0, self._numbers(launch))
+        words = (program, offset, nanoseconds, hosts, self.keep(failure), self.keep(launch.may_interrupt))
+        self._add(launch.run, 0, self._numbers(words))
 
     # State
 
@@ -234,7 +228,11 @@ class TableWriter:
         self._add(state_steps.unlock, 0)
 
     def set_attribute(self, target: Register, name: str, value: Register) -> None:
-        self._add(state_steps.set_attribute, target, self.keep(name), value)
+        self._add(state_steps.assign, target, cpython.address("PyObject_SetAttr"), self.keep(name), value)
+
+    def overwrite(self, array: Register, value: Register) -> None:
+        """`array[...] = value`."""
+        self._add(state_steps.assign, array, cpython.address("PyObject_SetItem"), self.keep(...), value)
 
     # Building the result
 
@@ -253,5 +251,5 @@ class TableWriter:
     def dictionary(self, entries: Mapping[Any, Register]) -> Register:
         mapping = self.apply(dict.copy, self.constant({}))
         for key, value in entries.items():
-            self._add(steps.set_entry, mapping, self.keep(key), value)
+            self._add(state_steps.assign, mapping, cpython.address("PyDict_SetItem"), self.keep(key), value)
         return mapping

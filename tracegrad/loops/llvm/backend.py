@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from functools import cache
@@ -10,10 +9,31 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tracegrad.loops.llvm.interrupts import uninterrupted
+
+
+class _Lock:
+    """As a `with` block, it also puts off Ctrl-C."""
+
+    def __init__(self) -> None:
+        plain = threading.RLock()
+        self.acquire, self.release = plain.acquire, plain.release
+
+    def __enter__(self) -> None:
+        uninterrupted.__enter__()
+        try:
+            self.acquire()
+        except BaseException:  # from the handler of another signal
+            uninterrupted.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+        uninterrupted.__exit__()
+
+
 # LLVM's global context is not thread-safe across a sequence of calls.
-lock = threading.RLock()
-# A child must not inherit a lock that a compiling thread holds, nor LLVM's state half changed.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = _Lock()
 
 
 @cache
@@ -33,7 +53,13 @@ def parse(text: str, target: Any, is_optimized: bool = True) -> Any:
     if not is_optimized:
         return parsed
     # The generators write explicit vectors and hoist by themselves; promoting variables is all that is left.
+    _promotion().run(parsed, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+@cache
+def _promotion() -> Any:
+    """One serves all modules, since llvmlite never frees a pass manager."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.run(parsed, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-    return parsed
+    return passes

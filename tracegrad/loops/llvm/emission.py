@@ -6,8 +6,10 @@ machines, so that one call goes around the lock. A thread lives only while there
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,6 +19,7 @@ from typing import Any
 from llvmlite.binding import ffi
 
 from tracegrad.loops.llvm.backend import lock, parse
+from tracegrad.loops.llvm.interrupts import uninterrupted
 from tracegrad.loops.llvm.pieces import Piece
 from tracegrad.loops.llvm.turns import short_turns
 
@@ -24,7 +27,8 @@ _state = threading.Condition()  # guards all that follows, and the targets that 
 _waiting: deque[_Job] = deque()
 _running: set[_Job] = set()
 _workers: set[object] = set()
-# A worker must not free an abandoned module. That takes llvmlite's lock, which Ctrl-C can leave held for good.
+_pausing = False  # somebody waits for the running pieces to end, so no other may begin
+# A worker must not free an abandoned module. That takes llvmlite's lock and several turns with the GIL.
 _finished: list[_Job] = []
 
 
@@ -46,7 +50,7 @@ class Emitter:
                 self._counts[optimizes] += 1
             with self.target(optimizes) as target:
                 job = _Job(self, piece, parse(text, target, optimizes))
-        _queue(job, workers=0 if is_awaited else threads - 1)
+            _queue(job, workers=0 if is_awaited or sys.is_finalizing() else threads - 1)
         return job.code
 
     @contextmanager
@@ -83,16 +87,22 @@ class _Job:
         """Works on any piece while it waits for this one."""
         while _run_next(until=self):
             pass
-        _finished.clear()
-        if self._buffer:
-            start, size = ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
-            self._code, buffer, self._buffer, self._parsed = ctypes.string_at(start, size), self._buffer, None, None
-            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-        elif self._error.value:
+        with lock:
+            while _finished:
+                _finished.pop()._collect()
+        if self._error.value:
             raise RuntimeError(f"LLVM gave no object code: {self._error.value.decode()}")
-        elif not self._code:  # Ctrl-C hit a thread that took this piece while it waited for another
+        if not self._code:  # a signal's handler raised in a thread that took this piece while it waited for another
             self._code = self._emitter.start(self._piece, threads=1, is_awaited=True)()
         return self._code
+
+    def _collect(self) -> None:
+        """Copies the object code, and frees all that LLVM holds. Nobody may be waiting for it any more."""
+        buffer, self._buffer, self._parsed = self._buffer, None, None
+        if buffer:
+            start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+            self._code = ctypes.string_at(start, size)
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def _queue(job: _Job, workers: int) -> None:
@@ -103,30 +113,29 @@ def _queue(job: _Job, workers: int) -> None:
             return
         _workers.add(ticket)
     try:
-        threading.Thread(target=_work, args=[ticket], name="tracegrad compiler").start()
+        threading.Thread(target=_work, args=[ticket], name="tracegrad compiler", daemon=True).start()
     except RuntimeError:  # there is no room for a thread, or Python is shutting down
         _workers.discard(ticket)
 
 
 def _run_next(until: _Job | None = None) -> bool:
     """Whether there may be more to do."""
-    job = None
-    try:
+    with uninterrupted:
         with _state:
             if until and until not in _running and until not in _waiting:
                 return False
-            if not _waiting:
+            if not _waiting or _pausing:
                 return until is not None and _state.wait()
             job = _waiting.popleft()
             _running.add(job)
-        job.emit()
-        return True
-    finally:
-        if job:
+        try:
+            job.emit()
+        finally:
             with _state:
                 _running.discard(job)
                 _finished.append(job)
                 _state.notify_all()
+    return True
 
 
 def _work(ticket: object) -> None:
@@ -138,21 +147,44 @@ def _work(ticket: object) -> None:
         _workers.discard(ticket)
 
 
-def _before_fork() -> None:
-    """A child would wait for ever for a piece that a lost thread was emitting. It does the waiting ones itself."""
+def _pause() -> None:
+    """Waits until no other thread is inside LLVM, and keeps them out.
+
+    A forked child would inherit their locks, and wait for ever for their pieces. It does the waiting ones itself.
+    """
+    global _pausing
     lock.acquire()
     _state.acquire()
-    _state.wait_for(lambda: not _running)
+    _pausing = True
+    try:
+        _state.wait_for(lambda: not _running)
+    finally:
+        _pausing = False
+        _state.notify_all()
+        ffi.lib._lock.__enter__()  # which any thread takes to free code
 
 
-def _after_fork() -> None:
+def _resume() -> None:
+    ffi.lib._lock.__exit__()
     _state.release()
     lock.release()
 
 
 def _in_child() -> None:
     _workers.clear()
-    _after_fork()
+    _resume()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+class _PauseAtExit:
+    """A process that exits destroys LLVM's globals, which would crash a daemon thread that is still compiling.
+
+    `atexit` drops its arguments after it has called all its functions, any of which may yet wait for such a thread.
+    """
+
+    def __del__(self) -> None:
+        if not threading.main_thread().is_alive():  # `multiprocessing` also clears the functions, in a new child
+            _pause()
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_in_child)
+atexit.register(id, _PauseAtExit())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -17,6 +16,7 @@ from tracegrad.cuda.devices import Device
 from tracegrad.errors import VerificationError
 from tracegrad.ir import Graph, verify
 from tracegrad.ir.dtypes import HANDLE
+from tracegrad.locks import new_lock
 from tracegrad.passes.addresses import has_handles
 from tracegrad.passes.optional import fast_sigmoid, remove_checks
 from tracegrad.passes.running import CompileOptions, Transform, holding, rule_name, supervisor
@@ -37,7 +37,7 @@ class CheckedProgram:
 
     def __init__(self, graph: Graph, rewrite: Transform, device: Device | None, options: CompileOptions) -> None:
         self._device, self._options = device, options._replace(poison=True)
-        self._tape, self._lock = Tape(), threading.RLock()
+        self._tape, self._lock = Tape(), new_lock()
         self._trail: list[Applied] = []
         verify(graph)
         with holding(supervisor, self._supervise):

@@ -6,7 +6,6 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +15,7 @@ from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, interpret
 from tracegrad.ir.dtypes import HANDLE, is_complex, short_name
 from tracegrad.ir.maps import as_map, dims_of, elements_of
+from tracegrad.lazy import computed_once
 from tracegrad.runtime.checked.replay import Tape
 from tracegrad.runtime.checked.rounding import Arrays, Noise, epsilon, instrumented, is_inexact, widened
 from tracegrad.runtime.residence import on_host
@@ -83,7 +83,7 @@ class Reference:
         # A loop that runs until it converges may never do so with noise.
         return self._counted(noise, most=4 * self._steps + 1000)[0]
 
-    @cached_property
+    @computed_once
     def _steps(self) -> int:
         has_loop = any(node.op is ops.scan for node in self.graph.all_nodes())
         plainly = lambda node, *args: node.op.run(*args)  # noqa: E731

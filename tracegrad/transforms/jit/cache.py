@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -21,6 +20,7 @@ from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.display.progress import progress
 from tracegrad.errors import GuardFailed
 from tracegrad.ir import Graph, Node, Type
+from tracegrad.locks import new_lock
 from tracegrad.ops.loop_batching import for_threads
 from tracegrad.passes.effects import guards_first
 from tracegrad.passes.running import CompileOptions
@@ -121,12 +121,7 @@ class Cache:
         self.latest: Call | None = None  # that was traced
         self._rebound: str | None = None  # a global whose old value has died since
         self._warnings: set[str] = set()
-        self._locks: dict[int, threading.RLock] = {}
-
-    @property
-    def _lock(self) -> threading.RLock:
-        # One a process: the thread that held it at a fork does not exist in the child.
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        self._lock = new_lock()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_errors():
@@ -154,7 +149,9 @@ class Cache:
             found = search.next_among(self._held(key))
             if found is None:
                 with self._lock, progress(name_of(self.function)), collecting_rarely():
-                    found = search.next_among(self._held(key)) or self._specialise(key, arguments, search)
+                    found = search.next_among(self._held(key))  # another thread may have made it meanwhile
+                    # In a context of its own, so that Ctrl-C can leave no variable of the compiler's set.
+                    found = found or copy_context().run(self._specialise, key, arguments, search)
             specialisation, _kept_alive = found
             specialisation.last_used = next(_clock)
             self._offer_natively(key, specialisation, arguments)

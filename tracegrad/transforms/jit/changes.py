@@ -64,8 +64,4 @@ class Changes(NamedTuple):
 
     def write_stores(self, table: TableWriter, arrays: Mapping[int, Register], outputs: Sequence[Register]) -> None:
         for position, new in zip(self.positions, outputs[len(outputs) - len(self.positions) :], strict=True):
-            table.apply(_copy, table.sequence(tuple, [arrays[position], new]))
-
-
-def _copy(pair: tuple[np.ndarray, np.ndarray]) -> None:
-    pair[0][...] = pair[1]
+            table.overwrite(arrays[position], new)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracegrad.configuration import config
 from tracegrad.ir import Graph
+from tracegrad.lazy import computed_once
 from tracegrad.places import printable
 from tracegrad.surface import offers
 from tracegrad.transforms.jit.settings import Passes
@@ -39,7 +40,7 @@ class Lowered:
 
         return lowered_card(self._name, self)
 
-    @functools.cached_property
+    @computed_once
     def optimized(self) -> Graph:
         """The graph after it has been stabilised and simplified."""
         from tracegrad.runtime.pipeline import optimize

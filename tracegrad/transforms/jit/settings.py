@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tracegrad.configuration import config, listeners
 from tracegrad.ir import Graph
+from tracegrad.locks import new_lock
 from tracegrad.passes.running import CompileOptions, run_pass
 from tracegrad.passes.stabilize import stabilize
 
@@ -20,7 +20,7 @@ SETTINGS = ("default_float", "device", "linalg_errors", "warn_float64", "include
 
 rules: dict[str, UserRule] = {}  # in the order that they run
 _serials: dict[str, int] = {}  # how often each name has been given to a rule
-_lock = threading.RLock()
+_lock = new_lock()
 # One interned string stands for all of it, so that the native entry has one pointer to compare.
 current = {"key": ""}
 
