@@ -24,7 +24,8 @@ _is_forked = False
 
 def progress(name: str) -> AbstractContextManager[None]:
     """Surrounds the compilation of what has this name."""
-    show = _surface() if config.progress and not _is_worker() else None
+    # A thread that is started while Python shuts down never runs, and starting it would wait for that.
+    show = _surface() if config.progress and not (_is_worker() or sys.is_finalizing()) else None
     return nullcontext() if show is None else _Ticker(name, show).running()
 
 

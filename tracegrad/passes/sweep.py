@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import TypeAlias
 
 from tracegrad.ir import Graph, Node, Value
+from tracegrad.lazy import computed_once
 from tracegrad.ops import Builder, Control, Copy, Expr
 
 
@@ -21,7 +21,7 @@ class Patch(Copy):
     def __missing__(self, value: Value) -> Value:
         return value
 
-    @cached_property
+    @computed_once
     def users(self) -> dict[Value, list[Node]]:
         return self.graph.users()
 
