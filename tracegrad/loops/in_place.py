@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from tracegrad.loops import index as ix
 from tracegrad.loops.nest import Check, Nest, Statement, Store
-from tracegrad.loops.scalars import Buffer, Load
+from tracegrad.loops.scalars import Buffer, Load, index_operands
 from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, buffers
 
 _WORTH_OVERWRITING = 4096  # bytes
 
 
 def _is_copy(statement: Statement, old: Buffer, new: Buffer) -> bool:
-    if not isinstance(statement, Store) or statement.buffer is not new or statement.combine:
+    """Whether it does nothing if the two share memory. A later assignment may put back what has been overwritten."""
+    if not isinstance(statement, Store) or statement.buffer is not new or statement.combine or not statement.fresh:
         return False
     value = statement.value
     return isinstance(value, Load) and (value.buffer, value.index, value.guard) == (old, statement.offset, None)
@@ -24,6 +25,15 @@ def _without_copies(nest: Nest, old: Buffer, new: Buffer) -> Nest | None:
     if len(kept) == len(nest.statements):
         return nest
     return Nest(nest.variables, kept, nest.breaks, nest.nodes) if kept else None
+
+
+def _may_write_twice(nest: Nest, stores: Sequence[Store]) -> bool:
+    """Whether it may come back to a place, as a scatter does whose indices repeat."""
+    offsets = [store.offset for store in stores if not store.fresh]
+    picks = {tuple(index_operands(offset)) for offset in offsets}
+    if len(picks) > 1 or any(scalar.variables for pick in picks for scalar in pick):
+        return True
+    return any(ix.variables(offset) != {*nest.variables} for offset in offsets)
 
 
 class _Overwriting:
@@ -75,7 +85,7 @@ class _Overwriting:
         stores = [store for store in nest.stores if store.buffer is self.new]
         offsets = {store.offset for store in stores if not store.combine}
         in_step = all(load.index in offsets and load.guard is None for load in loads)
-        if loads and (self.begun or (stores and not in_step)):
+        if loads and (self.begun or (stores and not in_step) or _may_write_twice(nest, stores)):
             self.safe = False
         self.begun |= bool(stores)
 
