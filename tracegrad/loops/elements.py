@@ -185,6 +185,9 @@ def _in_window(e: Elements, node: Node, at: At, starts: Sequence[Dim], steps: An
         inner.append(position)
         if count != whole:
             conditions += _in_range(e, position, *e.extents([count]))
+            if step < 0 and isinstance(count, Value) and ix.never_negative(position):
+                # That was told from a start which is not negative, but an empty window's may be -1.
+                conditions.append(e.scalars.at_least_zero(e.extents([count])[0] - 1))
         if gap != 0:
             conditions.append(e.scalars.at_least_zero(-gap))
     return e.scalars.all(conditions), tuple(inner)
