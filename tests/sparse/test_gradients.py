@@ -194,3 +194,12 @@ step(np.array([3, 5, 3]))
 assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE) == 0
 assert table.get_value()[:6, 0].tolist() == [1, 1, 1, -7, 1, -3]"""
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_custom_rule_may_multiply_its_tangent_by_a_sparse_matrix():
+    def total(a, x):
+        f = tg.custom_jvp(lambda a, x: np.sin(a @ x))
+        f.defjvp(lambda p, t: (f(*p), np.cos(p[0] @ p[1]) * (p[0] @ t[1])))
+        return f(a, x).sum()
+
+    np.testing.assert_allclose(tg.grad(total, argnums=1)(sp.csr_array(A), X), A.T @ np.cos(A @ X))

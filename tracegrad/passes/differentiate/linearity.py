@@ -39,6 +39,7 @@ _FACTORS: dict[Op, tuple[int, ...]] = {
     any_complement: (0,),
     ops.correlate: (0, 1),
     **dict.fromkeys(ops.CONVOLUTIONS, (0, 1)),
+    **dict.fromkeys((ops.csr_dot, ops.csc_dot, ops.sampled_dot), (2, 3)),
     ops.divide: (0,),
     ops.recurrence: (1,),
     ops.linalg.cholesky_derivatives.pushforward: (1,),
