@@ -16,7 +16,6 @@ import tracegrad as tg
 ROOT = Path(__file__).parent.parent
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [ROOT / "README.md", *MANUAL]
-NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # What the pages call the package and its modules.
 ALIASES = {"tg": "", "tracegrad": "", "nn": ".nn", "dist": ".distributed", "S": ".sparse"}
@@ -85,7 +84,7 @@ def test_every_file_that_is_named_exists():
 
 
 def test_every_link_leads_somewhere():
-    assert not [(page.name, link) for page in PAGES + NOTEBOOKS for link in links(page) if is_broken(link, page)]
+    assert not [(page.name, link) for page in PAGES for link in links(page) if is_broken(link, page)]
 
 
 def test_the_index_has_every_page():

@@ -64,7 +64,7 @@ EXPECTED = {
     "fill_diagonal_offset(x, 9, 1)": [[0, 9, 2], [3, 4, 9]],
     "to_one_hot(i, 3)": [[0, 1, 0], [0, 1, 0]],
     "max_pool_2d(images, (2, 2))": maxima(np.s_[:2, 2:4, 4:]),
-    "max_pool_2d(images, (3, 3), True, st=(2, 2), padding=(1, 1))": maxima(np.s_[:2, 1:4, 3:]),
+    "max_pool_2d(images, (3, 3), ignore_border=True, st=(2, 2), padding=(1, 1))": maxima(np.s_[:2, 1:4, 3:]),
 }
 ROUNDED = {
     "binary_crossentropy(p, t)": -np.log([[0.2, 0.2], [0.1, 0.1]]),
