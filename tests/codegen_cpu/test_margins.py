@@ -5,7 +5,7 @@ import pytest
 
 import tracegrad as tg
 from tests.graphs import assert_agree, lowered, normal, traced
-from tracegrad.codegen_cpu.margins import margin
+from tracegrad.codegen_cpu.kernels.margins import margin
 
 
 def padded(x):

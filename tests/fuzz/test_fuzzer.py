@@ -9,7 +9,7 @@ from tests.fuzz.generate import EXACT, generate
 from tests.fuzz.rounding import Reference
 from tests.fuzz.shrink import shrink
 from tests.graphs import traced
-from tracegrad.codegen_cpu import accumulate, schedule
+from tracegrad.codegen_cpu.kernels import accumulate, schedule
 
 WHOLE, NORMAL = (array("float32", (40, 30), contents, 0) for contents in ("whole", "normal"))
 

@@ -8,7 +8,7 @@ from tests.graphs import RUNNABLE_MACHINES, assert_agree, lowered, normal, op_na
 from tests.nn import naive_convolution as naive
 from tests.nn.test_convolution import arrays_for, with_gradients
 from tracegrad import nn
-from tracegrad.codegen_cpu.schedule import schedule
+from tracegrad.codegen_cpu.kernels.schedule import schedule
 from tracegrad.loops import index as ix
 from tracegrad.loops.steps import Kernel
 from tracegrad.runtime.executable import compile_graph

@@ -13,8 +13,8 @@ from __future__ import annotations
 
 from tracegrad.codegen_cpu import pool
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, FOLLOWING, KERNEL_PARAMETERS, Status, Words
-from tracegrad.codegen_cpu.cuts import MOST_TASKS, rows_of_task
 from tracegrad.codegen_cpu.gemm.geometry import divide, divide_up
+from tracegrad.codegen_cpu.kernels.cuts import MOST_TASKS, rows_of_task
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, U8, VOID, Function, Module, Reg
 
 BLOCK, REST = FOLLOWING

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tracegrad.codegen_cpu.abi import PROGRAM_PARAMETERS
-from tracegrad.codegen_cpu.blocks import ProgramWriter
-from tracegrad.codegen_cpu.forecast import foreseen_outputs, write_forecast
+from tracegrad.codegen_cpu.kernels.frame import LARGEST
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.placement import LARGEST
 from tracegrad.codegen_cpu.program import ENTRY_SYMBOL, Program
+from tracegrad.codegen_cpu.steps.blocks import ProgramWriter
+from tracegrad.codegen_cpu.steps.forecast import foreseen_outputs, write_forecast
 from tracegrad.ir import Graph
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND

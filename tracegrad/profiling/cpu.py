@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.codegen_cpu.blocks import ProgramWriter
 from tracegrad.codegen_cpu.generate import NewWriter, generate
 from tracegrad.codegen_cpu.machine import host
-from tracegrad.codegen_cpu.probes import FIRST_CALLS, Probe, ProbedWriter, Totals
+from tracegrad.codegen_cpu.steps.blocks import ProgramWriter
+from tracegrad.codegen_cpu.steps.probes import FIRST_CALLS, Probe, ProbedWriter, Totals
 from tracegrad.cuda.devices import Device
 from tracegrad.ir import Graph
 from tracegrad.ir.dtypes import INT64

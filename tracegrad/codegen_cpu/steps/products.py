@@ -8,12 +8,12 @@ import numpy as np
 
 from tracegrad.codegen_cpu import following, gemm, support
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, contraction_routine, edge_routine, gemm_routine
-from tracegrad.codegen_cpu.frame import Frame
-from tracegrad.codegen_cpu.kernels import write_epilogue, write_kernel
-from tracegrad.codegen_cpu.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.frame import Frame
+from tracegrad.codegen_cpu.kernels.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.schedule import Schedule
+from tracegrad.codegen_cpu.kernels.tasks import write_epilogue, write_kernel
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.codegen_cpu.writer import Writer, needs_of
+from tracegrad.codegen_cpu.steps.writer import Writer, needs_of
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad.codegen_cpu.abi import Status
-from tracegrad.codegen_cpu.frame import Frame, Target
-from tracegrad.codegen_cpu.kernels import write_kernel, write_task
+from tracegrad.codegen_cpu.kernels.frame import Frame, Target
+from tracegrad.codegen_cpu.kernels.schedule import Schedule
+from tracegrad.codegen_cpu.kernels.tasks import write_kernel, write_task
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.placement import Placement
-from tracegrad.codegen_cpu.schedule import Schedule
+from tracegrad.codegen_cpu.steps.placement import Placement
 from tracegrad.ir import Node
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND

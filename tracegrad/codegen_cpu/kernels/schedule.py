@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracegrad.codegen_cpu.cuts import CACHE_LINE, MOST_TASKS, Demand
-from tracegrad.codegen_cpu.register_tiles import register_tile
+from tracegrad.codegen_cpu.kernels.cuts import CACHE_LINE, MOST_TASKS, Demand
+from tracegrad.codegen_cpu.kernels.register_tiles import register_tile
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, PROGRAM_PARAMETERS, Context, Status
-from tracegrad.codegen_cpu.writer import WORK_PER_STEP, Writer
+from tracegrad.codegen_cpu.steps.writer import WORK_PER_STEP, Writer
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.index import Integer

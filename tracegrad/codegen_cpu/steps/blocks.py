@@ -8,14 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.calls import write_call
-from tracegrad.codegen_cpu.forecast import foreseen_outputs, is_foreseen
+from tracegrad.codegen_cpu.kernels.schedule import Schedule, schedule
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.placement import Placement
-from tracegrad.codegen_cpu.products import room_for_packing, write_product
-from tracegrad.codegen_cpu.repeat import write_repeat
-from tracegrad.codegen_cpu.schedule import Schedule, schedule
-from tracegrad.codegen_cpu.writer import WORK_PER_STEP, Writer, needs_of
+from tracegrad.codegen_cpu.steps.calls import write_call
+from tracegrad.codegen_cpu.steps.forecast import foreseen_outputs, is_foreseen
+from tracegrad.codegen_cpu.steps.placement import Placement
+from tracegrad.codegen_cpu.steps.products import room_for_packing, write_product
+from tracegrad.codegen_cpu.steps.repeat import write_repeat
+from tracegrad.codegen_cpu.steps.writer import WORK_PER_STEP, Writer, needs_of
 from tracegrad.errors import GuardError
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND
@@ -109,7 +109,7 @@ class ProgramWriter(Writer):
         elif isinstance(step, Branch):
             self._branch(step, 0)
         elif isinstance(step, Repeat) and self._suits_threads(step):
-            from tracegrad.codegen_cpu.spread import write_spread
+            from tracegrad.codegen_cpu.steps.spread import write_spread
 
             self.work += write_spread(self, step, partial(self._some_steps, step))
         elif isinstance(step, Repeat):
@@ -148,7 +148,7 @@ class ProgramWriter(Writer):
     def _suits_threads(self, loop: Repeat) -> bool:
         if loop.carries or self.target.is_spread or not self.spreads_loops:
             return False
-        from tracegrad.codegen_cpu.spread import suits_threads
+        from tracegrad.codegen_cpu.steps.spread import suits_threads
 
         return suits_threads(loop, self.memory)
 

@@ -6,7 +6,7 @@ import math
 
 from tracegrad import ops
 from tracegrad.codegen_cpu.abi import Context
-from tracegrad.codegen_cpu.writer import WORK_PER_STEP, Writer
+from tracegrad.codegen_cpu.steps.writer import WORK_PER_STEP, Writer
 from tracegrad.ir.dtypes import short_name
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND

@@ -9,9 +9,9 @@ import numpy as np
 
 from tracegrad.codegen_cpu import allocator
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.codegen_cpu.blocks import Part, ProgramWriter
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.placement import Placement
+from tracegrad.codegen_cpu.steps.blocks import Part, ProgramWriter
+from tracegrad.codegen_cpu.steps.placement import Placement
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND

@@ -13,6 +13,7 @@ from tracegrad.loops.index import Atom, Integer, Var
 from tracegrad.loops.llvm import F64, I64, Function, Reg
 from tracegrad.loops.scalars import Buffer
 
+LARGEST = 2**62  # sizes and estimates are cut off here, so that the sum of two does not wrap
 _BEYOND_MEMORY = 2.0**60
 
 

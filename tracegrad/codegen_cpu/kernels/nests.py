@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.accumulate import RUN, Accumulator, ShortRow, combine_in_memory, total_in_lanes
-from tracegrad.codegen_cpu.frame import Frame
-from tracegrad.codegen_cpu.lanes import Lanes
-from tracegrad.codegen_cpu.margins import margin
-from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.codegen_cpu.vectorizing import (
+from tracegrad.codegen_cpu.kernels.accumulate import RUN, Accumulator, ShortRow, combine_in_memory, total_in_lanes
+from tracegrad.codegen_cpu.kernels.frame import Frame
+from tracegrad.codegen_cpu.kernels.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.margins import margin
+from tracegrad.codegen_cpu.kernels.schedule import Schedule
+from tracegrad.codegen_cpu.kernels.vectorizing import (
     WORTH_UNROLLING,
     Level,
     interleaved,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tracegrad.codegen_cpu.frame import Frame
-from tracegrad.codegen_cpu.lanes import Lanes
-from tracegrad.codegen_cpu.nests import NestWriter
-from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.codegen_cpu.vectorizing import Level
+from tracegrad.codegen_cpu.kernels.frame import Frame
+from tracegrad.codegen_cpu.kernels.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.nests import NestWriter
+from tracegrad.codegen_cpu.kernels.schedule import Schedule
+from tracegrad.codegen_cpu.kernels.vectorizing import Level
 from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops.addressing import divmod_unsigned
 from tracegrad.loops.conversions import register_type

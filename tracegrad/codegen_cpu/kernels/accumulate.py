@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from tracegrad.codegen_cpu.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.lanes import Lanes
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import elementwise
 from tracegrad.loops import index as ix

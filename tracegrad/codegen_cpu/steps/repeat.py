@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.placement import Placement, is_small
+from tracegrad.codegen_cpu.steps.placement import Placement, is_small
 from tracegrad.loops.addressing import times
 from tracegrad.loops.llvm import I64, PTR, U8, Reg
 from tracegrad.loops.steps import Carry, Repeat, Rows

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.cuts import CACHE_LINE, rows_of_task
-from tracegrad.codegen_cpu.frame import Frame, Target, saturated
-from tracegrad.codegen_cpu.nests import NestWriter, Span
-from tracegrad.codegen_cpu.placement import LARGEST
-from tracegrad.codegen_cpu.schedule import Schedule
-from tracegrad.codegen_cpu.strips import StripWriter, writer_for
-from tracegrad.codegen_cpu.vectorizing import Level, whole_levels
+from tracegrad.codegen_cpu.kernels.cuts import CACHE_LINE, rows_of_task
+from tracegrad.codegen_cpu.kernels.frame import LARGEST, Frame, Target, saturated
+from tracegrad.codegen_cpu.kernels.nests import NestWriter, Span
+from tracegrad.codegen_cpu.kernels.schedule import Schedule
+from tracegrad.codegen_cpu.kernels.strips import StripWriter, writer_for
+from tracegrad.codegen_cpu.kernels.vectorizing import Level, whole_levels
 from tracegrad.ir.dtypes import INT64
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type, times

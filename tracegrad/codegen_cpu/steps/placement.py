@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tracegrad.codegen_cpu.abi import Status
-from tracegrad.codegen_cpu.frame import saturated
+from tracegrad.codegen_cpu.kernels.frame import LARGEST, saturated
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import evaluate, memory_type
 from tracegrad.loops.index import Atom, Integer
@@ -13,8 +13,6 @@ from tracegrad.loops.llvm import BOOL, I64, PTR, VOID, Function, Reg, Variable
 from tracegrad.loops.memory import Arena
 from tracegrad.loops.nesting import MOST_SCALARS
 from tracegrad.loops.scalars import Buffer
-
-LARGEST = 2**62
 
 
 def is_small(buffer: Buffer) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracegrad.codegen_cpu.frame import Frame, Target, saturated
-from tracegrad.codegen_cpu.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.frame import Frame, Target, saturated
+from tracegrad.codegen_cpu.kernels.lanes import Lanes
 from tracegrad.codegen_cpu.program import FORECAST_SYMBOL
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import WORK_PER_NANOSECOND

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
-from tracegrad.codegen_cpu import masked
-from tracegrad.codegen_cpu.cuts import CACHE_LINE
-from tracegrad.codegen_cpu.frame import Frame
+from tracegrad.codegen_cpu.kernels import masked
+from tracegrad.codegen_cpu.kernels.cuts import CACHE_LINE
+from tracegrad.codegen_cpu.kernels.frame import Frame
 from tracegrad.ir.dtypes import BOOL as BOOL_DTYPE
 from tracegrad.ir.dtypes import DType
 from tracegrad.loops import elementwise
