@@ -9,8 +9,8 @@ from tests.gpu.compare import ARCHITECTURES, assert_assembles, assert_like_cpu, 
 from tests.gpu.comparing import normal
 from tests.gpu.test_kernels import ptx_of, steps_of
 from tracegrad import nn
-from tracegrad.codegen_ptx import schedule
 from tracegrad.codegen_ptx.contraction import kernel, tiling
+from tracegrad.codegen_ptx.schedule import apart, together
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore:this computes float64")]
 
@@ -110,7 +110,7 @@ def test_run_time_sizes(monkeypatch):
 
 
 def test_a_block_takes_several_tiles(monkeypatch):
-    monkeypatch.setattr(kernel, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(kernel, "MOST_LOOPING_BLOCKS", 2)
     check((3, 6, 9, 9), (6, 3, 2, 2), groups=2)
 
 
@@ -170,7 +170,8 @@ def test_only_scattered_filters_are_packed():
 
 
 def test_a_thread_sums_a_whole_window_where_filters_are_few(monkeypatch):
-    monkeypatch.setattr(schedule, "_FULL_GPU", 128)
+    for module in (apart, together):
+        monkeypatch.setattr(module, "FULL_GPU", 128)
     assert "shfl" not in ptx_of(nn.conv, normal(2, 3, 8, 20), normal(1, 3, 5, 5))
     check((2, 3, 8, 20), (1, 3, 5, 5))
 

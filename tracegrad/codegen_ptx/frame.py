@@ -13,7 +13,7 @@ from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned, evaluate, memory_type, plus, times
 from tracegrad.loops.index import Atom, Integer, Var
 from tracegrad.loops.llvm import I32, I64, Module, Reg
-from tracegrad.loops.nest import Loop, Nest
+from tracegrad.loops.nest import Loop, Nest, outermost_cut
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Step
 
@@ -56,11 +56,10 @@ def count(axes: Iterable[Axis]) -> Integer:
 def cut_into(nest: Nest, rows: Integer) -> list[Axis] | None:
     """The axes of one row. The first is the cut one, even if nothing is left of it."""
     loops = nest.loops()
-    for taken in range(len(loops) + 1):
-        per_row = ix.exact_quotient(ix.product(loop.extent for loop in loops[:taken]), rows)
-        if per_row is not None:
-            return [Axis(tuple(loops[:taken]), per_row, cut=True), *map(Axis.of, loops[taken:])]
-    return None
+    if not (cut := outermost_cut(loops, rows)):
+        return None
+    taken, per_row = cut
+    return [Axis(tuple(loops[:taken]), per_row, cut=True), *map(Axis.of, loops[taken:])]
 
 
 def _fits_32_bits(buffers: Sequence[Buffer], nests: Sequence[Nest]) -> bool:

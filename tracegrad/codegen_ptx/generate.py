@@ -13,11 +13,12 @@ from tracegrad.codegen_ptx.frame import Context
 from tracegrad.codegen_ptx.plan import ALIGNMENT, MessageCall, Plan, UserLaunch
 from tracegrad.codegen_ptx.routines import ROUTINES
 from tracegrad.codegen_ptx.rows import write_kernel
-from tracegrad.codegen_ptx.schedule import alone, schedule
+from tracegrad.codegen_ptx.schedule import schedule
+from tracegrad.codegen_ptx.schedule.apart import alone
 from tracegrad.codegen_ptx.small_loops import small_loop
 from tracegrad.codegen_ptx.target import new_module
 from tracegrad.codegen_ptx.thread_loops import write_loop
-from tracegrad.codegen_ptx.tiles import tiling, write_tiled
+from tracegrad.codegen_ptx.transposes import transposition, write_transposition
 from tracegrad.ir import Effect, Graph
 from tracegrad.ir.dtypes import is_complex
 from tracegrad.loops import index as ix
@@ -96,13 +97,13 @@ def _step(context: Context, step: Step) -> Iterator[Any]:
 
 
 def _kernel(context: Context, kernel: Kernel) -> Iterator[Any]:
-    if not any(map(tiling, kernel.nests)):
+    if not any(map(transposition, kernel.nests)):
         yield from _noted(context, kernel, (write_kernel(context, plan) for plan in schedule(kernel)))
         return
     for nest in kernel.nests:
         part = Kernel([nest], kernel.rows, kernel.registers, kernel.registers)
-        if tiles := tiling(nest):
-            yield from _noted(context, part, [write_tiled(context, tiles, kernel.registers)])
+        if found := transposition(nest):
+            yield from _noted(context, part, [write_transposition(context, found, kernel.registers)])
         else:
             yield from _kernel(context, part)
 

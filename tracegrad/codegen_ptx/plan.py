@@ -15,6 +15,7 @@ from tracegrad.loops.steps import LibraryCall
 
 ALIGNMENT = 16  # of every buffer but the rows of a `Repeat`, which lie where they fall
 MOST_BLOCKS = 2**31 - 1
+MOST_LOOPING_BLOCKS = 1 << 20  # where each loops over its items; so threads and their lanes can be counted in 32 bits
 MOST_BUFFERS = 480  # a kernel's arguments may take 4 KiB
 
 

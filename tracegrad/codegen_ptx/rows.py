@@ -11,8 +11,8 @@ from functools import reduce
 from tracegrad.codegen_ptx.body import combiner, finish, nothing_yet, write_body
 from tracegrad.codegen_ptx.frame import Context, Frame, count
 from tracegrad.codegen_ptx.lanes import Lanes
-from tracegrad.codegen_ptx.plan import ALIGNMENT, Launch
-from tracegrad.codegen_ptx.schedule import PART, Schedule, Sweep
+from tracegrad.codegen_ptx.plan import ALIGNMENT, MOST_LOOPING_BLOCKS, Launch
+from tracegrad.codegen_ptx.schedule.sweeps import PART, Schedule, Sweep
 from tracegrad.codegen_ptx.threads import WARP
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned, memory_type, plus, times
@@ -21,7 +21,6 @@ from tracegrad.loops.llvm import Reg, Variable
 from tracegrad.loops.nest import Check, Store
 from tracegrad.loops.steps import Kernel, buffers
 
-_MOST_BLOCKS = 1 << 20  # so that the grid's threads can be counted in 32 bits, with their lanes
 _TRIPS_IF_NARROW = 4
 
 
@@ -36,10 +35,10 @@ def write_kernel(context: Context, plan: Schedule) -> Launch:
     if plan.parts is None:
         (sweep,) = plan.sweeps
         at_once = sweep.width if sweep.width > 1 or sweep.serial else _TRIPS_IF_NARROW
-        return Launch(name, used, plan.threads, count(sweep.spread), plan.threads * at_once, _MOST_BLOCKS // 8)
+        return Launch(name, used, plan.threads, count(sweep.spread), plan.threads * at_once, MOST_LOOPING_BLOCKS // 8)
     if plan.blocks:
         return Launch(name, used, plan.threads, plan.blocks, 1)
-    return Launch(name, used, plan.threads, plan.rows * plan.parts, groups, _MOST_BLOCKS)
+    return Launch(name, used, plan.threads, plan.rows * plan.parts, groups, MOST_LOOPING_BLOCKS)
 
 
 class _Rows:
@@ -48,7 +47,8 @@ class _Rows:
         self.groups = plan.threads // plan.group
         thread, self.block, self.blocks = map(frame.as_word, (self.fn.thread, self.fn.block, self.fn.blocks))
         self.thread = thread
-        self.slot: Reg | int = thread >> plan.group.bit_length() - 1 if self.groups > 1 else 0
+        # The group's number in the block, and the thread's in the group.
+        self.slot: Reg | int = thread >> (plan.group.bit_length() - 1) if self.groups > 1 else 0
         self.member: Reg | int = thread & (plan.group - 1) if plan.group > 1 else 0
         # The thread's place among all that share its row, and their number.
         self.lane: Reg | int = self.member

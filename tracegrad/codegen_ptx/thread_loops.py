@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from tracegrad.codegen_ptx.body import write_body
 from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count, cut_into
 from tracegrad.codegen_ptx.lanes import Lanes
-from tracegrad.codegen_ptx.plan import Launch
+from tracegrad.codegen_ptx.plan import MOST_LOOPING_BLOCKS, Launch
 from tracegrad.codegen_ptx.reductions import folds
 from tracegrad.codegen_ptx.small_loops import MOST_ELEMENTS, UNROLLED, SmallLoop
 from tracegrad.loops import index as ix
@@ -19,7 +19,6 @@ from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Branch, Kernel, Repeat, Step, all_steps, buffers
 
 _THREADS = 64  # few, so that some thousand instances still reach every multiprocessor
-_MOST_BLOCKS = 1 << 20
 
 
 def write_loop(context: Context, plan: SmallLoop, starts: dict[Buffer, Buffer]) -> Launch:
@@ -38,7 +37,7 @@ def write_loop(context: Context, plan: SmallLoop, starts: dict[Buffer, Buffer]) 
         else:
             frame.row = row
             writer.repeat(plan.loop)
-    return Launch(fn.finish("loop"), used, threads, plan.rows, threads, _MOST_BLOCKS)
+    return Launch(fn.finish("loop"), used, threads, plan.rows, threads, MOST_LOOPING_BLOCKS)
 
 
 def _constants(plan: SmallLoop) -> list[Buffer]:
@@ -113,6 +112,10 @@ class _Writer:
         chosen = self.fn.load(I64, self.frame.addresses[branch.index]) <= first
         self.fn.choose(chosen, lambda: self.block(branch.blocks[first]), lambda: self._branch(branch, first + 1))
 
+    def _whole_size(self, atom: ix.Atom) -> Reg:
+        assert isinstance(atom, ix.Size)
+        return self.fn.load(I64, self.frame.addresses[atom.buffer])
+
     def one_step(self, loop: Repeat, position: Reg) -> None:
         frame, addresses = self.frame, self.frame.addresses
 
@@ -137,7 +140,7 @@ class _Writer:
             start = addresses[self.starts.get(result, result)]
             self._copy(addresses[current], self._part(start, current) if is_outermost else start, current)
         # A `while` has the largest length there is, which 32 bits cannot hold.
-        length = fn.coerce(evaluate(loop.length, lambda size: fn.load(I64, addresses[size.buffer])), I64)  # type: ignore[union-attr]
+        length = fn.coerce(evaluate(loop.length, self._whole_size), I64)
         done = fn.variable(I64, 0)
         with fn.forever() as steps:
             step = done.get()

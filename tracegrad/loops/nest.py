@@ -203,6 +203,15 @@ def collapse(variables: Sequence[Var], breaks: set[int]) -> list[Loop]:
     return loops
 
 
+def outermost_cut(loops: Sequence[Loop], rows: Integer) -> tuple[int, Integer] | None:
+    """The fewest outer loops whose iterations fall into `rows` equal parts, and how many iterations make a part."""
+    for count in range(len(loops) + 1):
+        per_row = ix.exact_quotient(ix.product(loop.extent for loop in loops[:count]), rows)
+        if per_row is not None:
+            return count, per_row
+    return None
+
+
 def finest_cut(loops: Sequence[Loop]) -> Integer:
     """The most parts that these loops can be run in. The innermost is for vectors, and is cut only when alone."""
     return ix.product(loop.extent for loop in (loops[:-1] or loops))

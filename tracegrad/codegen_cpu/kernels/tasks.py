@@ -19,7 +19,7 @@ from tracegrad.loops.addressing import memory_type, times
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I32, I64, PTR, U8, UNOPTIMIZED, VOID, Function, Module, Reg
 from tracegrad.loops.llvm.outlining import Stretch
-from tracegrad.loops.nest import Nest, collapse
+from tracegrad.loops.nest import Nest, collapse, outermost_cut
 from tracegrad.loops.scalars import Buffer
 from tracegrad.loops.steps import Kernel
 
@@ -121,17 +121,14 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
 
 
 def _cut(nest: Nest, plan: Schedule, rows_at_once: int) -> tuple[list[Level], Integer]:
-    """Levels whose outermost can be cut into the kernel's rows, and how many of its iterations make one."""
+    """Levels whose outermost can be cut into the kernel's several rows, and how many of its iterations make one."""
     loops, rows = nest.loops(), plan.kernel.rows
-    for count in range(1, len(loops) + 1):
-        per_row = ix.exact_quotient(ix.product(loop.extent for loop in loops[:count]), rows)
-        if per_row is not None:
-            grain = plan.grain * per_row if isinstance(rows, int) else 1
-            outermost = Level(
-                loops[:count], ix.estimate(per_row) * rows_at_once, grain if isinstance(grain, int) else 1
-            )
-            return [outermost, *whole_levels(loops[count:])], per_row
-    raise AssertionError("fusion admits only nests that follow the kernel's rows")
+    cut = outermost_cut(loops, rows)
+    assert cut, "fusion admits only nests that follow the kernel's rows"
+    count, per_row = cut
+    grain = plan.grain * per_row if isinstance(rows, int) else 1
+    outermost = Level(loops[:count], ix.estimate(per_row) * rows_at_once, grain if isinstance(grain, int) else 1)
+    return [outermost, *whole_levels(loops[count:])], per_row
 
 
 def write_epilogue(module: Module, target: Target, kernel: Kernel, arguments: Sequence[Buffer], grain: int) -> str:

@@ -10,7 +10,7 @@ from tracegrad.codegen_ptx.contraction.operands import Loader, operands
 from tracegrad.codegen_ptx.contraction.tiling import VECTOR_BYTES, Tiling, ceil
 from tracegrad.codegen_ptx.frame import Axis, Context, Frame
 from tracegrad.codegen_ptx.lanes import Lanes
-from tracegrad.codegen_ptx.plan import Launch
+from tracegrad.codegen_ptx.plan import MOST_LOOPING_BLOCKS, Launch
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned, memory_type, plus, times
 from tracegrad.loops.index import Var
@@ -19,7 +19,6 @@ from tracegrad.loops.nest import Nest, Store, size_buffers
 from tracegrad.loops.scalars import Scalars
 from tracegrad.loops.steps import Contraction, buffers
 
-_MOST_BLOCKS = 1 << 20
 _RESULT_BYTES = 16 << 10  # of shared memory, for sums on their way out
 
 
@@ -35,7 +34,7 @@ def write_contraction(context: Context, step: Contraction, tiling: Tiling) -> La
     writer, fn = _Writer(frame, step, tiling), frame.fn
     with fn.loop(frame.as_word(fn.block), frame.integer(tiles), frame.as_word(fn.blocks)) as number:
         writer.write_tile(number)
-    return Launch(fn.finish("contraction"), used, tiling.tile.threads, tiles, 1, _MOST_BLOCKS)
+    return Launch(fn.finish("contraction"), used, tiling.tile.threads, tiles, 1, MOST_LOOPING_BLOCKS)
 
 
 class _Writer:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tracegrad.codegen_ptx.body import write_body
 from tracegrad.codegen_ptx.frame import Axis, Context, Frame, count
 from tracegrad.codegen_ptx.lanes import Lanes
-from tracegrad.codegen_ptx.plan import Launch
+from tracegrad.codegen_ptx.plan import MOST_LOOPING_BLOCKS, Launch
 from tracegrad.ir.dtypes import BOOL
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned, memory_type
@@ -20,28 +20,27 @@ _SIDE = 32
 _PITCH = _SIDE + 1  # so that a column's elements lie in different banks
 _THREADS = 256
 _MOST_TURNED = 4
-_MOST_BLOCKS = 1 << 20
 
 
-class Tiling(NamedTuple):
+class Transposition(NamedTuple):
     nest: Nest
     down: Loop  # along which the `turned` loads are contiguous
     turned: list[Load]
 
 
-def tiling(nest: Nest) -> Tiling | None:
+def transposition(nest: Nest) -> Transposition | None:
     loops = [loop for loop in nest.loops() if ix.estimate(loop.extent) >= _SIDE // 2]
     is_plain = len(nest.stores) == len(nest.statements) and not any(store.combine for store in nest.stores)
     if len(loops) < 2 or loops[-1] != nest.loops()[-1] or not is_plain or nest.carried():
         return None
     candidates = [x for x in nest.loads if x.guard is None and ix.is_affine(x.index)]
     strided = [x for x in candidates if abs(ix.estimate(loops[-1].stride(x.index) or 0)) > 4]
-    options = (Tiling(nest, down, [x for x in strided if down.stride(x.index) == 1]) for down in loops[:-1])
+    options = (Transposition(nest, down, [x for x in strided if down.stride(x.index) == 1]) for down in loops[:-1])
     best = max(options, key=lambda option: len(option.turned))
     return best._replace(turned=best.turned[:_MOST_TURNED]) if best.turned else None
 
 
-def write_tiled(context: Context, plan: Tiling, registers: set[Buffer]) -> Launch:
+def write_transposition(context: Context, plan: Transposition, registers: set[Buffer]) -> Launch:
     nest, down, across = plan.nest, Axis.of(plan.down), Axis.of(plan.nest.loops()[-1])
     outer = [Axis.of(loop) for loop in nest.loops()[:-1] if loop != plan.down]
     used = buffers(Kernel([nest], private=registers))
@@ -81,4 +80,4 @@ def write_tiled(context: Context, plan: Tiling, registers: set[Buffer]) -> Launc
                 scope.give(load, value != 0 if load.dtype == BOOL else value)
             write_body(scope, nest)
         fn.barrier()
-    return Launch(fn.finish(), used, _THREADS, nest.elements, _SIDE * _SIDE, _MOST_BLOCKS)
+    return Launch(fn.finish(), used, _THREADS, nest.elements, _SIDE * _SIDE, MOST_LOOPING_BLOCKS)
