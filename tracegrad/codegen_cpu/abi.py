@@ -23,10 +23,12 @@ The runtime library supplies these by name, so object code holds no process addr
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.loops.llvm import I64, PTR, Function, Reg, Ty
+from tracegrad.loops.llvm import I32, I64, PTR, Function, Reg, Ty
 
 KERNEL_PARAMETERS = (PTR, PTR, I64)
 EPILOGUE_PARAMETERS = (PTR, PTR, I64, I64, I64, I64)  # see `gemm.problem`
@@ -81,6 +83,16 @@ class Words(IntEnum):
 
     def store(self, record: Reg, value: Reg | int) -> None:
         record.fn.store(value if isinstance(value, Reg) else record.fn.const(I64, value), self.address(record))
+
+    @contextmanager
+    def held(self, record: Reg) -> Iterator[None]:
+        """For a word that is a lock, and zero while it is free."""
+        fn, lock = record.fn, self.address(record)
+        with fn.forever() as locking:
+            locking.leave_if(fn.compare_exchange(lock, fn.const(I64, 0), 1))
+            fn.call("sched_yield", I32)
+        yield
+        fn.atomic_store(fn.const(I64, 0), lock)
 
 
 class Context(Words):

@@ -17,6 +17,7 @@ _PARTIAL_SUM_BYTES = 4 << 20
 
 
 def even(count: Reg) -> Reg:
+    """Rounds a number of tasks up so that two threads get equal shares. It is 1 at least, and 1 stays."""
     return count.fn.select(count > 1, (count + 1) & -2, 1)
 
 

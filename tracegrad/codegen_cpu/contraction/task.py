@@ -14,7 +14,7 @@ from tracegrad.codegen_cpu.contraction.problem import (
 )
 from tracegrad.codegen_cpu.contraction.tables import IN_A, IN_B
 from tracegrad.codegen_cpu.contraction.tiles import Panels
-from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up
+from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide_up, divide_with_rest
 from tracegrad.loops.llvm import I32, I64, PTR, UNOPTIMIZED, VOID, Function, Module, Reg
 
 BAND_ROWS = 96  # pass over all the panels together, and then through the epilogue, while they are in the cache
@@ -28,11 +28,6 @@ def define(module: Module, geometry: Geometry) -> None:
     _define_block(module, geometry)
     _define_task(module, geometry)
     _define_add_parts(module, geometry)
-
-
-def take(number: Reg, count: Reg) -> tuple[Reg, Reg]:
-    rest = divide(number, count)
-    return number - rest * count, rest
 
 
 def run_epilogue(fn: Function, problem: Reg, *block: Reg) -> None:
@@ -49,9 +44,9 @@ def _define_task(module: Module, geometry: Geometry) -> None:
         context, cuts, task = fn.args
         problem = Cuts.PROBLEM.load(cuts, PTR)
         m, n, k, groups = (word.load(problem) for word in (Problem.M, Problem.N, Problem.K, Problem.GROUPS))
-        column_block, rest = take(task, Cuts.COLUMN_BLOCKS.load(cuts))
-        group, rest = take(rest, groups)
-        row_block, part = take(rest, Cuts.ROW_BLOCKS.load(cuts))
+        rest, column_block = divide_with_rest(task, Cuts.COLUMN_BLOCKS.load(cuts))
+        rest, group = divide_with_rest(rest, groups)
+        part, row_block = divide_with_rest(rest, Cuts.ROW_BLOCKS.load(cuts))
 
         def span(block: Reg, size: Cuts, whole: Reg) -> tuple[Reg, Reg]:
             start = block * size.load(cuts)

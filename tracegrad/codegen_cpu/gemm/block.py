@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, Matrix, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.geometry import LINE_BYTES, TILE_ROWS, Geometry, Matrix, divide_up
 from tracegrad.codegen_cpu.gemm.packing import copy, pack
 from tracegrad.codegen_cpu.gemm.plan import Plan
 from tracegrad.codegen_cpu.gemm.tiles import UNROLL, Panels
@@ -29,11 +29,6 @@ class Piece:
     kept_b: Reg  # its place in `Plan.KEPT_B`, where panels lie in the order of their use
 
 
-def odd_lines(geometry: Geometry, count: Reg) -> Reg:
-    """A row stride that spreads the rows over the cache's sets."""
-    return round_up(count, geometry.line) | geometry.line
-
-
 def reuses_b(plan: Reg) -> Reg:
     """Whether each panel of B has a place of its own. With only one block of rows, each takes the place of the last."""
     return Plan.BLOCK_ROWS.load(plan) < Plan.ROWS.load(plan)
@@ -42,7 +37,7 @@ def reuses_b(plan: Reg) -> Reg:
 def multiply_block(geometry: Geometry, plan: Reg, workspace: Reg, block: Piece, is_new_b: Reg, adds: Reg) -> None:
     fn, element, width = plan.fn, geometry.element, geometry.panel_columns
     packs_a = Plan.PACKS_A.load(plan) != 0
-    packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), odd_lines(geometry, block.depth))
+    packed_a = Matrix.of_rows(element, Workspace.PACKED_A.address(workspace), geometry.spaced(block.depth))
     with fn.when(packs_a):
         pack(packed_a, block.a, block.rows, block.depth, Plan.A_SCALE.load(plan, PTR))
     a = block.a.unless(packs_a, packed_a)

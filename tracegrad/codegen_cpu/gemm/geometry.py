@@ -43,6 +43,10 @@ class Geometry:
         """How much one operand may keep in the L2 cache: about half of it."""
         return min(max(l2_bytes() // 2, 256 << 10), 1 << 20) // self.element.bytes
 
+    def spaced(self, count: Reg) -> Reg:
+        """Room for this many elements in an odd number of cache lines, which spreads rows over the cache's sets."""
+        return round_up(count, self.line) | self.line
+
     def mask(self, count: Reg) -> Reg:
         """Selects the first `count` lanes."""
         return count.fn.constants(I32, range(self.lanes)) < count.to(I32)

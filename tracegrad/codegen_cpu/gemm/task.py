@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
-from tracegrad.codegen_cpu.gemm.block import Piece, multiply_block, odd_lines, reuses_b
+from tracegrad.codegen_cpu.gemm.block import Piece, multiply_block, reuses_b
 from tracegrad.codegen_cpu.gemm.geometry import (
     TILE_ROWS,
     Geometry,
@@ -75,7 +75,7 @@ def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: R
     b = Matrix(element, fn.select(is_transposed, *starts), Plan.B_ROW.load(plan), Plan.B_COLUMN.load(plan))
     first_row = matrix * Problem.M.load(problem) + fn.select(is_transposed, left, top)
     first_column = fn.select(is_transposed, 0, left)
-    scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), odd_lines(geometry, columns))
+    scratch = Matrix.of_rows(element, Workspace.TRANSPOSED_C.address(workspace), geometry.spaced(columns))
     c = _result(geometry, plan).from_row(first_row).from_column(first_column).unless(is_transposed, scratch)
     a, b = a.from_row(top).from_column(front), b.from_row(front).from_column(left)
     # The first band fills the kept B, and meanwhile the others pack for themselves.

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 
 from tracegrad.codegen_cpu.kernels.lanes import Lanes
+from tracegrad.codegen_cpu.kernels.vectorizing import Level
 from tracegrad.ir.dtypes import is_float
 from tracegrad.loops import elementwise
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import memory_type
 from tracegrad.loops.llvm import I64, Function, Reg
-from tracegrad.loops.nest import Loop, Store
+from tracegrad.loops.nest import Loop, Nest, Store
 from tracegrad.loops.scalars import Apply
 from tracegrad.ops.reduction import identity
 
@@ -92,6 +93,54 @@ class ShortRow(Accumulator):
         scope.frame.variables.update(dict.fromkeys(self._loop.variables, 0))
         lanes = scope.vector(self._loop, totals.ty.lanes, length if length < totals.ty.lanes else None, None)
         lanes.store(buffer, offset, _combine(self.store, lanes.load(buffer, offset), totals))
+
+
+class Accumulators:
+    """All those of a nest. Each starts before the level at its depth, and is flushed after it."""
+
+    def __init__(
+        self,
+        fn: Function,
+        nest: Nest,
+        levels: Sequence[Level],
+        width: int,
+        short_rows: Container[Store],
+        overwriting: Container[Store],
+    ) -> None:
+        self._overwriting, self._innermost = overwriting, len(levels) - 1
+        self.by_store: dict[Store, Accumulator] = {}
+        self._by_depth: list[list[Accumulator]] = [[] for _ in range(len(levels) + 1)]
+        for store in nest.stores:
+            moves = [depth for depth, level in enumerate(levels) if ix.variables(store.offset) & {*level.variables}]
+            depth = max(moves[:-1] if store in short_rows else moves, default=-1) + 1
+            if store in short_rows:
+                self.by_store[store] = ShortRow(fn, store, width, levels[-1].loops[0])
+            elif store.combine and depth < len(levels):
+                terms = ix.product(loop.extent for level in levels[depth:] for loop in level.loops)
+                self.by_store[store] = Accumulator(fn, store, width, ix.estimate(terms) // width)
+            else:
+                continue
+            self._by_depth[depth].append(self.by_store[store])
+        self.compensated = [total for total in self.by_store.values() if total.compensated]
+
+    def reset(self, depth: int) -> None:
+        for accumulator in self._by_depth[depth]:
+            accumulator.reset()
+
+    def flush(self, depth: int, scope: Lanes) -> None:
+        for accumulator in self._by_depth[depth]:
+            accumulator.flush(scope, accumulator.store in self._overwriting)
+
+    def fold(self) -> None:
+        for accumulator in self.compensated:
+            accumulator.fold()
+
+    def end_row(self) -> None:
+        """Folds those that go on into the next run of the vector loop."""
+        flushed_next = self._by_depth[self._innermost] if self._innermost > 0 else []
+        for accumulator in self.compensated:
+            if accumulator not in flushed_next:
+                accumulator.fold()
 
 
 def total_in_lanes(scope: Lanes, stores: Sequence[Store], terms: Sequence[Loop]) -> None:

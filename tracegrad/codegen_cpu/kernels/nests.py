@@ -7,8 +7,8 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from tracegrad.codegen_cpu.abi import Context, Status
-from tracegrad.codegen_cpu.kernels.accumulate import RUN, Accumulator, ShortRow, combine_in_memory, total_in_lanes
+from tracegrad.codegen_cpu.kernels.accumulate import RUN, Accumulators, total_in_lanes
+from tracegrad.codegen_cpu.kernels.body import Body
 from tracegrad.codegen_cpu.kernels.frame import Frame
 from tracegrad.codegen_cpu.kernels.lanes import Lanes
 from tracegrad.codegen_cpu.kernels.margins import margin
@@ -25,9 +25,9 @@ from tracegrad.codegen_cpu.kernels.vectorizing import (
 )
 from tracegrad.loops import index as ix
 from tracegrad.loops.addressing import divmod_unsigned
-from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.llvm import BOOL, I64, Reg, Variable, ty
-from tracegrad.loops.nest import Check, Nest, Store
+from tracegrad.loops.index import Var
+from tracegrad.loops.llvm import BOOL, I64, Reg, Variable
+from tracegrad.loops.nest import Nest
 from tracegrad.loops.scalars import Load, edge
 
 # With fewer elements than these, a nest's code is kept short rather than fast.
@@ -43,11 +43,10 @@ class NestWriter:
     """Make it, call `write` for each range of the outer levels, and then `finish`."""
 
     def __init__(self, frame: Frame, nest: Nest, levels: Sequence[Level], plan: Schedule | None = None) -> None:
-        inside = plan.inside.get(nest) if plan else None
+        inside = plan.inside.get(nest) if plan else None  # a register tile's loops over its terms leave the levels
         self._terms = [level.loops[0] for level in levels[len(levels) - 1 - (inside or 0) : -1]]
         levels = [*levels[: len(levels) - 1 - len(self._terms)], *levels[-1:]]
         self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
-        self.overwriting = plan.overwriting if plan else set()
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
         self._is_tiled = bool(plan and plan.tile)
         self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
@@ -57,32 +56,15 @@ class NestWriter:
             self.width = tile_width(nest, levels[-1], frame.machine, self._register)
         if in_lanes := short_rows(nest, levels, self._register) if inside is None else []:
             self.width = 1 << (levels[-1].longest - 1).bit_length()
-        # By the depth of the outermost level that they last through.
-        self.accumulators: dict[int, list[Accumulator]] = {depth: [] for depth in range(len(levels) + 1)}
-        self._accumulator_of: dict[Store, Accumulator] = {}
-        for store in nest.stores:
-            moves = [depth for depth, level in enumerate(levels) if ix.variables(store.offset) & {*level.variables}]
-            depth = max(moves[:-1] if store in in_lanes else moves, default=-1) + 1
-            if store in in_lanes:
-                self._accumulator_of[store] = ShortRow(self.fn, store, self.width, levels[-1].loops[0])
-                self.accumulators[depth].append(self._accumulator_of[store])
-            elif store.combine and depth < len(levels):
-                terms = ix.product(loop.extent for level in levels[depth:] for loop in level.loops)
-                self._accumulator_of[store] = Accumulator(self.fn, store, self.width, ix.estimate(terms) // self.width)
-                self.accumulators[depth].append(self._accumulator_of[store])
-        self._compensated = [total for total in self._accumulator_of.values() if total.compensated]
+        self._totals = Accumulators(self.fn, nest, levels, self.width, in_lanes, plan.overwriting if plan else ())
         self._span: range | None = None
-        self._interleaved = interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
+        side_by_side = interleaved(nest, levels[-1].variables[-1], self._register) if self.width > 1 else {}
+        self.body = Body(nest, self._totals.by_store, side_by_side)
         self._edges = run_time_edges(nest) if self.width > 1 else {}
         carried = just_stored(nest, levels[-1]) if levels and levels[-1].loops and self.width == 1 else {}
         self._carried = carried if inside is None else {}
         self._previous: dict[Load, Variable] = {}
-        self._loads_at: dict[Integer, list[Load]] = {}
-        written = {store.buffer for store in nest.stores}
-        for load in nest.loads:
-            if load.guard is None and load.buffer not in written:
-                self._loads_at.setdefault(load.index, []).append(load)
-        self._reset(0)
+        self._totals.reset(0)
 
     def write(self, spans: Sequence[Span] = ()) -> None:
         """`spans` limit the outer levels; the others run whole."""
@@ -91,21 +73,13 @@ class NestWriter:
         if self.levels:
             self._level(0, self._scope(), bound=set())
         else:
-            self._body(self._scope())
+            self._write_body(self._scope())
 
     def finish(self) -> None:
-        self._flush(0, self._scope())
+        self._totals.flush(0, self._scope())
 
     def _scope(self) -> Lanes:
         return Lanes(self.frame, compact=self.elements < _WORTH_INLINING)
-
-    def _reset(self, depth: int) -> None:
-        for accumulator in self.accumulators[depth]:
-            accumulator.reset()
-
-    def _flush(self, depth: int, scope: Lanes) -> None:
-        for accumulator in self.accumulators[depth]:
-            accumulator.flush(scope, accumulator.store in self.overwriting)
 
     def _level(self, depth: int, scope: Lanes, bound: set[Var]) -> None:
         level, (start, stop) = self.levels[depth], self._ranges[depth]
@@ -122,12 +96,15 @@ class NestWriter:
         with self.fn.loop(start, stop, opaque=not self._has_long_strides(depth)) as counter:
             self._bind(level, counter)
             inner = scope.inner()
-            self._reset(depth + 1)
+            self._totals.reset(depth + 1)
             self._level(depth + 1, inner, bound | {*level.variables})
-            self._flush(depth + 1, inner)
+            self._totals.flush(depth + 1, inner)
 
     def _has_long_strides(self, depth: int) -> bool:
-        """Whether a level is a hot innermost loop, with multiplications that LLVM should turn into additions."""
+        """Whether a level is a hot innermost loop, with multiplications that LLVM should turn into additions.
+
+        A `depth` of -1 is the vector loop.
+        """
         level = self.levels[depth]
         is_innermost = depth == -1 or (depth == len(self.levels) - 2 and self.levels[-1].longest <= self.width)
         if not (is_innermost and level.loops and self.elements >= WORTH_UNROLLING):
@@ -168,10 +145,7 @@ class NestWriter:
         for low, high in pieces:
             self._span = range(low, high) if isinstance(low, int) and isinstance(high, int) else None
             self._vectors_and_tail(scope, low, high)
-        flushed_next = self.accumulators[len(self.levels) - 1] if len(self.levels) > 1 else []
-        for accumulator in self._compensated:
-            if accumulator not in flushed_next:
-                accumulator.fold()
+        self._totals.end_row()
 
     def _pieces(self, start: int, stop: int) -> list[Span]:
         """Cuts the loop at whole vectors around the edges of pads and joins, which are then settled in each piece."""
@@ -225,13 +199,14 @@ class NestWriter:
             self._step(scope, start, stop - start, width)
 
     def _runs(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
+        """The steps, with a pause after each `RUN` of them if float sums must be folded."""
         length = RUN * self.width
-        if not self._compensated or self.levels[-1].longest <= 2 * length:
+        if not self._totals.compensated or self.levels[-1].longest <= 2 * length:
             self._steps(scope, start, stop, masked)
             return
         with self.fn.loop(start, stop, length, opaque=True) as first:
             self._steps(scope, first, self.fn.minimum(first + length, stop), masked)
-            self._fold()
+            self._totals.fold()
 
     def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
         if not (isinstance(start, int) and isinstance(stop, int) and stop - start <= self.width):
@@ -258,51 +233,14 @@ class NestWriter:
         lanes = scope.vector(self.levels[-1].loops[0], width or self.width, active, self._span)
         for load, previous in self._previous.items():
             lanes.know(load, previous.get())
-        self._body(lanes)
+        self._write_body(lanes)
         for load, previous in self._previous.items():
             previous.set(lanes.value(self._carried[load].value))
 
-    def _fold(self) -> None:
-        for accumulator in self._compensated:
-            accumulator.fold()
-
-    def _body(self, scope: Lanes) -> None:
+    def _write_body(self, scope: Lanes) -> None:
         for buffer, index in self.prefetched:
             scope.prefetch(buffer, index, soon=not self._is_tiled)
         if self._totals_in_lanes:
             total_in_lanes(scope, self.nest.stores, self._terms)
-            return
-        for statement in self.nest.statements:
-            if isinstance(statement, Check):
-                self._check(scope, statement)
-            elif statement in self._accumulator_of:
-                self._accumulator_of[statement].add(scope)
-            elif statement.combine:
-                combine_in_memory(scope, statement)
-            else:
-                value = scope.value(statement.value)
-                for load in self._loads_at.get(statement.offset, ()):
-                    scope.value(load)
-                self._store(scope, statement, value)
-
-    def _store(self, scope: Lanes, store: Store, value: Reg) -> None:
-        together = self._interleaved.get(store.buffer)
-        if not together or isinstance(scope.active, Reg) or scope.stride(store.offset) != len(together):
-            scope.store(store.buffer, store.offset, value)
-        elif store is together[-1]:
-            scope.store_interleaved(store.buffer, together[0].offset, [x.value for x in together])
-
-    def _check(self, scope: Lanes, check: Check) -> None:
-        fn, context, checks = self.fn, self.frame.context, self.frame.checks
-        if check.node not in checks:
-            checks.append(check.node)
-        value, refused = scope.value(check.value), ~scope.value(check.ok).splat(scope.width)
-        if scope.mask is not None:
-            refused = refused & scope.mask
-        with fn.when(refused.any(), unlikely=True):
-            number = fn.const(I64, checks.index(check.node) + 1)
-            with fn.when(fn.compare_exchange(Context.FAILED_CHECK.address(context), 0, number)):
-                bits = refused.view(ty("uint", scope.width, 1)).to(I64)
-                first = fn.intrinsic("ctpop", (bits - 1) & ~bits)
-                fn.store(value.lane(first).to(I64), Context.FAILED_VALUE.address(context))
-            fn.ret(Status.CHECK_FAILED)
+        else:
+            self.body.write(scope)

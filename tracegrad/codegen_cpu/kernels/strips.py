@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tracegrad.codegen_cpu.kernels.frame import Frame
 from tracegrad.codegen_cpu.kernels.lanes import Lanes
@@ -32,7 +33,7 @@ class _Square:
         return self._fn.load(self._element.vector(STRIP), self._address.offset(column * STRIP, self._element))
 
     def __setitem__(self, column: Reg | int, vector: Reg) -> None:
-        self._fn.store(vector, self._address.offset(column * STRIP, self._element))
+        self._fn.store(vector.splat(STRIP), self._address.offset(column * STRIP, self._element))
 
 
 class StripWriter(NestWriter):
@@ -42,7 +43,6 @@ class StripWriter(NestWriter):
         super().__init__(frame, nest, [*levels, Level(levels[depth].loops[-1:], STRIP)])
         self.width, self._depth = STRIP, depth
         self._strip: tuple[Reg, Reg | None]
-        self._staged: dict[Store, tuple[_Square, Reg]] = {}  # while squares are filled, the column for each store
 
     def _vector_loop(self, scope: Lanes, start: Reg | int, stop: Reg | int) -> None:
         self._step(scope, *self._strip)
@@ -103,9 +103,9 @@ class StripWriter(NestWriter):
                 inner = scope.inner()
                 for load in loads:
                     inner.know(load, squares[load][number])
-                self._staged = {store: (squares[store], number) for store in stores}
+                self.body.diverted = {store: partial(squares[store].__setitem__, number) for store in stores}
                 self._level(depth + 1, inner, bound | {*level.variables})
-                self._staged = {}
+                self.body.diverted = {}
             for store in stores:
                 rows = _transposed([squares[store][i] for i in range(STRIP)])
                 for row, values in zip(self._rows_of_square(scope, first), rows, strict=True):
@@ -120,13 +120,6 @@ class StripWriter(NestWriter):
             self._bind(self.levels[-2], first)
             self._bind(self.levels[-1], self._strip[0] + number)
             yield scope.vector(self.levels[-2].loops[0], STRIP, None, None)
-
-    def _store(self, scope: Lanes, store: Store, value: Reg) -> None:
-        if store in self._staged:
-            square, column = self._staged[store]
-            square[column] = value.splat(STRIP)
-        else:
-            super()._store(scope, store, value)
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:

@@ -35,7 +35,8 @@ def driver(name: str, takes_empty: bool = False) -> Callable[[Writer], Writer]:
 
     def register(write: Writer) -> Writer:
         _WRITERS[name] = write
-        _TAKE_EMPTY.update([name] * takes_empty)
+        if takes_empty:
+            _TAKE_EMPTY.add(name)
         return write
 
     return register

@@ -127,7 +127,7 @@ class Job:
 
     def blas(self, name: str, *arguments: Argument) -> None:
         """Also for those of LAPACK's routines that have no `info`."""
-        symbol = ROUTINE + _LETTERS[self.dtype.char] + name.split()[-self.is_complex]
+        symbol = ROUTINE + _LETTERS[self.dtype.char] + name.split()[-1 if self.is_complex else 0]
         self.fn.call(symbol, VOID, *map(self._reference, arguments))
 
     def lapack(self, name: str, *arguments: Argument) -> Reg:

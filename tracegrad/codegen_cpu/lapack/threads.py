@@ -5,11 +5,8 @@ Its own threads would spin on the cores that our pool needs, and its results dep
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tracegrad.codegen_cpu.abi import Words
-from tracegrad.loops.llvm import I32, I64, PTR, VOID, Function, Module, Reg
+from tracegrad.loops.llvm import I32, I64, PTR, VOID, Module, Reg
 
 ENTER, LEAVE, AFTER_FORK, STATE = SYMBOLS = ("tg_blas_enter", "tg_blas_leave", "tg_blas_after_fork", "tg_blas")
 
@@ -24,7 +21,7 @@ class Blas(Words):
 
 def define(module: Module) -> None:
     module.zeroed_data(STATE, 8 * len(Blas))
-    with module.function(ENTER, VOID, (), export=True) as fn, _locked(fn) as state:
+    with module.function(ENTER, VOID, (), export=True) as fn, Blas.LOCK.held(state := fn.symbol(STATE)):
         Blas.DRIVERS.store(state, Blas.DRIVERS.load(state) + 1)
         with fn.when(Blas.GET.load(state) != 0):
             threads = fn.call(Blas.GET.load(state, PTR), I32)
@@ -32,7 +29,7 @@ def define(module: Module) -> None:
                 Blas.THREADS.store(state, threads.to(I64))
                 fn.call(Blas.SET.load(state, PTR), VOID, fn.const(I32, 1))
 
-    with module.function(LEAVE, VOID, (), export=True) as fn, _locked(fn) as state:
+    with module.function(LEAVE, VOID, (), export=True) as fn, Blas.LOCK.held(state := fn.symbol(STATE)):
         Blas.DRIVERS.store(state, Blas.DRIVERS.load(state) - 1)
         with fn.when(Blas.DRIVERS.load(state) == 0):
             _give_back(state)
@@ -50,13 +47,3 @@ def _give_back(state: Reg) -> None:
         with fn.when(fn.call(Blas.GET.load(state, PTR), I32) == 1):  # or else the user has set it meanwhile
             fn.call(Blas.SET.load(state, PTR), VOID, threads.to(I32))
         Blas.THREADS.store(state, 0)
-
-
-@contextmanager
-def _locked(fn: Function) -> Iterator[Reg]:
-    state = fn.symbol(STATE)
-    with fn.forever() as locking:
-        locking.leave_if(fn.compare_exchange(Blas.LOCK.address(state), 0, fn.const(I64, 1)))
-        fn.call("sched_yield", I32)
-    yield state
-    fn.atomic_store(fn.const(I64, 0), Blas.LOCK.address(state))

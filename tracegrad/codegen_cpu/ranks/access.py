@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from tracegrad.codegen_cpu.ranks import layout
 from tracegrad.codegen_cpu.ranks.layout import Engine, Request
@@ -31,12 +30,14 @@ def mpi_type(fn: Function, code: Reg | int) -> Reg:
 
 
 def is_flagged(fn: Function, routine: Engine, *arguments: Reg | Engine | int) -> Reg:
+    """Calls a routine whose last two parameters are a flag and a status, and gives the flag."""
     flag = fn.variable(I32, 0)
     call_mpi(fn, routine, *arguments, flag.address, fn.stack(I64, _STATUS_WORDS))
     return flag.get() != 0
 
 
 def is_kind(request: Reg, *kinds: Kind) -> Reg:
+    """Their numbers must be consecutive."""
     kind = Request.KIND.load(request)
     return (kind >= min(kinds)) & (kind <= max(kinds))
 
@@ -59,11 +60,5 @@ def increment(fn: Function, counter: Engine, by: Reg | int = 1) -> Reg:
     return count
 
 
-@contextmanager
-def locked(fn: Function) -> Iterator[None]:
-    lock = Engine.LOCK.address(fn.symbol(layout.ENGINE))
-    with fn.forever() as locking:
-        locking.leave_if(fn.compare_exchange(lock, fn.const(I64, 0), 1))
-        fn.call("sched_yield", I32)
-    yield
-    fn.atomic_store(fn.const(I64, 0), lock)
+def locked(fn: Function) -> AbstractContextManager[None]:
+    return Engine.LOCK.held(fn.symbol(layout.ENGINE))

@@ -43,8 +43,10 @@ class Part(NamedTuple):
 def _parts(step: Step) -> list[Part]:
     if isinstance(step, Kernel):
         own, scheduled = None, [schedule(step)]
+    elif isinstance(step, Product):
+        own, scheduled = step, [schedule(kernel) for kernel, _ in step.followers]
     else:
-        own, scheduled = step, [schedule(kernel) for kernel, _ in step.followers] if isinstance(step, Product) else []
+        return [Part(step, [], needs_of(step), True, True)]
     firsts, folds = [plans[0] for plans in scheduled], [fold for plans in scheduled for fold in plans[1:]]
     rest = (Part(step, [fold], needs_of(None, fold), False, fold is folds[-1]) for fold in folds)
     return [Part(step, firsts, needs_of(own, *firsts), True, not folds), *rest]

@@ -111,10 +111,10 @@ def room_for_packing(writer: Writer, step: Step, loop: Repeat) -> Buffer | None:
     """A right operand that stays the same through a loop is packed by the first step, and kept."""
     if type(step) is not Product or step in writer.packed or not {*step.b.reads()} <= {*loop.consts}:
         return None
-    sizes = [size for size in (*step.shape, step.depth, step.b.offset, *step.b.strides) if isinstance(size, int)]
-    if len(step.shape) != 2 or len(sizes) != 6:
+    numbers = (*step.shape, step.depth, step.b.offset, *step.b.strides)
+    if len(step.shape) != 2 or not all(isinstance(number, int) for number in numbers):
         return None
-    m, n, k = sizes[:3]
+    m, n, k = map(ix.estimate, numbers[:3])
     if size := gemm.packed_bytes(writer.target.machine, step.result.dtype, m, k, n):
         writer.packed[step] = Buffer(np.dtype(np.uint8), (size,))
     return writer.packed.get(step)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.contraction.entry import even, nanoseconds, run_in_parts
 from tracegrad.codegen_cpu.contraction.problem import Cuts, Problem
-from tracegrad.codegen_cpu.contraction.task import run_epilogue, take
+from tracegrad.codegen_cpu.contraction.task import run_epilogue
 from tracegrad.codegen_cpu.contraction.tiles import Panels
-from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, divide_with_rest, round_up
 from tracegrad.codegen_cpu.winograd.tiling import (
     MOST_TILES,
     Grid,
@@ -15,7 +15,6 @@ from tracegrad.codegen_cpu.winograd.tiling import (
     multiply_directly,
     multiply_factors,
     scratch,
-    spaced,
     table,
 )
 from tracegrad.codegen_cpu.winograd.transforms import (
@@ -24,12 +23,11 @@ from tracegrad.codegen_cpu.winograd.transforms import (
     IMAGE_TO_FACTORS,
     OUTPUT_TO_FACTORS,
     SIDE,
+    TAPS,
     TILE,
-    WINDOW,
 )
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, Module, Reg
 
-_TAPS = WINDOW * WINDOW
 _GRID_AXES = (3, 1)
 _BLOCK = 128  # channels of either kind, at most and roughly
 _TASKS = 8
@@ -72,15 +70,15 @@ def _define_task(module: Module, geometry: Geometry) -> None:
         context, cuts, task = fn.args
         problem, parts = Cuts.PROBLEM.load(cuts, PTR), Cuts.PARTS.load(cuts)
         grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, 0)[0]
-        column_block, rest = take(task, Cuts.COLUMN_BLOCKS.load(cuts))
-        row_block, part = take(rest, Cuts.ROW_BLOCKS.load(cuts))
+        rest, column_block = divide_with_rest(task, Cuts.COLUMN_BLOCKS.load(cuts))
+        part, row_block = divide_with_rest(rest, Cuts.ROW_BLOCKS.load(cuts))
         top, bottom = _edges(geometry.line, channels, row_block, Cuts.ROW_BLOCKS.load(cuts))
         left, right = _edges(max(geometry.line, width), n, column_block, Cuts.COLUMN_BLOCKS.load(cuts))
         (start, stop), rows, columns = grid.share(part, parts), bottom - top, right - left
-        c = Cuts.SUMS.load(cuts, PTR).offset(part * _TAPS * channels * n, element)
+        c = Cuts.SUMS.load(cuts, PTR).offset(part * TAPS * channels * n, element)
         tiles, spoilt = grid.batch_size(start, stop), fn.variable(BOOL, False)
-        in_row, out_row, sum_row = spaced(geometry, rows), spaced(geometry, columns), round_up(columns, geometry.line)
-        steps = [spaced(geometry, size) for size in (tiles * in_row, tiles * out_row, rows * sum_row)]
+        in_row, out_row, sum_row = geometry.spaced(rows), geometry.spaced(columns), round_up(columns, geometry.line)
+        steps = [geometry.spaced(size) for size in (tiles * in_row, tiles * out_row, rows * sum_row)]
         sizes = (fn.maximum(rows, columns), *(FACTORS * step for step in steps))
         with scratch(geometry, context, *sizes) as (zeros, *regions):
             tables = [table(x, step, FACTORS, fn.stack(PTR, FACTORS)) for x, step in zip(regions, steps, strict=True)]
@@ -97,10 +95,10 @@ def _define_task(module: Module, geometry: Geometry) -> None:
                 Panels.DEPTH.store(panels, count)
                 multiply_factors(panels, tables, row_offsets, rows)
                 Panels.ACCUMULATES.store(panels, 1)
-            taps = table(c.offset(top * n + left, element), channels * n, _TAPS, fn.stack(PTR, _TAPS))
+            taps = table(c.offset(top * n + left, element), channels * n, TAPS, fn.stack(PTR, TAPS))
             with fn.loop(0, rows, runs=True) as i:
                 spoilt.set(spoilt.get() | FACTORS_TO_FILTER(tables[2], i * sum_row, taps, i * n, columns))
-        with fn.loop(0, _TAPS * channels, channels, runs=True) as tap:
+        with fn.loop(0, TAPS * channels, channels, runs=True) as tap:
             with fn.when(spoilt.get(), unlikely=True):
                 pixels = grid.first_pixel(start), grid.first_pixel(stop)
                 multiply_directly(geometry, problem, c, (tap + top, tap + bottom), (left, right), pixels)

@@ -6,9 +6,9 @@ from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status, Words
 from tracegrad.codegen_cpu.contraction.entry import allocate, even, nanoseconds
 from tracegrad.codegen_cpu.contraction.problem import BLOCK_DEPTH, WORDS_PER_AXIS, Problem
 from tracegrad.codegen_cpu.contraction.tables import IN_B
-from tracegrad.codegen_cpu.contraction.task import run_epilogue, take
+from tracegrad.codegen_cpu.contraction.task import run_epilogue
 from tracegrad.codegen_cpu.contraction.tiles import Panels
-from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, divide_with_rest, round_up
 from tracegrad.codegen_cpu.winograd import tiling
 from tracegrad.codegen_cpu.winograd.tiling import (
     MOST_TILES,
@@ -17,7 +17,6 @@ from tracegrad.codegen_cpu.winograd.tiling import (
     multiply_directly,
     multiply_factors,
     scratch,
-    spaced,
     table,
 )
 from tracegrad.codegen_cpu.winograd.transforms import (
@@ -26,13 +25,12 @@ from tracegrad.codegen_cpu.winograd.transforms import (
     FILTER_TO_FACTORS,
     IMAGE_TO_FACTORS,
     SIDE,
+    TAPS,
     TILE,
-    WINDOW,
 )
 from tracegrad.loops.llvm import BOOL, I32, I64, PTR, UNOPTIMIZED, VOID, Module
 
-_TAPS = WINDOW * WINDOW
-_CHANNELS_AT_ONCE = BLOCK_DEPTH // _TAPS
+_CHANNELS_AT_ONCE = BLOCK_DEPTH // TAPS
 _GRID_AXES, _CHANNEL_AXIS = (0, 3), 5
 _FEW_TILES, _MANY_TILES = 24, 48  # in a task. Each task reads all the filters, so many of those need more.
 _MANY_FILTERS = 128 * 128
@@ -61,7 +59,7 @@ def define(module: Module, geometry: Geometry, name: str) -> None:
             fn.ret(Status.OK)
         grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
         panels = divide_up(n, geometry.panel_columns)
-        step = spaced(geometry, panels * channels * geometry.panel_columns)
+        step = geometry.spaced(panels * channels * geometry.panel_columns)
         filters = allocate(context, step * (FACTORS * geometry.element.bytes))
         tiles = fn.select(n * channels < _MANY_FILTERS, fn.const(I64, _FEW_TILES), _MANY_TILES)
         parts = fn.minimum(even(divide_up(grid.strips, divide_up(tiles, grid.across))), grid.strips)
@@ -86,18 +84,18 @@ def _define_filter_task(module: Module, geometry: Geometry) -> None:
         columns = fn.minimum(Problem.N.load(problem) - left, width)
         packed, offsets = fn.stack(element, BLOCK_DEPTH * width), fn.stack(I64, BLOCK_DEPTH)
         depth_axes = Problem.AXES.address(problem).offset(3 * WORDS_PER_AXIS, I64)
-        most = fn.minimum(channels, _CHANNELS_AT_ONCE) * _TAPS
+        most = fn.minimum(channels, _CHANNELS_AT_ONCE) * TAPS
         fn.call("list_offsets", VOID, offsets, depth_axes, *(fn.const(I64, x) for x in (3, IN_B, 0)), most)
-        taps = table(packed, width, _TAPS, fn.stack(PTR, _TAPS))
+        taps = table(packed, width, TAPS, fn.stack(PTR, TAPS))
         first_factor = _Work.FILTERS.load(work, PTR).offset(left * channels, element)
         factors = table(first_factor, _Work.FACTOR_STEP.load(work), FACTORS, fn.stack(PTR, FACTORS))
         with fn.loop(0, channels, _CHANNELS_AT_ONCE, runs=True) as first:
             count = fn.minimum(channels - first, _CHANNELS_AT_ONCE)
             b = Problem.B.load(problem, PTR).offset(left * b_column + first * channel_step, element)
-            fn.call("pack", VOID, packed, b, offsets, count * _TAPS, b_column, columns)
+            fn.call("pack", VOID, packed, b, offsets, count * TAPS, b_column, columns)
             with fn.loop(0, count, runs=True) as i:
                 FILTER_TO_FACTORS(
-                    taps, i * (_TAPS * width), factors, (first + i) * width, round_up(columns, geometry.lanes)
+                    taps, i * (TAPS * width), factors, (first + i) * width, round_up(columns, geometry.lanes)
                 )
         fn.ret(Status.OK)
 
@@ -109,14 +107,14 @@ def _define_strip_task(module: Module, geometry: Geometry) -> None:
         context, work, task = fn.args
         problem, blocks = _Work.PROBLEM.load(work, PTR), _Work.COLUMN_BLOCKS.load(work)
         grid, n, channels = Grid(problem, *_GRID_AXES), Problem.N.load(problem), axis(problem, _CHANNEL_AXIS)[0]
-        block, part = take(task, blocks)
+        part, block = divide_with_rest(task, blocks)
         start, stop = grid.share(part, _Work.PARTS.load(work))
         # Only the last block has a ragged panel, and it has a whole one too.
         left, right = (divide(divide(n, width) * edge, blocks) * width for edge in (block, block + 1))
         right = fn.select(block + 1 == blocks, n, right)
         columns, tiles, spoilt = right - left, grid.batch_size(start, stop), fn.variable(BOOL, False)
-        in_row, out_row = spaced(geometry, channels), round_up(columns, geometry.line)
-        in_step, out_step = (spaced(geometry, tiles * row) for row in (in_row, out_row))
+        in_row, out_row = geometry.spaced(channels), round_up(columns, geometry.line)
+        in_step, out_step = (geometry.spaced(tiles * row) for row in (in_row, out_row))
         sizes = (channels, columns, 2 * channels, FACTORS * in_step, FACTORS * out_step)
         with scratch(geometry, context, *sizes) as (zeros, discarded, depth_offsets, inputs, outputs):
             c = Problem.C.load(problem, PTR)

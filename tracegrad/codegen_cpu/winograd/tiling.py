@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.contraction.entry import allocate
 from tracegrad.codegen_cpu.contraction.problem import MOST_ROWS, WORDS_PER_AXIS, Block, Problem
-from tracegrad.codegen_cpu.contraction.task import most_columns, take
+from tracegrad.codegen_cpu.contraction.task import most_columns
 from tracegrad.codegen_cpu.contraction.tiles import Panels
-from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, round_up
+from tracegrad.codegen_cpu.gemm.geometry import Geometry, divide, divide_up, divide_with_rest, round_up
 from tracegrad.codegen_cpu.winograd.transforms import FACTORS, TILE
 from tracegrad.loops.llvm import BOOL, I8, I32, I64, PTR, VOID, Module, Reg
 
@@ -34,8 +34,8 @@ def define(module: Module, geometry: Geometry) -> None:
     with module.function("locate_tile", VOID, (PTR, PTR, I64), export=True) as fn:
         table, image, tile = fn.args
         side, height, width, _, batch_step, row_step, column_step, _ = (word.load(image) for word in _Image)
-        across, rest = take(tile, divide_up(width, TILE))
-        down, number = take(rest, divide_up(height, TILE))
+        rest, across = divide_with_rest(tile, divide_up(width, TILE))
+        number, down = divide_with_rest(rest, divide_up(height, TILE))
         rows, columns = height + side - (down + 1) * TILE, width + side - (across + 1) * TILE
         corner = number * batch_step + (down * row_step + across * column_step) * TILE
         first = _Image.DATA.load(image, PTR).offset(corner, geometry.element).to(I64)
@@ -86,7 +86,7 @@ class Grid:
         return divide(part * self.strips, parts), divide((part + 1) * self.strips, parts)
 
     def first_pixel(self, strip: Reg) -> Reg:
-        down, number = take(strip, self.down)
+        number, down = divide_with_rest(strip, self.down)
         return (number * self.height + down * TILE) * self.width
 
     def batch_size(self, start: Reg, stop: Reg) -> Reg:
@@ -100,11 +100,6 @@ class Grid:
         size, end = self.batch_size(start, stop), stop * self.across
         with self.fn.loop(start * self.across, end, size, runs=True) as first:
             yield first, self.fn.minimum(size, end - first)
-
-
-def spaced(geometry: Geometry, count: Reg) -> Reg:
-    """Room for this many elements, in an odd number of cache lines, so that equal steps do not share a set."""
-    return round_up(count, geometry.line) | geometry.line
 
 
 def table(first: Reg | int, step: Reg | int, count: Reg | int, into: Reg) -> Reg:

@@ -14,7 +14,7 @@ from tracegrad.codegen_cpu.gemm.geometry import Geometry
 from tracegrad.loops.llvm import BOOL, I64, PTR, Module, Reg
 
 SIDE, TILE, WINDOW = 6, 4, 3
-FACTORS = SIDE * SIDE
+FACTORS, TAPS = SIDE * SIDE, WINDOW * WINDOW
 # The sixth is infinity. Opposite points share their arithmetic, and these round several times less than 1 and 2.
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
 _PAIRS = (1, 3)
