@@ -149,7 +149,7 @@ def test_failures_pass(gpu, stream, call, status, times, error):
 
 
 def test_the_real_library_is_found_and_has_our_functions():
-    set_mode = cublas._bind(cublas._open_library())["cublasSetMathMode"]
+    set_mode = cublas.Library(cublas._open_library()).functions["SetMathMode"]
     assert cublas.STATUSES[set_mode(None, 0)] == "CUBLAS_STATUS_NOT_INITIALIZED"
 
 
@@ -158,7 +158,7 @@ def test_a_missing_or_old_library(monkeypatch):
         raise RuntimeError(f"no {name}")
 
     monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", missing)
-    with pytest.raises(Unavailable, match=r"CUDA.*not found: pip install"):
+    with pytest.raises(Unavailable, match="cuBLAS was not found: pip install"):
         cublas._open_library()
-    with pytest.raises(Unavailable, match="older than CUDA 12"):
-        cublas._bind(ctypes.CDLL("libm.so.6"))
+    with pytest.raises(Unavailable, match="too old, and lacks cublasCreate_v2: pip install"):
+        cublas.Library(ctypes.CDLL("libm.so.6"))

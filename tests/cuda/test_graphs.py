@@ -25,7 +25,7 @@ def test_a_graph_runs_only_when_launched_and_sees_new_contents(stream):
 
 
 def test_copies_and_products_are_recorded(stream):
-    cublas.prepare(stream.device)
+    cublas.require(stream.device)  # starting it cannot be recorded
     given, taken = (transfers.pinned_empty(stream.device, (3, 3), "f8") for _ in range(2))
     with capture(stream) as graph:
         a, b, c = (stream.device.pool.allocate(72, stream) for _ in range(3))

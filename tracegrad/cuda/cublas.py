@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import threading
-from collections.abc import Callable
 from ctypes import c_int, c_int64, c_longlong, c_size_t, c_void_p
 from enum import IntEnum
 from functools import cache
@@ -13,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracegrad.cuda.bindings import Bindings
 from tracegrad.cuda.devices import Device
-from tracegrad.cuda.driver import CudaError, OutOfMemory, Unavailable, cu, outside_capture
+from tracegrad.cuda.driver import INSTALL, CudaError, Unavailable, cu, out_of_memory
 from tracegrad.cuda.streams import Stream
 
 
@@ -40,16 +39,16 @@ def _gemm(size: Any, batched: bool) -> list[Any]:
     return [*start, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[size] * batched, c_int, c_int]
 
 
-# Each returns a status.
-PROTOTYPES: dict[str, list[Any]] = {
-    "cublasCreate_v2": [c_void_p],
-    "cublasSetMathMode": [c_void_p, c_int],
-    "cublasSetStream_v2": [c_void_p, c_void_p],
-    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasGemmEx": _gemm(c_int, batched=False),
-    "cublasGemmEx_64": _gemm(c_int64, batched=False),
-    "cublasGemmStridedBatchedEx": _gemm(c_int, batched=True),
-    "cublasGemmStridedBatchedEx_64": _gemm(c_int64, batched=True),
+# The result's type and the parameters', by the functions' names less "cublas". CUDA 12 is the first to have them all.
+PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
+    "Create_v2": (c_int, [c_void_p]),
+    "SetMathMode": (c_int, [c_void_p, c_int]),
+    "SetStream_v2": (c_int, [c_void_p, c_void_p]),
+    "SetWorkspace_v2": (c_int, [c_void_p, c_void_p, c_size_t]),
+    "GemmEx": (c_int, _gemm(c_int, batched=False)),
+    "GemmEx_64": (c_int, _gemm(c_int64, batched=False)),
+    "GemmStridedBatchedEx": (c_int, _gemm(c_int, batched=True)),
+    "GemmStridedBatchedEx_64": (c_int, _gemm(c_int64, batched=True)),
 }
 STATUSES = {
     1: "CUBLAS_STATUS_NOT_INITIALIZED",
@@ -70,7 +69,23 @@ _TYPES = {
     "float32": (Constant.CUDA_R_32F, Constant.CUBLAS_COMPUTE_32F, _SINGLES),
     "float64": (Constant.CUDA_R_64F, Constant.CUBLAS_COMPUTE_64F, _DOUBLES),
 }
-_REINSTALL = 'pip install "tracegrad[cuda13]", or "tracegrad[cuda12]" if nvidia-smi shows CUDA 12.'
+
+
+class Library(Bindings):
+    title = "cuBLAS"
+    prototypes = PROTOTYPES
+
+    def __init__(self, dll: Any) -> None:
+        super().__init__(dll)
+        self.functions = {name: self._bind(name) for name in PROTOTYPES}
+
+    def failure(self, name: str, status: int) -> Exception:
+        word = STATUSES.get(status, f"status {status}")
+        if status == Constant.CUBLAS_STATUS_ALLOC_FAILED:
+            return out_of_memory(f"cublas{name}")
+        if status == Constant.CUBLAS_STATUS_NOT_INITIALIZED:
+            return Unavailable(f"cuBLAS could not start: the GPU is full, or it is for another CUDA. {INSTALL}", word)
+        return CudaError(f"CUDA's cublas{name} failed with {word}.", word)
 
 
 class Matrix(NamedTuple):
@@ -126,7 +141,7 @@ def matmul(
         return
     (a_flipped, a_step), (b_flipped, b_step) = a.layout(m, k), b.layout(k, n)
     batched = batch > 1
-    name = "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx"
+    name = "GemmStridedBatchedEx" if batched else "GemmEx"
     if max(m, n, k, batch, a_step, b_step, out_step) >= 2**31:
         name += "_64"
 
@@ -146,11 +161,6 @@ def matmul(
         summed,
         Constant.CUBLAS_GEMM_DEFAULT,
     )
-
-
-def prepare(device: Device) -> None:
-    """Starts cuBLAS, as the first product would. Call it before a capture that may hold the first."""
-    _handle(device)
 
 
 @cache
@@ -177,29 +187,22 @@ class _Handle:
     """A device's cuBLAS handle, which one thread at a time points at a stream."""
 
     def __init__(self, device: Device) -> None:
-        self._functions = _bind(_open_library())
-        self._lock = threading.Lock()
-        self._handle = c_void_p()
+        self._library = Library(_open_library())
+        self._lock, self._handle = threading.Lock(), self._library.create_handle("Create_v2", device)
         self._workspace_bytes = (32 if device.capability >= (9, 0) else 4) << 20  # as NVIDIA recommends
-        create = self._functions["cublasCreate_v2"]
-        device.activate()
-        with outside_capture():
-            if create(ctypes.byref(self._handle)):  # a lack of memory has more than one status
-                device.pool.empty_cache()
-                _check("cublasCreate_v2", create(ctypes.byref(self._handle)))
-        self._call("cublasSetMathMode", Constant.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+        self._call("SetMathMode", Constant.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def call(self, stream: Stream, name: str, *arguments: Any) -> None:
         # With a workspace of ours cuBLAS allocates nothing, which is what lets a graph record it.
         workspace = stream.workspace = stream.workspace or stream.device.pool.allocate(self._workspace_bytes, stream)
         target = int(stream.prepare(workspace))
         with stream.workspace_lock, self._lock:
-            self._call("cublasSetStream_v2", target)
-            self._call("cublasSetWorkspace_v2", workspace.address, workspace.nbytes)  # setting the stream unsets it
+            self._call("SetStream_v2", target)
+            self._call("SetWorkspace_v2", workspace.address, workspace.nbytes)  # setting the stream unsets it
             self._call(name, *arguments)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        _check(name, self._functions[name](self._handle, *arguments))
+        self._library.call(name, self._handle, *arguments)
 
 
 def _handle(device: Device) -> _Handle:
@@ -208,32 +211,11 @@ def _handle(device: Device) -> _Handle:
 
 def require(device: Device | None) -> str:
     """The library's file. Raises `Unavailable` if it is absent or too old, or cannot start on `device`."""
-    _bind(library := _open_library())
+    library = Library(_open_library())
     if device:
         _handle(device)
-    return library._name
-
-
-def _check(call: str, status: int) -> None:
-    if not status:
-        return
-    name = STATUSES.get(status, f"status {status}")
-    if status == Constant.CUBLAS_STATUS_ALLOC_FAILED:
-        raise OutOfMemory(f"CUDA is out of memory in {call}. Drop arrays that you no longer need, or use smaller ones.")
-    if status == Constant.CUBLAS_STATUS_NOT_INITIALIZED:
-        raise Unavailable(f"cuBLAS could not start: the GPU is full, or it is for another CUDA. {_REINSTALL}", name)
-    raise CudaError(f"CUDA's {call} failed with {name}.", name)
+    return library.path
 
 
 def _open_library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
-    except (ImportError, RuntimeError, OSError) as error:
-        raise Unavailable(f"CUDA's matrix library, cuBLAS, was not found: {_REINSTALL}") from error
-
-
-def _bind(library: ctypes.CDLL) -> dict[str, Callable[..., int]]:
-    try:
-        return {name: ctypes.CFUNCTYPE(c_int, *types)((name, library)) for name, types in PROTOTYPES.items()}
-    except AttributeError as error:
-        raise Unavailable(f"This cuBLAS is older than CUDA 12: {_REINSTALL}") from error
+    return Library.open()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+INSTALL = 'pip install "tracegrad[cuda13]", or "tracegrad[cuda12]" if nvidia-smi shows CUDA 12.'
 _OLDEST_DRIVER = 12000  # the bindings need this one, and it takes the PTX 7.8 that we write
 _UPDATE = "Update the NVIDIA driver: CUDA 12 needs release 525 or newer, and CUDA 13 needs 580."
 _FORKED = (
@@ -61,13 +62,15 @@ _REMEDIES: dict[str, tuple[type[CudaError], str]] = {
 }
 
 
+def out_of_memory(call: str) -> OutOfMemory:
+    return OutOfMemory(f"CUDA is out of memory in {call}. Drop arrays that you no longer need, or use smaller ones.")
+
+
 def failure(call: str, result: Any) -> Exception:
     """The exception for a `CUresult` other than success."""
     reason = result.name.removeprefix("CUDA_ERROR_")
     if reason == "OUT_OF_MEMORY":
-        return OutOfMemory(
-            f"CUDA is out of memory in {call}. Drop arrays that you no longer need, or use smaller ones."
-        )
+        return out_of_memory(call)
     kind, remedy = _REMEDIES.get(reason, (CudaError, ""))
     return kind(f"{call} failed with {result.name}. {remedy}".rstrip(), result.name)
 
@@ -111,7 +114,7 @@ def _checked(name: str, function: Callable[..., tuple]) -> Callable[..., Any]:
                 return False
             raise failure(name, results[0])
         if len(results) == 1:
-            return is_question or None
+            return True if is_question else None
         return results[1] if len(results) == 2 else results[1:]
 
     return call
@@ -121,10 +124,7 @@ def _start() -> Any:
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise Unavailable(
-            'The CUDA packages are not installed: pip install "tracegrad[cuda13]", '
-            'or "tracegrad[cuda12]" if nvidia-smi shows CUDA 12.'
-        ) from error
+        raise Unavailable(f"The CUDA packages are not installed: {INSTALL}") from error
     try:
         version = _checked("cuDriverGetVersion", bindings.cuDriverGetVersion)()
     except CudaError:

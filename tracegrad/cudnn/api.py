@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 
 from tracegrad.configuration import config
-from tracegrad.cuda.bindings import INSTALL, Bindings
-from tracegrad.cuda.driver import CudaError, OutOfMemory, Unavailable
+from tracegrad.cuda.bindings import Bindings
+from tracegrad.cuda.driver import INSTALL, CudaError, Unavailable, out_of_memory
 
 
 class Refused(CudaError):
@@ -168,9 +168,7 @@ class Library(Bindings):
         detail = ctypes.create_string_buffer(512)
         self.functions["GetLastErrorString"](detail, len(detail))
         if status in _OUT_OF_MEMORY:
-            return OutOfMemory(
-                f"CUDA is out of memory in cudnn{name}. Drop arrays that you no longer need, or use smaller ones."
-            )
+            return out_of_memory(f"cudnn{name}")
         word, reason = self.functions["GetErrorString"](status).decode(), detail.value.decode(errors="replace").strip()
         kind = Refused if status < Constant.STATUS_INTERNAL_ERROR else CudaError
         return kind(f"cudnn{name} failed with {word}{f' ({reason})' if reason else ''}.", word)

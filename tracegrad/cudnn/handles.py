@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from tracegrad.cuda.devices import Device
-from tracegrad.cuda.driver import CudaError, Unavailable, outside_capture
+from tracegrad.cuda.driver import INSTALL, CudaError, Unavailable
 from tracegrad.cuda.streams import Stream
 from tracegrad.cudnn import api
 
@@ -22,13 +21,8 @@ class Handle:
 
     def __init__(self, device: Device, library: api.Library) -> None:
         self.device, self.library = device, library
-        self._lock, self._pointer = threading.Lock(), ctypes.c_void_p()
+        self._lock, self._pointer = threading.Lock(), library.create_handle("Create", device)
         self._recent: dict[Hashable, Any] = {}  # the most recently used last
-        device.activate()
-        with outside_capture():
-            if library.functions["Create"](ctypes.byref(self._pointer)):  # a lack of memory has more than one status
-                device.pool.empty_cache()
-                library.call("Create", ctypes.byref(self._pointer))
 
     def queue(self, stream: Stream, name: str, *arguments: Any) -> None:
         target = int(stream.prepare())
@@ -77,7 +71,7 @@ def handle_for(device: Device) -> Handle:
                     device.libraries["cudnn"] = Handle(device, library)
                 except CudaError as error:
                     raise Unavailable(
-                        f"cuDNN could not start on {device}: {error} If it is for another CUDA, {api.INSTALL}",
+                        f"cuDNN could not start on {device}: {error} If it is for another CUDA, {INSTALL}",
                         error.status,
                     ) from None
     return device.libraries["cudnn"]

@@ -8,8 +8,8 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from tracegrad.cuda.bindings import INSTALL, Bindings
-from tracegrad.cuda.driver import CudaError, Unavailable
+from tracegrad.cuda.bindings import Bindings
+from tracegrad.cuda.driver import INSTALL, CudaError, Unavailable
 
 OLDEST = 21800
 

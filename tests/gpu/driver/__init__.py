@@ -47,8 +47,8 @@ def preferring_faults(machine, check):
 
 
 def _pass_faults_on(patch, machine):
-    for owner, name in (driver, "failure"), (cublas, "_check"), (api.Library, "failure"):
-        patch.setattr(owner, name, preferring_faults(machine, getattr(owner, name)))
+    for owner in (driver, cublas.Library, api.Library):
+        patch.setattr(owner, "failure", preferring_faults(machine, owner.failure))
 
 
 def _see_through_the_pool(patch, machine):

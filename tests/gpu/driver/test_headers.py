@@ -20,7 +20,7 @@ def test_the_reader_of_headers():
 
 @pytest.mark.parametrize("name", cublas.PROTOTYPES)
 def test_cublas_prototypes(name):
-    assert cublas.PROTOTYPES[name] == headers.parameters(name)
+    assert cublas.PROTOTYPES[name] == (ctypes.c_int, headers.parameters(f"cublas{name}"))
 
 
 def test_constants():
