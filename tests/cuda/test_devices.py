@@ -24,7 +24,7 @@ def test_there_is_one_object_for_each_device(gpu):
 def test_a_device_describes_itself(gpu):
     device = get_device("cuda:1")
     assert repr(device) == "<cuda:1: Simulated A100, sm_80, 1.07 GB>"
-    assert (device.capability, device.multiprocessors) == ((8, 0), 4)
+    assert device.capability == (8, 0)
     block = device.pool.allocate(1000)
     assert device.free_memory == 2**30 - 1000 and device_of(block.address + 999) is device
 

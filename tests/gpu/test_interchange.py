@@ -143,7 +143,7 @@ def test_a_capsule_has_our_memory_ready_on_the_consumers_stream(stream, max_vers
     assert weak() is None
 
 
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.float16, np.float64])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.float16, np.float64, np.complex64, np.complex128])
 def test_numpy_reads_our_capsules(dtype):
     expected = np.arange(6).reshape(2, 3).astype(dtype)
     np.testing.assert_array_equal(np.from_dlpack(tg.device_put(expected), device="cpu"), expected, strict=True)

@@ -34,11 +34,12 @@ def get_context(name: str) -> str:
 
 def new_stream(device: str | None = None) -> Stream:
     """A stream of its own on the device. In `with stream:`, this thread's work goes to it."""
-    """Within `with stream:`, work on its device is queued on it. Arrays may pass freely between streams."""
+    """Makes a stream. Within `with stream:`, its device's work is queued on it. Arrays may pass between streams."""
     return Stream(gpu_or_default(device))
 
 
 def current_stream(device: str | None = None) -> Stream:
+    """The stream that this thread's work on a device goes to."""
     """The stream that this thread's work on the device goes to."""
     return gpu_or_default(device).stream
 

@@ -65,22 +65,27 @@ class DeviceArray(Arithmetic):
 
     @property
     def device(self) -> str:
+        """The name of its GPU, such as "cuda:0"."""
         return str(self.contents.device)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.size * self.itemsize
 
     def block_until_ready(self) -> DeviceArray:
@@ -93,6 +98,7 @@ class DeviceArray(Arithmetic):
         return operations().as_operand(self)
 
     def to_device(self, device: Any, /) -> Any:
+        """The array on a GPU, or for "cpu" as a NumPy array. It is copied only if it is elsewhere."""
         """The array on that device, which for "cpu" is a NumPy array."""
         return moved(self, None if device == "cpu" else get_device(device))
 

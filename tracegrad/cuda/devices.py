@@ -40,7 +40,6 @@ class Device:
                 f"CUDA device {index}, {self.name}, is {self.architecture}. "
                 "Use a GPU of sm_75 (Turing) or newer, or the CPU."
             )
-        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.total_memory: int = cu.cuDeviceTotalMem(self.handle)
         self.spare_streams: list[Any] = []
         self.discarded: deque[tuple[str, Any]] = deque()  # handles, after the name of the call that destroys each

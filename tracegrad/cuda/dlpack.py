@@ -74,7 +74,8 @@ class _Keeper:
 
     def __init__(self, owner: Any, shape: tuple[int, ...], itemsize: int, read_only: bool) -> None:
         self.owner = owner
-        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": f"u{itemsize}", "data": (16, read_only)}
+        typestr = f"u{itemsize}" if itemsize <= 8 else f"c{itemsize}"  # any dtype of that size which DLPack has
+        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": typestr, "data": (16, read_only)}
 
 
 def managed(capsule: Any) -> Legacy | Versioned:

@@ -35,9 +35,9 @@ def is_on_gpu(leaf: Any) -> bool:
             return type(leaf) is DeviceArray or leaf.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     if isinstance(leaf, type):
         return False
-    return (hasattr(type(leaf), _INTERFACE) or _INTERFACE in getattr(leaf, "__dict__", ())) and hasattr(
-        leaf, _INTERFACE
-    )
+    # A `__getattr__` may answer to any name, and a property may refuse for an array that is on the host.
+    is_declared = hasattr(type(leaf), _INTERFACE) or _INTERFACE in getattr(leaf, "__dict__", ())
+    return is_declared and hasattr(leaf, _INTERFACE)
 
 
 def as_device_array(leaf: Any) -> DeviceArray:
@@ -60,7 +60,7 @@ def as_device_array(leaf: Any) -> DeviceArray:
     contents = Borrowed(owner, address - first * dtype.itemsize, stream)
     contents.partner = partner
     if steps == dense and address % _ALIGNMENT == 0:
-        return DeviceArray(contents, dtype, shape, read_only="so in the library that it came from" * read_only)
+        return DeviceArray(contents, dtype, shape, read_only="so in the library that it came from" if read_only else "")
     span = shape if steps == dense else (sum(map(abs, reaches)) + 1,)
     copied = part_of(DeviceArray(contents, dtype, span), 0, span)
     array = copied if steps == dense else operations().at_once(_strided, copied, first, shape, steps)

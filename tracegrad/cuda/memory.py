@@ -133,17 +133,18 @@ class Pool:
         """Takes a block that only `stream` has used, whose order makes that safe, or else one that is idle."""
         for place in range(len(shelf) - 1, -1, -1):
             users = shelf[place][1]
-            if len(users) == (stream in users):
+            if len(users) == (1 if stream in users else 0):
                 return shelf.pop(place)[0]
         if shelf:
             with outside_capture():
                 for place, (_, users) in enumerate(shelf):
+                    # Every user is asked, so that each busy one gets its event now.
                     if all([user is stream or _has_finished(users, user) for user in users]):  # noqa: C419
                         return shelf.pop(place)[0]
         return None
 
     def _grow(self, capacity: int) -> int:
-        for effort in range(3 if capacity < 2**63 else 0):
+        for effort in range(3 if capacity < 2**63 else 0):  # the bindings take no larger number
             if effort > 1:
                 gc.collect()  # the collector cannot see how much hangs on a small cycle of objects
             if effort > 0:
@@ -218,6 +219,7 @@ class PinnedPool(Pool):
 
 
 def _has_finished(users: Users, stream: Stream) -> bool:
+    """A stream that is always busy would never be seen idle, so the present end of its work is marked."""
     if (event := users[stream]) is None:
         stream.device.activate()
         if cu.cuStreamQuery(stream.handle):

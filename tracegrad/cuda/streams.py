@@ -96,6 +96,7 @@ class Stream:
             cu.cuStreamWaitEvent(self.prepare(), event.handle, 0)
 
     def is_done(self) -> bool:
+        """Whether the work so far has ended. It does not wait."""
         self.refuse_capture("a question about progress")
         return cu.cuStreamQuery(self.prepare())
 
@@ -129,6 +130,7 @@ class Event:
         raise TypeError("a CUDA event cannot be copied or pickled")
 
     def is_done(self) -> bool:
+        """Whether the event has happened. It does not wait."""
         self.device.activate()
         return cu.cuEventQuery(self.handle)
 
