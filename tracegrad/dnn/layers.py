@@ -62,8 +62,9 @@ def dnn_batch_normalization_train(
     running_mean: Any = None,
     running_var: Any = None,
 ) -> tuple[Tracer, ...]:
-    """Gives the result, the mean and `1 / sqrt(variance + epsilon)`; then the new running mean and variance, if given.
+    """Batch normalization by the batch's own statistics.
 
+    It gives the result, the mean and `1 / sqrt(variance + epsilon)`; then the new running mean and variance, if given.
     "per-activation" averages over axis 0, and "spatial" over all but axis 1. The other arrays have size 1 on those.
     """
     if (running_mean is None) != (running_var is None):

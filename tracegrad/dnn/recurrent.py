@@ -27,7 +27,10 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class RNNBlock:
-    """For each layer and direction in turn, `w` holds the input's matrix, the state's matrix, and a bias for each."""
+    """A stack of recurrent layers whose parameters are one flat vector, `w`.
+
+    For each layer and direction in turn, `w` holds the input's matrix, the state's matrix, and a bias for each.
+    """
 
     dtype: Any
     hidden_size: int
@@ -70,7 +73,7 @@ class RNNBlock:
 
     @traceable
     def apply(self, w: Any, x: Any, hx: Any, cx: Any = None) -> tuple[Tracer, ...]:
-        """`(y, hy)`, or for an LSTM `(y, hy, cy)`.
+        """Runs the layers over `x`, and gives `(y, hy)`, or for an LSTM `(y, hy, cy)`.
 
         `x` is (time, batch, input), and the states are (layers * directions, batch, hidden).
         """

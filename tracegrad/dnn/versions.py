@@ -4,7 +4,10 @@ from __future__ import annotations
 
 
 def version(raises: bool = True) -> int:
-    """Such as 91301 for 9.13.1. If cuDNN is absent or switched off: `tg.cuda.CudaError`, or -1 without `raises`."""
+    """The version of cuDNN, such as 91301 for 9.13.1.
+
+    If cuDNN is absent or switched off, this raises `tg.cuda.CudaError`, or without `raises` gives -1.
+    """
     from tracegrad import cuda, cudnn
 
     try:

@@ -16,16 +16,17 @@ from tracegrad.trace import Tracer, wrap
 
 @with_scipy_options
 def cholesky(a: Any, *, lower: bool) -> Tracer:
-    """The factor of a positive definite matrix, of which the same triangle is read.
+    """The Cholesky factor of a positive definite matrix, of which the same triangle is read.
 
     `lower` has no default, since NumPy's factor is the lower one and SciPy's the upper.
     """
     return wrap(solving.cholesky(*inexact(a), upper=not lower))
 
 
-def cho_factor(a: Any, lower: bool = False, **options: bool) -> tuple[Tracer, bool]:
+@with_scipy_options
+def cho_factor(a: Any, lower: bool = False) -> tuple[Tracer, bool]:
     """The Cholesky factor and `lower`, for `cho_solve`."""
-    return cholesky(a, lower=lower, **options), lower
+    return cholesky(a, lower=lower), bool(lower)
 
 
 @with_scipy_options

@@ -97,9 +97,8 @@ def expm(a: Any) -> Tracer:
         return [with_derivative_of(ops.select(is_known, exact, squared), squared), left - 1]
 
     steps = reduce(np.maximum, (early + late).astype(INT64), tuple(range(late.ndim)), initial=0)
-    x = run_scan(a.builder, square, [x, early + late], [], [diagonal(fixed), is_upper | is_lower], steps.value).carries[
-        0
-    ]
+    consts = [diagonal(fixed), is_upper | is_lower]
+    x, _ = run_scan(a.builder, square, [x, early + late], [], consts, steps.value).carries
     # In a diagonal matrix, an infinity must not spread.
     exact = ops.select(ops.equal(height(x), 0), as_row(ops.exp(diagonal(fixed))), 0)
     x = with_derivative_of(ops.select(over_matrices(is_upper & is_lower, x.shape), exact, x), x)

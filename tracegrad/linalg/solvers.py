@@ -77,7 +77,7 @@ def solve(a: Any, b: Any, lower: bool = False, *, assume_a: str | None = None, t
 
 @with_scipy_options
 def inv(a: Any, *, assume_a: str | None = None, lower: bool = False) -> Tracer:
-    """The inverse. The options are those of `solve`."""
+    """The inverse of a matrix. The options are those of `solve`."""
     a, structure = square_stack(*inexact(a)), _structure(assume_a)
     if structure not in _READINGS:
         return wrap(_solve(a, identity(a.builder, a.shape, a.dtype), structure, bool(lower)))
@@ -100,7 +100,10 @@ def _system(solve: Callable[[Expr, bool], Expr], b: Expr, trans: Any) -> Tracer:
 
 @with_scipy_options
 def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tracer:
-    """`solve` for the matrix in one triangle of `a`. `trans` 1 or "T" transposes it, and 2 or "C" conjugates it too."""
+    """The x of `a @ x = b`, for the matrix in one triangle of `a`.
+
+    `trans` 1 or "T" transposes that matrix, and 2 or "C" conjugates it too.
+    """
     a, b = inexact(a, b)
     a = square_stack(a)
     return _system(lambda b, transposed: _triangular(a, b, bool(lower), transposed, bool(unit_diagonal)), b, trans)
@@ -108,7 +111,7 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
 
 @with_scipy_options
 def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Tracer:
-    """`solve`, given what `cho_factor` made of the matrix."""
+    """The x of `a @ x = b`, given what `cho_factor` made of `a`."""
     factor, lower = c_and_lower
     factor, b = inexact(factor, b)
     return wrap(solved(lambda b, c: factored.solve_by_cholesky(c, b, bool(lower)), b, square_stack(factor)))
@@ -116,7 +119,7 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Tracer:
 
 @with_scipy_options
 def lu_solve(lu_and_piv: tuple[Any, Any], b: Any, trans: int | str = 0) -> Tracer:
-    """`solve`, given what `lu_factor` made of the matrix. `trans` is that of `solve_triangular`."""
+    """The x of `a @ x = b`, given what `lu_factor` made of `a`. `trans` is that of `solve_triangular`."""
     factors, pivots = lu_and_piv
     (factors, b), pivots = inexact(factors, b), array(pivots)
     factors = square_stack(factors)

@@ -63,7 +63,7 @@ def eigh(
 
 @with_scipy_options
 def eigvalsh(a: Any, b: Any = None, *, lower: bool = True, type: int = 1, subset_by_index: Any = None) -> Tracer:
-    """The eigenvalues of `eigh`."""
+    """The ascending eigenvalues of a Hermitian matrix. The options are those of `eigh`."""
     return eigh(a, b, lower=lower, eigvals_only=True, type=type, subset_by_index=subset_by_index)
 
 
@@ -75,13 +75,13 @@ def eig(a: Any) -> tuple[Tracer, Tracer]:
 
 @with_scipy_options
 def eigvals(a: Any) -> Tracer:
-    """The eigenvalues of `eig`."""
+    """The eigenvalues of a square matrix, which are always complex."""
     return wrap(spectra.complex_spectrum(inexact(a)[0], vectors=False)[0])
 
 
 @with_scipy_options
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    """`u`, the descending singular values, and `vh`; or without `compute_uv`, the values alone."""
+    """The singular value decomposition `(u, s, vh)`, with `s` descending; or without `compute_uv`, `s` alone."""
     s, *bases = spectra.singular_factors(inexact(a)[0], full=bool(full_matrices), vectors=bool(compute_uv))
     return traced((bases[0], s, bases[1]) if bases else s)
 
@@ -94,7 +94,10 @@ def svdvals(a: Any) -> Tracer:
 
 @with_scipy_options
 def qr(a: Any, *, mode: str = "full") -> tuple[Any, ...]:
-    """`(q, r)` in the modes "full" and "economic", `(r,)` in "r", and `((reflectors, scales), r)` in "raw"."""
+    """The QR factorisation of a matrix.
+
+    It is `(q, r)` in the modes "full" and "economic", `(r,)` in "r", and `((reflectors, scales), r)` in "raw".
+    """
     if mode not in ("full", "economic", "r", "raw"):
         raise ValueError(f"mode must be 'full', 'economic', 'r' or 'raw', not {mode!r}")
     a = stack(*inexact(a))

@@ -78,7 +78,7 @@ def images2neibs(images: Any, neib_shape: Any, neib_step: Any = None, mode: str 
 def neibs2images(
     neibs: Any, neib_shape: Any, original_shape: Any, mode: str = "valid", *, neib_step: Any = None
 ) -> Tracer:
-    """The inverse of `images2neibs`. Ignored borders are zero, and patches that overlap add up."""
+    """Puts the rows of `images2neibs` back into images. Ignored borders are zero, and overlaps add up."""
     require_choice(mode, ("valid", "ignore_borders"), "mode")
     rows = array(neibs)
     image = current_trace().full(checked_shape(original_shape), 0, rows.dtype)

@@ -34,7 +34,7 @@ def rnn(
     dropout: Any = 0.0,
     key: Any = None,
 ) -> tuple[Tracer, Tracer]:
-    """Layers of `h = activation(W x + b + U h + b')`, by "tanh" or "relu". Gives `(y, h)`, otherwise as `lstm`."""
+    """Recurrent layers of `h = activation(W x + b + U h + b')`, by "tanh" or "relu". Gives `(y, h)`; see `lstm`."""
     require_choice(activation, ("tanh", "relu"), "activation")
     y, h = _recur(f"rnn_{activation}", params, x, {"state": state}, lengths, dropout, key)
     return y, h

@@ -28,9 +28,8 @@ class vectorize(np.vectorize):
             try:
                 return by_numpy(super().__call__, args, kwargs)
             except (TracerError, ValueError) as error:
-                if not isinstance(
-                    error.__cause__ or error, TracerError
-                ):  # else the function itself holds traced values
+                holds_traced_values = isinstance(error.__cause__ or error, TracerError)  # the function itself does
+                if not holds_traced_values:
                     raise
         return self._traced({**dict(enumerate(args)), **kwargs})
 

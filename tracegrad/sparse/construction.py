@@ -183,6 +183,5 @@ def reshaped(a: Entries, shape: Sequence[int], order: str) -> Entries:
     rows = a.as_format("csr")
     keys, width = rows.keys(), max(sizes[1], 1)
     positions = ops.floor_divide(keys, width), ops.remainder(keys, width)
-    return from_sorted(rows.layout._replace(shape=sizes), rows.data, *positions, a.indices.dtype).as_format(
-        a.layout.format
-    )
+    by_rows = from_sorted(rows.layout._replace(shape=sizes), rows.data, *positions, a.indices.dtype)
+    return by_rows.as_format(a.layout.format)

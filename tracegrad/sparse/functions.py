@@ -20,7 +20,7 @@ from tracegrad.trace import lift
 
 
 def issparse(x: Any) -> bool:
-    """As SciPy's, which does not know traced ones."""
+    """Whether `x` is a sparse array or matrix: SciPy's, a traced one, or one on a GPU."""
     return is_sparse(x)
 
 
@@ -62,7 +62,6 @@ def _from_arrays(format: str, is_matrix: bool, arrays: tuple[Any, ...], shape: A
 
 def _constructor(format: str, is_matrix: bool) -> Callable[..., Any]:
     def construct(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
-        """As SciPy's: from a sparse or dense array, a shape, `(data, (row, col))` or `(data, indices, indptr)`."""
         if isinstance(arg1, Entries):
             made = arg1.as_format(format)
         elif isinstance(arg1, tuple):
@@ -76,6 +75,10 @@ def _constructor(format: str, is_matrix: bool) -> Callable[..., Any]:
         return made._replace(layout=made.layout._replace(is_matrix=is_matrix), data=data)
 
     construct.__name__ = construct.__qualname__ = Layout(format, is_matrix, (0, 0)).name
+    construct.__doc__ = (
+        f"A {format.upper()} {'matrix' if is_matrix else 'array'}, from a sparse or dense one, a shape, "
+        "`(data, (row, col))` or `(data, indices, indptr)`."
+    )
     return on_entries(construct)
 
 
@@ -96,6 +99,7 @@ def diags_array(
 
 
 def eye_array(m: int, n: int | None = None, *, k: int = 0, dtype: Any = None, format: Any = None) -> Any:
+    """A sparse array of `m` rows and `n` columns, with ones on diagonal `k`."""
     return diags_array(1, offsets=k, shape=(m, m if n is None else n), format=format, dtype=float_or(dtype))
 
 
@@ -106,11 +110,13 @@ def _stacked(blocks: Sequence[Any], axis: int, format: Any, dtype: Any) -> Entri
 
 @on_entries
 def hstack(blocks: Sequence[Any], format: Any = None, dtype: Any = None) -> Any:
+    """Joins sparse blocks side by side. Some of them may be dense."""
     return _stacked(blocks, 1, format, dtype)
 
 
 @on_entries
 def vstack(blocks: Sequence[Any], format: Any = None, dtype: Any = None) -> Any:
+    """Joins sparse blocks one below another. Some of them may be dense."""
     return _stacked(blocks, 0, format, dtype)
 
 
@@ -122,11 +128,13 @@ def _triangle(x: Any, is_kept: Callable[..., Any], k: Any) -> Entries:
 
 @on_entries
 def tril(A: Any, k: Any = 0) -> Any:
+    """The entries of a sparse array that lie on or below diagonal `k`."""
     return _triangle(A, np.less_equal, k)
 
 
 @on_entries
 def triu(A: Any, k: Any = 0) -> Any:
+    """The entries of a sparse array that lie on or above diagonal `k`."""
     return _triangle(A, np.greater_equal, k)
 
 

@@ -27,9 +27,10 @@ def _filled_in(like: Entries, dense: Expr) -> Entries:
 
 
 def regular_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """As `tg.grad`; but the gradient by a sparse argument is a dense array, with the zeros' derivatives too.
+    """A function that gives the gradient of `f`, as a dense array for a sparse argument; otherwise as `tg.grad`.
 
-    It takes the time and memory of a dense matrix. `f` may not read which entries are stored.
+    The zeros have derivatives too, so it takes the time and memory of a dense matrix. `f` may not read which entries
+    are stored.
     """
     grad(f, argnums, has_aux)  # checks them
 

@@ -64,9 +64,8 @@ def elements(a: Entries, rows: Expr, columns: Expr) -> Expr:
     flat, keys = wanted.reshape([ops.element_count(builder, wanted.shape)]), a.keys()
     (found,) = builder.apply(ops.search_left, [keys, flat], {})
     keys, data = (ops.join([x, builder.full((1,), end, x.dtype)], 0) for x, end in ((keys, -1), (a.data, 0)))
-    return ops.gather(data, ops.select(ops.equal(ops.gather(keys, found), flat), found, builder.size(a.size))).reshape(
-        wanted.shape
-    )
+    is_stored = ops.equal(ops.gather(keys, found), flat)
+    return ops.gather(data, ops.select(is_stored, found, builder.size(a.size))).reshape(wanted.shape)
 
 
 def _two_items(index: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.numpy.rules.operands import array
 from tracegrad.sparse import construction, elementwise, indexing, products, reductions
 from tracegrad.sparse.entries import Entries, by_numpy, nonzero
-from tracegrad.sparse.functions import with_data
+from tracegrad.sparse.functions import find, with_data
 from tracegrad.sparse.host import to_scipy
 from tracegrad.sparse.values import Stored, on_entries, parts, pattern_of, require_own_pattern
 from tracegrad.trace import Form, Tracer, active_trace, lift, wrap
@@ -83,6 +83,7 @@ class Compressed(Stored):
 
     @property
     def data(self) -> Any:
+        """The stored values, in the order of storage."""
         require_own_pattern("data")
         if isinstance(self._data, np.ndarray) and active_trace():
             return wrap(lift(self._data))
@@ -105,7 +106,7 @@ class Compressed(Stored):
         return f"Compressed({self._pattern.layout}, data={self._data!r})"
 
     def to_scipy(self) -> Any:
-        """Copies one that lies on a GPU back."""
+        """SciPy's object for a matrix that lies on a GPU, which is copied back."""
         layout, *arrays = parts(self)
         return to_scipy(layout, *map(np.array, arrays))
 
@@ -149,10 +150,22 @@ class Compressed(Stored):
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_method, elementwise.COMPARISONS)
     __hash__ = None  # type: ignore[assignment]
     maximum, minimum, conjugate = map(_method, (np.maximum, np.minimum, np.conjugate))
-    multiply = on_entries(lambda a, other: elementwise.binary(np.multiply, a, other))
-    diagonal = on_entries(lambda a, k=0: indexing.diagonal(a, k))
-    trace = on_entries(lambda a, offset=0: by_numpy(np.sum, indexing.diagonal(a, offset)))
-    count_nonzero = on_entries(lambda a, axis=None: reductions.stored_counts(a.kept(nonzero(a.data)), axis))
+
+    def multiply(self, other: Any) -> Any:
+        """The elementwise product, for the matrix classes too."""
+        return on_entries(elementwise.binary)(np.multiply, self, other)
+
+    def diagonal(self, k: int = 0) -> Any:
+        """Diagonal `k`, as a dense vector."""
+        return on_entries(indexing.diagonal)(self, k)
+
+    def trace(self, offset: int = 0) -> Any:
+        """The sum of diagonal `offset`."""
+        return on_entries(lambda a: by_numpy(np.sum, indexing.diagonal(a, offset)))(self)
+
+    def count_nonzero(self, axis: Any = None) -> Any:
+        """How many elements are not zero, in all or along `axis`."""
+        return on_entries(lambda a: reductions.stored_counts(a.kept(nonzero(a.data)), axis))(self)
 
     def _scale_in_place(self, augmented: Callable[..., Any], other: Any) -> Any:
         if isinstance(other, Stored) or np.ndim(other) or not isinstance(self._data, Tracer):
@@ -166,52 +179,62 @@ class Compressed(Stored):
     )
 
     def dot(self, other: Any) -> Any:
-        return (
-            self * other if np.isscalar(other) or getattr(other, "form", Form.ARRAY) is not Form.ARRAY else self @ other
-        )
+        """The matrix product with `other`, or the multiple by a scalar."""
+        is_scalar = other.form is not Form.ARRAY if isinstance(other, Tracer) else np.isscalar(other)
+        return self * other if is_scalar else self @ other
 
     def power(self, n: Any, dtype: Any = None) -> Any:
+        """Each stored entry to the power `n`."""
         return on_entries(elementwise.binary)(np.power, self if dtype is None else self.astype(dtype), n)
 
     def sum(self, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        """The sum of all elements, or the dense sums along `axis`."""
         _no_out(out)
         return on_entries(reductions.total)(self, axis, dtype)
 
     def mean(self, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        """The mean of all elements, or the dense means along `axis`. Zeros count."""
         _no_out(out)
         return on_entries(reductions.mean)(self, axis, dtype)
 
     def max(self, axis: Any = None) -> Any:
+        """The greatest element, or the dense maxima along `axis`. Zeros count."""
         return on_entries(reductions.extreme)(True, self, axis)
 
     def min(self, axis: Any = None) -> Any:
+        """The least element, or the dense minima along `axis`. Zeros count."""
         return on_entries(reductions.extreme)(False, self, axis)
 
     def getnnz(self, axis: Any = None) -> Any:
+        """How many entries are stored, in all or along `axis`."""
         require_own_pattern("getnnz")
         return self.nnz if axis is None else on_entries(reductions.stored_counts)(self, axis)
 
-    @on_entries
-    def nonzero(a: Any) -> Any:
-        return a.kept(nonzero(a.data)).as_format("csr").coordinates()
+    def nonzero(self) -> Any:
+        """The rows and the columns of the elements that are not zero, row by row."""
+        return find(self)[:2]
 
     def toarray(self, order: Any = None, out: Any = None) -> Any:
+        """The dense array."""
         _no_out(out)
         return on_entries(Entries.dense)(self)
 
     todense = toarray
 
     def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> Any:
+        """The same pattern, with data of another dtype."""
         if not copy and np.dtype(dtype) == self.dtype:
             return self
         return on_entries(lambda a: a.with_data(by_numpy(lambda x: x.astype(dtype, casting=casting), a.data)))(self)
 
     def copy(self) -> Any:
+        """The same matrix, with data of its own."""
         return on_entries(lambda a: a.with_data(by_numpy(np.copy, a.data)))(self)
 
     sorted_indices = __copy__ = copy
 
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
+        """The transpose, in the other format and at no cost."""
         if axes not in (None, (1, 0)):
             raise ValueError(f"a sparse array can only swap its two axes, not take the order {axes}")
         turned = on_entries(lambda a: a.T)(self)
@@ -220,32 +243,37 @@ class Compressed(Stored):
         return turned
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> Any:
+        """The same elements in another shape of two axes."""
         return on_entries(construction.reshaped)(self, shape[0] if len(shape) == 1 else shape, order)
 
     def asformat(self, format: Any, copy: bool = False) -> Any:
+        """The same matrix in the format "csr" or "csc"."""
         if (format := construction.checked_format(format or self.format)) == self.format:
             return self.copy() if copy else self
         return on_entries(Entries.as_format)(self, format)
 
     def tocsr(self, copy: bool = False) -> Any:
+        """The same matrix, compressed by rows."""
         return self.asformat("csr", copy)
 
     def tocsc(self, copy: bool = False) -> Any:
+        """The same matrix, compressed by columns."""
         return self.asformat("csc", copy)
 
     def tocoo(self, copy: bool = False) -> Any:
+        """Raises, since only CSR and CSC are traced; use `tg.sparse.find`."""
         raise UnsupportedError("a traced sparse array is CSR or CSC; tg.sparse.find(x) gives its triplets")
 
     def eliminate_zeros(self) -> None:
-        """Changes this object. The caller's matrix stays as it is, so return this one."""
+        """Drops the stored zeros from this object. The caller's matrix stays as it is, so return this one."""
         self._data, self._pattern = pattern_of(on_entries(lambda a: a.kept(nonzero(a.data)))(self))
 
     def setdiag(self, values: Any, k: int = 0) -> None:
-        """Changes this object, as `eliminate_zeros` does."""
+        """Sets diagonal `k` of this object. The caller's matrix stays as it is, so return this one."""
         self._data, self._pattern = pattern_of(on_entries(construction.with_diagonal)(self, values, k))
 
     def sum_duplicates(self) -> None:
-        """There are none, and the indices are sorted."""
+        """Does nothing: there are no duplicates, and the indices are sorted."""
 
     sort_indices = prune = sum_duplicates
 

@@ -36,7 +36,7 @@ def where(condition: Any, chosen: Any, other: Any) -> Any:
 
 
 class Distribution:
-    """Has a function for each of its `methods`. Calling it fixes the parameters, as in SciPy."""
+    """A distribution, with a function for each of its `methods`. Calling it fixes the parameters, as in SciPy."""
 
     def __init__(self, name: str, parameters: dict[str, Any], methods: dict[str, Formula], point: str = "x") -> None:
         """`parameters` are names with their defaults, or with `REQUIRED`."""
@@ -44,6 +44,7 @@ class Distribution:
         listed = [inspect.Parameter(name, kind, default=default) for name, default in parameters.items()]
         self.name, self.__signature__ = name, inspect.Signature(listed)
         signature = inspect.Signature([inspect.Parameter(point, kind), *listed])
+        self.__doc__ = f"The distribution that `scipy.stats.{name}` is, with {', '.join(f'`{x}`' for x in methods)}."
         self._methods = {key: _method(f"{name}.{key}", signature, formula) for key, formula in methods.items()}
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -100,5 +101,6 @@ def _method(name: str, signature: inspect.Signature, formula: Formula) -> Callab
         return anywhere(*_bound(name, signature, args, kwargs))
 
     method.__name__ = method.__qualname__ = name
+    method.__doc__ = f"As `scipy.stats.{name}`, with derivatives by the point and the parameters."
     method.__signature__ = signature  # type: ignore[attr-defined]
     return method

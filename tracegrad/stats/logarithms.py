@@ -11,24 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from tracegrad.ops.special.gamma import STIRLING_FROM, stirling_error
 from tracegrad.ops.stable import log1p_less_linear
 from tracegrad.special import gammaln
 from tracegrad.stats.distribution import where
 from tracegrad.trace import lift, wrap
 
 LOG_2PI = math.log(2 * math.pi)
-_LARGE = 10  # from here on Stirling's series reaches the rounding error
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
+_LARGE = STIRLING_FROM
 _NEAR = 0.25  # as far as `log1p_less_linear` goes
 _FAR_BELOW = 1e-3  # of the mode. There nothing cancels, and a quotient could underflow.
 
 
 def _stirling_rest(a: Any) -> Any:
-    """`gammaln(a) - (a - 1/2) log(a) + a - log(2 pi) / 2`, for a large `a`."""
-    inverse, series = 1 / a, _STIRLING[-1]
-    for coefficient in _STIRLING[-2::-1]:
-        series = series * (inverse * inverse) + coefficient
-    return inverse * series
+    return wrap(stirling_error(lift(a)))
 
 
 def _log1p_less_linear(u: Any) -> Any:

@@ -23,7 +23,7 @@ def foldl(f: Callable[[Any, Any], Any], init: Any, xs: Any) -> Any:
 
 
 def foldr(f: Callable[[Any, Any], Any], init: Any, xs: Any) -> Any:
-    """As `foldl`, from the last `x` to the first."""
+    """`total = f(total, x)` for each `x` along the first axis of `xs`, from `init` and from the last row back."""
     return scan(lambda total, x: (f(total, x), None), init, xs, reverse=True)[0]
 
 

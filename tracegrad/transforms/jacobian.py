@@ -43,7 +43,7 @@ def jacfwd(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> 
 
 
 def jacrev(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
-    """As `jacfwd`, but row by row, which suits many inputs and few outputs."""
+    """A function that gives the Jacobian of `f` row by row, which suits many inputs and few outputs; see `jacfwd`."""
     return _jacobian(f, argnums, has_aux, _by_rows)
 
 
@@ -51,7 +51,7 @@ jacobian = jacrev
 
 
 def hessian(f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
-    """A function that gives the Jacobian of the Jacobian of `f`; see `jacfwd`."""
+    """A function that gives the Hessian of `f`, the Jacobian of its Jacobian; see `jacfwd`."""
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)
 
 

@@ -99,7 +99,7 @@ class List:
 
     @traceable
     def index(self, x: Any) -> Any:
-        """The position of the first array that `count` would count. Raises `ValueError` if there is none."""
+        """The position of the first array that equals `x`. Raises `ValueError` if there is none."""
         matches = self._matcher(x)
         found = lift(self._fold(lambda key, first: ops.select((first < 0) & matches(key), key, first), _index(-1)))
         return wrap(ops.check(found, found >= 0, error=ValueError, message="the array is not in the list"), Form.WEAK)
@@ -134,11 +134,12 @@ class List:
     # New lists
 
     def append(self, x: Any) -> List:
+        """A new list, with `x` at the end."""
         return self.extend([x])
 
     @traceable
     def extend(self, arrays: List | Iterable[Any]) -> List:
-        """With the arrays of another `List`, or of any iterable, at the end."""
+        """A new list, with the arrays of another `List`, or of any iterable, at the end."""
         handle, length = self._lifted(), self._length()
         if not isinstance(arrays, List):
             for offset, x in enumerate(arrays):
@@ -151,14 +152,14 @@ class List:
 
     @traceable
     def insert(self, index: Any, x: Any) -> List:
-        """With `x` before position `index`, which is clipped to the list as in Python."""
+        """A new list, with `x` before position `index`, which is clipped to the list as in Python."""
         position, length = _index(index), self._length()
         gap = wrap(ops.select(position < 0, ops.maximum(position + length, 0), ops.minimum(position, length)))
         return self._with(self._copied(self._entry(lift(gap), x), lambda key: key + (key >= lift(gap)).astype(INT64)))
 
     @traceable
     def remove(self, x: Any) -> List:
-        """Without the array that `index` finds."""
+        """A new list, without the first array that equals `x`. Raises `ValueError` if there is none."""
         gap = self.index(x)
 
         def keep(key: Expr, handle: Expr) -> Expr:
@@ -169,6 +170,7 @@ class List:
 
     @traceable
     def reverse(self) -> List:
+        """A new list, with the arrays in the opposite order."""
         last = wrap(self._length() - 1)
         return self._with(self._copied(lift(EMPTY), lambda key: lift(last) - key))
 

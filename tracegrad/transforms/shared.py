@@ -37,7 +37,7 @@ def _reading(function: Any) -> Callable[..., Any]:
 
 
 class Shared(Cell, Arithmetic):
-    """What `shared` makes. It reads as an array: as a tracer inside a trace, and as its current value outside."""
+    """A shared variable, as `shared` makes it. It reads as a traced array in a trace, and as its value outside."""
 
     __dir__ = offers("device dtype get_value name set_value strict")
 
@@ -70,7 +70,7 @@ class Shared(Cell, Arithmetic):
         return str(home_of(self.contents) or "cpu") if active_trace() is None else Tracer.device
 
     def get_value(self, borrow: bool = False) -> Any:
-        """A snapshot, which later updates leave alone. With `borrow` it is not copied, so writes to it show."""
+        """A snapshot of the value, which later updates leave alone. With `borrow` it is no copy, so writes show."""
         if active_trace() is None:
             return self.array if borrow else self.array.copy()
         value = lift(self)

@@ -64,9 +64,9 @@ def _cycled(values: Expr, shape: Shape) -> Expr:
     if values.shape == (1,):
         return values.reshape(()).broadcast_to(shape)
     count = product(shape)
-    return (values if values.shape == (count,) else take(values, values.builder.iota(count), mode="wrap")).reshape(
-        shape
-    )
+    if values.shape != (count,):
+        values = take(values, values.builder.iota(count), mode="wrap")
+    return values.reshape(shape)
 
 
 def _store(target: Tracer, whole: Expr, part: Expr, new: Expr, unique: bool = False) -> None:

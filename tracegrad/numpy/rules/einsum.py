@@ -67,7 +67,9 @@ def _sizes(factors: Sequence[Factor], subscripts: str) -> dict[Hashable, Dim]:
             stretches = factor.value.builder.stretches
             if stretches(sizes.get(label, 1), size):
                 sizes[label] = size
-            elif common := (sizes[label],) if stretches(size, sizes[label]) else common_shape((sizes[label],), (size,)):
+            elif stretches(size, sizes[label]):
+                continue
+            elif common := common_shape((sizes[label],), (size,)):
                 (sizes[label],) = common
             else:
                 shapes = " ".join(str(each.value.shape) for each in factors)

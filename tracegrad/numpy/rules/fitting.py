@@ -55,12 +55,12 @@ def polyfit(x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: 
     a = a / scales
     precision = np.finfo(x.dtype).eps
     default = as_value(x.shape[0]).astype(precision.dtype) * float(precision)
-    found = fit_as_numpy(
-        a, b, None if rcond is None and precision.dtype == float else default if rcond is None else rcond
-    )
+    cutoff = default if rcond is None else rcond
+    # In double precision the default is that of `lstsq`, which knows that it drops only noise.
+    found = fit_as_numpy(a, b, None if rcond is None and precision.dtype == float else cutoff)
     c = apply(np.divide, found.x, as_column(scales)).reshape((terms, *y.shape[1:]))
     if full:
-        return c, found.residuals(a), found.rank, found.singular_values, default if rcond is None else rcond
+        return c, found.residuals(a), found.rank, found.singular_values, cutoff
     if not cov:
         return c
     spread = array(np.linalg.inv(wrap(ops.dot(ops.swap_last(a), a)))) / (scales * as_column(scales))

@@ -54,9 +54,8 @@ def _matrix_norm(x: Expr, order: Any, axes: Ints) -> Expr:
 
 def _norm(formula: Callable[[Expr, Any, Ints], Expr], x: Expr, order: Any, axes: Ints, keepdims: bool) -> Expr:
     dtype = dtype_given_by(np.linalg.norm, x.dtype)
-    return kept(
-        formula((x if is_complex(x.dtype) else x.astype(accumulator(dtype))), order, axes).astype(dtype), axes, keepdims
-    )
+    wide = x if is_complex(x.dtype) else x.astype(accumulator(dtype))
+    return kept(formula(wide, order, axes).astype(dtype), axes, keepdims)
 
 
 @implements(np.linalg.norm, typed=1)

@@ -125,11 +125,8 @@ def _takes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
 def _register(function: Callable[..., Any], ufunc: np.ufunc) -> None:
     def plain(*operands: Any) -> Any:
         if not _takes(ufunc, operands):
-            return (
-                function(*map(scipy_sparse.traced, operands))
-                if any(map(scipy_sparse.is_scipy_sparse, operands))
-                else NotImplemented
-            )
+            has_sparse = any(map(scipy_sparse.is_scipy_sparse, operands))
+            return function(*map(scipy_sparse.traced, operands)) if has_sparse else NotImplemented
         if all(map(is_weak, operands)):
             return traced(_on_numbers(ufunc, *operands), Form.WEAK)
         return traced(_on_arrays(ufunc, *operands))

@@ -78,9 +78,8 @@ def _register(ufunc: np.ufunc) -> None:
     def reduce_method(
         array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Expr:
-        return (reduce if ufunc in ASSOCIATIVE else _reduce_in_order)(
-            ufunc, array, axis, dtype, keepdims, initial, where
-        )
+        rule = reduce if ufunc in ASSOCIATIVE else _reduce_in_order
+        return rule(ufunc, array, axis, dtype, keepdims, initial, where)
 
     @implements((ufunc, "accumulate"), accumulates=True)
     def accumulate_method(array: Any, axis: int = 0, dtype: Any = None) -> Expr:
