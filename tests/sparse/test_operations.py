@@ -21,7 +21,7 @@ sum([a > 0, b > 0])"""
 REDUCTIONS = """a.sum(); a.sum(0); a.sum(axis=-1); a.mean(); a.mean(1); (a > 0).sum(0); a.max(); a.min(); a.trace()
 a.diagonal(); a.diagonal(1); a.diagonal(-1); a.toarray()"""
 ARRANGING = """a.T; a.tocsc(); a.tocsr(); a.reshape(1, -1); a.reshape((-1, 1), order='F'); m.hstack([a, b])
-m.vstack([a, b, a]); m.tril(a); m.triu(a, 1); m.csc_array(a); m.csr_matrix(x * (x > 0)); m.diags_array(x[0])
+m.vstack([a, b, a]); m.tril(a); m.triu(a, 1, 'csc'); m.csc_array(a); m.csr_matrix(x * (x > 0)); m.diags_array(x[0])
 m.eye_array(3, 4, k=1); m.diags_array([x[0], 2.0], offsets=[0, -1], format='csc')"""
 INDEXING = """a[1:]; a[:, 1:]; a[::2, ::2]; a[::-1, ::-1]; a[0, -1]; a[[0, -1, 0]]; a[:, [-1, 0]]; a[[0, -1], [0, 0]]
 a[np.ix_([0, 0], [-1, 0])]; a[:0]; a[..., :1]"""
@@ -254,3 +254,21 @@ def test_traced_indices():
 def test_mistakes(f, error, message):
     with pytest.raises(error, match=message):
         tg.jit(f, mode="interpret")(sp.csr_array(holey(5, 4)))
+
+
+@pytest.mark.parametrize("kind", [sp.csr_matrix, sp.csc_matrix])
+def test_part_of_one_row_or_column_of_a_matrix_keeps_its_direction(kind):
+    def parts(a):
+        return a[[0, 3, 1], 2], a[1, [3, 0]], a[np.array([True, False, True, True, False]), -1]
+
+    a = kind(holey(5, 4))
+    for found, expected in zip(tg.jit(parts, mode="interpret")(a), parts(a), strict=True):
+        assert sp.issparse(found) and found.shape == expected.shape
+        close(found.toarray(), expected.toarray())
+
+
+@pytest.mark.parametrize(("data", "dtype"), [([True, True], float), (np.int8([100, 100]), int), ([0.6, 0.6], int)])
+def test_duplicates_are_summed_in_the_dtype_that_is_asked_for(data, dtype):
+    for arrays in ((data, ([0, 0], [1, 1])), (data, [1, 1], [0, 2, 2])):
+        found, expected = (m.csr_array(arrays, shape=(2, 2), dtype=dtype).toarray() for m in (tg.sparse, sp))
+        np.testing.assert_array_equal(found, expected, strict=True)

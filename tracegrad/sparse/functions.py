@@ -11,6 +11,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.numpy.calls import float_or
 from tracegrad.numpy.rules.operands import array
+from tracegrad.ops import Expr
 from tracegrad.sparse import construction, elementwise, products
 from tracegrad.sparse.entries import Entries, by_numpy, nonzero
 from tracegrad.sparse.host import Layout
@@ -44,15 +45,21 @@ def with_data(x: Any, data: Any) -> Any:
     return _with_data(x, data)
 
 
-def _from_arrays(format: str, is_matrix: bool, arrays: tuple[Any, ...], shape: Any) -> Entries:
-    if len(arrays) == 2 and not np.iterable(arrays[1]):
-        return _from_arrays(format, is_matrix, (np.zeros(0), ([], [])), arrays)
-    layout = Layout(format, is_matrix, construction.checked_shape(shape))
-    if len(arrays) == 2:
-        return construction.from_coordinates(layout, arrays[0], *arrays[1])
-    if len(arrays) != 3:
+def _as_dtype(values: Any, dtype: Any) -> Expr:
+    """A new array; None keeps the dtype."""
+    return by_numpy(lambda x: x.astype(x.dtype if dtype is None else dtype), array(values))
+
+
+def _from_arrays(format: str, is_matrix: bool, arrays: tuple[Any, ...], shape: Any, dtype: Any) -> Entries:
+    if len(arrays) not in (2, 3):
         raise ValueError("a tuple must be (data, indices, indptr), (data, (row, col)) or a shape")
-    data, indices, indptr = arrays
+    if len(arrays) == 2 and not np.iterable(arrays[1]):
+        return _from_arrays(format, is_matrix, (np.zeros(0), ([], [])), arrays, dtype)
+    layout = Layout(format, is_matrix, construction.checked_shape(shape))
+    data = arrays[0] if dtype is None else _as_dtype(arrays[0], dtype)  # before duplicates are summed
+    if len(arrays) == 2:
+        return construction.from_coordinates(layout, data, *arrays[1])
+    _, indices, indptr = arrays
     known = Pattern.known.get(id(indices))
     if known and known.indptr is indptr and known.layout.stored_shape == layout.stored_shape:
         pattern = lift(indices)
@@ -65,13 +72,13 @@ def _constructor(format: str, is_matrix: bool) -> Callable[..., Any]:
         if isinstance(arg1, Entries):
             made = arg1.as_format(format)
         elif isinstance(arg1, tuple):
-            made = _from_arrays(format, is_matrix, arg1, shape)
+            made = _from_arrays(format, is_matrix, arg1, shape, dtype)
         else:
-            dense = array(arg1) if dtype is None else by_numpy(lambda x: x.astype(dtype), array(arg1))
+            dense = array(arg1) if dtype is None else _as_dtype(arg1, dtype)
             made = construction.from_dense(format, is_matrix, by_numpy(np.atleast_2d, dense) if is_matrix else dense)
         if shape is not None and construction.checked_shape(shape) != made.shape:
             raise ValueError(f"shape is {tuple(shape)}, but the array has shape {made.shape}")
-        data = by_numpy(lambda x: x.astype(dtype or x.dtype), made.data)
+        data = _as_dtype(made.data, dtype)
         return made._replace(layout=made.layout._replace(is_matrix=is_matrix), data=data)
 
     construct.__name__ = construct.__qualname__ = Layout(format, is_matrix, (0, 0)).name
@@ -95,7 +102,7 @@ def diags_array(
         diagonals, offsets = [diagonals], [offsets]
     places = [*map(operator.index, offsets)]
     made = construction.from_diagonals(construction.checked_format(format or "csr"), [*diagonals], places, shape)
-    return made.with_data(by_numpy(lambda x: x.astype(dtype or x.dtype), made.data))
+    return made.with_data(_as_dtype(made.data, dtype))
 
 
 def eye_array(m: int, n: int | None = None, *, k: int = 0, dtype: Any = None, format: Any = None) -> Any:
@@ -105,7 +112,7 @@ def eye_array(m: int, n: int | None = None, *, k: int = 0, dtype: Any = None, fo
 
 def _stacked(blocks: Sequence[Any], axis: int, format: Any, dtype: Any) -> Entries:
     made = construction.stack(list(blocks), axis, format)
-    return made.with_data(by_numpy(lambda x: x.astype(dtype or x.dtype), made.data))
+    return made.with_data(_as_dtype(made.data, dtype))
 
 
 @on_entries
@@ -120,22 +127,23 @@ def vstack(blocks: Sequence[Any], format: Any = None, dtype: Any = None) -> Any:
     return _stacked(blocks, 0, format, dtype)
 
 
-def _triangle(x: Any, is_kept: Callable[..., Any], k: Any) -> Entries:
+def _triangle(x: Any, is_kept: Callable[..., Any], k: Any, format: Any) -> Entries:
     _require_sparse(x)
     rows, columns = x.coordinates()
-    return x.kept(by_numpy(is_kept, columns - rows, k))
+    kept = x.kept(by_numpy(is_kept, columns - rows, k))
+    return kept.as_format(construction.checked_format(format or x.layout.format))
 
 
 @on_entries
-def tril(A: Any, k: Any = 0) -> Any:
+def tril(A: Any, k: Any = 0, format: Any = None) -> Any:
     """The entries of a sparse array that lie on or below diagonal `k`."""
-    return _triangle(A, np.less_equal, k)
+    return _triangle(A, np.less_equal, k, format)
 
 
 @on_entries
-def triu(A: Any, k: Any = 0) -> Any:
+def triu(A: Any, k: Any = 0, format: Any = None) -> Any:
     """The entries of a sparse array that lie on or above diagonal `k`."""
-    return _triangle(A, np.greater_equal, k)
+    return _triangle(A, np.greater_equal, k, format)
 
 
 @on_entries

@@ -83,10 +83,13 @@ def getitem(a: Entries, index: Any) -> Any:
     items = [x if isinstance(x, slice) else _positions(x, a.shape[i], i) for i, x in enumerate(_two_items(index))]
     rows, columns = items
     if isinstance(rows, Expr) and isinstance(columns, Expr):
-        if not (rows.ndim == 2 and rows.shape[1] == 1 and columns.shape[:-1] in ((), (1,)) and columns.ndim):
+        is_grid = rows.ndim == 2 and rows.shape[1] == 1 and columns.ndim and columns.shape[:-1] in ((), (1,))
+        is_line_of_matrix = a.layout.is_matrix and {rows.ndim, columns.ndim} == {0, 1}
+        if is_grid:  # as `np.ix_` gives
+            items = [rows.reshape(rows.shape[:1]), columns.reshape(columns.shape[-1:])]
+        elif not is_line_of_matrix:
             picked = elements(a, rows, columns)
             return picked.reshape((1, *picked.shape)) if a.layout.is_matrix and picked.ndim == 1 else picked
-        items = [rows.reshape(rows.shape[:1]), columns.reshape(columns.shape[-1:])]  # as `np.ix_` gives
     for axis in sorted(range(2), key=lambda axis: not _is_major(a, axis)):
         item = items[axis]
         if isinstance(item, slice):
