@@ -30,8 +30,10 @@ def slope(activation):
 def test_limits(activation):
     values, slopes = LIMITS[activation]
     np.testing.assert_array_equal(activation(np.array([-inf, inf, nan])), [*values, nan])
-    for size in (1e3, 1e30):
-        np.testing.assert_allclose(slope(activation)(np.float32([-size, size])), slopes, rtol=1e-6)
+    for size in (1e3, 1e30, inf):
+        ends = np.float32([-size, size])
+        np.testing.assert_allclose(slope(activation)(ends), slopes, rtol=1e-6)
+        np.testing.assert_allclose(tg.Rop(activation, ends, np.ones(2)), slopes, rtol=1e-6)
 
 
 @pytest.mark.parametrize("activation", [*LIMITS, nn.softmax, nn.log_softmax], ids=lambda f: f.__name__)

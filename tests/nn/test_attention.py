@@ -66,12 +66,12 @@ def test_what_is_masked_out_may_hold_nan(wrapper, additive):
 def test_dropout_applies_to_the_weights():
     key, identity = tg.random.key(0), np.broadcast_to(np.eye(6), (2, 2, 6, 6))
     weights = nn.dropout(key, naive.attention(Q, K, identity), 0.4)
-    assert_same(nn.attention(Q, K, V, dropout_rate=0.4, dropout_key=key), weights @ V.repeat(2, 1))
+    assert_same(nn.attention(Q, K, V, dropout=0.4, key=key), weights @ V.repeat(2, 1))
     rng = tg.random.RandomStreams(0)
-    jitted = tg.jit(lambda rate: nn.attention(Q, K, V, dropout_rate=rate, dropout_key=rng))
+    jitted = tg.jit(lambda rate: nn.attention(Q, K, V, dropout=rate, key=rng))
     assert (jitted(0.5) != jitted(0.5)).any()
     with pytest.raises(TypeError, match="needs a key"):
-        nn.attention(Q, K, V, dropout_rate=0.4)
+        nn.attention(Q, K, V, dropout=0.4)
 
 
 def test_one_compilation_serves_every_length():

@@ -82,3 +82,15 @@ def test_targets_of_the_wrong_kind():
 
 def test_one_hot_with_a_run_time_number_of_classes():
     np.testing.assert_array_equal(tg.jit(tg.nn.one_hot)(np.array([2, 0]), 3), np.eye(3)[[2, 0]])
+
+
+def test_a_column_of_predictions_does_not_broadcast_against_a_vector_of_targets():
+    def shape_of(pred, target):
+        return nn.binary_crossentropy(np.zeros(pred), np.ones(target), from_logits=True).shape
+
+    for shapes in (((3, 1), (3,)), ((3,), (3, 1))):
+        with pytest.raises(ValueError, match="many targets"):
+            shape_of(*shapes)
+    assert (
+        shape_of((2, 3), (3,)) == shape_of((2, 3), ()) == shape_of((2, 1), (1, 3)) == shape_of((2, 3), (1,)) == (2, 3)
+    )

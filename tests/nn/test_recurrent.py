@@ -185,3 +185,9 @@ def test_unknown_options():
         tg.nn.init_recurrent(tg.random.key(0), "LSTM", 2, 2)
     with pytest.raises(ValueError, match="0 recurrent layers"):
         tg.nn.init_recurrent(tg.random.key(0), "gru", 2, 2, 0)
+
+
+def test_parameters_can_be_drawn_from_a_stream():
+    found = nn.init_recurrent(tg.random.RandomStreams(0), "gru", 3, 4)
+    expected = nn.init_recurrent(tg.random.RandomStreams(0).next_key(), "gru", 3, 4)
+    tg.tree.map(np.testing.assert_array_equal, found, expected)

@@ -96,8 +96,8 @@ def softplus(x: Any) -> Tracer:
 
 
 def _gated(x: Expr, gate: Expr) -> Expr:
-    """`x * gate`, for a gate that shuts fast enough to make 0 of -inf."""
-    return ops.select(ops.equal(x, -math.inf), -0.0, x) * gate
+    """`x * gate`, for a gate that shuts and opens so fast that an infinite `x` times its tail or its slope is 0."""
+    return ops.select(ops.equal(x, math.inf), x, ops.select(ops.equal(x, -math.inf), -0.0, x) * gate)
 
 
 @traceable

@@ -26,18 +26,17 @@ def attention(
     *,
     causal: bool = False,
     scale: Any = None,
-    dropout_rate: Any = 0,
-    dropout_key: Any = None,
+    dropout: Any = 0.0,
+    key: Any = None,
 ) -> Any:
     """`softmax(scale * q @ k.mT + mask) @ v`, for arrays (..., heads, length, depth). `scale` is `1 / sqrt(depth)`.
 
     A boolean `mask` is true where a query may see a key. With `causal`, query i sees keys 0 to i at most. A query that
     sees none gives zeros. `k` and `v` may have fewer heads, each shared by a run of neighbouring heads of `q`.
-    `dropout_rate` applies to the weights, and needs a `dropout_key`, which may be a `RandomStreams`.
+    `dropout` is the share of the weights that is dropped, by the random `key` or a `RandomStreams`.
     """
-    is_off = (dropout_key is None or isinstance(dropout_rate, int | float)) and not dropout_rate
-    key = None if is_off else drawn(dropout_key)
-    return _attention(q, k, v, mask, causal, scale, dropout_rate, key)
+    is_off = (key is None or isinstance(dropout, int | float)) and not dropout
+    return _attention(q, k, v, mask, causal, scale, dropout, None if is_off else drawn(key))
 
 
 @traceable

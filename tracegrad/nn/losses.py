@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad import ops
+from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import is_float, is_integer
 from tracegrad.nn.arguments import checked_indices
 from tracegrad.numpy.calls import float_or
@@ -43,10 +44,22 @@ def _weighted(weight: Expr, log_probability: Expr) -> Expr:
     return weight * ops.select(ops.equal(weight, 0) & ops.equal(log_probability, -np.inf), 0, log_probability)
 
 
+def _require_no_crossing(pred: Shape, target: Shape) -> None:
+    """Shapes (n, 1) and (n,) would broadcast, and score each prediction against every example's target."""
+    fewer, more = sorted((pred, target), key=len)
+    pairs = zip(reversed(fewer), reversed(more), strict=False)
+    if len(fewer) < len(more) and any(size != 1 and other == 1 for size, other in pairs):
+        raise ValueError(
+            f"predictions of shape {pred} would each meet many targets of shape {target}; give the two one shape, "
+            "or if that is intended, equally many axes"
+        )
+
+
 @traceable
 def binary_crossentropy(pred: Any, target: Any, *, from_logits: bool) -> Tracer:
     """`-target * log(p) - (1 - target) * log(1 - p)`, where `p` is `pred`, or `sigmoid(pred)` with `from_logits`."""
     pred, target = _with_target(pred, target)
+    _require_no_crossing(pred.shape, target.shape)
     if from_logits:
         log_yes, log_no = -ops.softplus(-pred), -ops.softplus(pred)
     else:

@@ -9,6 +9,7 @@ from typing import Any
 from tracegrad import random
 from tracegrad.nn.arguments import require_choice
 from tracegrad.nn.geometry import with_fixed
+from tracegrad.nn.masks import drawn
 from tracegrad.numpy.rules.operands import array, dims, scalar
 from tracegrad.ops import Expr
 
@@ -31,16 +32,17 @@ def init_recurrent(
 ) -> list[list[dict[str, Any]]]:
     """Parameters for the function that `cell` names, "rnn", "gru" or "lstm", uniform within `1 / sqrt(hidden)` of 0.
 
-    With `skip_input` the first layer has no "weight_ih": its input is added to each gate as it is.
+    With `skip_input` the first layer has no "weight_ih": its input is added to each gate as it is. `key` may be a
+    `RandomStreams`.
     """
     stack = stack_shapes(cell, inputs, hidden, layers, 2 if bidirectional else 1, skip_input)
-    keys, bound = iter(random.split(key, 2 * len(NAMES) * len(stack))), hidden**-0.5
+    keys, bound = iter(random.split(drawn(key), 2 * len(NAMES) * len(stack))), hidden**-0.5
 
-    def drawn(shapes: Shapes) -> dict[str, Any]:
+    def uniform(shapes: Shapes) -> dict[str, Any]:
         wanted = (name for name in shapes if bias or name.startswith("weight"))
         return {name: random.uniform(next(keys), shapes[name], dtype, -bound, bound) for name in wanted}
 
-    return [[drawn(shapes) for shapes in layer] for layer in stack]
+    return [[uniform(shapes) for shapes in layer] for layer in stack]
 
 
 def stack_shapes(
