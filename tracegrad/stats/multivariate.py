@@ -167,9 +167,16 @@ def _multinomial(is_log: bool, x: Any, n: Any, p: Any) -> Any:
 def _entry(name: str, parameters: dict[str, Any], formula: Formula, density: str = "pdf") -> Distribution:
     """`formula` is told first whether to give the logarithm."""
 
+    def or_default(given: Any, parameter: str) -> Any:
+        """As in SciPy, None asks for the default. That of a centre is 0."""
+        value = parameters[parameter] if given is None else given
+        if value is REQUIRED:
+            raise TypeError(f"{name} needs its {parameter}, not None")
+        return 0 if value is None else value
+
     def method(is_log: bool) -> Formula:
-        def in_floats(*args: Any) -> Any:
-            dtype, values = as_floats(*(0 if x is None else x for x in args))
+        def in_floats(x: Any, *given: Any) -> Any:
+            dtype, values = as_floats(x, *map(or_default, given, parameters))
             return formula(is_log, *values).astype(dtype)
 
         return in_floats
