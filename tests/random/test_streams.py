@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import tracegrad as tg
 from tracegrad import random
@@ -98,6 +99,23 @@ def test_methods_take_and_give_what_numpys_do(name):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     parameters = [x for x in inspect.signature(getattr(RandomStreams, name)).parameters if x in CALLS[name]]
     assert parameters == list(CALLS[name])
+
+
+@pytest.mark.parametrize(("name", "shapes"), [("standard_exponential", ()), ("standard_gamma", (2.5,))])
+def test_standard_forms_have_their_distributions(name, shapes):
+    with tg.config(mode="interpret"):
+        draws = getattr(RandomStreams(0), name)(*shapes, size=5000)
+    assert scipy.stats.kstest(draws, "gamma" if shapes else "expon", shapes).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1])
+def test_permuted_gives_each_slice_its_own_order(axis):
+    x = np.arange(120).reshape(10, 12)
+    with tg.config(mode="interpret"):
+        found = RandomStreams(0).permuted(x, axis=axis)
+    np.testing.assert_array_equal(np.sort(found, axis).reshape(x.shape), x)
+    assert len(np.unique(np.argsort(found, 0), axis=1).T) > 1 or len(np.unique(np.argsort(found, 1), axis=0)) > 1
+    assert (found // 12 != x // 12).any() == (axis != -1) and (found % 12 != x % 12).any() == (axis != 0)
 
 
 def test_a_stream_in_a_tree_stays_a_stream():

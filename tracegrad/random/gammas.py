@@ -11,6 +11,7 @@ from tracegrad import ops
 from tracegrad.ir import Shape
 from tracegrad.ir.dtypes import FLOAT64
 from tracegrad.numpy.rules.operands import cast
+from tracegrad.ops.special.incomplete_gamma import log_kernel, tail_moment
 from tracegrad.random.arguments import float_dtype, require, result_shape, sampler
 from tracegrad.random.continuous import scale_factor, unit_exponential, unit_normal
 from tracegrad.random.keys import subkey
@@ -19,8 +20,7 @@ from tracegrad.trace import Tracer, lift, wrap
 from tracegrad.transforms.custom import custom_jvp
 from tracegrad.transforms.markers import stop_gradient
 
-_NODES = 32
-_NEGLIGIBLE = 36  # e to minus this is below rounding error
+_NEGLIGIBLE = 1e-20  # a draw that adds less than rounding error to its own slope
 _NEARLY_NORMAL = 1e10
 
 
@@ -81,34 +81,10 @@ def _at_fixed_rank_jvp(primals: tuple[Tracer, Tracer], tangents: tuple[Tracer, T
 def _log_slope(a: Any, log_x: Any) -> Any:
     """d log(x) / da at a fixed cumulative probability."""
     # P(a, x) = P(a + 1, x) + pdf(a + 1, x) leads to a shape of at least 1, whose tails are short.
-    x, raised = np.exp(log_x), a + 1
-    score = log_x - wrap(ops.special.digamma(lift(raised)))
-    slope = (x * _tail_integral(raised, x, score) - score) / a
-    is_huge = a > _NEARLY_NORMAL
+    is_huge, raised = a > _NEARLY_NORMAL, a + 1
+    x, score = np.exp(log_x), log_x - wrap(ops.special.digamma(lift(raised)))
+    is_felt = (x > _NEGLIGIBLE) & ~is_huge
+    point = lift(np.where(is_felt, raised, 1)), lift(np.where(is_felt, x, 1))
+    mass_slope, density = wrap(tail_moment(*point, order=1)), wrap(ops.exp(log_kernel(*point, 1)))
+    slope = -(np.where(is_felt, mass_slope / density, 0) + score) / a
     return np.where(is_huge, 0.5 / np.where(is_huge, x, 1) + 0.5 / a, slope)
-
-
-def _tail_integral(a: Any, x: Any, score: Any) -> Any:
-    """The derivative by `a` of the mass above x, over `x * pdf(x)`.
-
-    With t = x e**s it is the integral of `(score + s) * exp(a s - x expm1(s))` from 0 to either infinity. We take the
-    side on which the first factor keeps its sign, and use Gauss's rule as far as the second is not negligible.
-    """
-    end = stop_gradient(np.where(score > 0, _upper_end(a, x), -_lower_end(a, x)))
-    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
-    s = end[..., None] * ((nodes + 1) / 2)
-    heights = (score[..., None] + s) * np.exp(a[..., None] * s - x[..., None] * np.expm1(s))
-    return end * np.sum(heights * (weights / 2), axis=-1)
-
-
-def _upper_end(a: Any, x: Any) -> Any:
-    end = _positive_root(x / 2, x - a, _NEGLIGIBLE)  # from expm1(s) >= s + s**2 / 2
-    return np.log1p((_NEGLIGIBLE + a * end) / x)
-
-
-def _lower_end(a: Any, x: Any) -> Any:
-    return _positive_root(a, 2 * (a - x) - _NEGLIGIBLE, 2 * _NEGLIGIBLE)  # from -expm1(-s) <= s / (1 + s / 2)
-
-
-def _positive_root(square: Any, linear: Any, total: float) -> Any:
-    return 2 * total / (linear + np.sqrt(linear * linear + 4 * total * square))

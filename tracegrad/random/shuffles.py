@@ -13,6 +13,7 @@ from tracegrad.errors import TracerError
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import FLOAT64, INT64
 from tracegrad.numpy.rules.operands import array, cast, one_axis, positions
+from tracegrad.numpy.rules.shapes import flat
 from tracegrad.ops import Expr
 from tracegrad.ops.sorting import argsort, ranked, search_right
 from tracegrad.random.arguments import require, result_shape, sampler
@@ -93,11 +94,7 @@ def _permutation(key: Any, items: Any, count: Any, axis: int, independent: bool)
     axis, last = one_axis(axis, x.ndim), x.ndim - 1
     rows = x.move_axis(axis, last)
     order = _shuffled(key, ops.element_count(current_trace(), rows.shape[:-1]), length, length)
-    return wrap(ops.gather(_flat(rows), order).reshape(rows.shape).move_axis(last, axis))
-
-
-def _flat(x: Expr) -> Expr:
-    return x.reshape([ops.element_count(x.builder, x.shape)])
+    return wrap(ops.gather(flat(rows), order).reshape(rows.shape).move_axis(last, axis))
 
 
 def _shuffled(key: Any, rows: Dim, length: Dim, steps: Dim) -> Expr:
@@ -156,5 +153,5 @@ def _by_weight(key: Any, weights: Expr, shape: Shape) -> Expr:
     if weights.shape == (0,):
         return weights.builder.full(shape, 0, INT64)
     totals = ops.cumsum(weights, axis=0, reverse=False)
-    targets = _flat(unit_uniform(key, shape) * lift(wrap(totals)[-1]))
+    targets = flat(unit_uniform(key, shape) * lift(wrap(totals)[-1]))
     return current_trace().apply(search_right, [totals, targets], {})[0].reshape(shape)
