@@ -227,3 +227,13 @@ def test_i0_is_accurate():
 def test_errors_from_compiled_code(function, error, message):
     with pytest.raises(error, match=message):
         tg.jit(function)(np.arange(4.0))
+
+
+def test_arguments_in_unusual_forms():
+    def f(x, count):
+        missing = {"keepdims": np._NoValue, "initial": np._NoValue}
+        return np.max(x, 0, **missing), np.tensordot(x, x, count), np.broadcast_to(array=x, shape=(2, 2, 3))
+
+    x = np.arange(6.0).reshape(2, 3)
+    for found, expected in zip(tg.jit(f, mode="interpret")(x, 2), f(x, 2), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

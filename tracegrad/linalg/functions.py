@@ -70,9 +70,9 @@ def _approximant(a: Expr, second: Expr, fourth: Expr, sixth: Expr) -> Expr:
 
 
 @traceable
-def expm(a: Any) -> Tracer:
+def expm(A: Any) -> Tracer:
     """The matrix exponential, by scaling and squaring a Padé approximant in double precision."""
-    (given,) = inexact(a)
+    (given,) = inexact(A)
     given = square_stack(given.reshape((1, 1)) if given.shape in ((), (1,)) else given)
     whole = given.astype(np.promote_types(given.dtype, FLOAT64))
     early = _whole(ops.log2(_norm(whole)) - _SAFE_BITS)
@@ -106,9 +106,9 @@ def expm(a: Any) -> Tracer:
 
 
 @traceable
-def sqrtm(a: Any) -> Tracer:
+def sqrtm(A: Any) -> Tracer:
     """The Hermitian square root of a positive semidefinite matrix. It fails for any other matrix."""
-    a = square_stack(*inexact(a))
+    a = square_stack(*inexact(A))
     w, v = hermitian_spectrum(ops.stop_gradient(a))
     is_hermitian = _norm(a - adjoint(a)) <= _norm(a) * float(np.finfo(a.dtype).eps) ** 0.5
     ok = is_hermitian & reduce(np.logical_and, w >= -resolution(w), (w.ndim - 1,))

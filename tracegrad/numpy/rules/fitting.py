@@ -8,10 +8,10 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.ir import Dim
-from tracegrad.ir.dtypes import is_complex, is_inexact
+from tracegrad.ir.dtypes import is_complex
 from tracegrad.numpy.rules.least_squares import fit_as_numpy
 from tracegrad.numpy.rules.lengths import as_value, at_least, excess
-from tracegrad.numpy.rules.operands import array, integer, positions, truth
+from tracegrad.numpy.rules.operands import array, inexact, integer, positions, truth
 from tracegrad.numpy.rules.polynomials import vander
 from tracegrad.numpy.rules.reductions import reduce
 from tracegrad.numpy.rules.registry import implements
@@ -24,13 +24,8 @@ from tracegrad.ops.spectral.factorisation import as_column
 from tracegrad.trace import wrap
 
 
-def _inexact(x: Any) -> Expr:
-    x = array(x)
-    return x if is_inexact(x.dtype) else x.astype(np.dtype(float))
-
-
 def _one_a_point(values: Any, x: Expr, name: str, ranks: tuple[int, ...]) -> Expr:
-    values = _inexact(values)
+    values = inexact(values)
     if values.ndim not in ranks or ops.common_shape(values.shape[:1], x.shape) is None:
         raise TypeError(
             f"expected x and {name} to have the same length, but their shapes are {x.shape}, {values.shape}"
@@ -40,7 +35,7 @@ def _one_a_point(values: Any, x: Expr, name: str, ranks: tuple[int, ...]) -> Exp
 
 @implements(np.polyfit)
 def polyfit(x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False) -> Any:
-    x, terms = _inexact(x), integer(int(deg) if isinstance(deg, float) else deg) + 1
+    x, terms = inexact(x), integer(int(deg) if isinstance(deg, float) else deg) + 1
     if terms < 1:
         raise ValueError(f"expected deg >= 0, not {deg}")
     if x.ndim != 1:
@@ -78,7 +73,7 @@ def _length(x: Expr) -> Dim:
 
 @implements(np.roots)
 def roots(p: Any) -> Expr:
-    p = with_rank(_inexact(p), 1)
+    p = with_rank(inexact(p), 1)
     if p.ndim != 1:
         raise ValueError(f"Input must be a rank-1 array, not of shape {p.shape}")
     builder, (terms,) = p.builder, p.shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.rules.contraction import Factor, contract
-from tracegrad.numpy.rules.operands import array, dtype_given_by, one_axis, some_axes
+from tracegrad.numpy.rules.operands import array, dtype_given_by, integer, one_axis, some_axes
 from tracegrad.numpy.rules.registry import implements
 from tracegrad.numpy.rules.shapes import flat, moved
 from tracegrad.numpy.rules.ufuncs import apply, loop_dtypes
@@ -104,7 +104,7 @@ def vdot(a: Any, b: Any) -> Expr:
 @implements(np.tensordot, np.linalg.tensordot, form=Form.ARRAY)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
     a, b = array(a), array(b)
-    a_axes, b_axes = axes if isinstance(axes, Iterable) else (range(-axes, 0), range(axes))
+    a_axes, b_axes = axes if np.iterable(axes) else (range(-integer(axes), 0), range(integer(axes)))
     return _paired_product("tensordot", a, b, some_axes(a_axes, a.ndim), some_axes(b_axes, b.ndim))
 
 

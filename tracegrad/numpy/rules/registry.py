@@ -48,6 +48,8 @@ def _entry(name: str, implementation: Callable[..., Any], form: Form | None, acc
     out_position = keywords.index("out") if "out" in keywords else None
 
     def entry(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:  # wrappers pass NumPy's marker for a missing argument on
+            kwargs = {keyword: x for keyword, x in kwargs.items() if x is not np._NoValue}
         out = kwargs.pop("out", None)
         if out_position is not None and len(args) > out_position and not code.co_flags & CO_VARARGS:
             out, args = args[out_position], (*args[:out_position], None, *args[out_position + 1 :])

@@ -171,8 +171,8 @@ def expand_dims(a: Any, axis: Any) -> Tracer:
 
 
 @implements(np.broadcast_to)
-def broadcast_to(a: Any, shape: Any) -> Tracer:
-    return _stretched(a, counts(shape))
+def broadcast_to(array: Any, shape: Any) -> Tracer:
+    return _stretched(array, counts(shape))
 
 
 def _stretched(a: Any, shape: Shape) -> Tracer:
