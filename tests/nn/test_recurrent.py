@@ -188,6 +188,6 @@ def test_unknown_options():
 
 
 def test_parameters_can_be_drawn_from_a_stream():
-    found = nn.init_recurrent(tg.random.RandomStreams(0), "gru", 3, 4)
-    expected = nn.init_recurrent(tg.random.RandomStreams(0).next_key(), "gru", 3, 4)
+    found = tg.nn.init_recurrent(tg.random.RandomStreams(0), "gru", 3, 4)
+    expected = tg.nn.init_recurrent(tg.random.RandomStreams(0).next_key(), "gru", 3, 4)
     tg.tree.map(np.testing.assert_array_equal, found, expected)

@@ -108,14 +108,15 @@ def test_standard_forms_have_their_distributions(name, shapes):
     assert scipy.stats.kstest(draws, "gamma" if shapes else "expon", shapes).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("axis", [None, 0, -1])
-def test_permuted_gives_each_slice_its_own_order(axis):
-    x = np.arange(120).reshape(10, 12)
+def test_permuted_gives_each_slice_its_own_order():
+    x, rng = np.arange(120).reshape(10, 12), RandomStreams(0)
     with tg.config(mode="interpret"):
-        found = RandomStreams(0).permuted(x, axis=axis)
-    np.testing.assert_array_equal(np.sort(found, axis).reshape(x.shape), x)
-    assert len(np.unique(np.argsort(found, 0), axis=1).T) > 1 or len(np.unique(np.argsort(found, 1), axis=0)) > 1
-    assert (found // 12 != x // 12).any() == (axis != -1) and (found % 12 != x % 12).any() == (axis != 0)
+        rows, columns, whole = rng.permuted(x, axis=-1), rng.permuted(x.T, axis=0), rng.permuted(x)
+    for found in (rows, columns.T):
+        np.testing.assert_array_equal(np.sort(found), x)
+        assert len(np.unique(found % 12, axis=0)) == len(x)
+    np.testing.assert_array_equal(np.sort(whole, None), x.ravel())
+    assert (whole // 12 != x // 12).any() and (whole % 12 != x % 12).any()
 
 
 def test_a_stream_in_a_tree_stays_a_stream():

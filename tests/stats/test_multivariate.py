@@ -135,8 +135,6 @@ def test_shapes_that_do_not_fit_are_named(call):
 
 
 def test_none_stands_for_a_default():
-    import scipy.stats
-
     x, centre = np.array([1.0, 2.0]), np.zeros(2)
     for name, nones in (("multivariate_normal", [None]), ("multivariate_t", [None, None])):
         found, expected = (getattr(module, name).logpdf(x, centre, *nones) for module in (tg.stats, scipy.stats))
