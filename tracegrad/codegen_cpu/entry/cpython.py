@@ -23,7 +23,8 @@ class Object(Words):
 
 class Sized(Words):
     LENGTH = 2
-    ITEMS = 3  # a tuple's items start here; a list points at its own
+    LIST_ITEMS = 3  # points at them
+    TUPLE_ITEMS = tuple.__basicsize__ // 8  # they start here, which since Python 3.14 is after a hash
 
 
 class Array(Words):
@@ -85,9 +86,9 @@ def check_layouts() -> None:
         word(id(array), Object.TYPE) == id(np.ndarray) == address("PyArray_Type")
         and word(id(array), Object.REFERENCES) == 1
         and word(id(one), Object.PAYLOAD) == word(id(numpy_one), Object.PAYLOAD) == bits
-        and word(id(cell), Object.PAYLOAD) == word(id(pair), Sized.ITEMS + 1) == id(item)
+        and word(id(cell), Object.PAYLOAD) == word(id(pair), Sized.TUPLE_ITEMS + 1) == id(item)
         and word(id(items), Sized.LENGTH) == 2
-        and word(word(id(items), Sized.ITEMS), 1) == id(item)
+        and word(word(id(items), Sized.LIST_ITEMS), 1) == id(item)
         and word(id(array), Array.DATA) == array.ctypes.data
         and word(id(array), Array.NDIM) & 0xFFFF_FFFF == 2
         and word(word(id(array), Array.SHAPE), 1) == 5

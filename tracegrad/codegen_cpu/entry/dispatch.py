@@ -90,14 +90,14 @@ def _builtin() -> tuple[Any, Any]:
 
 def _write_entry(fn: Function) -> None:
     state, arguments, count, keywords = fn.args
-    tables, otherwise = (element(Sized.ITEMS.address(state), index) for index in range(2))
+    tables, otherwise = (element(Sized.TUPLE_ITEMS.address(state), index) for index in range(2))
     position = fn.variable(I64, 0)
     with fn.forever() as trying:
         # A step may run Python code, which may change the list.
         trying.leave_if(position.get() >= Sized.LENGTH.load(tables))
-        table = element(Sized.ITEMS.load(tables, PTR), position.get())
+        table = element(Sized.LIST_ITEMS.load(tables, PTR), position.get())
         position.set(position.get() + 1)
-        words = fn.call("PyBytes_AsString", PTR, element(Sized.ITEMS.address(table), 0))
+        words = fn.call("PyBytes_AsString", PTR, element(Sized.TUPLE_ITEMS.address(table), 0))
         trying.repeat_if(Header.POSITIONAL.load(words) != count)
         names = Header.KEYWORDS.load(words, PTR)
         with fn.when(names != keywords):

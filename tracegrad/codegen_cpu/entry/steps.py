@@ -131,7 +131,7 @@ def read_global(fn: Function, call: Reg, function: Reg, name: Reg) -> Reg:
 
 @step
 def read_cell(fn: Function, call: Reg, function: Reg, index: Reg) -> Reg:
-    cells = Sized.ITEMS.address(fn.call("PyFunction_GetClosure", PTR, function))
+    cells = Sized.TUPLE_ITEMS.address(fn.call("PyFunction_GetClosure", PTR, function))
     return _or_absent(Object.PAYLOAD.load(element(cells, index.to(I64)), PTR))
 
 
@@ -210,7 +210,7 @@ def take_arena(fn: Function, call: Reg, source: Reg, size: Reg, byte: Reg) -> Ou
     spares, arena = data(fn, "spare_arenas"), fn.variable(PTR, 0)
     last = Sized.LENGTH.load(spares) - 1
     with fn.when(last >= 0):
-        arena.set(element(Sized.ITEMS.load(spares, PTR), last))
+        arena.set(element(Sized.LIST_ITEMS.load(spares, PTR), last))
         Sized.LENGTH.store(spares, last)
         with fn.when(fn.load(I64, Array.SHAPE.load(arena.get(), PTR)) < fn.load(I64, size), unlikely=True):
             decref(arena.get())

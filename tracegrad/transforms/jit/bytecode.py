@@ -20,6 +20,8 @@ _STORES = frozenset(f"{verb}_{place}" for verb in ("STORE", "DELETE") for place 
 _ITEM_STORES = frozenset({"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
 _ITEM_MUTATORS = frozenset({"clear", "insert", "pop", "popitem", "remove", "reverse", "sort", "update"})
 _NOISE = frozenset({"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"})
+# Python 3.14 and later have several spellings of these.
+_SYNONYMS = {"LOAD_SMALL_INT": "LOAD_CONST", "LOAD_COMMON_CONSTANT": "LOAD_CONST", "LOAD_FAST_BORROW": "LOAD_FAST"}
 _PROBES = frozenset({"getattr", "hasattr"})
 _REFLECTION = _PROBES | {"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
 
@@ -73,8 +75,16 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
     for instruction in dis.get_instructions(code):
         is_target |= instruction.is_jump_target
         if instruction.opname not in _NOISE:
-            yield _Instruction(instruction.opname, instruction.argval, is_target)
+            yield _Instruction(*_as_in_python_3_11(instruction), is_target)
             is_target = False
+
+
+def _as_in_python_3_11(instruction: dis.Instruction) -> tuple[str, Any]:
+    if instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
+        return "BINARY_SUBSCR", None
+    if type(instruction.argval) is slice:
+        return "BUILD_SLICE", None
+    return _SYNONYMS.get(instruction.opname, instruction.opname), instruction.argval
 
 
 def _collect(code: CodeType, outer_cells: frozenset[str], reads: Reads) -> None:
