@@ -1,4 +1,7 @@
-"""The fixture `gpu`: two simulated GPUs, or the real ones if TRACEGRAD_TEST_GPU=real."""
+"""The fixture `gpu`: two simulated GPUs, or the real ones if TRACEGRAD_TEST_GPU=real.
+
+TRACEGRAD_TEST_GPU=none leaves out the tests that ask for it, for environments without NVIDIA's packages.
+"""
 
 import os
 from types import SimpleNamespace
@@ -8,8 +11,8 @@ import pytest
 import tracegrad as tg
 
 _CHOICE = os.environ.get("TRACEGRAD_TEST_GPU") or "simulated"
-if _CHOICE not in ("simulated", "real"):
-    raise pytest.UsageError(f'TRACEGRAD_TEST_GPU must be "simulated" or "real", not {_CHOICE!r}')
+if _CHOICE not in ("simulated", "real", "none"):
+    raise pytest.UsageError(f'TRACEGRAD_TEST_GPU must be "simulated", "real" or "none", not {_CHOICE!r}')
 
 
 @pytest.fixture
@@ -18,6 +21,8 @@ def gpu(monkeypatch):
 
     cuDNN is off, so that our own kernels are what is tested. The tests of cuDNN switch it on.
     """
+    if _CHOICE == "none":
+        pytest.skip("TRACEGRAD_TEST_GPU is none")
     monkeypatch.setattr(tg.config, "cudnn", "off")
     if _CHOICE == "simulated":
         from tests.gpu.driver import simulate
@@ -38,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
     if _CHOICE == "real":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("simulated")])
         items[:] = [item for item in items if not item.get_closest_marker("simulated")]
-    elif any("gpu" in item.fixturenames for item in items):
+    elif _CHOICE == "simulated" and any("gpu" in item.fixturenames for item in items):
         from tests.gpu.driver import install
 
         install()  # before any test can load a real driver
