@@ -131,5 +131,9 @@ def test_an_error_before_the_first_use_ends_the_job():
 def test_a_rank_may_end_early_with_messages_in_flight():
     done = launch(2, ENDINGS, "unawaited", "unawaited_and_late", seconds=100)
     assert done.returncode == 0
-    told = "ends with 3 started messages never awaited (all_reduce, recv, send)"
-    assert sorted(done.stderr.splitlines()) == [f"[rank {rank}] {told}" for rank in (0, 1)]
+    told = [
+        "1 message never received (from rank {} with tag 0)",
+        "3 started messages never awaited (all_reduce, recv, send)",
+    ]
+    wanted = [f"[rank {rank}] ends with {line.format(1 - rank)}" for rank in (0, 1) for line in told]
+    assert sorted(done.stderr.splitlines()) == wanted

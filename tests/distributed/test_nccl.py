@@ -27,6 +27,16 @@ def test_the_stand_in_catches_misuse():
     ("ending", "status", "printed"),
     [
         ("one_leaves_early", 0, ["rank 0 destroyed 1 aborted 0", "rank 1 destroyed 1 aborted 0"]),
+        (
+            "sends_outlast_their_rank",
+            0,
+            [
+                "got [5. 5. 5.]",
+                "[rank 0] ends with 1 started message never awaited (send)",
+                "[rank 0] ends with 2 messages never received (from rank 0 with tag 2, from rank 1 with tag 7)",
+                "[rank 1] ends with 1 message never received (from rank 0 with tag 7)",
+            ],
+        ),
         ("one_raises", 1, ["KeyError: 'lost'", "rank 1 destroyed 0 aborted 1"]),
         ("a_link_breaks", 1, ["ncclCommGetAsyncError failed: remote process exited"]),
     ],
@@ -65,10 +75,10 @@ def test_a_rank_on_its_own_sends_itself_messages(gpu, monkeypatch):
     from tracegrad.distributed.gpu import dispatcher
 
     def swapped(x):
-        sends = [dist.send(x * tag, 0, tag, wait=False) for tag in (1, 2)]
+        sending = dist.send(x, 0, 1, wait=False)
+        dist.send(x * 2, 0, 2)
         got = [dist.recv(x, 0, tag) for tag in (2, 1)]
-        for send in sends:
-            send.wait()
+        sending.wait()
         return got
 
     monkeypatch.setattr(dispatcher, "_dispatcher", None)

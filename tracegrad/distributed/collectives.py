@@ -80,7 +80,6 @@ def broadcast(x: Any, root: int = 0, *, wait: bool = True, differentiable: bool 
 def send(x: Any, dest: int, tag: int = 0, *, wait: bool = True, differentiable: bool = True) -> Any:
     """Sends `x` to rank `dest`. The wait may last until that rank receives it, but never for good."""
     message = Message(Kind.SEND, 1, 0, _rank("dest", dest), _tag(tag))
-    message = message._replace(must_be_buffered=bool(wait) and message.peer == rank())
     return exchange(message, x, lambda x: (x[None], Finish(_nothing)), wait, differentiable)
 
 
@@ -143,9 +142,12 @@ def _to_reduce(blocks: Tracer, op: str) -> Prepared:
         dtype = np.dtype(float)
     elif op in ("sum", "prod") and dtype == BOOL:
         dtype = INT64
-    # Open MPI's sums of shorter integers saturate, where NumPy's wrap.
-    summed = np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else accumulator(dtype)
-    return blocks.astype(summed if op in _SUMS else dtype), Finish(_reduced, (op, dtype))
+    return blocks.astype(summed_as(dtype) if op in _SUMS else dtype), Finish(_reduced, (op, dtype))
+
+
+def summed_as(dtype: DType) -> DType:
+    """Open MPI's sums of short integers saturate where NumPy's wrap, and NCCL has none of 16 bits."""
+    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else accumulator(dtype)
 
 
 def _reduced(blocks: Tracer, op: str, dtype: DType) -> Tracer:

@@ -1,4 +1,4 @@
-"""Ends a job so that no rank is left waiting: all together if all goes well, and at once if one fails."""
+"""The hooks that end a job so that no rank is left waiting: by `leaving` if all goes well, at once if one fails."""
 
 from __future__ import annotations
 
@@ -21,16 +21,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from tracegrad import launchers
 from tracegrad.codegen_cpu.ranks.layout import FAREWELL_TAG
 from tracegrad.distributed import transport, world
+from tracegrad.distributed.leaving import leave
 from tracegrad.distributed.world import Job
-from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.communication import Kind, Message, header
 
-_SECONDS_BEFORE_FAREWELL = 0.2
 _SECONDS_BETWEEN_LOOKS = 0.002
 _SECONDS_FOR_NEWS = 0.1  # to reach another rank, or the launcher
 _SECONDS_TO_CLEAN_UP = 5.0
@@ -102,42 +98,17 @@ def _at_exit(process: int) -> None:
 
 
 def _leave() -> None:
-    """Answers every collective with "this rank has ended", until all ranks say so."""
     global _is_over
     job = world.job()
     if _is_over or job.size == 1 or job.process != os.getpid():
         return
     _is_over = True
     _flush()
-    for hook in transport.before_leaving:
-        hook()
-    if unawaited := transport.in_flight():
-        kinds = ", ".join(sorted({kind.name.lower() for _, kind in unawaited}))
-        _say(f"ends with {len(unawaited)} started message{'s' * (len(unawaited) > 1)} never awaited ({kinds})\n")
-    others = [rank for rank in range(job.size) if rank != job.rank]
-    farewells: list[Any] = []
-    patience = time.monotonic() + _SECONDS_BEFORE_FAREWELL
-    while True:
-        ticket = transport.post(header(Message(Kind.EXIT, 0, 0), INT64, (), 0), np.zeros(0, INT64))
-        while not transport.has_ended(ticket):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            if not farewells and time.monotonic() > patience:
-                farewells = [job.greetings.Isend(b"", rank, FAREWELL_TAG) for rank in others]
-        if (serial := transport.collect(ticket, INT64, (0,))[0]) >= 0:
-            break
-        transport.problem(int(serial))
-    transport.finish()
-    transport.close("this rank has left its job")
-    for rank, has_sent in enumerate(job.notes.allgather(bool(farewells))):
-        if has_sent and rank != job.rank:
-            job.greetings.Recv(bytearray(), rank, FAREWELL_TAG)
-    world.mpi().Request.Waitall(farewells)
-
-
-def end_job(error: BaseException) -> None:
-    """For an error that nobody is left to catch."""
-    _fail(error, None)
-    _abort(1)
+    try:
+        leave(job, _say)
+    except Exception as error:  # nobody is left to catch it
+        _fail(error, None)
+        _abort(1)
 
 
 def _fail(error: BaseException, show: Callable[[], object] | None) -> None:

@@ -25,7 +25,7 @@ def describe(words: Sequence[int], rank: int) -> Exception:
     if words[Request.PROBLEM] == layout.TOO_LARGE:
         return ValueError(f"{own}: a message may have at most 2**31 - 1 elements a rank; send it in parts")
     if words[Request.PROBLEM] == layout.PEER_ENDED:
-        return _has_ended(peer, rank, own)
+        return has_ended(peer, rank, own)
     heard = words[Request.HEARD :]
     if kind is Kind.RECV:
         if words[Request.STAMP] != heard[Request.STAMP]:
@@ -42,7 +42,7 @@ def describe(words: Sequence[int], rank: int) -> Exception:
         if first != second:
             break
     if word == Request.KIND and Kind.EXIT in (first, second) and kind is not Kind.EXIT:
-        return _has_ended(by_first if first == Kind.EXIT else by_second, rank, own)
+        return has_ended(by_first if first == Kind.EXIT else by_second, rank, own)
     if word == Request.STAMP:
         return _out_of_step(by_first, by_second)
     if word == Request.BY_NCCL:
@@ -58,7 +58,7 @@ def describe(words: Sequence[int], rank: int) -> Exception:
     )
 
 
-def _has_ended(peer: int, rank: int, own: str) -> Exception:
+def has_ended(peer: int, rank: int, own: str) -> Exception:
     return RuntimeError(f"rank {peer} has ended, while rank {rank} waits for it in {own}")
 
 

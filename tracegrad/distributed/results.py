@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from tracegrad import ops, tree
 from tracegrad.distributed.buckets import Term, summed
+from tracegrad.distributed.collectives import summed_as
 from tracegrad.distributed.shards import Shard
 from tracegrad.distributed.world import size
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Value
-from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, accumulator, is_inexact, real_dtype
+from tracegrad.ir.dtypes import BOOL, FLOAT64, INT64, is_inexact, real_dtype
 from tracegrad.ops import Expr
 from tracegrad.trace import Cell, Tracer, current_trace, is_value, lift
 from tracegrad.transforms.bodies import require_no_lists, type_name
@@ -144,7 +145,7 @@ def _weight(shard: Shard) -> Expr:
 
 def _own_part(x: Expr, rule: Rule, shard: Shard, weight: Expr) -> Expr:
     """The whole batch's result is the sum of these, unless examples stay with their ranks."""
-    x = x.astype(INT64 if x.dtype == BOOL else accumulator(x.dtype))
+    x = x.astype(INT64 if x.dtype == BOOL else summed_as(x.dtype))
     if rule.reduction == MEAN:
         x = _scaled(x, weight)
     if rule.axis is not None:

@@ -55,11 +55,8 @@ def shard(batch: Any, axis: Any = 0) -> Any:
 
 def require_axes(axes: Any, name: str, words: Sequence[str] = ()) -> None:
     for axis in tree.leaves(axes):
-        if (
-            axis not in words
-            if isinstance(axis, str)
-            else isinstance(axis, bool) or not isinstance(axis, int | np.integer)
-        ):
+        is_number = isinstance(axis, int | np.integer) and not isinstance(axis, bool)
+        if not (is_number or (isinstance(axis, str) and axis in words)):
             raise TypeError(f"{name} must be made of {', '.join(['ints', *map(repr, words)])} and None, not {axis!r}")
 
 
@@ -72,12 +69,10 @@ def _has_rows(leaf: Any) -> bool:
 
 
 def _is_key(leaf: Any) -> bool:
-    return (
-        not _is_sparse(leaf)
-        and is_value(leaf)
-        and (type := describe(leaf)[0]).dtype == np.uint64
-        and type.shape == (2,)
-    )
+    if _is_sparse(leaf) or not is_value(leaf):
+        return False
+    dtype, shape = describe(leaf)[0]
+    return dtype == np.uint64 and shape == (2,)
 
 
 def _shape(leaf: Any) -> Any:

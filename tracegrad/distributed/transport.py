@@ -41,11 +41,27 @@ class Connection(NamedTuple):
     close: Any
 
 
+class OnGpu:
+    """What the end of a rank asks of `distributed.gpu`, in this order. With no messages there, it is nothing."""
+
+    def leave(self) -> list[Kind]:
+        """Before this rank says that it has ended. Gives the kinds of the messages that were never awaited."""
+        return []
+
+    def move_on(self) -> None:
+        """Again and again, while it waits for the other ranks."""
+
+    def withdraw(self) -> None:
+        """Once all have ended. From then on it asks no other rank to launch anything."""
+
+    def drain(self) -> None:
+        """Once all have withdrawn. Waits for what has been launched."""
+
+
 _connection: Connection | None = None
 _why_closed = ""
-# For `distributed.gpu`: what it must do before this rank says that it has ended, and when it fails or all have ended.
-before_leaving: list[Callable[[], None]] = []
-on_closing: list[Callable[[str], None]] = []
+on_gpu = OnGpu()
+on_closing: list[Callable[[str], None]] = []  # for when this rank fails, or all have ended
 
 
 def connection() -> Connection:
@@ -105,22 +121,24 @@ def close(why: str) -> None:
 def _requests() -> Iterator[Any]:
     address = connection().engine[Engine.FIRST]
     while address:
-        words = (ctypes.c_int64 * Request.SIZE).from_address(address)
-        if not words[Request.IS_BUFFERED]:
-            yield words
+        yield (words := (ctypes.c_int64 * Request.SIZE).from_address(address))
         address = words[Request.NEXT]
 
 
-def in_flight() -> list[tuple[int, Kind]]:
-    """The tickets and kinds of the messages that have not been awaited."""
-    return [(words[Request.TICKET], Kind(words[Request.KIND])) for words in _requests()]
+def unawaited() -> list[Kind]:
+    """The kinds of the messages that were started on the CPU, and have not been awaited."""
+    return [Kind(x[Request.KIND]) for x in _requests() if not (x[Request.IS_BUFFERED] or x[Request.BY_NCCL])]
+
+
+def unreceived_from_self() -> list[int]:
+    """The tags of what this rank has sent itself, and has not begun to receive."""
+    return [x[Request.TAG] for x in _requests() if (x[Request.KIND], x[Request.PHASE]) == (Kind.SEND, layout.UNMET)]
 
 
 def finish() -> None:
     """Once all ranks have ended: lets the payloads arrive that somebody has begun to receive."""
-    for words in _requests():
-        kind = words[Request.KIND]
-        if kind != Kind.SEND and (kind != Kind.RECV or words[Request.PHASE] == layout.MOVING):
+    for words in [x for x in _requests() if x[Request.KIND] != Kind.SEND]:  # a buffered send frees itself meanwhile
+        if words[Request.KIND] != Kind.RECV or words[Request.PHASE] == layout.MOVING:
             while not has_ended(np.array(words[Request.TICKET])):
                 pass
 

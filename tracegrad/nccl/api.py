@@ -18,7 +18,6 @@ class Constant(IntEnum):
     ncclSuccess = 0
     ncclInvalidUsage = 5
     ncclSum = 0
-    ncclInt8 = 0
     ncclUint8 = 1
     ncclInt32 = 2
     ncclUint32 = 3

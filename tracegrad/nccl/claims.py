@@ -5,8 +5,6 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from tracegrad import ops
 from tracegrad.ir import Effect, Graph, Node, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, DType
@@ -20,21 +18,16 @@ def _evaluate(*arrays: Any, **params: Any) -> Any:
 
 
 def _results(*operands: Value, message: Message, dtype: DType, shape: Shape) -> list[Type]:
-    return [Type(carried(message, dtype), shape), Type(INT64)]
+    return [Type(dtype, shape), Type(INT64)]
 
 
-# Arrays have the dtype that is `carried`; the parameter is the one that the ranks compare. A stamp of 0 is left out.
+# A stamp of 0 is left out.
 # (x, [stamp]) -> ticket
 start = ops.Delegated("nccl_start", lambda *_, **__: [TICKET], _evaluate, declared_effect=Effect.ORDERED)
 # (ticket) -> y, serial number
 wait = ops.Delegated("nccl_wait", _results, _evaluate, declared_effect=Effect.ORDERED)
 # (x, [stamp]) -> y, serial number: both at once
 exchange = ops.Delegated("nccl_exchange", _results, _evaluate, declared_effect=Effect.ORDERED)
-
-
-def carried(message: Message, dtype: DType) -> DType:
-    """NCCL cannot add 16-bit integers. Half floats and booleans never reach a sum."""
-    return np.dtype(np.int32) if message.sums and dtype.name in ("int16", "uint16") else dtype
 
 
 def claimed(graph: Graph) -> Graph:
@@ -60,7 +53,7 @@ def claimed(graph: Graph) -> Graph:
                 y, serial = builder.apply(exchange, _operands(patch, at_once[node]), params)
             else:
                 y, serial = builder.apply(wait, [patch.expr(node.inputs[1])], params)
-            patch.replace(node.outputs, [zero(builder), y.astype(params["dtype"]), serial])
+            patch.replace(node.outputs, [zero(builder), y, serial])
     return patch.finish()
 
 
@@ -79,5 +72,4 @@ def _awaits_alone(patch: Patch, node: Node, started: Node) -> bool:
 
 def _operands(patch: Patch, started: Node) -> list[Expr]:
     _, x, stamp = map(patch.expr, started.inputs)
-    given = x.astype(carried(started.params["message"], x.dtype))
-    return [given] if stamp.uniform == 0 else [given, stamp]
+    return [x] if stamp.uniform == 0 else [x, stamp]

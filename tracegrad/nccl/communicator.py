@@ -71,7 +71,7 @@ class Communicator:
             yield "AllGather", operand, result, nbytes, _BYTE
         elif kind is Kind.BROADCAST:
             yield "Broadcast", operand if message.gives else result, result, nbytes, _BYTE, peer
-        else:
+        else:  # a sum, for which booleans, short integers and half floats have been widened
             part = real_dtype(dtype)
             summed = nbytes // part.itemsize, Constant[f"nccl{part.name.capitalize()}"], Constant.ncclSum
             if kind is Kind.REDUCE:

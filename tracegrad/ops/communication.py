@@ -61,7 +61,6 @@ class Message(NamedTuple):
     peer: int = 0  # the root, the destination or the source
     tag: int = 0
     is_differentiable: bool = False
-    must_be_buffered: bool = False  # a blocking send to oneself
     is_derived: bool = False  # it carries tangents or cotangents
 
     @property
@@ -93,10 +92,6 @@ class Native(External):
 
 def header(message: Message, dtype: DType, block: Sequence[Any], stamp: Any, by_nccl: bool = False) -> list[Any]:
     """The words that `codegen_cpu.ranks.layout.Request` starts with: numbers, or expressions if the sizes are."""
-    if by_nccl and message.must_be_buffered:
-        raise ValueError(
-            f"rank {message.peer} would wait for itself; on a GPU send with wait=False, and wait after recv"
-        )
     dims = [*block[: NAMED_AXES - 1], math.prod(block[NAMED_AXES - 1 :]), *[1] * NAMED_AXES][:NAMED_AXES]
     agreed = [int(message.kind), message.peer, message.tag, DTYPES.index(dtype.name), stamp, int(by_nccl)]
     count = 0 if by_nccl else math.prod(block)  # of the elements that MPI moves

@@ -33,6 +33,11 @@ def leave_unawaited():
     dist.recv(LARGE, (dist.rank() + 1) % dist.size(), tag=3, wait=False)
 
 
+def send_until_it_fails():
+    while True:  # one that is buffered before the news comes does not
+        dist.send(LARGE, 1)
+
+
 def finalize():
     from mpi4py import MPI
 
@@ -49,7 +54,7 @@ ACTS = {
     "finalize": finalize,
     "collective": lambda: tg.jit(dist.all_reduce)(1.0),
     "recv": lambda: dist.recv(1.0, 1),
-    "send": lambda: dist.send(LARGE, 1),
+    "send": send_until_it_fails,
     "unawaited_and_late": lambda: (leave_unawaited(), time.sleep(0.5)),
 }
 print(f"rank {dist.rank()} was here")

@@ -28,11 +28,24 @@ def one_leaves_early():
     pending = dist.all_reduce(X, wait=False)
     if R == 0:
         assert np.asarray(pending.wait()).sum() == 6
-        for message in (dist.send, dist.recv):
+        for message in (dist.recv, dist.send):  # a send that came first might be buffered
             with pytest.raises(RuntimeError, match="rank 1 has ended"):
                 message(X, 1)
         with pytest.raises(ValueError, match="from cuda:0, and cannot also use cuda:1"):
             dist.all_reduce(X.to_device("cuda:1"))
+
+
+def sends_outlast_their_rank():
+    """Rank 1 receives only once rank 0 has ended. A message that waits for a rank keeps its sends short."""
+    connect()
+    dist.send(X, 1 - R, tag=7, wait=False)
+    if R == 0:
+        dist.send(X * 5, 1)
+        dist.send(X, 0, tag=2)
+    else:
+        with pytest.raises(RuntimeError, match="rank 0 has ended"):
+            dist.barrier()
+        print("got", dist.recv(X, 0))
 
 
 def one_raises():

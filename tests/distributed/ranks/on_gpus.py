@@ -67,7 +67,7 @@ def case_two_ranks_meet_before_all_have():
 
 def case_the_library_by_itself():
     """A job of one rank would never reach it otherwise."""
-    stream, got = tg.cuda.current_stream(), X * 0
+    stream, got = tg.cuda.current_stream(), dist.all_reduce(X) * 0  # after which no buffered send is left
     tg.cuda.synchronize()
     unique_id = world.job().notes.bcast(new_id()) if N > 1 else new_id()
     communicator = Communicator(stream.device, range(N), R, unique_id)
@@ -87,10 +87,8 @@ def case_every_kind_is_queued_on_the_programs_stream():
         with without_the_host():
             for _ in range(4):  # by now, any other program would be replayed as a graph
                 got = jitted(X)
-            if nccl:
-                nccl.streams.clear()
             total = reduced()
-        assert not nccl or nccl.streams == [int(stream)] * (N > 1)
+        assert not nccl or N == 1 or nccl.streams[-1] == int(stream)
     assert_everything(got, ALL)
     assert_allclose(on_cpu(total), ALL.sum(0))
 
@@ -168,6 +166,19 @@ def case_tags_and_rings_in_any_order():
         for message, wanted in map(pending.__getitem__, rng.permutation(len(pending))):
             got = message.wait()
             assert got is None if wanted is None else np.allclose(on_cpu(got), wanted)
+
+
+def case_a_ring_of_blocking_sends():
+    def shifted(x):
+        for _ in range(2):  # the second operand takes the memory of the first
+            dist.send(x * 2, RIGHT)
+            x = dist.recv(x, LEFT)
+        return x
+
+    assert_array_equal(on_cpu(tg.jit(shifted)(X)), 4 * ALL[(R - 2) % N])
+    assert_array_equal(on_cpu(tg.jit(tg.grad(lambda x: R * shifted(x).sum()))(X)), 4 * ((R + 2) % N))
+    dist.send([X, X + 1], RIGHT)
+    assert_array_equal([*map(on_cpu, dist.recv([X, X], LEFT))], [ALL[LEFT], ALL[LEFT] + 1])
 
 
 def case_a_rank_answers_while_it_waits_for_something_else():

@@ -43,7 +43,7 @@ PLAIN = tg.jit(tg.grad(cost))
 def assert_in_step():
     assert swap(np.int8(R)) == OTHER
     assert dist.all_reduce(np.int8(1)) == 2
-    assert not transport.in_flight()
+    assert not transport.unawaited()
 
 
 def case_one_rank_debugs():

@@ -118,7 +118,7 @@ def case_all_ranks_may_send_before_they_receive():
         for f in (shifted, tg.jit(shifted)):
             got = f([x + R, -x])
             assert_array_equal(got, [x + (R - 1) % N, -x])
-    assert not transport.in_flight()
+    assert not transport.unawaited()
 
 
 def case_loops_that_all_ranks_leave_together():

@@ -16,6 +16,8 @@ POST, COLLECT, POLL, PROGRESS, CLOSE, ENGINE = SYMBOLS = (
 FAREWELL_TAG = 32767  # the greatest that every MPI has; a rank that has ended its program sends it to the others
 RANK_BITS = 20  # a word of a greeting has its sender's rank in these, so that the greatest and the least name a rank
 UNKNOWN_TICKET = -1
+SECONDS_BEFORE_BUFFERING = 3  # after which any send leaves its copy to be sent later
+MOST_BYTES_BUFFERED_AT_ONCE = 1 << 28  # beyond these, a sender is slowed down to let its receiver catch up
 
 
 class Engine(Words):

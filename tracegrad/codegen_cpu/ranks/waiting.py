@@ -23,8 +23,6 @@ _POLLS_BEFORE_SLEEPING = 1 << 13  # and from then on, between two looks for a fa
 _SLEEP_MICROSECONDS = 50
 _FAREWELLS_TO_BE_SURE = 2  # what the peer did last may still be on its way at the first
 _POLLS_BETWEEN_LOOKS_FOR_SENDERS = 256
-_SECONDS_BEFORE_BUFFERING = 3
-_MOST_BYTES_BUFFERED_AT_ONCE = 1 << 28  # beyond these, a sender is slowed down to let its receiver catch up
 
 
 def write_poll(fn: Function) -> None:
@@ -60,8 +58,8 @@ def _excuse_if_stuck(request: Reg, polls: Reg) -> None:
         with fn.when((phase != UNMET) & (polls & (_POLLS_BETWEEN_LOOKS_FOR_SENDERS - 1) == 0)):
             now = fn.call("time", I64, fn.const(I64, 0).to(PTR))
             with fn.when(Request.DEADLINE.load(request) == 0):
-                Request.DEADLINE.store(request, now + _SECONDS_BEFORE_BUFFERING)
-            has_room = engine_word(fn, Engine.BUFFERED_BYTES) < _MOST_BYTES_BUFFERED_AT_ONCE
+                Request.DEADLINE.store(request, now + layout.SECONDS_BEFORE_BUFFERING)
+            has_room = engine_word(fn, Engine.BUFFERED_BYTES) < layout.MOST_BYTES_BUFFERED_AT_ONCE
             is_awaited = is_flagged(fn, Engine.IPROBE, Engine.ANY_SOURCE, Engine.ANY_TAG, Engine.GREETINGS)
             is_stuck = (is_awaited & has_room) | (now >= Request.DEADLINE.load(request))
             with fn.when(is_stuck & ~_has_said_farewell(request)):

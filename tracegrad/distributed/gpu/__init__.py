@@ -21,7 +21,6 @@ from tracegrad.distributed.gpu.dispatcher import dispatcher_for
 from tracegrad.distributed.gpu.turns import Transfer
 from tracegrad.ir.dtypes import DType
 from tracegrad.nccl import api
-from tracegrad.nccl.claims import carried
 from tracegrad.nccl.communicator import Payload
 from tracegrad.ops.communication import Kind, Message, header
 
@@ -42,7 +41,7 @@ def exchange(
     payload = _payload(message, dtype, block)._replace(operand=operand, result=result)
     transfer = Transfer(payload, stream)
     dispatcher.submit(transfer, _greeting(message, dtype, block, stamp))
-    dispatcher.see_launched(transfer)
+    dispatcher.wait_for(transfer)
     return transfer.serial
 
 
@@ -60,34 +59,33 @@ def start(stream: Stream, message: Message, dtype: DType, block: Sequence[int], 
     return -transfer.ticket
 
 
-def wait(stream: Stream, ticket: int, message: Message, dtype: DType, shape: Sequence[int]) -> tuple[int, Block]:
+def wait(stream: Stream, ticket: int, dtype: DType, shape: Sequence[int]) -> tuple[int, Block]:
     """The serial number, and the result, which later work on `stream` may read."""
     if ticket > 0:
-        return _from_host(stream, ticket, carried(message, dtype), dtype, shape)
+        return _from_host(stream, ticket, dtype, shape)
     dispatcher = dispatcher_for(stream.device)
     if (transfer := dispatcher.unawaited.pop(ticket, None)) is None:
         raise transport.problem(UNKNOWN_TICKET)
-    dispatcher.see_launched(transfer)
+    dispatcher.wait_for(transfer)
     if transfer.done:
         stream.wait(transfer.done)
     return transfer.serial, transfer.blocks[1]
 
 
 def _payload(message: Message, dtype: DType, block: Sequence[int]) -> Payload:
-    wide = carried(message, dtype)
-    return Payload(message, wide, math.prod(block) * wide.itemsize, 0, 0)
+    return Payload(message, dtype, math.prod(block) * dtype.itemsize, 0, 0)
 
 
 def _greeting(message: Message, dtype: DType, block: Sequence[int], stamp: int) -> list[int]:
     return header(message, dtype, block, stamp, by_nccl=message.kind is not Kind.BARRIER)
 
 
-def _from_host(stream: Stream, ticket: int, wide: DType, dtype: DType, shape: Sequence[int]) -> tuple[int, Block]:
+def _from_host(stream: Stream, ticket: int, dtype: DType, shape: Sequence[int]) -> tuple[int, Block]:
     serial, result = transport.collect(np.array(float(ticket)), dtype, shape)
     if serial < 0:
         raise transport.problem(int(serial))
     if result.size:
         warnings.warn(_STARTED_ON_HOST, RuntimeWarning, stacklevel=1)
-    block = stream.device.pool.allocate(result.size * wide.itemsize, stream)
-    transfers.upload(stream, block.address, result.astype(wide))
+    block = stream.device.pool.allocate(result.nbytes, stream)
+    transfers.upload(stream, block.address, result)
     return int(serial), block

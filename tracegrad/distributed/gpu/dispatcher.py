@@ -7,13 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from tracegrad.cuda.devices import Device
 from tracegrad.cuda.driver import CudaError
 from tracegrad.cuda.streams import Stream
-from tracegrad.distributed import ending, transport, world
+from tracegrad.distributed import transport, world
+from tracegrad.distributed.gpu.buffering import Patience, buffer
 from tracegrad.distributed.gpu.links import Links
 from tracegrad.distributed.gpu.turns import Transfer, Turns
+from tracegrad.ops.communication import Kind
 
 _LOOKS_BEFORE_SLEEPING = 2000
 _SECONDS_BETWEEN_LOOKS = 2e-4
@@ -37,7 +40,7 @@ def dispatcher_for(device: Device) -> Dispatcher:
     return _dispatcher
 
 
-class Dispatcher:
+class Dispatcher(transport.OnGpu):
     def __init__(self, device: Device) -> None:
         self.device, self.side_stream = device, Stream(device)
         self.unawaited: dict[int, Transfer] = {}  # by ticket
@@ -46,9 +49,9 @@ class Dispatcher:
         self._lock, self._has_work = threading.RLock(), threading.Event()
         self._why_closed = ""
         self._waiting: set[Transfer] = set()
-        self._has_left = False
+        self._is_leaving = self._has_left = False
         if world.size() > 1:
-            transport.before_leaving.append(self._leave)
+            transport.on_gpu = self
             transport.on_closing.append(self._close)
             self._process = os.getpid()
             # They are two, since the first may be stuck in a launch when an error comes.
@@ -62,11 +65,14 @@ class Dispatcher:
         if transfer.ready and not transfer.is_settled:
             self._has_work.set()
 
-    def see_launched(self, transfer: Transfer) -> None:
-        """Raises if the ranks disagree on it."""
+    def wait_for(self, transfer: Transfer) -> None:
+        """Until it has been launched, or is a send that has been buffered. Raises if the ranks disagree on it."""
         self._waiting.add(transfer)
         try:
-            self._advance_until(lambda: transfer.is_settled)
+            if transfer.kind is Kind.SEND:
+                self._advance_until(partial(self._is_sent, transfer, Patience(transfer)))
+            else:
+                self._advance_until(lambda: transfer.is_settled)
         except BaseException as error:  # its memory is about to be reused, so it must never be launched
             self._why_closed = self._why_closed or f"a wait for one was ended by {error!r}"
             raise
@@ -76,6 +82,12 @@ class Dispatcher:
                 self._has_work.set()
         if transfer.error:
             raise transfer.error
+
+    def _is_sent(self, send: Transfer, patience: Patience) -> bool:
+        with self._turn() as turns:
+            if not send.is_settled and patience.is_over(turns.buffered_bytes):
+                buffer(send, self.side_stream)
+        return send.is_settled or send.is_buffered
 
     @contextmanager
     def _turn(self) -> Iterator[Turns]:
@@ -91,8 +103,7 @@ class Dispatcher:
     def _advance_until(self, is_reached: Callable[[], bool]) -> None:
         looks = 0
         while not is_reached():
-            with self._turn() as turns:
-                turns.advance()
+            self.move_on()
             looks += 1
             if looks > _LOOKS_BEFORE_SLEEPING:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -104,13 +115,12 @@ class Dispatcher:
         while self._has_work.wait():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             with self._lock:
-                if self._why_closed or self._has_left:
+                if self._why_closed or self._is_leaving:
                     return
                 if self._turns.is_idle:
                     self._has_work.clear()
                 elif not self._waiting:
-                    with self._turn() as turns:
-                        turns.advance()
+                    self.move_on()
 
     def _watch(self) -> None:
         """Nobody else can raise such an error: the program is waiting for a kernel that will never end."""
@@ -121,15 +131,25 @@ class Dispatcher:
                 self._links.check()
             time.sleep(_SECONDS_BETWEEN_CHECKS)
 
-    def _leave(self) -> None:
+    def move_on(self) -> None:
+        with self._turn() as turns:
+            turns.advance()
+
+    def leave(self) -> list[Kind]:
         """The other ranks may be waiting for a collective that this one has started."""
-        try:
-            self._advance_until(lambda: not self._turns.has_collectives)
-            with self._turn():
-                self._links.drain()
-                self._has_left = True
-        except Exception as error:
-            ending.end_job(error)
+        with self._turn():
+            self._is_leaving = True
+        self._advance_until(lambda: not self._turns.has_collectives)
+        return [transfer.kind for transfer in self.unawaited.values()]
+
+    def withdraw(self) -> None:
+        self._turns.makes_offers = False
+        self._advance_until(lambda: not self._turns.has_offer)
+
+    def drain(self) -> None:
+        with self._turn():
+            self._links.drain()
+            self._has_left = True
 
     def _close(self, why: str) -> None:
         """Aborting lets a wait for the GPU return garbage, so it is left out if the main thread could see that."""

@@ -29,7 +29,6 @@ from tracegrad.ops.communication import Kind
 
 Key = tuple[int, int]  # a sender, and its ticket
 _MATCHED, _REFUSED, _OFFER, _ACCEPTED = range(4)
-_LOOKS_TO_BE_SURE = 64  # what a peer did last may arrive after its farewell
 
 
 @dataclass(eq=False)
@@ -44,7 +43,7 @@ class Transfer:
     is_settled: bool = False  # it has been launched, has no elements, or has an error
     done: Event | None = None
     error: Exception | None = None
-    farewells: int = 0
+    is_buffered: bool = False  # a send that nobody waits for any more
 
     @property
     def kind(self) -> Kind:
@@ -76,6 +75,7 @@ class Turns:
         self._pairs: dict[Key, Transfer] = {}  # sends, and receives that have been greeted
         self._launched_collectives = 0
         self._barrier: Any = None
+        self.makes_offers = True  # until all ranks have ended
         self._own_offer: Offer | None = None
         self._offers: list[Offer] = []
         self._notes: list[Any] = []  # MPI's requests for those that we have sent
@@ -87,6 +87,14 @@ class Turns:
     @property
     def has_collectives(self) -> bool:
         return bool(self._collectives)
+
+    @property
+    def has_offer(self) -> bool:
+        return self._own_offer is not None
+
+    @property
+    def buffered_bytes(self) -> int:
+        return sum(transfer.payload.block_bytes for transfer in self._pairs.values() if transfer.is_buffered)
 
     def add(self, transfer: Transfer, greeting: Sequence[int]) -> None:
         transfer.ticket = transfer.serial = int(transport.post(greeting, np.zeros(0, INT64)))
@@ -106,7 +114,7 @@ class Turns:
         if not self._own_offer:
             self._accept_offers()
             self._launch_collectives()
-            if self._barrier is None:
+            if self._barrier is None and self.makes_offers:
                 self._make_offer()
         self._look_for_farewells()
 
@@ -139,9 +147,9 @@ class Turns:
         self._drop((self._job.rank, transfer.ticket))
         transfer.error, transfer.is_settled = transport.problem(code), True
 
-    def _drop(self, key: Key, error: Exception | None = None) -> None:
+    def _drop(self, key: Key) -> None:
         if transfer := self._pairs.pop(key, None):
-            transfer.error, transfer.is_settled = error, True
+            transfer.is_settled = True
 
     def _tell(self, peer: int, *note: Any) -> None:
         self._notes.append(self._job.turns.isend((self._job.rank, *note), peer))
@@ -214,15 +222,8 @@ class Turns:
             transfer.done, transfer.is_settled = done, True
 
     def _look_for_farewells(self) -> None:
+        """A receiver that has been greeted gets its payload, since a rank that has ended still takes its turns."""
         for transfer in self._greeting:
             if transfer.kind is Kind.RECV and self._job.greetings.Iprobe(transfer.peer, FAREWELL_TAG):
                 while not transport.has_ended(np.array(transfer.ticket)):  # it takes many looks to give up
                     pass
-        for key, transfer in list(self._pairs.items()):
-            rank, peer = self._job.rank, transfer.peer
-            transfer.farewells += self._job.greetings.Iprobe(peer, FAREWELL_TAG)
-            if transfer.farewells > _LOOKS_TO_BE_SURE:
-                name = transfer.kind.name.lower()
-                self._drop(key, RuntimeError(f"rank {peer} has ended, while rank {rank} waits for it in a {name}"))
-                if self._own_offer and self._own_offer.peer == peer:
-                    self._own_offer = None

@@ -60,7 +60,7 @@ def _communicate(memory: Memory, step: MessageCall, given: int, must_keep: bool)
     node, stream = step.node, memory.stream
     message, dtype = node.params["message"], np.dtype(node.params["dtype"])
     if node.op is claims.wait:
-        return ranks().wait(stream, given, message, dtype, memory.shape(step.result_shapes[0]))
+        return ranks().wait(stream, given, dtype, memory.shape(step.result_shapes[0]))
     sent = (stream, message, dtype, memory.shape(step.shapes[0])[1:], given, memory.addresses[step.operands[0]])
     if node.op is claims.start:
         return ranks().start(*sent), None
