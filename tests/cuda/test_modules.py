@@ -63,7 +63,9 @@ def test_a_dropped_module_is_unloaded_after_its_kernels_have_run(gpu, stream):
 
 
 @pytest.mark.simulated
-def test_the_cache_makes_room_for_a_module(gpu, stream):
+@pytest.mark.parametrize("call", ["cuModuleLoadDataEx", "cuModuleGetFunction", "cuLaunchKernel"])
+def test_the_cache_makes_room_for_the_driver(gpu, stream, call):
     put(stream)
-    gpu.fail("cuModuleLoadDataEx", "OUT_OF_MEMORY")
-    assert Module(stream.device, PTX).kernel("add") and gpu.gpus[0].used == 0
+    gpu.fail(call, "OUT_OF_MEMORY")
+    Module(stream.device, PTX).kernel("nothing").launch(stream, 1, 1, [])
+    assert gpu.gpus[0].used == 0

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tracegrad.cuda.devices import Device
-from tracegrad.cuda.driver import CaptureError, CudaError, OutOfMemory, cu
+from tracegrad.cuda.driver import CaptureError, CudaError, cu
 from tracegrad.cuda.streams import Stream
 
 
@@ -75,10 +75,7 @@ def capture(stream: Stream) -> Iterator[Graph]:
             raise
         recording = _end(device)
     try:
-        graph.handle = cu.cuGraphInstantiate(recording, 0)
-    except OutOfMemory:
-        device.pool.empty_cache()
-        graph.handle = cu.cuGraphInstantiate(recording, 0)
+        graph.handle = device.pool.with_room(cu.cuGraphInstantiate, recording, 0)
     finally:
         cu.cuGraphDestroy(recording)
 

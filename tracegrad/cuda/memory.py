@@ -6,8 +6,9 @@ import gc
 import operator
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracegrad.cuda.driver import OutOfMemory, cu, outside_capture
 from tracegrad.cuda.streams import Event, Stream
@@ -178,6 +179,14 @@ class DevicePool(Pool):
         block = self._allocate(nbytes, stream)
         block.used_on(stream)
         return block
+
+    def with_room(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """For a call in which the driver takes memory for itself, all of which the cache may be holding."""
+        try:
+            return call(*arguments)
+        except OutOfMemory:
+            self.empty_cache()
+            return call(*arguments)
 
     def _request(self, capacity: int) -> int:
         return int(cu.cuMemAlloc(capacity))

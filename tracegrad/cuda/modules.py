@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracegrad.cuda.devices import Device
-from tracegrad.cuda.driver import CudaError, OutOfMemory, cu, outside_capture
+from tracegrad.cuda.driver import CudaError, cu, outside_capture
 from tracegrad.cuda.streams import Stream
 
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?")
@@ -28,11 +28,7 @@ class Module:
         self._arities = {name: parameters.count(".param") for name, parameters in _ENTRY.findall(ptx)}
         if device.unloading and device.capture is None:
             device.synchronize()
-        try:
-            self.handle = self._load(ptx)
-        except OutOfMemory:
-            device.pool.empty_cache()
-            self.handle = self._load(ptx)
+        self.handle = device.pool.with_room(self._load, ptx)
 
     def __del__(self) -> None:
         if self.handle is not None:
@@ -59,8 +55,9 @@ class Module:
         if self._arities[name] > _MOST_ARGUMENTS:
             raise ValueError(f"{name} takes {self._arities[name]} arguments, and CUDA allows {_MOST_ARGUMENTS}")
         self.device.activate()
-        with outside_capture():
-            return Kernel(self, name, cu.cuModuleGetFunction(self.handle, name.encode()), self._arities[name])
+        with outside_capture():  # the driver may load the kernel's code only now
+            handle = self.device.pool.with_room(cu.cuModuleGetFunction, self.handle, name.encode())
+        return Kernel(self, name, handle, self._arities[name])
 
 
 class _Arguments(threading.local):
@@ -98,4 +95,7 @@ class Kernel:
             self._pack(values, 0, *arguments)
         except struct.error as error:
             raise TypeError(f"wrong arguments for {self.name}: {error}") from None
-        cu.cuLaunchKernel(self.handle, *blocks, *threads, 0, stream.prepare(self), table, 0)
+        # The first launch of a kernel with local memory sets that aside for every thread that the GPU can hold.
+        stream.device.pool.with_room(
+            cu.cuLaunchKernel, self.handle, *blocks, *threads, 0, stream.prepare(self), table, 0
+        )
