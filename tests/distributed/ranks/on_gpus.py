@@ -105,6 +105,12 @@ def case_dtypes_that_nccl_lacks():
     assert_array_equal(on_cpu(halves), np.full(2, N * (N + 1) / 2, "float16"), strict=True)
 
 
+def case_data_parallel_sums_short_integers():
+    counts = np.full(N, 30_000, np.int16)
+    total = dist.data_parallel(lambda x: x[0], 0, out_axes="sum")(tg.device_put(counts))
+    assert_array_equal(on_cpu(total), counts.sum(dtype=np.int16), strict=True)
+
+
 def case_dynamic_and_empty():
     jitted = tg.jit(everything, dynamic={"x": 1})
     for width in (3, 2, 0):

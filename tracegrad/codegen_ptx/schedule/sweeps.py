@@ -41,10 +41,6 @@ class Sweep:
     atomic: list[Store] = field(default_factory=list)
     continued: set[Store] = field(default_factory=set)  # totals that join what is in memory
 
-    @property
-    def is_solo(self) -> bool:
-        return count(self.spread) == 1
-
 
 @dataclass(eq=False)
 class Schedule:
