@@ -138,7 +138,12 @@ def test_a_captured_matrix_is_read_in_place(kind):
 
 def test_what_scipy_makes_of_a_captured_matrix_is_never_stale():
     a, b = sp.csr_array(A), sp.coo_array(A)
-    for f in (lambda x: a @ x + (2 * a) @ x, lambda x: a @ x + a.sum(), lambda x: a @ x + b @ x):
+    for f in (
+        lambda x: a @ x + (2 * a) @ x,
+        lambda x: a @ x + a.sum(),
+        lambda x: a @ x + b @ x,
+        lambda x: a @ x + a @ np.ones(x.shape),
+    ):
         compiled = tg.jit(f)
         for changed in (a, b, a):
             close(compiled(X), f(X)), close(compiled(X), f(X))

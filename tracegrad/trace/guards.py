@@ -61,6 +61,8 @@ class Path:
         self.is_guarded = is_guarded  # if not, the graph is right for this call alone
         self.meetings = 0
         self.matrices: list[Any] = []  # SciPy's sparse ones that were read
+        self.has_frozen_arrays = False  # that plain NumPy or SciPy computed, and that are now constants
+        self.returned: set[int] = set()  # the serial numbers of the cells among the results
         self.on_product: Callable[[Node], None] | None = None  # told of each matrix product as it is traced
         self._refutations = refutations
 

@@ -122,6 +122,8 @@ def record(
             constants[captured.value] = Constant.of(captures.pop(captured.value))
         else:
             shared[captured.value] = captured.live()
+    if constants and trace.path:
+        trace.path.has_frozen_arrays = True
     writes: dict[Any, Value] = {**written_arguments(trace, parameters, (captures | shared).values()), **trace.writes}
     captures |= {} if runs_now else shared
     graph = Graph([*parameters, *captures], trace.nodes, [*outputs, *writes.values()]).pruned()
@@ -154,6 +156,8 @@ def _run(
                 f"a {type(leaf).__name__} that holds traced values cannot be returned; "
                 "make it a dataclass, or use tg.tree.register"
             )
+    if trace.path and trace.parent is None:
+        trace.path.returned = {leaf.serial for leaf in leaves if isinstance(leaf, Cell)}
     return parameters, [trace.lift(leaf).value for leaf in leaves], results, [describe(leaf)[1] for leaf in leaves]
 
 

@@ -233,7 +233,7 @@ class Cache:
             warnings.warn_explicit(_TOO_MUCH_TO_WATCH, RuntimeWarning, *user_line())
         program = self._program(key[0], graph, device, passes)
         state, captured = State(cells, recording.writes, on_death), captures.capture(views, after.found)
-        watches = after.watches + sparse_watches(after, path.matrices, views)
+        watches = after.watches + sparse_watches(after, path, views)
         specialisation = Specialisation(program, device, settings_key, recording, path, watches, captured, state)
         specialisation.subject = subject
         # If another thread changed a variable meanwhile, nobody knows which value the trace saw. And a cell that the

@@ -14,6 +14,7 @@ from tracegrad.trace.scipy_sparse import is_scipy_sparse
 
 if TYPE_CHECKING:
     from tracegrad.codegen_cpu.entry import Register, TableWriter
+    from tracegrad.trace import Path
     from tracegrad.transforms.jit.watch import Walk
 
 
@@ -63,13 +64,13 @@ def _memory(matrix: Any) -> int:
     return id(owner_of(getattr(matrix, "data", matrix)))
 
 
-def sparse_watches(walk: Walk, used: Iterable[Any], views: Iterable[Any]) -> list[Watch]:
-    """`used` are the matrices that entered the trace, and `views` its hidden inputs."""
+def sparse_watches(walk: Walk, path: Path, views: Iterable[Any]) -> list[Watch]:
+    """For a trace with this `path`, whose hidden inputs are `views`."""
     found = {id(x): (position, x) for position, x in enumerate(walk.found) if is_scipy_sparse(x)}
-    known, entered = {_memory(x) for _, x in found.values()}, {_memory(x): x for x in used}
+    known, entered = {_memory(x) for _, x in found.values()}, {_memory(x): x for x in path.matrices}
     strangers = [x for memory, x in entered.items() if memory not in known]
-    # A matrix that the walk has not found may have been made from any that it has.
-    live = set() if strangers else {id(owner_of(view)) for view in views} & entered.keys()
+    # A matrix that the walk has not found may have been made from any that it has, and so may a frozen array.
+    live = set() if strangers or path.has_frozen_arrays else {id(owner_of(view)) for view in views} & entered.keys()
     watches = []
     for key, (position, x) in found.items():
         is_in_place = _memory(x) in live and key not in walk.computed_from and _is_canonical(x)
