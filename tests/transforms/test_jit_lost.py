@@ -58,3 +58,25 @@ def test_traced_state_in_an_attribute_warns():
     assert Simulation().double(1.0) == 2
     with pytest.warns(RuntimeWarning, match=r"<Simulation>\.x.*tg.shared"):
         Simulation().step(1.0)
+
+
+def halve(w):
+    w *= 0.5
+    return w
+
+
+def test_rebinding_a_variable_to_its_returned_value_warns():
+    w, step = tg.shared(np.ones(2), "w"), tg.jit(halve)
+    rebound = step(w)
+    with pytest.warns(RuntimeWarning, match="'w'.* is updated no more") as caught:
+        step(rebound)
+    assert caught[0].filename == __file__
+
+
+def test_returning_a_variable_is_harmless_otherwise():
+    w, step = tg.shared(np.ones(2)), tg.jit(halve)
+    assert [step(w)[0], step(w)[0], step(np.ones(2))[0]] == [0.5, 0.25, 0.5]
+    step, only_name = tg.jit(halve), tg.shared(np.ones(2))
+    for _ in range(2):
+        only_name = step(only_name)
+    assert only_name[0] == 0.25

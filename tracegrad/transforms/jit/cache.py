@@ -53,7 +53,7 @@ from tracegrad.trace.source import user_line
 from tracegrad.trace.write_back import left_alone
 from tracegrad.transforms.jit import settings
 from tracegrad.transforms.jit.arguments import Arguments
-from tracegrad.transforms.jit.lost import warn_of_state
+from tracegrad.transforms.jit.lost import ReturnedVariables, warn_of_state
 from tracegrad.transforms.jit.names import input_words
 from tracegrad.transforms.jit.paths import Search
 from tracegrad.transforms.jit.reasons import Call, name_of, why_traced
@@ -121,6 +121,7 @@ class Cache:
         self.latest: Call | None = None  # that was traced
         self._rebound: str | None = None  # a global whose old value has died since
         self._warnings: set[str] = set()
+        self._returned = ReturnedVariables()
         self._lock = new_lock()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -213,6 +214,8 @@ class Cache:
         device = gpu_for(placed, self.options.device, config.device)
         self.info = self.info._replace(traces=self.info.traces + 1, last_retrace=reason)
         self.latest, self._rebound = call, None
+        earlier, self._returned = self._returned, ReturnedVariables(arguments.objects, recording.writes, path.returned)
+        earlier.warn_if_replaced(arguments.values, [*arguments.objects, *recording.writes])
         if (advice := search.advice(path)) and advice.kind not in self._warnings:
             self._warnings.add(advice.kind)
             warnings.warn_explicit(advice.message, RuntimeWarning, advice.file, advice.line)

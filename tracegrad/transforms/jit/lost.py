@@ -1,14 +1,19 @@
-"""Warns of Python's assignments of traced values, which happen only while tracing, where the caller would miss them."""
+"""Warns of updates that the caller would miss: assignments made only while tracing, and variables left behind."""
 
 from __future__ import annotations
 
+import gc
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tracegrad import tree
+from tracegrad.ir.dtypes import is_inexact
 from tracegrad.runtime import watches
-from tracegrad.trace import Tracer, is_dynamic
+from tracegrad.trace import Tracer, as_array, describe, is_dynamic
 from tracegrad.trace.source import user_line
 
 
@@ -40,6 +45,36 @@ def warn_of_state(before: Sequence[watches.Watch], found: Sequence[Any]) -> None
                 "afterwards, and later calls will not assign it again; return the value, or keep it in tg.shared"
             )
             return
+
+
+class ReturnedVariables:
+    """The shared variables that a function was last given, updated and returned. Its caller gets their values."""
+
+    def __init__(self, objects: Iterable[Any] = (), writes: Iterable[Any] = (), returned: Container[int] = ()) -> None:
+        given = set(map(id, objects))
+        self._variables = [weakref.ref(x) for x in writes if id(x) in given and getattr(x, "serial", None) in returned]
+
+    def warn_if_replaced(self, values: Sequence[Any], in_use: Iterable[Any]) -> None:
+        """After `params = step(params)`, the next call has among its `values` that of a variable that is not in use."""
+        used = set(map(id, in_use))
+
+        def left_behind() -> str | None:
+            variables = (x for reference in self._variables if (x := reference()) is not None and id(x) not in used)
+            return next((repr(x) for x in variables if any(_is_value_of(x, value) for value in values)), None)
+
+        if left_behind():
+            gc.collect()  # nobody misses a variable that only garbage refers to
+            if variable := left_behind():
+                _warn(
+                    f"the function returned {variable} as a plain array, and is now given that array, so the variable "
+                    "is updated no more; shared variables change in place, so keep passing them and do not rebind them"
+                )
+
+
+def _is_value_of(variable: Any, value: Any) -> bool:
+    """Integers are equal by chance too often."""
+    type = describe(variable)[0]
+    return is_inexact(type.dtype) and describe(value)[0] == type and np.array_equal(as_array(variable), as_array(value))
 
 
 def _warn(message: str) -> None:
