@@ -1,4 +1,4 @@
-"""Python's arithmetic operators, for each class that stands in for an array."""
+"""Python's arithmetic and comparison operators, for each class that stands in for an array."""
 
 from __future__ import annotations
 
@@ -17,11 +17,19 @@ def _methods(name: str) -> tuple[Callable[..., Any], ...]:
     )
 
 
+def _method(name: str) -> Callable[..., Any]:
+    """For an operator that has no reflected method."""
+    function = getattr(operator, name)
+    return lambda self, *other: self._operate(function, self, *other)
+
+
 class Arithmetic:
+    """Since `==` is elementwise, a subclass has no hash unless it defines one."""
+
     __slots__ = ()
 
-    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
-        """`function(first, second)`, of which this object is one."""
+    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(*operands)`, of which this object is one."""
         raise NotImplementedError
 
     def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
@@ -41,3 +49,5 @@ class Arithmetic:
     __xor__, __rxor__, __ixor__ = _methods("xor")
     __lshift__, __rlshift__, __ilshift__ = _methods("lshift")
     __rshift__, __rrshift__, __irshift__ = _methods("rshift")
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_method, ("lt", "le", "gt", "ge", "eq", "ne"))
+    __neg__, __pos__, __abs__, __invert__ = map(_method, ("neg", "pos", "abs", "invert"))

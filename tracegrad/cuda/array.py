@@ -139,15 +139,12 @@ class DeviceArray(Arithmetic):
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operations().operate(function, args, kwargs, self)
 
-    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
-        return operate(function, first, second)
+    def _operate(self, function: Callable[..., Any], *given: Any) -> Any:
+        return operate(function, *given)
 
     def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
         return NotImplemented if self.is_scalar else operate(augmented, self, other)
 
-    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))
     __getitem__, __setitem__ = _operator(operator.getitem), _operator(operator.setitem)
     __bool__, __index__, __int__, __float__ = map(_operator, (bool, operator.index, int, float))
     __complex__, __round__, __divmod__ = map(_operator, (complex, round, divmod))

@@ -211,17 +211,14 @@ class Tracer(Arithmetic):
             raise ValueError("the CPU has no streams")
         return self
 
-    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
-        return _compute(function, (first, second), {})
+    def _operate(self, function: Callable[..., Any], *given: Any) -> Any:
+        return _compute(function, given, {})
 
     def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
         if self.form is not Form.ARRAY:
             return NotImplemented  # numbers are immutable, so Python rebinds the name
         return _dispatch(augmented, (self, other), {})
 
-    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __neg__, __pos__, __abs__, __invert__ = map(_operator, (operator.neg, operator.pos, operator.abs, operator.invert))
     __getitem__, __setitem__ = _operator(operator.getitem), _operator(operator.setitem)
     __contains__, __round__, __divmod__ = _operator(operator.contains), _operator(round), _operator(divmod)
 

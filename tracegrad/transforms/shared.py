@@ -157,8 +157,8 @@ class Shared(Cell, Arithmetic):
             value[index] = self._accepted(new, borrow=True)
             _write({self: value})
 
-    def _operate(self, function: Callable[..., Any], first: Any, second: Any) -> Any:
-        return function(operands(first), operands(second))
+    def _operate(self, function: Callable[..., Any], *given: Any) -> Any:
+        return function(*operands(given))
 
     def _operate_in_place(self, function: Callable[..., Any], augmented: Callable[..., Any], other: Any) -> Any:
         other = operands(other)  # before the lock, since reading it takes another
@@ -169,11 +169,8 @@ class Shared(Cell, Arithmetic):
             self.set_value(result, borrow=True)
         return self
 
-    __lt__, __le__, __gt__, __ge__ = map(_reading, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__, __contains__ = _reading(operator.eq), _reading(operator.ne), _reading(operator.contains)
-    __neg__, __pos__, __abs__, __invert__ = map(_reading, (operator.neg, operator.pos, operator.abs, operator.invert))
     __bool__, __int__, __float__, __complex__, __index__ = map(_reading, (bool, int, float, complex, operator.index))
-    __len__, __iter__, __divmod__ = map(_reading, (len, iter, divmod))
+    __len__, __iter__, __contains__, __divmod__ = map(_reading, (len, iter, operator.contains, divmod))
     __rdivmod__ = _reading(lambda self, other: divmod(other, self))
     __round__ = _reading(lambda self, *digits: round(self[()], *digits))
     __hash__ = object.__hash__
