@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from tracegrad.transforms.differentiate import grad as grad, value_and_grad as value_and_grad
     from tracegrad.transforms.directional import jvp as jvp, vjp as vjp
     from tracegrad.transforms.folds import foldl as foldl, foldr as foldr, map as map, taps as taps
+    from tracegrad.transforms.holders import shared_variables as shared_variables
     from tracegrad.transforms.implicit import custom_linear_solve as custom_linear_solve, custom_root as custom_root
     from tracegrad.transforms.jacobian import (
         hessian as hessian,
@@ -62,7 +63,6 @@ if TYPE_CHECKING:
         Shared as Shared,
         givens as givens,
         shared as shared,
-        shared_variables as shared_variables,
         update as update,
     )
     from tracegrad.transforms.symbolic import (
@@ -91,6 +91,7 @@ _HOMES = {
     "transforms.differentiate": "grad value_and_grad",
     "transforms.directional": "jvp vjp",
     "transforms.folds": "foldl foldr map taps",
+    "transforms.holders": "shared_variables",
     "transforms.implicit": "custom_linear_solve custom_root",
     "transforms.jacobian": "hessian hvp jacfwd jacobian jacrev",
     "transforms.jit": "Jitted jit",
@@ -98,7 +99,7 @@ _HOMES = {
     "transforms.loops": "fori_loop scan while_loop",
     "transforms.markers": "grad_clip stop_gradient",
     "transforms.placement": "DeviceArray device_put devices prefetch",
-    "transforms.shared": "Shared givens shared shared_variables update",
+    "transforms.shared": "Shared givens shared update",
     "transforms.symbolic": "Lop Rop gradients subgraph_grad",
     "transforms.verify": "verify_grad",
     "transforms.vmap": "vmap",

@@ -354,3 +354,9 @@ def test_a_variable_as_a_list_index_and_as_a_fixed_argument(jit):
 def test_an_integer_variable_in_wrt_is_named():
     with pytest.raises(TypeError, match="leave out shared\\('steps'"):
         tg.grad(lambda: 1.0, wrt=[tg.shared(1.0), tg.shared(0, "steps")])()
+
+
+@pytest.mark.parametrize("name", ["shape", "flat", "real", "imag"])
+def test_an_attribute_that_would_write_to_an_array_cannot_be_set(name):
+    with pytest.raises(AttributeError, match="use set_value"):
+        setattr(tg.shared(np.zeros(4, complex)), name, 4)

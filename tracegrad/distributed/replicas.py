@@ -18,7 +18,7 @@ from tracegrad.ops import CustomRule, Expr, communication
 from tracegrad.ops.nested import missing_sizes, nested_graph
 from tracegrad.passes.differentiate.custom_rules import jvp_inputs
 from tracegrad.trace import active_trace, assign, is_dynamic, lift, split, user_errors, wrap
-from tracegrad.transforms.shared import cells_in
+from tracegrad.transforms.holders import cells_in
 
 
 def replicate(state: Any, root: int = 0) -> Any:

@@ -14,7 +14,7 @@ from tracegrad import tree
 from tracegrad.errors import UnsupportedError
 from tracegrad.saving import plain
 from tracegrad.saving.structures import fields_of
-from tracegrad.transforms.shared import is_transformed, shared_variables
+from tracegrad.transforms.holders import is_transformed, shared_variables
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # among a type's flags
 

@@ -16,7 +16,8 @@ from tracegrad.saving.container import RESERVED_NAME
 from tracegrad.saving.tensors import dtype_name
 from tracegrad.trace import Cell, Tracer
 from tracegrad.trace.cells import locked
-from tracegrad.transforms.shared import Shared, shared_variables
+from tracegrad.transforms.holders import shared_variables
+from tracegrad.transforms.shared import Shared
 
 Node: TypeAlias = dict[str, Any]
 OBJECTS = ("object", "wrapper")

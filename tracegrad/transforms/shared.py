@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ from tracegrad.cuda.foreign import is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir.dtypes import DType, canonical, is_complex, is_differentiable, is_inexact, is_integer
 from tracegrad.operators import Arithmetic
-from tracegrad.pickling import Wrapper, as_call
+from tracegrad.pickling import as_call
 from tracegrad.runtime.residence import home_of, named
 from tracegrad.surface import offers
 from tracegrad.trace import Cell, Form, Trace, Tracer, Varying, active_trace, as_resident, lift, user_errors, wrap
@@ -34,6 +32,15 @@ _READ_ONLY = "a part of a shared variable, which changes by `w[i] = x`, `w += x`
 def _reading(function: Any) -> Callable[..., Any]:
     """A method that applies `function` to the values of its arguments."""
     return lambda *args: function(*operands(args))
+
+
+def _never_assigned(name: str) -> property:
+    """For an attribute that NumPy lets be set. Without this, setting it would only hide the array's own."""
+
+    def refuse(self: Shared, value: Any) -> None:
+        raise AttributeError(f"the {name} of a shared variable cannot be set; use set_value, or `w[...] = x`")
+
+    return property(lambda self: getattr(self.as_operand(), name), refuse)
 
 
 class Shared(Cell, Arithmetic):
@@ -130,6 +137,8 @@ class Shared(Cell, Arithmetic):
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
         return getattr(self.as_operand(), name)
+
+    shape, flat, real, imag = map(_never_assigned, ("shape", "flat", "real", "imag"))
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return apply_to_operands(getattr(self.as_operand(), name), *args, **kwargs)
@@ -288,43 +297,3 @@ def _substituted_in(trace: Trace, tracers: Mapping[Shared, Tracer]) -> Iterator[
             for variable in variables:
                 held.pop(variable, None)
             held.update(saved)
-
-
-def shared_variables(holder: Any) -> list[Shared]:
-    """Each shared variable in a tree or in an object's attributes, at any depth: once, in the order that it is met."""
-    return [cell for cell in cells_in(holder) if isinstance(cell, Shared)]
-
-
-def cells_in(holder: Any) -> list[Cell]:
-    """Random streams too."""
-    seen: dict[int, Any] = {}
-    pending = [holder]
-    while pending:
-        value = pending.pop()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            pending += reversed(_parts(value))
-    return [value for value in seen.values() if isinstance(value, Cell)]
-
-
-def is_transformed(value: Any) -> bool:
-    """Whether it is a function from `jit` or the like, whose other attributes are caches."""
-    return callable(value) and type(value).__module__.startswith("tracegrad.") and hasattr(value, "__wrapped__")
-
-
-def _parts(value: Any) -> list[Any]:
-    """One level only, since objects may refer to each other in circles."""
-    if isinstance(value, Cell | Tracer | type | ModuleType | FunctionType | Wrapper):
-        return []
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if is_transformed(value):
-        return [value.__wrapped__, getattr(value, "state", None)]  # an exported function has its own
-    items: Iterable[Any] = ()
-    if isinstance(value, Mapping):
-        items = [value[key] for key in tree.leaf_order(list(value))]
-    elif isinstance(value, list | tuple | set | frozenset | deque):
-        items = value
-    members = (member for owner in type(value).__mro__ for member in list(vars(owner).values()))
-    slots = [getattr(value, member.__name__, None) for member in members if type(member) is MemberDescriptorType]
-    return [*items, *getattr(value, "__dict__", {}).values(), *slots]
