@@ -12,7 +12,8 @@ from functools import partial
 from tracegrad.codegen_cpu import pool
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status, Words
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.codegen_cpu.sparse.problem import Panel, Problem, bisect, multiply_add
+from tracegrad.codegen_cpu.sparse.problem import Panel, Problem, multiply_add
+from tracegrad.loops.bisection import bisect
 from tracegrad.loops.llvm import I32, I64, PTR, VOID, Module, Reg, Ty
 
 MOST_PARTS = 16

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tracegrad.codegen_cpu.abi import Words
 from tracegrad.codegen_cpu.machine import Machine
-from tracegrad.loops.llvm import I32, I64, PTR, Function, Reg, Ty
+from tracegrad.loops.bisection import bisect
+from tracegrad.loops.llvm import I32, I64, PTR, Reg, Ty
 
 _PANELS = (8, 4, 2, 1)  # vectors
 
@@ -22,18 +23,6 @@ class Arguments(Words):
     ROWS = 6  # that `indptr` describes
     RESULT_ROWS = 7
     WIDTH = 8  # of the dense operands
-
-
-def bisect(fn: Function, low: Reg | int, high: Reg | int, is_before: Callable[[Reg], Reg]) -> Reg:
-    """The first position from `low` that is not before, or `high`."""
-    first, last = fn.variable(I64, low), fn.variable(I64, high)
-    with fn.forever() as halving:
-        halving.leave_if(first.get() >= last.get())
-        middle = (first.get() + last.get()) >> 1
-        before = is_before(middle)
-        first.set(fn.select(before, middle + 1, first.get()))
-        last.set(fn.select(before, last.get(), middle))
-    return first.get()
 
 
 def multiply_add(a: Reg, b: Reg, total: Reg) -> Reg:

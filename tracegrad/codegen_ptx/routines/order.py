@@ -1,8 +1,6 @@
-"""The order of `ops.sorting` as that of signed integers, and binary search."""
+"""The order of `ops.sorting` as that of signed integers."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from tracegrad.loops.llvm import Reg, Ty
 
@@ -34,16 +32,3 @@ def lossless_key(x: Reg) -> Reg:
 
 def from_key(key: Reg, element: Ty) -> Reg:
     return _flip_negatives(key).view(element) if element.kind == "float" else key
-
-
-def bisect(start: Reg, stop: Reg, is_before: Callable[[Reg], Reg]) -> Reg:
-    """The first position from `start` that is not before the goal, or `stop`. It asks of none outside that range."""
-    fn = start.fn
-    low, high = fn.variable(start.ty, start), fn.variable(start.ty, stop)
-    with fn.forever() as loop:
-        loop.leave_if(low.get() >= high.get())
-        middle = (low.get() + high.get()) >> 1
-        before = is_before(middle)
-        low.set(fn.select(before, middle + 1, low.get()))
-        high.set(fn.select(before, high.get(), middle))
-    return low.get()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.codegen_ptx.plan import Launch, Routine
 from tracegrad.codegen_ptx.routines.kernels import Kernel, launch
-from tracegrad.codegen_ptx.routines.order import bisect, comparison_key
+from tracegrad.codegen_ptx.routines.order import comparison_key
 from tracegrad.loops import index as ix
-from tracegrad.loops.llvm import I64, Module, Reg
+from tracegrad.loops.bisection import bisect
+from tracegrad.loops.llvm import Module, Reg
 from tracegrad.loops.steps import HostCall
 
 
@@ -23,6 +24,6 @@ def search(module: Module, call: HostCall) -> list[Launch | Routine]:
         key = comparison_key(table[row_start + position])
         return key <= goal if call.node.op is ops.search_right else key < goal
 
-    found[item] = bisect(fn.const(I64, 0), length, is_before)
+    found[item] = bisect(fn, 0, length, is_before)
     items = ix.product(wanted_shape)
     return [launch(fn.finish("search"), buffers, items, 1, items, table_shape[-1], wanted_shape[-1])]

@@ -6,7 +6,7 @@ import operator
 
 from tracegrad.codegen_ptx.plan import Launch, Routine
 from tracegrad.codegen_ptx.routines.kernels import Array, Kernel, launch
-from tracegrad.codegen_ptx.routines.order import bisect
+from tracegrad.loops.bisection import bisect
 from tracegrad.loops.index import Integer
 from tracegrad.loops.llvm import I64, Module, Reg
 from tracegrad.loops.steps import HostCall
@@ -62,7 +62,7 @@ def sampled_dot(module: Module, call: HostCall) -> list[Launch | Routine]:
     fn, team = Kernel(module, buffers, 3), 1 if _is_narrow(columns) else _TEAM
     (indices, indptr, y, x, result), (entries, height, width) = fn.arrays, fn.integers
     entry = fn.item(entries, team)
-    row = bisect(fn.const(I64, 0), height, lambda row: indptr[row + 1].to(I64) <= entry)
+    row = bisect(fn, 0, height, lambda row: indptr[row + 1].to(I64) <= entry)
     own, other, total = row * width, indices[entry].to(I64) * width, fn.variable(x.ty, 0)
     with fn.loop(_member(fn, team), width, team) as column:
         total.set(total.get() + y[own + column] * x[other + column])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tracegrad.codegen_ptx.routines.kernels import THREADS, Kernel
-from tracegrad.codegen_ptx.routines.order import bisect
+from tracegrad.loops.bisection import bisect
 from tracegrad.loops.llvm import Reg, Ty
 
 PER_THREAD = 8
@@ -20,7 +20,7 @@ def taken_from_first(key: Callable[[Reg], Reg], start: Reg, middle: Reg, stop: R
     """How many of the least `count` keys of two adjacent runs are in the first, which wins ties."""
     fn = count.fn
     least, most = fn.maximum(count - (stop - middle), 0), fn.minimum(count, middle - start)
-    return bisect(least, most, lambda i: key(start + i) <= key(middle + count - 1 - i))
+    return bisect(fn, least, most, lambda i: key(start + i) <= key(middle + count - 1 - i))
 
 
 class Tile:
