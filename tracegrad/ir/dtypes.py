@@ -97,5 +97,6 @@ def bounds(dtype: DType) -> tuple[Any, Any]:
 
 
 def short_name(dtype: DType) -> str:
+    """As graphs are printed: f32, u8, c128."""
     name = dtype.name.replace("complex", "c")
     return name.replace("float", "f").replace("uint", "u").replace("int", "i").replace("object", "list")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ Params: TypeAlias = Mapping[str, Any]
 
 
 class Type(NamedTuple):
+    """The dtype and the shape of an array."""
+
     dtype: DType
     shape: Shape = ()
 
@@ -33,6 +36,11 @@ class Type(NamedTuple):
             if type(dim) is not int:
                 return [dim for dim in self.shape if isinstance(dim, Value)]
         return []
+
+
+def estimated_count(dims: Sequence[Dim], run_time_size: float = math.inf) -> float:
+    """The number of elements in a shape, for heuristics, with each run-time size taken to be `run_time_size`."""
+    return 0 if 0 in dims else math.prod([dim if isinstance(dim, int) else run_time_size for dim in dims])
 
 
 class Origin(NamedTuple):
@@ -161,10 +169,12 @@ class Node:
         return node
 
     def resolved(self, type: Type) -> Type:
+        """`type`, with this node's first result in place of `FIRST_RESULT`."""
         return Type(type.dtype, tuple(self.outputs[0] if dim is FIRST_RESULT else dim for dim in type.shape))
 
     @property
     def uses(self) -> tuple[Value, ...]:
+        """All that it reads: its inputs, and the run-time sizes in its parameters."""
         return self.inputs + self.sizes
 
     @property
@@ -187,6 +197,7 @@ def _sizes_in(params: Params) -> tuple[Value, ...]:
 
 
 def replace_sizes(dims: tuple[Any, ...], sizes: Mapping[Value, Any]) -> tuple[Any, ...]:
+    """`dims`, with what `sizes` gives for each run-time size."""
     return tuple(as_dim(sizes[dim]) if isinstance(dim, Value) else dim for dim in dims)
 
 
@@ -260,7 +271,7 @@ class Graph:
     # Pictures are made in a layer above this one.
 
     def dot(self) -> str:
-        """In Graphviz's DOT language."""
+        """Gives the graph in Graphviz's DOT language."""
         return importlib.import_module("tracegrad.display.dot").to_dot(self)
 
     def draw(self, path: str | os.PathLike[str]) -> None:

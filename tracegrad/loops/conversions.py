@@ -7,7 +7,6 @@ import numpy as np
 from tracegrad.loops.llvm import BOOL, F16, F32, F64, I32, I64, U16, U32, Function, Kind, Reg, Ty, ty
 from tracegrad.loops.math.floats import absolute, bits_of, copysign, from_bits, select
 
-FLOAT32 = np.dtype(np.float32)
 _KINDS: dict[str, Kind] = {"i": "int", "u": "uint", "f": "float"}
 _REBIAS = (127 - 15) << 23  # from float16's exponent field to float32's
 

@@ -40,6 +40,8 @@ def size_products(graph: Graph) -> dict[Value, list[Dim]]:
 
 
 class Elements:
+    """Knows which values of one graph are in buffers, and gives an element of any value in terms of those."""
+
     def __init__(self) -> None:
         self.scalars = Scalars()
         self.buffers: dict[Value, Buffer] = {}
@@ -84,6 +86,7 @@ class Elements:
         return list(found)
 
     def element(self, value: Value, at: At, guard: Guard = None) -> Scalar:
+        """A load if the value has a buffer, and otherwise its formula."""
         key, (dtype, shape) = (value, at, guard), value.type
         if (scalar := self._known.get(key)) is None:
             buffer = self.stored(value)

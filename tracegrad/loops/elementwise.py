@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tracegrad.loops.conversions import FLOAT32, convert, is_half, register_type
+from tracegrad.ir.dtypes import FLOAT32
+from tracegrad.loops.conversions import convert, is_half, register_type
 from tracegrad.loops.llvm import Function, Reg
 from tracegrad.loops.math import (
     bessel,

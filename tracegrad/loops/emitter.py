@@ -11,9 +11,7 @@ from tracegrad.loops.elements import At, Elements
 from tracegrad.loops.nest import Nest, Store
 from tracegrad.loops.nesting import Body, make_nest
 from tracegrad.loops.scalars import Buffer, Scalar
-from tracegrad.loops.steps import (
-    Step,
-)
+from tracegrad.loops.steps import Step
 from tracegrad.loops.successors import behind_reshapes
 
 
@@ -42,6 +40,7 @@ class Emitter:
         return tuple(self.elements.inlined([copied])) or ((node,) if node else ())
 
     def map(self, like: Value, buffer: Buffer, element: Callable[[At], Scalar], copied: Value | None = None) -> None:
+        """Adds a nest that stores `element(at)` at each position of an array shaped `like` this."""
         shape = self.elements.extents(like.shape)
         self.add_nest(shape, lambda at: [Store(buffer, ix.ravel(at, shape), element(at))], copied=copied)
 
@@ -59,6 +58,7 @@ class Emitter:
         return self.elements.stored(value) or self.copy(value)
 
     def start_from(self, value: Value, buffer: Buffer) -> None:
+        """Makes `buffer` hold `value`, before it is changed in place."""
         source = self.elements.stored(behind_reshapes(value))
         if source is not buffer:
             self.copy(value, buffer)

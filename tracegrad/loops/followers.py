@@ -15,6 +15,7 @@ from tracegrad.loops.steps import Follower, Kernel, Product, Step, buffers
 
 
 def attach_followers(steps: Sequence[Step]) -> list[Step]:
+    """The steps, less the kernels that have become followers of a product."""
     remaining: list[Step] = []
     written_at: dict[Buffer, int] = {}
     barrier = -1  # nothing moves before a step that may have an effect

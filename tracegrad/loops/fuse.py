@@ -119,9 +119,9 @@ def _fits_epilogue(product: Product, nest: Nest) -> bool:
 
 def _follows_in_line(group: _Group, nest: Nest) -> bool:
     """Scalar statements run in order, so a row of guards needs only one kernel."""
-    if not isinstance(group.step, Kernel) or any(
-        x.variables or x.changed_in_place() for x in (nest, *group.step.nests)
-    ):
+    if not isinstance(group.step, Kernel):
+        return False
+    if any(x.variables or x.changed_in_place() for x in (nest, *group.step.nests)):
         return False
     return all(buffer.size == 1 for buffer, _ in nest.accesses()) and not nest.sizes()
 

@@ -91,6 +91,7 @@ class _Overwriting:
 
 
 def can_overwrite(steps: Sequence[Step], old: Buffer, new: Buffer) -> bool:
+    """Whether the steps give the same results if `new` has the memory of `old`."""
     return _Overwriting(old, new).follow(steps).safe
 
 

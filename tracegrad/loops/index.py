@@ -115,6 +115,9 @@ class Index:
         return divide(dividend, self)[1]
 
 
+# Making indices, and reading their terms
+
+
 def _rank(atom: Atom) -> tuple[bool, int]:
     """Sizes go by age. Their hashes are addresses, by which each process would write different code."""
     return (True, atom.buffer.serial) if isinstance(atom, Size) else (False, hash(atom))
@@ -166,6 +169,7 @@ def other_atoms(x: Integer) -> tuple[Atom, ...]:
 
 
 def is_affine(x: Integer) -> bool:
+    """Whether it has no quotient, remainder or computed index."""
     return not (others := other_atoms(x)) or all(isinstance(atom, Size) for atom in others)
 
 
@@ -181,6 +185,9 @@ def stride(x: Integer, var: Var) -> Integer | None:
     if not isinstance(x, Index) or var not in x.variables:
         return 0
     return None if x.others and any(var in atom_variables(atom) for atom in x.others) else coefficient(x, var)
+
+
+# Ranges
 
 
 def _atom_range(atom: Atom) -> tuple[Integer, Integer] | None:
@@ -218,6 +225,7 @@ def never_negative(x: Integer) -> bool:
 
 
 def within(x: Integer, extent: Integer) -> bool:
+    """Whether `x` is known to lie in `range(extent)`."""
     if isinstance(extent, Index):  # whose atoms may cancel those of `x`
         return never_negative(x) and never_negative(extent - 1 - x)
     ends = bounds(x)
@@ -235,6 +243,9 @@ def narrowed(x: Integer, edges: Sequence[Integer]) -> Integer:
         low, high = max([0, *lows]), min(highs, key=estimate, default=var.extent - 1)
         x = x + coefficient(x, var) * (low + of(Var(var.depth, high - low + 1)) - of(var))
     return x
+
+
+# Division
 
 
 def _split_multiples(x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
@@ -296,6 +307,9 @@ def gcd(a: Integer, b: Integer) -> Integer:
 def estimate(x: Integer) -> int:
     """A number for heuristics."""
     return x if isinstance(x, int) else sum(c * _TYPICAL_SIZE ** len(m) for m, c in x.terms.items())
+
+
+# Positions in arrays
 
 
 def ravel(position: Sequence[Integer], shape: Sequence[Integer]) -> Integer:

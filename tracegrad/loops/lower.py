@@ -25,15 +25,7 @@ from tracegrad.loops.operations import (
 )
 from tracegrad.loops.products import emit_contraction, emit_product
 from tracegrad.loops.scalars import Buffer, Scalar, Scalars
-from tracegrad.loops.steps import (
-    Branch,
-    Carry,
-    HostCall,
-    LibraryCall,
-    LoopProgram,
-    Repeat,
-    Rows,
-)
+from tracegrad.loops.steps import Branch, Carry, HostCall, LibraryCall, LoopProgram, Repeat, Rows
 from tracegrad.loops.successors import behind_reshapes, is_written_in_place, successors
 from tracegrad.ops.loop import Layout
 from tracegrad.passes.running import DEFAULTS, CompileOptions, compiling_with, is_excluded
@@ -59,6 +51,7 @@ def lower(graph: Graph, options: CompileOptions = DEFAULTS) -> LoopProgram:
 
 
 def _foreseen(graph: Graph, elements: Elements) -> dict[Buffer, Scalar]:
+    """The run-time sizes that are formulas of the integer inputs, and so are known before any step runs."""
     sizes = {size for value in graph.inputs for size in value.type.sizes}
     sizes.update(size for node in graph.nodes for size in node.sizes)
     if not sizes:
@@ -72,9 +65,8 @@ def _foreseen(graph: Graph, elements: Elements) -> dict[Buffer, Scalar]:
             ]
             if len(formulas := [x for x in operands if x]) == len(operands):
                 (value,) = node.outputs
-                known[value] = (
-                    formulas[0] if node.op is ops.check else scalars.apply(node.op.name, value.dtype, *formulas)
-                )
+                is_check = node.op is ops.check
+                known[value] = formulas[0] if is_check else scalars.apply(node.op.name, value.dtype, *formulas)
     return {elements.buffers[value]: formula for value, formula in known.items() if value in sizes}
 
 

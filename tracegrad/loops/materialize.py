@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Node, Shape, Value
+from tracegrad.ir.graph import estimated_count
 from tracegrad.loops.costs import weight
 from tracegrad.loops.successors import Successor, behind_reshapes, is_written_in_place
 from tracegrad.passes.running import is_excluded
 
-VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
 _CHEAP_TO_REPEAT = 4  # in each of several readers
 _CHEAP_TO_HOIST = 18  # once a row, in each reader
 _LARGEST_EXPRESSION = 48
@@ -47,14 +47,10 @@ class _Expression(NamedTuple):
 _NUMBER = _Expression()
 
 
-def _count(shape: Shape) -> float:
-    return math.prod(dim if isinstance(dim, int) else math.inf for dim in shape) if 0 not in shape else 0
-
-
 def is_unrolled(node: Node) -> bool:
     """Whether a reduction is short enough to be written out as an elementwise formula."""
     shape, axes = node.inputs[0].shape, node.params["axes"]
-    return _count(tuple(shape[axis] for axis in axes)) <= SHORT_AXIS * (1 if len(shape) - 1 in axes else 2)
+    return estimated_count([shape[axis] for axis in axes]) <= SHORT_AXIS * (1 if len(shape) - 1 in axes else 2)
 
 
 def is_piecewise(node: Node) -> bool:
@@ -69,7 +65,7 @@ def _can_inline(node: Node) -> bool:
         return not node.effect
     if node.op is ops.update:
         return not is_written_in_place(node)
-    return node.op in (*VIEWS, ops.iota, ops.pad, ops.concatenate, ops.gather) and not is_piecewise(node)
+    return node.op in (*ops.VIEWS, ops.iota, ops.pad, ops.concatenate, ops.gather) and not is_piecewise(node)
 
 
 def _reuse(node: Node, position: int) -> Reuse:
@@ -86,14 +82,14 @@ def _reuse(node: Node, position: int) -> Reuse:
         return Reuse.OFTEN if overlap else Reuse.ONCE
     if op is ops.gather and position > 0:
         return Reuse.ONCE if operand.shape == node.outputs[0].shape else Reuse.PER_ROW
-    if op is ops.gather and _count(node.outputs[0].shape) * SHORT_AXIS < _count(operand.shape) < math.inf:
+    if op not in (ops.gather, ops.update, ops.pad, ops.concatenate) or is_piecewise(node):
+        return Reuse.ONCE
+    given, made = estimated_count(operand.shape), estimated_count(node.outputs[0].shape)
+    if op is ops.gather and made * SHORT_AXIS < given < math.inf:
         return Reuse.ONCE  # most elements are never wanted
-    # A guarded operand is computed for every element of the result.
-    if op is ops.update and position == 1 and not is_written_in_place(node):
-        return Reuse.ONCE if 2 * _count(operand.shape) >= _count(node.outputs[0].shape) else Reuse.OFTEN
-    if op is ops.gather or (op in (ops.pad, ops.concatenate) and not is_piecewise(node)):
-        return Reuse.OFTEN
-    return Reuse.ONCE
+    if op is ops.update and (position == 0 or is_written_in_place(node) or 2 * given >= made):
+        return Reuse.ONCE
+    return Reuse.OFTEN  # a picked or guarded operand is computed for every element of the result
 
 
 def _merges_last_axis(node: Node) -> bool:
@@ -103,13 +99,13 @@ def _merges_last_axis(node: Node) -> bool:
 
 def _repeats_rows(node: Node) -> bool:
     """Whether a reader's vector loop goes along the operand's last axis, many times over."""
-    if node.op not in (ops.broadcast, ops.windows) or _count(_own_shape(node.inputs[0])[-1:]) <= SHORT_AXIS:
+    if node.op not in (ops.broadcast, ops.windows) or estimated_count(_own_shape(node.inputs[0])[-1:]) <= SHORT_AXIS:
         return False
     shape = node.outputs[0].shape
     if node.op is ops.windows:
         return node.params["axis"] < len(shape) - 2 and _reuse(node, 0) is Reuse.OFTEN
     axes = node.params["axes"]
-    return len(shape) - 1 not in axes and _count(tuple(shape[axis] for axis in axes)) >= _MANY_REPEATS
+    return len(shape) - 1 not in axes and estimated_count([shape[axis] for axis in axes]) >= _MANY_REPEATS
 
 
 def _own_shape(value: Value) -> Shape:
@@ -119,7 +115,7 @@ def _own_shape(value: Value) -> Shape:
 def _is_turned(value: Value, stored: set[Value]) -> bool:
     """Whether it is a view whose last axis lies across memory, and which repeats no element."""
     turned = False
-    while value.node and value.node.op in VIEWS and value not in stored:
+    while value.node and value.node.op in ops.VIEWS and value not in stored:
         node, (source,) = value.node, value.node.inputs
         if node.op is ops.broadcast or _reuse(node, 0) is Reuse.OFTEN:
             return False
@@ -131,6 +127,7 @@ def _is_turned(value: Value, stored: set[Value]) -> bool:
 
 
 def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Value]:
+    """The values that get a buffer. A sweep backwards finds how each is read, and one forwards what it costs."""
     stored = {*graph.inputs, *graph.outputs}
     readers: dict[Value, int] = {}
     reuse: dict[Value, Reuse] = {}
@@ -150,7 +147,7 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
                 must_be_flat.add(node.inputs[0])  # or the vector loop would have to divide
         if _repeats_rows(node) and reuse.get(node.outputs[0]) is not Reuse.IN_MEMORY:
             repeated_rows.add(node.inputs[0])
-        passed_on = node.outputs[0] if node.op in VIEWS and node.outputs[0] not in stored else None
+        passed_on = node.outputs[0] if node.op in ops.VIEWS and node.outputs[0] not in stored else None
         for value, position in {value: position for position, value in enumerate(node.inputs)}.items():
             readers[value] = readers.get(value, 0) + (readers.get(passed_on, 0) if passed_on else 1)
             own = _reuse(node, position)
@@ -168,7 +165,7 @@ def materialized(graph: Graph, successors: Mapping[Value, Successor]) -> set[Val
         if node.outputs and node.outputs[0] not in stored:
             (value,) = node.outputs
             cost = _compose(node, [expression(operand) for operand in dict.fromkeys(node.inputs)])
-            is_free = node.op in VIEWS or value in scaled
+            is_free = node.op in ops.VIEWS or value in scaled
             too_costly = not is_free and (stores_all or _worth_storing(cost, readers.get(value, 0), reuse.get(value)))
             too_costly |= value in repeated_rows and _is_turned(value, stored)  # one gather, not one for each repeat
             if too_costly or cost.nodes > _LARGEST_EXPRESSION or (value in must_be_flat and not cost.flat):
@@ -233,11 +230,11 @@ def _compose(node: Node, operands: list[_Expression]) -> _Expression:
     if isinstance(op, ops.Elementwise):
         return _Expression(total + weight(op.name), nodes, sources, flat)
     if isinstance(op, ops.Reduction):
-        terms = int(_count(tuple(node.inputs[0].shape[axis] for axis in node.params["axes"])))
+        terms = int(estimated_count([node.inputs[0].shape[axis] for axis in node.params["axes"]]))
         return _Expression((total + 2) * terms, nodes * terms, sources, False)
     if op is ops.broadcast:
         return _Expression(min(total, 1), nodes, frozenset(), not node.inputs[0].shape)
-    if op in VIEWS:
+    if op in ops.VIEWS:
         return _Expression(total, nodes, sources, flat and op is ops.reshape)
     return _Expression(total + _ADDRESSING.get(op.name, 0), nodes, sources, False)
 

@@ -196,6 +196,7 @@ def _contiguous(index: Integer, outer: Var, inner: Var) -> bool:
 
 
 def collapse(variables: Sequence[Var], breaks: set[int]) -> list[Loop]:
+    """One `Loop` for each run of variables between the `breaks`."""
     loops = []
     for start, stop in itertools.pairwise([0, *sorted(breaks), len(variables)] if variables else []):
         group = tuple(variables[start:stop])

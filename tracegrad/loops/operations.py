@@ -55,10 +55,8 @@ def emit_scatter(out: Emitter, node: Node, buffer: Buffer) -> None:
 
 def emit_update(out: Emitter, node: Node, buffer: Buffer) -> None:
     e, (base, new) = out.elements, node.inputs
-    whole, window = (
-        e.extents(base.shape),
-        list(zip(e.extents(node.params["starts"]), node.params["steps"], strict=True)),
-    )
+    whole = e.extents(base.shape)
+    window = list(zip(e.extents(node.params["starts"]), node.params["steps"], strict=True))
 
     def body(at: At) -> list[Statement]:
         position = [start + index * step for index, (start, step) in zip(at, window, strict=True)]

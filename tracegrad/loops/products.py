@@ -9,14 +9,9 @@ from tracegrad.ir import Node, Value
 from tracegrad.loops import index as ix
 from tracegrad.loops.contractions import in_memory_order
 from tracegrad.loops.emitter import Emitter
-from tracegrad.loops.materialize import VIEWS
 from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Apply, Buffer, Load, Position, Scalar, walk
-from tracegrad.loops.steps import (
-    Contraction,
-    Product,
-    View,
-)
+from tracegrad.loops.steps import Contraction, Product, View
 
 
 def emit_product(out: Emitter, node: Node, buffer: Buffer) -> None:
@@ -62,7 +57,7 @@ def _view(out: Emitter, value: Value, adjacent: bool = False, scalable: bool = F
 
 
 def _under_windows(out: Emitter, value: Value) -> Value | None:
-    while value.node and value.node.op in VIEWS and value not in out.elements.buffers:
+    while value.node and value.node.op in ops.VIEWS and value not in out.elements.buffers:
         if value.node.op is ops.windows:
             return value.node.inputs[0]
         value = value.node.inputs[0]

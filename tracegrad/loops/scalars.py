@@ -134,9 +134,8 @@ class Scalars:
             if isinstance(condition, Literal) and not condition.value:
                 return condition
             if condition is not None and not isinstance(condition, Literal):
-                result = (
-                    condition if isinstance(result, Literal) else self.apply("bitwise_and", BOOL, result, condition)
-                )
+                is_first = isinstance(result, Literal)
+                result = condition if is_first else self.apply("bitwise_and", BOOL, result, condition)
         return result
 
 

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from tracegrad.ops import communication, linalg, lists, loop_batching, special, spectral
 from tracegrad.ops.branch import cond
-from tracegrad.ops.builder import Builder, Copy, Expr, common_shape
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.checkpoint import checkpoint
 from tracegrad.ops.complex import RESHAPES, as_pairs, conjugate, from_pairs, imag, make_complex, real
 from tracegrad.ops.convolution import CONVOLUTIONS, conv, conv_filters, conv_image
@@ -48,6 +48,7 @@ from tracegrad.ops.elementwise import (
     subtract,
     trunc,
 )
+from tracegrad.ops.expr import Expr, common_shape
 from tracegrad.ops.foreign import foreign
 from tracegrad.ops.fourier import Fourier
 from tracegrad.ops.index_maps import (
@@ -118,4 +119,4 @@ from tracegrad.ops.transcendental import (
     tanh,
 )
 from tracegrad.ops.updates import UPDATES, scatter, scatter_onto, update
-from tracegrad.ops.windows import add_patches, fold, patches, stretch, windows
+from tracegrad.ops.windows import VIEWS, add_patches, fold, patches, stretch, windows

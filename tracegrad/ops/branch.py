@@ -8,8 +8,9 @@ import numpy as np
 
 from tracegrad.ir import Graph, Type, Value, interpret
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, maximum, minimum
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.masking import can_mask, run_masked, select_instances
 from tracegrad.ops.nested import (
     Batch,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad.ir import Effect, Graph, Node
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.custom import evaluate_call, infer_call
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import (
     Batch,
     Control,

@@ -8,8 +8,8 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import FLOAT32, FLOAT64, complex_dtype, is_complex, real_dtype
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import COMPLEX, Elementwise, elementwise
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import reshape
 from tracegrad.ops.primitive import Primitive, batch_first, linear_jvp, require
 

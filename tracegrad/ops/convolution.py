@@ -19,9 +19,9 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import DType, accumulator
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import Ints, element_count, replaced
-from tracegrad.ops.primitive import Instances, Linear, Primitive, require
+from tracegrad.ops.primitive import Instances, Linear, Primitive, bilinear_jvp, require
 
 IMAGE, FILTERS, OUTPUT = range(3)  # x, w and y
 
@@ -143,11 +143,6 @@ def _convolution(name: str, role: int) -> Convolution:
         _evaluate(role, op.by_role([x.astype(result.dtype, copy=False) for x in (a, b)], result), sliding)
         return result.astype(a.dtype, copy=False)
 
-    def jvp(tangents: Sequence[Any], out: Expr, a: Expr, b: Expr, **params: Any) -> Expr:
-        pairs = [(tangents[0], b), (a, tangents[1])]
-        first, *rest = (op(*pair, **params) for pair in pairs if all(x is not None for x in pair))
-        return sum(rest, first)
-
     def transpose(ct: Expr, a: Any, b: Any, sliding: Sliding, shape: Shape) -> list[Expr | None]:
         arrays = op.by_role([a, b], ct)
         wanted = next(i for i, x in enumerate(arrays) if isinstance(x, Linear))
@@ -158,7 +153,7 @@ def _convolution(name: str, role: int) -> Convolution:
     def batch(instances: Instances, *operands: Expr, sliding: Sliding, shape: Shape) -> Expr | None:
         return _batch(op, instances, operands, sliding, shape)
 
-    op = Convolution(name, infer, evaluate, jvp, transpose, batch=batch)
+    op = Convolution(name, infer, evaluate, bilinear_jvp(name), transpose, batch=batch)
     op.role = role
     return op
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import BOOL, accumulator
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import join, pad_axis, slice_axis, span
 from tracegrad.ops.indexing import gather
-from tracegrad.ops.primitive import Linear, Primitive, batch_first, require
+from tracegrad.ops.primitive import Linear, Primitive, batch_first, bilinear_jvp, require
 from tracegrad.ops.reduction import reduce_max
 
 _FEW_TAPS = 12  # up to here, joining three stretches would cost more than it saves
@@ -39,12 +38,6 @@ def _evaluate(x: np.ndarray, taps: np.ndarray, starts: tuple[int, ...], shape: t
     for row in np.ndindex(shape[:-1]):
         result[row] = _slide(x[row].astype(wide), taps[row].astype(wide), starts[-1], shape[-1])
     return result
-
-
-def _jvp(tangents: Sequence[Any], out: Expr, x: Expr, taps: Expr, **params: Any) -> Expr:
-    pairs = [(tangents[0], taps), (x, tangents[1])]
-    first, *rest = (correlate(a, b, **params) for a, b in pairs if a is not None and b is not None)
-    return sum(rest, first)
 
 
 def _backwards(x: Expr) -> Expr:
@@ -98,5 +91,11 @@ def _decompose(x: Expr, taps: Expr, starts: Shape, shape: Shape) -> Expr:
 # Along the last axis, result[i] is the sum of x[starts[-1] + i + j] * taps[j] over the j that fall inside x. Nothing is
 # empty. The other axes are a batch, and their starts are 0.
 correlate: Primitive = Primitive(
-    "correlate", _infer, _evaluate, _jvp, _transpose, decompose=_decompose, batch=batch_first("correlate")
+    "correlate",
+    _infer,
+    _evaluate,
+    bilinear_jvp("correlate"),
+    _transpose,
+    decompose=_decompose,
+    batch=batch_first("correlate"),
 )

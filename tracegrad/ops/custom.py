@@ -12,7 +12,7 @@ import numpy as np
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Graph, Type, Value, interpret
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import Batch, Batched, Control, Linearize, Transpose, outer_types, size_operands
 from tracegrad.ops.primitive import Instances, Linear, Primitive, batch_first, require
 

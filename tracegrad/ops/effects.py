@@ -11,9 +11,9 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Effect, Type, Value
 from tracegrad.ir.dtypes import BOOL, is_integer
 from tracegrad.ir.graph import Params
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise
-from tracegrad.ops.primitive import Primitive, require
+from tracegrad.ops.expr import Expr
+from tracegrad.ops.primitive import Instances, Primitive, require
 
 
 def _infer_check(x: Value, ok: Value, error: type[Exception], message: str) -> Type:
@@ -37,7 +37,15 @@ check = Elementwise("check", _infer_check, _evaluate_check, declared_effect=Effe
 
 
 class ManyResults(Primitive):
-    """A primitive whose rules take and give lists where others have one result. Apply it with `Builder.apply`."""
+    """A primitive whose rules take and give lists where others have one result. Apply it with `results`."""
+
+    def results(self, *operands: Expr, **params: Any) -> list[Expr]:
+        """Adds a node. With no operand to find the builder by, use `Builder.apply`."""
+        return operands[0].builder.apply(self, operands, params)
+
+    def on_all_instances(self, instances: Instances, *operands: Expr, **params: Any) -> list[Expr]:
+        """The batching rule of one that takes any leading axes."""
+        return self.results(*instances.stacked(operands), **params)
 
     def result_types(self, inputs: Sequence[Value], params: Params) -> Sequence[Type]:
         return self.infer(*inputs, **params)

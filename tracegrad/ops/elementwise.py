@@ -10,7 +10,7 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import BOOL, DType, accumulator, is_complex, kind, real_dtype
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.primitive import Instances, Linear, Primitive, linear_jvp, require
 
 FLOATS = ("float",)

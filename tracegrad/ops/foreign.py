@@ -10,8 +10,9 @@ import numpy as np
 from tracegrad.ir import Effect, Type, Value
 from tracegrad.ir.dtypes import DType
 from tracegrad.ir.graph import Params, as_dim
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.effects import InPython
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.no_derivative import missing_tangents
 from tracegrad.ops.primitive import Instances
 

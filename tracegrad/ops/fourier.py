@@ -8,10 +8,11 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, DType, complex_dtype, real_dtype
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.complex import make_complex
 from tracegrad.ops.effects import External
 from tracegrad.ops.elementwise import equal, floor_divide, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import replaced, without
 from tracegrad.ops.primitive import Instances, Linear, require
 

@@ -13,19 +13,27 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import maximum
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.primitive import Linear, Primitive, batch_first, linear_jvp, require
 
 Ints = tuple[int, ...]
 
 
 def without(shape: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
+    """`shape`, or any list with an entry for each axis, less these `axes`."""
     return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 
 
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    """`items`, with `item` at position `axis`."""
     return (*items[:axis], item, *items[axis + 1 :])
+
+
+def long_axes(shape: Shape) -> list[int]:
+    """Those whose length is not known to be 1."""
+    return [axis for axis, dim in enumerate(shape) if dim != 1]
 
 
 def element_count(builder: Builder, dims: Sequence[Dim]) -> Dim:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, DType, accumulator
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import without
 from tracegrad.ops.primitive import Instances, Primitive, linear_jvp, require
 

@@ -12,8 +12,9 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from tracegrad.ir import Graph
-from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.custom import evaluate_call, infer_call
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import Batch, Control, Linearize, Transpose, active_outputs, size_operands, with_outputs
 from tracegrad.ops.primitive import Instances, Linear
 
@@ -47,11 +48,8 @@ class Label(NamedTuple):
 def _jvp(
     linearize: Linearize, tangents: Sequence[Expr | None], *operands: Expr, graphs: tuple[Graph], label: Label
 ) -> tuple[list[Expr], list[Expr | None]]:
-    builder, active, given = (
-        operands[0].builder,
-        [t is not None for t in tangents],
-        [t for t in tangents if t is not None],
-    )
+    builder, active = operands[0].builder, [t is not None for t in tangents]
+    given = [t for t in tangents if t is not None]
     moving = active_outputs(graphs[0], active)
     part, count = linearize(graphs[0], active).keeping(moving), len(moving)
     known = dict(zip(part.primal.inputs, operands, strict=True))

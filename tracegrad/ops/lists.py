@@ -14,9 +14,9 @@ import numpy as np
 from tracegrad.ir import Dim, Type
 from tracegrad.ir.dtypes import FLOAT64, HANDLE, INT64, DType, is_differentiable
 from tracegrad.ir.maps import ArrayMap, as_map, dims_of, elements_of, make_entry
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.effects import External, check
 from tracegrad.ops.elementwise import equal
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import slice_axis
 from tracegrad.ops.primitive import PRIMITIVES
 from tracegrad.ops.reduction import reduce_min

@@ -12,8 +12,9 @@ from tracegrad.ir import Constant, Dim, Graph, Node, Type, Value, interpret
 from tracegrad.ir.dtypes import BOOL, INT64
 from tracegrad.ir.graph import FIRST_RESULT, replace_sizes
 from tracegrad.ops import index_maps
-from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.elementwise import add, convert, multiply, negative, select, subtract
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import (
     Control,
     Linearize,

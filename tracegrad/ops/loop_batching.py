@@ -8,8 +8,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import floor_divide
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import pad_axis, slice_axis
 from tracegrad.ops.loop import ENDLESS, Layout, run_scan, scan
 from tracegrad.ops.masking import can_mask, run_masked, select_instances

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracegrad.ir.dtypes import is_complex
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.complex import make_complex
 from tracegrad.ops.elementwise import INEXACT, Elementwise, elementwise, maximum, minimum, unchanged
+from tracegrad.ops.expr import Expr
 
 
 def _marker(name: str, *partials: Callable[..., Expr], **rules: Any) -> Elementwise:

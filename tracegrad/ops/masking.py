@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tracegrad.errors import GuardError
 from tracegrad.ir import Constant, Graph, Node, Type
 from tracegrad.ir.dtypes import BOOL, is_differentiable
+from tracegrad.ir.graph import estimated_count
 from tracegrad.ops import index_maps
-from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.effects import check
 from tracegrad.ops.elementwise import Elementwise, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import Batch, size_operands
 from tracegrad.ops.primitive import Instances
 from tracegrad.ops.products import dot
@@ -44,8 +45,7 @@ def can_mask(graphs: Sequence[Graph]) -> bool:
             return False
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if not isinstance(value, Constant)}
     values.update(value for graph in graphs for value in graph.outputs)
-    shapes = [[dim if isinstance(dim, int) else math.inf for dim in value.shape] for value in values]
-    return sum(map(math.prod, shapes)) <= _CHEAP
+    return sum(estimated_count(value.shape) for value in values) <= _CHEAP
 
 
 def _can_excuse(node: Node) -> bool:
@@ -73,6 +73,7 @@ def _with_checks_excused(graph: Graph) -> Graph:
 
 
 def select_instances(chosen: Expr, x: Expr, other: Expr | int) -> Expr:
+    """`x` for the `chosen` instances, and `other` for the rest."""
     return select(chosen.expand(x.shape, range(1, x.ndim)), x, other)
 
 

@@ -16,8 +16,9 @@ from tracegrad.errors import locate
 from tracegrad.ir import Effect, Type, Value
 from tracegrad.ir.dtypes import BOOL, INT64, is_float
 from tracegrad.ops.branch import cond
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.effects import InPython, ManyResults, check
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.nested import missing_sizes, nested_graph
 from tracegrad.ops.primitive import Instances, require
 from tracegrad.ops.reduction import reduce_min

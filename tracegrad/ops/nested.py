@@ -9,8 +9,9 @@ from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Constant, Dim, Effect, Graph, Node, Type, Value
 from tracegrad.ir.dtypes import is_differentiable
 from tracegrad.ir.graph import Params, replace_sizes
-from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.effects import ManyResults
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.primitive import Primitive
 
 
@@ -55,9 +56,7 @@ class Linearized(NamedTuple):
         primal = Copy(builder)
         primal.inputs(saved)
         for node in reversed(again):
-            builder.origin = node.origin
-            results = builder.emit(node.op, [primal[x] for x in node.inputs], _replayable(node, primal))
-            primal.update(zip(node.outputs, results, strict=True))
+            _replay(node, primal)
         linear = Copy(builder, [(old, primal[value]) for old, value in bound.items()])
         linear.inputs(self.linear.inputs[self.residuals :])
         for node in self.linear.nodes:
@@ -66,27 +65,26 @@ class Linearized(NamedTuple):
         return Linearized(forward, builder.finish(map(linear.expr, self.linear.outputs)), len(saved))
 
 
-def _replayable(node: Node, copy: Copy) -> Params:
-    """The parameters of a second run of `node`, which must leave its ordered effects out."""
-    params = node.params_with(copy)
+def _replay(node: Node, copy: Copy) -> None:
+    """Copies `node` for a second run, which must leave its ordered effects out."""
     if node.effect is not Effect.ORDERED:
-        return params
-    if not isinstance(node.op, Control):
+        copy.node(node)
+    elif isinstance(node.op, Control):
+        copy.node_with(node, graphs=tuple(map(without_effects, node.graphs)))
+    else:
         raise UnsupportedError(
             f"the derivative would have to run {node.params.get('name', node.op.name)} at {node.origin} again, and its "
             "effect happens only once; call it outside, and pass its result in"
         )
-    return {**params, "graphs": tuple(map(without_effects, node.graphs))}
 
 
 def without_effects(graph: Graph) -> Graph:
+    """For a second run of `graph`: less the effects that no output needs. Raises if one needs an ordered effect."""
     builder = Builder()
     copy = Copy(builder)
     copy.inputs(graph.inputs)
     for node in graph.pruned(keep_effects=False).nodes:
-        builder.origin = node.origin
-        results = builder.emit(node.op, [copy[value] for value in node.inputs], _replayable(node, copy))
-        copy.update(zip(node.outputs, results, strict=True))
+        _replay(node, copy)
     return builder.finish(map(copy.expr, graph.outputs))
 
 
@@ -126,9 +124,9 @@ class Control(ManyResults):
 
 def leaves(node: Node) -> list[Node]:
     """The node itself, or else those inside it that hold no graphs."""
-    return (
-        [inner for graph in node.graphs for inner in graph.all_nodes() if not inner.graphs] if node.graphs else [node]
-    )
+    if not node.graphs:
+        return [node]
+    return [inner for graph in node.graphs for inner in graph.all_nodes() if not inner.graphs]
 
 
 def gives_ordered_results(node: Node) -> bool:
@@ -137,6 +135,7 @@ def gives_ordered_results(node: Node) -> bool:
 
 
 def with_outputs(graph: Graph, kept: Sequence[bool]) -> Graph:
+    """With only the `kept` outputs, and what those and its effects need."""
     return Graph(graph.inputs, graph.nodes, [x for x, on in zip(graph.outputs, kept, strict=True) if on]).pruned()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from tracegrad.errors import UnsupportedError, locate
 from tracegrad.ir.dtypes import is_differentiable
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.primitive import Instances, Primitive, batch_first
 
 

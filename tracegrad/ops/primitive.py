@@ -14,7 +14,7 @@ from tracegrad.ir.dtypes import DType
 from tracegrad.ir.graph import Params
 
 if TYPE_CHECKING:
-    from tracegrad.ops.builder import Expr
+    from tracegrad.ops.expr import Expr
 
 PRIMITIVES: dict[str, Primitive] = {}
 
@@ -85,6 +85,18 @@ def linear_jvp(name: str) -> Callable[..., Expr]:
 
     def jvp(tangents: Sequence[Expr], out: Expr, x: Expr, *rest: Expr, **params: Any) -> Expr:
         return PRIMITIVES[name](tangents[0], *rest, **params)
+
+    return jvp
+
+
+def bilinear_jvp(name: str) -> Callable[..., Expr]:
+    """The product rule, for an operation that is linear in each of its last two operands."""
+
+    def jvp(tangents: Sequence[Expr | None], out: Expr, *operands: Expr, **params: Any) -> Expr:
+        *fixed, a, b = operands
+        pairs = [(x, y) for x, y in ((tangents[-2], b), (a, tangents[-1])) if x is not None and y is not None]
+        first, *rest = (PRIMITIVES[name](*fixed, *pair, **params) for pair in pairs)
+        return sum(rest, first)
 
     return jvp
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count
-from tracegrad.ops.primitive import Instances, Linear, Primitive, require
+from tracegrad.ops.primitive import Instances, Linear, Primitive, bilinear_jvp, require
 
 
 def swap_last(x: Expr) -> Expr:
@@ -27,11 +26,6 @@ def _infer_dot(a: Value, b: Value) -> Type:
 def _evaluate_dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     wide = accumulator(a.dtype)
     return np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False)).astype(a.dtype, copy=False)
-
-
-def _dot_jvp(tangents: Sequence[Any], out: Expr, a: Expr, b: Expr) -> Expr:
-    ta, tb = tangents
-    return dot(ta, b) if tb is None else dot(a, tb) if ta is None else dot(ta, b) + dot(a, tb)
 
 
 def _transpose_dot(ct: Expr, a: Any, b: Any) -> list[Expr | None]:
@@ -52,7 +46,9 @@ def _batch_dot(instances: Instances, a: Expr, b: Expr) -> Expr:
 
 
 # (batch..., m, k) by (batch..., k, n).
-dot: Primitive = Primitive("dot", _infer_dot, _evaluate_dot, jvp=_dot_jvp, transpose=_transpose_dot, batch=_batch_dot)
+dot: Primitive = Primitive(
+    "dot", _infer_dot, _evaluate_dot, jvp=bilinear_jvp("dot"), transpose=_transpose_dot, batch=_batch_dot
+)
 
 
 def _infer_contract(a: Value, b: Value, winograd: str | None = None) -> Type:

@@ -1,4 +1,4 @@
-"""What random numbers are made from: the Philox4x32-10 generator, the normal quantile, and a shuffle's swaps."""
+"""What random numbers are made from: the Philox4x32-10 generator, and a shuffle's swaps."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import elementwise
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count
 from tracegrad.ops.indexing import gather
 from tracegrad.ops.loop import run_scan

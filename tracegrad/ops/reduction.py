@@ -9,8 +9,8 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import DType, accumulator, bounds
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import equal, isnan, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count, inverse_order, join, require_axes, slice_axis, without
 from tracegrad.ops.primitive import Primitive, batch_first, linear_jvp, require
 

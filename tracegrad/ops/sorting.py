@@ -13,8 +13,9 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import BOOL, FLOAT32, INT64, DType, accumulator, bounds, is_float, kind
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.effects import External
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count, without
 from tracegrad.ops.indexing import gather
 from tracegrad.ops.primitive import Instances, require

@@ -14,11 +14,11 @@ import numpy as np
 
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.effects import External
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count, slice_axis
 from tracegrad.ops.indexing import scatter_add
-from tracegrad.ops.primitive import Instances, Linear, require
+from tracegrad.ops.primitive import Instances, Linear, bilinear_jvp, require
 from tracegrad.ops.reduction import cumsum
 
 INDEX_DTYPES = (np.dtype(np.int32), INT64)
@@ -40,10 +40,8 @@ def _product(name: str, evaluate: Callable[..., np.ndarray], transpose: Callable
         require(len(b.shape) == 2 and b.shape[1] == (a.shape if len(shape) == 1 else shape)[1], "columns differ")
         return [Type(a.dtype, shape)]
 
-    def jvp(tangents: Sequence[Any], outs: Any, indices: Expr, indptr: Expr, a: Expr, b: Expr, shape: Shape) -> Any:
-        pairs = [(x, y) for x, y in ((tangents[2], b), (a, tangents[3])) if x is not None and y is not None]
-        first, *others = (op(indices, indptr, *pair, shape=shape) for pair in pairs)
-        return [sum(others, first)]
+    def jvp(*arguments: Any, shape: Shape) -> list[Expr]:
+        return [bilinear_jvp(name)(*arguments, shape=shape)]
 
     def transposed(cotangents: Sequence[Expr], indices: Expr, indptr: Expr, a: Any, b: Any, shape: Shape) -> Any:
         side = 0 if isinstance(a, Linear) else 1

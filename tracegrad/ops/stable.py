@@ -10,8 +10,8 @@ import numpy as np
 
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import accumulator
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise, equal, maximum, minimum, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.primitive import Primitive, batch_first
 from tracegrad.ops.reduction import Axes, infer_reduction, reduce_max
 from tracegrad.ops.transcendental import exp, expm1, log1p, sech_squared
@@ -179,10 +179,4 @@ log_softmax = _over_axes(
     _decompose_log_softmax,
     lambda tangents, out, x, axes: _centred(tangents[0], softmax(x, axes=axes), axes),
 )
-logsumexp = _over_axes(
-    "logsumexp",
-    infer_reduction,
-    _evaluate_logsumexp,
-    _decompose_logsumexp,
-    _logsumexp_jvp,
-)
+logsumexp = _over_axes("logsumexp", infer_reduction, _evaluate_logsumexp, _decompose_logsumexp, _logsumexp_jvp)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tracegrad.ir.dtypes import accumulator, is_complex, is_inexact
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import ALL_NUMBERS, FLOATS, INEXACT, Elementwise, elementwise, equal, select
+from tracegrad.ops.expr import Expr
 
 
 def _with_slope(

@@ -10,8 +10,9 @@ import numpy as np
 from tracegrad.ir import Shape, Type, Value
 from tracegrad.ir.dtypes import INT64
 from tracegrad.ops import index_maps
-from tracegrad.ops.builder import Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import Ints, as_slices, element_count, without
 from tracegrad.ops.indexing import gather, scatter_add, with_instance_index
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first, require
@@ -116,8 +117,8 @@ scatter_onto = Primitive(
 UPDATES = (update, scatter, scatter_onto)
 
 
-def window_indices(window: Shape, starts: Sequence[Expr], steps: Ints) -> list[Expr]:
-    """A window's positions along its first axes, one for each of `starts`, as index arrays."""
-    rank = len(starts)
-    places = (start.builder.iota(window[axis]) * steps[axis] + start for axis, start in enumerate(starts))
+def window_indices(builder: Builder, whole: Shape, window: Shape, starts: Shape, steps: Ints) -> list[Expr]:
+    """A window's positions as index arrays: for the axes up to the last that it does not fill in order."""
+    rank = 1 + max(axis for axis, size in enumerate(whole) if (starts[axis], steps[axis], window[axis]) != (0, 1, size))
+    places = (builder.iota(window[axis]) * steps[axis] + builder.size(starts[axis]) for axis in range(rank))
     return [index.expand(window[:rank], without(range(rank), [axis])) for axis, index in enumerate(places)]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.markers import stop_gradient
 from tracegrad.ops.primitive import Linear, Primitive, batch_first
 from tracegrad.ops.products import dot, swap_last
@@ -24,6 +24,7 @@ vanish = Elementwise(
 
 
 def with_derivative_of(value: Expr, x: Expr) -> Expr:
+    """`value`, with the derivative of `x` in place of its own."""
     return stop_gradient(value) - vanish(-x)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import accumulator, as_bits
 from tracegrad.ops import index_maps
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import maximum
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import Ints, pad, pad_axis, replaced, slice_axis, without
 from tracegrad.ops.primitive import Primitive, batch_first, linear_jvp, require
 from tracegrad.ops.updates import update
@@ -163,6 +163,9 @@ fold: Primitive = Primitive(
     transpose=lambda ct, parts, shape, **steps: [windows(ct, shape=parts.shape, **steps)],
     decompose=_decompose_fold,
 )
+
+# The operations whose result is its operand under other addresses, and so costs nothing where it is read.
+VIEWS = (index_maps.broadcast, index_maps.transpose, index_maps.reshape, index_maps.slice, windows)
 
 
 def patches(

@@ -65,6 +65,7 @@ class _Retyping(Copy):
 
 
 def addresses(graph: Graph) -> Graph:
+    """The same graph on uint64 addresses. Adding two of them becomes a call that merges their maps."""
     builder = Builder()
     copy = _Retyping(builder)
     copy.inputs(graph.inputs)

@@ -15,6 +15,7 @@ from tracegrad.ops.nested import leaves
 
 
 def is_guard(node: Node) -> bool:
+    """Whether it checks an answer that Python was given while tracing. If it fails, the call starts over."""
     return node.op is ops.check and issubclass(node.params["error"], GuardError)
 
 
@@ -51,13 +52,10 @@ def _without(graph: Graph, is_dropped: Callable[[Node], bool]) -> Graph:
 
 def _copy_without(copy: Copy, node: Node, is_dropped: Callable[[Node], bool]) -> None:
     """A check that is dropped gives its operand."""
-    inputs = [copy[value] for value in node.inputs]
     if is_dropped(node):
-        copy.update(zip(node.outputs, inputs, strict=False))
+        copy.update(zip(node.outputs, [copy[value] for value in node.inputs], strict=False))
     elif node.graphs and any(map(is_dropped, leaves(node))):
-        copy.builder.origin = node.origin
-        params = {**node.params_with(copy), "graphs": tuple(_without(graph, is_dropped) for graph in node.graphs)}
-        copy.update(zip(node.outputs, copy.builder.emit(node.op, inputs, params), strict=True))
+        copy.node_with(node, graphs=tuple(_without(graph, is_dropped) for graph in node.graphs))
     else:
         copy.node(node)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Constant, Dim, Graph, Node, Shape, Value
 from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.graph import estimated_count
 from tracegrad.ops import Expr
 from tracegrad.ops.parallel import last_turns, parallel_scan, run_sums
 from tracegrad.passes.sweep import Patch, map_nested
@@ -45,21 +45,15 @@ def _rule_for(node: Node, deterministic: bool) -> Callable[[Node, Patch], Expr] 
     return None
 
 
-def _count(shape: Shape, run_time_size: float) -> float:
-    return 0 if 0 in shape else math.prod(dim if isinstance(dim, int) else run_time_size for dim in shape)
-
-
 def _suits_lanes(shape: Shape, axis: int) -> bool:
-    if 0 in shape or _count(shape[axis : axis + 1], math.inf) <= _TINY:
+    if 0 in shape or estimated_count(shape[axis : axis + 1]) <= _TINY:
         return True
-    outer, inner = _count(shape[:axis], 1), _count(shape[axis + 1 :], 1)
+    outer, inner = estimated_count(shape[:axis], 1), estimated_count(shape[axis + 1 :], 1)
     return inner >= _ADJACENT_LANES and outer * inner >= _MANY_LANES
 
 
 def _scan_in_parallel(node: Node, patch: Patch) -> Expr:
-    return patch.builder.apply(parallel_scan, list(map(patch.expr, node.inputs)), {"of": node.op.name, **node.params})[
-        0
-    ]
+    return parallel_scan.results(*map(patch.expr, node.inputs), of=node.op.name, **node.params)[0]
 
 
 def _by_transposed_pattern(node: Node, patch: Patch) -> Expr:
@@ -77,14 +71,14 @@ def _by_transposed_pattern(node: Node, patch: Patch) -> Expr:
 
 
 def _may_race(updates: Value, *indices: Value) -> bool:
-    if _count(updates.shape, math.inf) <= _TINY or _count(indices[0].shape, math.inf) == 1:
+    if estimated_count(updates.shape) <= _TINY or estimated_count(indices[0].shape) == 1:
         return False
     return not any(map(_is_distinct, indices))
 
 
 def _is_distinct(index: Value) -> bool:
     if isinstance(index, Constant):
-        return np.unique(index.data).size == _count(index.shape, math.inf)
+        return np.unique(index.data).size == estimated_count(index.shape)
     return index.node is not None and index.node.op is ops.iota
 
 
@@ -113,7 +107,7 @@ def _add_in_order(node: Node, patch: Patch) -> Expr:
     zeros = [builder.full(whole, 0, dtype)] if node.op is ops.scatter_add else []
     base, updates, *indices = *zeros, *map(patch.expr, node.inputs)
     places, updates, indices = _in_turns(whole, updates, indices)
-    fits_int32 = _count(whole[: len(indices)], math.inf) <= 2**31
+    fits_int32 = estimated_count(whole[: len(indices)]) <= 2**31
     order = ops.ranked(ops.argsort, places.astype(np.dtype(np.int32)) if fits_int32 else places)
     places, updates, *indices = (ops.gather(x, order) for x in (places, updates, *indices))
     (sums,) = builder.apply(run_sums, [updates, places], {})

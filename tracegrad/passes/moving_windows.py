@@ -19,9 +19,7 @@ def by_indices(node: Node) -> tuple[Graph, list[Value]]:
     copy.inputs(operands)
     params, whole = node.params_with(copy), copy.type(node.outputs[0] if node.op is ops.pad else node.inputs[0]).shape
     window = copy.type(node.outputs[0] if node.op is ops.slice else node.inputs[-1]).shape
-    starts, steps = params["starts"], params["steps"]
-    rank = 1 + max(axis for axis, size in enumerate(whole) if (starts[axis], steps[axis], window[axis]) != (0, 1, size))
-    indices = window_indices(window, [builder.size(start) for start in starts[:rank]], steps)
+    indices = window_indices(builder, whole, window, params["starts"], params["steps"])
     arrays: list[Expr] = [copy.expr(value) for value in node.inputs]
     if node.op is ops.slice:
         result = ops.gather(*arrays, *indices)

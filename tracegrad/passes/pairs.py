@@ -6,12 +6,11 @@ can run along its long axis: they are then full, and a sum over the features nee
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Graph, Op, Shape, Value
-from tracegrad.ir.graph import Params
+from tracegrad.ir.graph import Params, estimated_count
 from tracegrad.ops import Expr
 from tracegrad.passes.rewrite import Rewriter, Rules
 
@@ -20,14 +19,10 @@ _LONG = 16
 _REPEATS = 8  # of an operand, so that turning it costs little
 
 
-def _count(shape: Sequence[object]) -> float:
-    return math.prod(dim if isinstance(dim, int) else math.inf for dim in shape)
-
-
 def _is_table(shape: Shape) -> bool:
     if len(shape) < 3 or not isinstance(shape[-1], int) or shape[-1] not in _FEATURES:
         return False
-    return _count(shape[-2:-1]) >= _LONG and _count(shape[:-2]) >= _REPEATS
+    return estimated_count(shape[-2:-1]) >= _LONG and estimated_count(shape[:-2]) >= _REPEATS
 
 
 def has_tables(graph: Graph) -> bool:
@@ -51,7 +46,9 @@ class _Turner(Rewriter):
             return self.full((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.uniform, x.dtype)
         if x.made_by(ops.broadcast):
             axes = x.params["axes"]
-            return _swapped(x) if x.ndim - 1 in axes or _count([x.shape[i] for i in axes]) >= _REPEATS else None
+            return (
+                _swapped(x) if x.ndim - 1 in axes or estimated_count([x.shape[i] for i in axes]) >= _REPEATS else None
+            )
         return self._turned.get(value)
 
     def emit(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value]:

@@ -41,6 +41,5 @@ def _roots(links: Expr, depth: int | None) -> Expr:
         far = ops.gather(near, near)
         return [far] if depth else [far, ops.reduce_min(ops.equal(far, near), axes=(0,))]
 
-    return run_scan(links.builder, jump, [links], [], [], depth.bit_length() if depth else 64, stops=not depth).carries[
-        0
-    ]
+    rounds = depth.bit_length() if depth else 64
+    return run_scan(links.builder, jump, [links], [], [], rounds, stops=not depth).carries[0]

@@ -38,6 +38,8 @@ class Rules(dict[Op, list[Rule]]):
 
 
 class Rewriter(Builder):
+    """A builder that tries its rules on every node that it is given, and merges equal nodes."""
+
     def __init__(self, rules: Rules) -> None:
         super().__init__()
         self.rules, self._may_try = rules, rule_gate.get()
@@ -50,6 +52,7 @@ class Rewriter(Builder):
         return type(self)(self.rules).rebuild(graph)
 
     def rewrite(self, op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | None:
+        """What the first rule that applies puts in a node's place, or None."""
         if op not in self.rules:
             return None
         operands = [Expr(self, value) for value in inputs]

@@ -17,10 +17,10 @@ def start_early(graph: Graph) -> Graph:
     copy = Copy(builder)
     copy.inputs(graph.inputs)
     for node in _reordered(graph):
-        builder.origin, params = node.origin, node.params_with(copy)
         if node.graphs and node.effect:
-            params = {**params, "graphs": tuple(map(start_early, node.graphs))}
-        copy.update(zip(node.outputs, builder.emit(node.op, [copy[x] for x in node.inputs], params), strict=True))
+            copy.node_with(node, graphs=tuple(map(start_early, node.graphs)))
+        else:
+            copy.node(node)
     return builder.finish(map(copy.expr, graph.outputs))
 
 

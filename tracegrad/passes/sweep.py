@@ -66,12 +66,13 @@ def sweep(graph: Graph, rule: Rule) -> Graph:
 
 
 def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """With `transform` applied to each graph that its own nodes hold. The same graph if that changes none."""
+
     def enter(node: Node, patch: Patch) -> bool:
         graphs = [transform(nested) for nested in node.graphs]
         if graphs == node.graphs:
             return False
-        params = {**node.params_with(patch), "graphs": tuple(graphs)}
-        patch.replace(node.outputs, patch.builder.apply(node.op, [patch.expr(x) for x in node.inputs], params))
+        patch.node_with(node, graphs=tuple(graphs))
         return True
 
     return sweep(graph, enter)

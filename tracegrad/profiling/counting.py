@@ -13,7 +13,6 @@ from tracegrad.ir.dtypes import is_complex
 from tracegrad.loops import index as ix
 from tracegrad.loops.costs import weight
 from tracegrad.loops.index import Integer, Var
-from tracegrad.loops.materialize import VIEWS
 from tracegrad.loops.nest import Nest
 from tracegrad.loops.scalars import Apply, Buffer
 from tracegrad.loops.steps import HostCall, Kernel, Product, Step, nests_of, sizes_of
@@ -126,7 +125,7 @@ def _flops_of_call(call: HostCall, sizes: Sizes) -> int | None:
 
 def is_free(node: Node) -> bool:
     """Whether it leaves no trace but in addresses."""
-    return node.op in VIEWS or node.op in ops.RESHAPES
+    return node.op in ops.VIEWS or node.op in ops.RESHAPES
 
 
 def work_by_node(step: Step, sizes: Sizes) -> dict[Node, float]:

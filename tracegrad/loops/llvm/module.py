@@ -19,7 +19,7 @@ _SYMBOL = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 
 class Module:
-    """A unit of compilation. `str()` gives its text. `features` names what the target's instruction set has."""
+    """`str()` gives its text. `features` names what the target's instruction set has."""
 
     def __init__(self, features: frozenset[str] = frozenset(), attributes: str = "") -> None:
         self.features = features

@@ -7,16 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg import small
 from tracegrad.ops.linalg.cholesky_derivatives import change_of_factor, pushforward
-from tracegrad.ops.linalg.matrices import (
-    INT32,
-    OnMatrices,
-    lapack,
-    require_matrices,
-)
+from tracegrad.ops.linalg.matrices import INT32, OnMatrices, lapack, require_matrices
 from tracegrad.ops.transcendental import sqrt
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg.factored import Factored
 from tracegrad.ops.linalg.matrices import OnMatrices, adjoint, height, hermitian, triangle
 from tracegrad.ops.linalg.triangular import solve_triangular, triangular_solve

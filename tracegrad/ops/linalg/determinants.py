@@ -11,9 +11,10 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import INT64, is_complex, real_dtype
 from tracegrad.ops.branch import cond
-from tracegrad.ops.builder import Builder, Copy, Expr
+from tracegrad.ops.builder import Builder, Copy
 from tracegrad.ops.complex import make_complex
 from tracegrad.ops.elementwise import equal, not_equal, select, sign
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg import small
 from tracegrad.ops.linalg.factored import Factored, inverse
 from tracegrad.ops.linalg.lu import reordered, unit_lower

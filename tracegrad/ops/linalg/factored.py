@@ -15,8 +15,9 @@ import numpy as np
 from tracegrad.ir import Graph, Type
 from tracegrad.ir.graph import Params
 from tracegrad.ir.interpreter import interpret
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.effects import ManyResults
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg.lu import reordered
 from tracegrad.ops.linalg.matrices import identity
 from tracegrad.ops.linalg.triangular import side_by_side, solve_triangular
@@ -29,12 +30,6 @@ class Factored(ManyResults):
 
     def __init__(self, name: str, infer: Any, formula: Any, **rules: Any) -> None:
         super().__init__(name, infer, self._evaluate, decompose=formula, **{"batch": self.on_all_instances, **rules})
-
-    def on_all_instances(self, instances: Instances, *operands: Expr, **params: Any) -> list[Expr]:
-        return self.results(*instances.stacked(operands), **params)
-
-    def results(self, *operands: Expr, **params: Any) -> list[Expr]:
-        return operands[0].builder.apply(self, operands, params)
 
     def _evaluate(self, *arrays: np.ndarray, **params: Params) -> list[np.ndarray]:
         return interpret(_formula(self, *(Type(x.dtype, x.shape) for x in arrays), **params), arrays)

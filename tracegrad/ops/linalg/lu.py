@@ -8,8 +8,9 @@ import numpy as np
 
 from tracegrad.ir import Shape, Type, Value
 from tracegrad.ir.dtypes import INT64, is_complex
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, minimum, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import pad, slice, span
 from tracegrad.ops.indexing import gather, scatter_add
 from tracegrad.ops.linalg import small

@@ -12,12 +12,13 @@ import numpy as np
 from tracegrad.ir import Dim, Shape, Type, Value
 from tracegrad.ir.dtypes import DType, is_complex
 from tracegrad.ir.graph import Params
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.effects import External
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import slice_axis
 from tracegrad.ops.indexing import gather
-from tracegrad.ops.primitive import Instances, require
+from tracegrad.ops.primitive import require
 from tracegrad.ops.products import swap_last
 
 INT32 = np.dtype(np.int32)
@@ -39,12 +40,6 @@ class OnMatrices(External):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.batch = self.batch or self.on_all_instances
-
-    def on_all_instances(self, instances: Instances, *operands: Expr, **params: Any) -> list[Expr]:
-        return operands[0].builder.apply(self, instances.stacked(operands), params)
-
-    def results(self, *operands: Expr, **params: Any) -> list[Expr]:
-        return operands[0].builder.apply(self, operands, params)
 
     def run(self, arrays: Sequence[np.ndarray], params: Params) -> Sequence[np.ndarray]:
         if self.at_once and arrays[0].size:

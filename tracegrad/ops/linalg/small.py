@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tracegrad.ir import Dim
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import concatenate, join, reshape, slice_axis, without
 from tracegrad.ops.loop import run_scan
 
@@ -38,6 +39,7 @@ def stacked(parts: Sequence[Expr], axis: int = -1) -> Expr:
 
 
 def elements(x: Expr) -> Grid:
+    """The matrices of a stack as a `Grid`. `matrix` is the reverse."""
     *batch, rows, columns = x.shape
     assert isinstance(rows, int) and isinstance(columns, int)
     source = x.made_by(reshape)

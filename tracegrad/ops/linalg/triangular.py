@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tracegrad.ir import Type, Value
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import element_count
 from tracegrad.ops.linalg import small
 from tracegrad.ops.linalg.matrices import OnMatrices, over_matrices, require_matrices, triangle

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, select, sign
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.special.defining import by_width, polynomial, scipy_special, special
 from tracegrad.ops.transcendental import exp, sqrt
 

@@ -11,8 +11,9 @@ import numpy as np
 from tracegrad.ir import Graph, Type
 from tracegrad.ir.dtypes import FLOAT64, accumulator
 from tracegrad.ir.interpreter import interpret
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import FLOATS, Elementwise, elementwise
+from tracegrad.ops.expr import Expr
 
 # `(out, *operands)` gives the derivative by one operand.
 Slope: TypeAlias = Callable[..., Expr] | None

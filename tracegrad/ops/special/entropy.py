@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import copysign, equal, isnan, minimum, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.special.defining import by_formula
 from tracegrad.ops.stable import softplus
 from tracegrad.ops.transcendental import log, log1p

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, equal, floor, isnan, rint, select, signbit
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.special.defining import by_width, polynomial, scipy_special, special
 from tracegrad.ops.transcendental import cos, sin
 

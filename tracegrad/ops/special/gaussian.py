@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.special.defining import by_formula, by_width, special
 from tracegrad.ops.transcendental import exp, log, log1p, sqrt
 

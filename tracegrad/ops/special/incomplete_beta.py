@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, equal, isnan, maximum, minimum, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.markers import stop_gradient
 from tracegrad.ops.special.beta import polygamma_step
 from tracegrad.ops.special.defining import by_formula, by_width, special

@@ -12,8 +12,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import Elementwise, equal, isnan, maximum, minimum, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.special.defining import by_formula, by_width, on_arrays, polynomial, scipy_special, special
 from tracegrad.ops.special.gamma import STIRLING_FROM, digamma, gammaln, polygamma, stirling_error
 from tracegrad.ops.transcendental import exp, expm1, integer_power, log, log1p, sqrt

@@ -9,8 +9,8 @@ import numpy as np
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.effects import check
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import concatenate, slice_axis, span
 from tracegrad.ops.linalg.matrices import adjoint
 from tracegrad.ops.primitive import Primitive, batch_first

@@ -9,8 +9,8 @@ import numpy as np
 
 from tracegrad.ir import Dim, Type
 from tracegrad.ir.dtypes import DType, complex_dtype, is_complex, real_dtype
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import equal, not_equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg.factored import solve
 from tracegrad.ops.linalg.lu import factorize
 from tracegrad.ops.linalg.matrices import adjoint, diagonal, height, hermitian

@@ -16,9 +16,10 @@ import numpy as np
 from tracegrad.ir import Type, Value
 from tracegrad.ir.dtypes import FLOAT64, is_complex, real_dtype
 from tracegrad.ir.graph import Params
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.complex import make_complex
 from tracegrad.ops.elementwise import select, sign
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg.matrices import INT32, OnMatrices, require_matrices
 from tracegrad.ops.markers import stop_gradient
 from tracegrad.ops.reduction import reduce_max

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.ops.builder import Builder, Expr
+from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import pad_axis, slice_axis
 from tracegrad.ops.linalg.matrices import adjoint, height, over_matrices
 from tracegrad.ops.loop import run_scan
@@ -71,9 +72,8 @@ def _roots_jvp(tangents: Sequence[Any], roots: Expr, p: Expr, _: Expr) -> Expr |
 
     def at_roots(coefficients: Expr, powers_below: int) -> Expr:
         factors = select(exponents > powers_below, roots.expand(shape, [last + 1]), 1)
-        return (cumprod(factors, axis=last + 1, reverse=True) * as_row(coefficients.astype(roots.dtype))).sum(
-            [last + 1]
-        )
+        powers = cumprod(factors, axis=last + 1, reverse=True)
+        return (powers * as_row(coefficients.astype(roots.dtype))).sum([last + 1])
 
     slopes = at_roots(p * exponents.astype(p.dtype), 1)
     return at_roots(tangents[0], 0) * -reciprocal_unless(equal(slopes, 0), slopes)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tracegrad.ir import Dim, Type
 from tracegrad.ir.dtypes import DType
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import pad_axis, slice_axis
 from tracegrad.ops.linalg.matrices import adjoint, height
 from tracegrad.ops.linalg.triangular import solve_triangular

@@ -11,9 +11,9 @@ import numpy as np
 
 from tracegrad.errors import UnsupportedError
 from tracegrad.ir.dtypes import INT64
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.effects import ManyResults, check
 from tracegrad.ops.elementwise import Elementwise, select
+from tracegrad.ops.expr import Expr
 
 _NO_DERIVATIVE = (
     "this gradient passes through repeated eigenvalues or singular values and their vectors, in a formula that cannot "
@@ -71,5 +71,5 @@ unresolved_together: ManyResults = ManyResults(
     jvp=_jvp,
     transpose=_transpose,
     decompose=lambda builder, *operands, **_: _arrays(*operands),
-    batch=lambda instances, *xs, **params: xs[0].builder.apply(unresolved_together, instances.stacked(xs), params),
+    batch=lambda instances, *xs, **params: unresolved_together.on_all_instances(instances, *xs, **params),
 )

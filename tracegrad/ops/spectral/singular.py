@@ -13,8 +13,8 @@ import numpy as np
 
 from tracegrad.ir import Dim, Type
 from tracegrad.ir.dtypes import DType, is_complex, real_dtype
-from tracegrad.ops.builder import Expr
 from tracegrad.ops.elementwise import equal, select
+from tracegrad.ops.expr import Expr
 from tracegrad.ops.linalg.matrices import adjoint, diagonal, height
 from tracegrad.ops.products import dot, swap_last
 from tracegrad.ops.spectral.complement import completed, leading

@@ -90,9 +90,8 @@ def _running(step: Callable[..., Expr], operands: list[Expr], axis: int, reverse
 
     start = builder.full(rows[0].shape[1:], 0, rows[0].dtype)
     is_first = builder.full((), True, BOOL)
-    return (
-        run_scan(builder, body, [start, is_first], rows, [], rows[0].shape[0], reverse=reverse).ys[0].move_axis(0, axis)
-    )
+    (results,) = run_scan(builder, body, [start, is_first], rows, [], rows[0].shape[0], reverse=reverse).ys
+    return results.move_axis(0, axis)
 
 
 @RULES.on(ops.cumprod)

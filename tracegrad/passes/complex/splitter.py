@@ -142,9 +142,8 @@ class _Splitter(Rewriter):
         )
         if op in _MOVING and all(x.imag.uniform == 0 and not np.signbit(x.imag.uniform) for x in _complex(operands)):
             imag = imag.full_like(0)
-        return self._joined(
-            real, imag, self._on_pairs(op, operands, params) if op in _MOVING and all(has_pairs) else None
-        )
+        pairs = self._on_pairs(op, operands, params) if op in _MOVING and all(has_pairs) else None
+        return self._joined(real, imag, pairs)
 
     def _on_pairs(self, op: Op, operands: list[Expr], params: Params) -> Expr:
         last = {**_LAST_AXIS, "order": operands[0].ndim}

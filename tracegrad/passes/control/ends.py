@@ -78,6 +78,7 @@ def _from_back(index: Dim, length: Dim, depth: int = 8) -> int | None:
 
 
 def _at_most(count: Dim, depth: int = 4) -> int | None:
+    """A number that `count` is known not to exceed."""
     if (known := _known(count)) is not None:
         return int(known)
     node = made_by(count, ops.minimum, ops.maximum) if isinstance(count, Value) and depth else None
@@ -88,6 +89,7 @@ def _at_most(count: Dim, depth: int = 4) -> int | None:
 
 
 def _end_read_by(reader: Node, ys: Value) -> _End | None:
+    """The fewest rows at one end of `ys` that hold all that `reader` reads, if those are few."""
     if reader.op is ops.slice:
         first, step, count = (reader.params[name][0] for name in ("starts", "steps", "shape"))
     elif reader.op is ops.gather and ys not in reader.inputs[1:] and not reader.inputs[1].shape:

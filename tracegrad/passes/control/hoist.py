@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracegrad import ops
 from tracegrad.ir import Constant, Effect, Graph, Node, Value
 from tracegrad.ops.loop import ENDLESS
-from tracegrad.passes.control.scopes import VIEWS, Loop, Scan
+from tracegrad.passes.control.scopes import Loop, Scan
 from tracegrad.passes.effects import is_guard
 from tracegrad.passes.sweep import Patch, innermost_first
 
@@ -15,6 +15,7 @@ def hoist(graph: Graph) -> Graph:
 
 
 def may_not_end(node: Node) -> bool:
+    """Whether it is or holds a loop with no fixed bound, or a user's code, which may also raise."""
     if not isinstance(node.op, ops.Control):
         return node.op.runs_user_code
     if node.op is ops.scan and node.params["stops"] and (node.sizes or node.params["shape"] == (ENDLESS,)):
@@ -45,7 +46,7 @@ def _hoist(node: Node, patch: Patch) -> bool:
     invariant = _invariant_nodes(scan)
     # Views cost nothing where they are read, and a copy outside. A size, though, must have one name on both sides.
     sizes: set[Value] = {size for inner in scan.body.nodes for x in inner.outputs for size in x.type.sizes}
-    moved = {inner for inner in invariant if inner.op not in (*VIEWS, ops.iota) or inner.outputs[0] in sizes}
+    moved = {inner for inner in invariant if inner.op not in (*ops.VIEWS, ops.iota) or inner.outputs[0] in sizes}
     if not moved:
         return False
     loop, outside = Loop(scan, patch), scan.outside(patch)

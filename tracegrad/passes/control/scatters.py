@@ -7,7 +7,7 @@ total is handed in, and the same is done there.
 from __future__ import annotations
 
 from tracegrad import ops
-from tracegrad.ir import Graph, Node, Shape, Value
+from tracegrad.ir import Graph, Node, Value
 from tracegrad.ops import Expr
 from tracegrad.ops.updates import window_indices
 from tracegrad.passes.control.scopes import Scan
@@ -90,7 +90,7 @@ def _add_onto(node: Node, totals: dict[Term, Expr], patch: Patch) -> list[Expr]:
         return patch.builder.apply(ops.scan, operands, params)
     ((term, total),), (updates, *indices) = totals.items(), operands
     if node.op is ops.pad:
-        indices = _window_indices(updates, **params)
+        indices = window_indices(patch.builder, params["shape"], updates.shape, params["starts"], params["steps"])
     return [ops.scatter_onto(total, -updates if term.negated else updates, *indices)]
 
 
@@ -102,11 +102,3 @@ def _adding_to_inputs(graph: Graph, negated: dict[int, bool]) -> Graph:
         total = builder.input(outputs[position].type)
         outputs[position] = add_up(total, [Term(outputs[position], is_negated)], patch).value
     return Graph([*graph.inputs, *builder.inputs], [*graph.nodes, *builder.nodes], outputs)
-
-
-def _window_indices(window: Expr, starts: Shape, steps: tuple[int, ...], shape: Shape) -> list[Expr]:
-    """Where a `pad` puts its operand, along the axes up to the last that it does not fill in order."""
-    builder = window.builder
-    axes = range(window.ndim)
-    rank = 1 + max(axis for axis in axes if (starts[axis], steps[axis], shape[axis]) != (0, 1, window.shape[axis]))
-    return window_indices(window.shape, [builder.size(start) for start in starts[:rank]], steps)

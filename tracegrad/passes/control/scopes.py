@@ -11,10 +11,9 @@ from tracegrad.ops import Builder, Copy, Expr
 from tracegrad.ops.loop import Layout
 from tracegrad.passes.sweep import Patch
 
-VIEWS = (ops.broadcast, ops.transpose, ops.reshape, ops.slice, ops.windows)
-
 
 def made_by(value: Value, *options: Any) -> Node | None:
+    """The node that made `value`, if its operation is one of `options`."""
     return value.node if value.node and value.node.op in options else None
 
 
@@ -73,6 +72,7 @@ class Scope(Builder):
 
 
 def open_branch(outer: Builder, graph: Graph, operands: Sequence[Value]) -> Scope:
+    """A scope with the nodes of a branch, which reads these outer values."""
     scope = Scope(outer)
     scope.inside.update((old, scope.fixed(x).value) for old, x in zip(graph.inputs, operands, strict=True))
     scope.copy(graph.nodes)
@@ -80,6 +80,7 @@ def open_branch(outer: Builder, graph: Graph, operands: Sequence[Value]) -> Scop
 
 
 def close_branches(index: Expr, scopes: Sequence[Scope], outputs: Sequence[Sequence[Value]]) -> list[Expr]:
+    """Emits a `cond` of the scopes, whose operands are the outer values that any of them uses."""
     bodies = [scope.body(values) for scope, values in zip(scopes, outputs, strict=True)]
     used = _with_sizes(set().union(*map(used_values, bodies)))
     operands = dict.fromkeys(x for scope in scopes for x, inner in scope.consts.items() if inner in used)

@@ -15,7 +15,7 @@ from tracegrad.ops import Expr, Primitive
 from tracegrad.passes.batch import batch
 from tracegrad.passes.control.hoist import may_not_end
 from tracegrad.passes.control.memory import byte_count, element_count, is_affordable
-from tracegrad.passes.control.scopes import VIEWS, Loop, Scan, made_by, stored_form
+from tracegrad.passes.control.scopes import Loop, Scan, made_by, stored_form
 from tracegrad.passes.sweep import Patch, innermost_first
 
 _FITS_IN_REGISTERS = 16  # elements
@@ -68,7 +68,7 @@ class _Body:
 
     def temporaries(self, part: Graph) -> list[Value]:
         """What stands for the memory that `part` takes at each step: its results, and the largest value on the way."""
-        made = [node.outputs[0] for node in part.nodes if node.op not in VIEWS and self.varies(node.outputs[0])]
+        made = [node.outputs[0] for node in part.nodes if node.op not in ops.VIEWS and self.varies(node.outputs[0])]
         return [*part.outputs, *sorted(made, key=lambda value: byte_count([value]))[-1:]]
 
     def for_all_steps(self, part: Graph, stacks: Mapping[Value, Expr], steps: Dim, patch: Patch) -> list[Expr]:
@@ -80,7 +80,7 @@ class _Body:
 
 
 def _behind_views(value: Value) -> Value:
-    while node := made_by(value, *VIEWS):
+    while node := made_by(value, *ops.VIEWS):
         value = node.inputs[0]
     return value
 

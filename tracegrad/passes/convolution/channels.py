@@ -106,7 +106,7 @@ def _moved(params: Params, axis: int, kept: Sequence[int], rank: int) -> Params:
     return moved
 
 
-def _count(dims: Shape) -> tuple[int, list[int]]:
+def _symbolic_count(dims: Shape) -> tuple[int, list[int]]:
     """Equal for shapes that are sure to have as many elements."""
     count, sizes = 1, []
     for dim in dims:
@@ -119,11 +119,11 @@ def _count(dims: Shape) -> tuple[int, list[int]]:
 
 def _in_reshape(old: Shape, axis: int, new: Shape) -> int | None:
     """The new axis that ends where the old one does, if one's length divides the other's."""
-    length, before, after = old[axis], _count(old[: axis + 1]), _count(old[axis + 1 :])
+    length, before, after = old[axis], _symbolic_count(old[: axis + 1]), _symbolic_count(old[axis + 1 :])
     for kept, size in enumerate(new):
         if not (isinstance(size, int) and isinstance(length, int) and min(size, length) > 1):
             continue
-        if before == _count(new[: kept + 1]) or after == _count(new[kept + 1 :]):
+        if before == _symbolic_count(new[: kept + 1]) or after == _symbolic_count(new[kept + 1 :]):
             return kept if max(size, length) % min(size, length) == 0 else None
     return None
 

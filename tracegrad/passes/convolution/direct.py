@@ -15,6 +15,7 @@ _FILTERS_PER_PIXEL = 4
 
 
 def fixed(dims: Shape) -> Ints:
+    """`dims`, which the caller knows to hold no run-time size."""
     assert all(isinstance(dim, int) for dim in dims)
     return dims  # type: ignore[return-value]
 

@@ -13,6 +13,7 @@ import numpy as np
 from tracegrad import ops
 from tracegrad.ir import Shape, Value
 from tracegrad.ir.dtypes import INT64
+from tracegrad.ir.graph import estimated_count
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.convolution import FILTERS as BY_FILTERS
 from tracegrad.ops.convolution import Convolution, Sliding
@@ -90,7 +91,7 @@ class _Tiling:
         self.lengths = [reach(like, count, 1, step, 1) for count, step in zip(y[2:], sliding.strides, strict=True)]
         self.counts = [blocks(like, *axis)[0] for axis in zip(self.lengths, self.steps, strict=True)]
         # Where each filter has one channel, the vectors run along the groups if there are more of those than tiles.
-        tiles = math.prod(dim if isinstance(dim, int) else 1 for dim in (y[0], *self.counts))
+        tiles = estimated_count((y[0], *self.counts), run_time_size=1)
         self.along_groups = w[:2] == (sliding.groups, 1) and sliding.groups > tiles
 
     def _batch(self, *axes: Hashable) -> list[Hashable]:

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from tracegrad import ops
 from tracegrad.ir import Dim, Shape
 from tracegrad.ir.dtypes import is_float
+from tracegrad.ir.graph import estimated_count
 from tracegrad.ops import Expr
 from tracegrad.ops.convolution import Sliding
 from tracegrad.ops.windows import reach, stretch_last
@@ -158,7 +159,7 @@ def _filters(x: Expr, y: Expr, sliding: Sliding, shape: Shape, lanes: Hashable) 
     extents = fixed(tuple((slopes if axis == FILTERS else pixels).size(axis) for axis in own))
     cut = next(i for i in range(len(own) + 1) if math.prod(extents[i:]) <= _MOST_TOTALS)
     # Each band of an image has totals of its own, so that it is read from the cache and threads share the bands.
-    area = math.prod(dim if isinstance(dim, int) else _LONG_ROW for dim in y.shape[2:])
+    area = estimated_count(y.shape[2:], _LONG_ROW)
     parts: list[Hashable] = [IMAGES] if area >= math.prod(window) else []
     if parts and (height := _band(y.shape[2:], math.prod(window), lanes in positions)):
         pixels, slopes = (z.split(positions[0], height, fixed(y.shape[2:3])[0] // height) for z in (pixels, slopes))

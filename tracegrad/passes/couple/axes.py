@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from tracegrad import ops
 from tracegrad.ir import Constant, Node, Value
+from tracegrad.ops.index_maps import long_axes
 
 INDEX_MAPS = (ops.transpose, ops.broadcast, ops.reshape, ops.slice, ops.pad)
 
@@ -20,7 +21,7 @@ def source_axes(node: Node) -> list[int | None]:
         kept = iter(range(len(before)))
         return [None if axis in params["axes"] else next(kept) for axis in range(len(after))]
     if node.op is ops.reshape:
-        old, new = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (before, after))
+        old, new = long_axes(before), long_axes(after)
         same: dict[int, int] = {}
         for pairs in (zip(new, old, strict=False), zip(new[::-1], old[::-1], strict=False)):
             same.update(takewhile(lambda pair: after[pair[0]] == before[pair[1]], pairs))

@@ -37,13 +37,11 @@ def combined(builder: Builder, node: Node, tracks: Sequence[Track | None]) -> Tr
         x = part(position)
         if tracks[position]:
             return x
-        return over_matrices(diagonal(x).sum(sides[:1]), out.shape) / builder.size(out.shape[-1]).astype(
-            x.dtype
-        ).broadcast_to(out.shape)
+        trace = over_matrices(diagonal(x).sum(sides[:1]), out.shape)
+        return trace / builder.size(out.shape[-1]).astype(x.dtype).broadcast_to(out.shape)
 
-    if op in (ops.convert, ops.copy) or (
-        op is ops.transpose and node.params["order"] == (*range(sides[0]), *sides[::-1])
-    ):
+    is_transpose = op is ops.transpose and node.params["order"] == (*range(sides[0]), *sides[::-1])
+    if is_transpose or op in (ops.convert, ops.copy):
         return first
     if op in (ops.add, ops.subtract):
         values = op(shift(0), shift(1))

@@ -108,9 +108,8 @@ def finite_slopes(slope: Expr, curvature: Expr) -> tuple[Expr, Expr]:
     """An infinity would turn the zero that it multiplies into NaN. The diagonal has it anyway, where it matters."""
     has_slope, has_curvature = (abs(x) < np.inf for x in (slope, curvature))
     fixed = ops.stop_gradient(ops.select(has_slope, slope, 0))
-    return ops.select(has_slope & has_curvature, slope, fixed), ops.stop_gradient(
-        ops.select(has_curvature, curvature, 0)
-    )
+    slope = ops.select(has_slope & has_curvature, slope, fixed)
+    return slope, ops.stop_gradient(ops.select(has_curvature, curvature, 0))
 
 
 def _like(x: Expr, other: Expr) -> Expr:

@@ -29,11 +29,8 @@ def jvp_inputs(body: Graph, active: Sequence[bool]) -> tuple[Builder, list[Expr]
     """Starts a graph for `CustomRule.jvp`. Gives its operands, and a tangent or None for each."""
     builder = Builder()
     operands = builder.inputs_like(body.inputs)
-    return (
-        builder,
-        operands,
-        [builder.input(x.value.type) if on else None for x, on in zip(operands, active, strict=True)],
-    )
+    tangents = [builder.input(x.value.type) if on else None for x, on in zip(operands, active, strict=True)]
+    return builder, operands, tangents
 
 
 def or_zeros(tangents: Sequence[Expr | None], operands: Sequence[Expr]) -> list[Expr]:
@@ -141,9 +138,8 @@ def _forward_only(builder: Builder, derived: list[Expr], tangents: list[Expr], m
     moving = [*derived, *tangents]
     operands = [*missing_sizes(moving), *moving]
     body = nested_graph(builder, operands, lambda _, inputs: inputs[-len(moving) :][: len(derived)])
-    return builder.apply(
-        ops.custom, operands, {"graphs": (body,), "rule": CustomRule("not linear", jvp, _separate, len(moving), refuse)}
-    )
+    rule = CustomRule("not linear", jvp, _separate, len(moving), refuse)
+    return builder.apply(ops.custom, operands, {"graphs": (body,), "rule": rule})
 
 
 def linear_map(name: str, body: Graph, linear: int, transpose: Callable[[], Graph]) -> dict[str, object]:

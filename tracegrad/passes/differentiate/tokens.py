@@ -18,6 +18,7 @@ from tracegrad.passes.differentiate.transpose import adjoint
 
 
 def linearize_in_step(graph: Graph, active: Sequence[bool]) -> Linearized:
+    """`linearize`, with a message of tangents for each differentiable message."""
     if not any(map(_needs_token, graph.nodes)):
         return linearize(graph, active)
     primal, linear, residuals = linearize(_threaded(graph), [True, *active])
@@ -25,6 +26,7 @@ def linearize_in_step(graph: Graph, active: Sequence[bool]) -> Linearized:
 
 
 def adjoint_in_step(graph: Graph, linear: Sequence[bool]) -> Graph:
+    """`adjoint`, with a message of cotangents for each differentiable message."""
     if not any(map(_needs_token, graph.nodes)):
         return adjoint(graph, linear)
     return _unthreaded(adjoint(_threaded(graph), [True, *linear]), list(linear).count(False))

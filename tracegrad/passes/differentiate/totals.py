@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Shape, Value
+from tracegrad.ir import Constant, Value
 from tracegrad.ir.dtypes import accumulator, is_float
+from tracegrad.ir.graph import estimated_count
 from tracegrad.ops import Expr
 from tracegrad.ops.loop import Layout
 
@@ -19,20 +18,18 @@ _ANY_SIZE = 1 << 10
 
 
 def is_zero(value: Value) -> bool:
+    """Whether every element is known to be +0."""
     if value.node and value.node.op is ops.broadcast:
         value = value.node.inputs[0]
     return isinstance(value, Constant) and value.data.ndim == 0 and value.data == 0 and not np.signbit(value.data.real)
-
-
-def _count(shape: Shape) -> int:
-    return math.prod(dim if isinstance(dim, int) else _ANY_SIZE for dim in shape)
 
 
 def _is_sparse(term: Expr) -> bool:
     part = term.made_by(ops.pad) or term.made_by(ops.scatter_add)
     if part is None or not is_float(term.dtype) or accumulator(term.dtype) != term.dtype:
         return False
-    return _count(term.shape) > _TINY and _count(part[0].shape) * _SMALL_SHARE <= _count(term.shape)
+    whole, share = (estimated_count(x.shape, _ANY_SIZE) for x in (term, part[0]))
+    return whole > _TINY and share * _SMALL_SHARE <= whole
 
 
 def _add_in_place(total: Expr, term: Expr) -> Expr:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Effect, Op, Type, Value
+from tracegrad.ir import Constant, Effect, Op, Value
 from tracegrad.ir.dtypes import HANDLE
-from tracegrad.ir.graph import Params
+from tracegrad.ir.graph import Params, estimated_count
 
 _ALWAYS_SMALL = 256
 
@@ -32,14 +31,10 @@ def fold(op: Op, inputs: Sequence[Value], params: Params) -> Sequence[Value] | N
         element = _run(op, [constant.data for constant in constants], params)
         return None if element is None else (Constant.full(result, element),)
     room = max(_ALWAYS_SMALL, *(constant.data.size for constant in constants))
-    if op is ops.broadcast or any(_count(type) > room for type in (result, *(x.type for x in inputs))):
+    if op is ops.broadcast or any(estimated_count(x.shape) > room for x in (result, *(c.type for c in constants))):
         return None
     array = _run(op, [constant.array for constant in constants], params)
     return None if array is None else (Constant.of(array),)
-
-
-def _count(type: Type) -> int:
-    return math.prod(dim for dim in type.shape if isinstance(dim, int))
 
 
 def _run(op: Op, arrays: Sequence[np.ndarray], params: Params) -> np.ndarray | None:

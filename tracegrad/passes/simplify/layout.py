@@ -8,11 +8,10 @@ from typing import Any
 from tracegrad import ops
 from tracegrad.ir import Op, Shape
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import without
+from tracegrad.ops.index_maps import Ints, without
 from tracegrad.passes.rewrite import Rule, Rules
 
 RULES = Rules()
-Ints = tuple[int, ...]
 
 
 def _kept_axes(x: Expr) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from tracegrad import ops
 from tracegrad.ir import Constant, Op, Shape
 from tracegrad.ir.dtypes import BOOL, INT64, is_inexact
 from tracegrad.ops import Expr
-from tracegrad.ops.index_maps import without
+from tracegrad.ops.index_maps import long_axes, without
 from tracegrad.ops.indexing import narrowest_index, positions
 from tracegrad.passes.rewrite import Rules
 
@@ -17,26 +17,22 @@ RULES = Rules()
 AFTER_LOOPS = Rules()
 
 
-def _long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, dim in enumerate(shape) if dim != 1]
-
-
 def _counted_axis(index: Expr) -> int | None:
     """The axis, if each element is its own position along one."""
-    value, long_axes = index.value, _long_axes(index.shape)
+    value, axes = index.value, long_axes(index.shape)
     if source := index.made_by(ops.broadcast):
         axis = _counted_axis(source[0])
         return None if axis is None else without(range(index.ndim), index.params["axes"])[axis]
-    if index.dtype != INT64 or len(long_axes) != 1:
+    if index.dtype != INT64 or len(axes) != 1:
         return None
     if isinstance(value, Constant):
         flat = value.data.reshape(-1)
         counts = flat.size > 1 and flat[-1] == flat.size - 1 and np.array_equal(flat, np.arange(flat.size))
     elif source := index.made_by(ops.reshape):
-        counts = len(_long_axes(source[0].shape)) == 1 and _counted_axis(source[0]) is not None
+        counts = len(long_axes(source[0].shape)) == 1 and _counted_axis(source[0]) is not None
     else:
         counts = index.made_by(ops.iota) is not None
-    return long_axes[0] if counts else None
+    return axes[0] if counts else None
 
 
 def _source(x: Expr, op: Op) -> Expr:
@@ -81,7 +77,7 @@ def scatter_as_selection(updates: Expr, *indices: Expr, shape: Shape) -> Expr | 
     """Where each line of the result gets one update, a comparison finds its place, and fuses with what follows."""
     counted, picked_shape = [*map(_counted_axis, indices)], indices[0].shape
     axes = [axis for axis in counted if axis is not None]
-    if not axes or len(axes) != len(indices) - 1 or sorted(axes) != _long_axes(picked_shape):
+    if not axes or len(axes) != len(indices) - 1 or sorted(axes) != long_axes(picked_shape):
         return None
     along = counted.index(None)
     if without(shape[: len(indices)], [along]) != tuple(picked_shape[axis] for axis in axes):

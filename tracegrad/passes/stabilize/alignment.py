@@ -9,18 +9,14 @@ from itertools import takewhile
 import numpy as np
 
 from tracegrad import ops
-from tracegrad.ir import Constant, Dim, Node, Shape, Value
+from tracegrad.ir import Constant, Dim, Node, Value
 from tracegrad.ops import Builder, Expr
-from tracegrad.ops.index_maps import without
+from tracegrad.ops.index_maps import long_axes, without
 from tracegrad.ops.reduction import Axes
 from tracegrad.passes.stabilize.reading import Seen, see
 
 # For each axis of an array that is longer than 1, the axis that it has become. None if it was cut, picked or merged.
-Places = list[int | None]
-
-
-def long_axes(shape: Shape) -> Places:
-    return [axis for axis, dim in enumerate(shape) if dim != 1]
+Places = Sequence[int | None]
 
 
 def follow(places: Places, moves: Sequence[Node]) -> Places:

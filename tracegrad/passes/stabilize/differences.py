@@ -7,9 +7,10 @@ from itertools import permutations
 from tracegrad import ops
 from tracegrad.ir import Op
 from tracegrad.ops import Expr
+from tracegrad.ops.index_maps import long_axes
 from tracegrad.ops.reduction import Axes
 from tracegrad.passes.rewrite import Rules
-from tracegrad.passes.stabilize.alignment import after_reducing, follow, long_axes, normalised
+from tracegrad.passes.stabilize.alignment import after_reducing, follow, normalised
 from tracegrad.passes.stabilize.exponentials import unstacked
 from tracegrad.passes.stabilize.family import Family, on_each
 from tracegrad.passes.stabilize.reading import (

@@ -29,10 +29,8 @@ def _inverse_behind(x: Expr) -> tuple[Node, list[int]] | None:
     return (node, order) if node and node.op is inverse else None
 
 
-def _solved(found: tuple[Node, list[int]] | None, b: Expr) -> Expr | None:
-    if not found:
-        return None
-    node, order = found
+def _solved(node: Node, order: list[int], b: Expr) -> Expr | None:
+    """The inverse that `node` makes, with its axes in this `order`, times `b`. None if the stack is reordered."""
     if order[:-2] != list(range(len(order) - 2)):
         return None
     a, *factors = (Expr(b.builder, value) for value in node.inputs)
@@ -47,8 +45,9 @@ def _product_as_solve(x: Expr, b: Expr, is_turned: bool) -> Expr | None:
     source = joined[0] if joined else x
     if source.ndim < 2 or source.shape[summed] != b.shape[-2] or not (found := _inverse_behind(source)):
         return None
-    found[1].append(found[1].pop(summed))
-    result = _solved(found, b)
+    node, order = found
+    order.append(order.pop(summed))
+    result = _solved(node, order, b)
     return None if result is None else result.reshape((*x.shape[:-2], x.shape[-1 if is_turned else -2], b.shape[-1]))
 
 
@@ -79,11 +78,9 @@ def _polar(seen: Seen, depth: int) -> _Polar | None:
     op = seen.op if depth else None
     if op is det:
         sign, logarithm = map(seen.carry, slogdet.results(*seen.inputs))
-        return (
-            _Polar(sign, logarithm)
-            if is_complex(seen.dtype)
-            else _Polar(*(x.astype(seen.dtype) for x in (sign, logarithm)))
-        )
+        if is_complex(seen.dtype):
+            return _Polar(sign, logarithm)
+        return _Polar(sign.astype(seen.dtype), logarithm.astype(seen.dtype))
     if is_complex(seen.core.dtype):
         return None
     if op in (ops.multiply, ops.divide):
@@ -94,18 +91,15 @@ def _polar(seen: Seen, depth: int) -> _Polar | None:
             polar or _Polar(ops.sign(x.build()), ops.log(abs(x.build())))
             for polar, x in zip(found, seen.operands, strict=True)
         )
-        return _Polar(
-            left.sign * right.sign, left.logarithm + (-right.logarithm if op is ops.divide else right.logarithm)
-        )
+        sign = left.sign * right.sign
+        return _Polar(sign, left.logarithm + (-right.logarithm if op is ops.divide else right.logarithm))
     if op not in (ops.absolute, ops.negative, ops.sqrt, ops.power, ops.integer_power):
         return None
     base = seen.operands[0]
     exponent = seen.operands[1].number if op is ops.power else seen.core.params.get("exponent", 0.5)
-    inner = (
-        _polar(base._replace(dtype=base.core.dtype) if is_complex(base.core.dtype) else base, depth - 1)
-        if exponent
-        else None
-    )
+    if is_complex(base.core.dtype):
+        base = base._replace(dtype=base.core.dtype)
+    inner = _polar(base, depth - 1) if exponent else None
     if inner is None:
         return None
     if op is ops.absolute:

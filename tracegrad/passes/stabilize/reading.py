@@ -100,6 +100,7 @@ class Seen(NamedTuple):
 
 
 def see(x: Expr, moves: tuple[Node, ...] = (), dtype: DType | None = None) -> Seen:
+    """Looks behind the moves and the widening that made `x`. `moves` and `dtype` are applied after those."""
     value = x.value
     while len(moves) < MAX_MOVES and (node := maker(value)):
         if node.op in _MOVES:
