@@ -46,7 +46,7 @@ FIELDS = {
 ALL_PRIMITIVES = """
 import importlib, pkgutil, tracegrad, tracegrad.ops
 for module in pkgutil.walk_packages(tracegrad.__path__, "tracegrad."):
-    if module.name.startswith(("tracegrad.ops.", "tracegrad.passes.", "tracegrad.extend.", "tracegrad.cudnn.claims")):
+    if module.name.removeprefix("tracegrad.").startswith(("ops.", "passes.", "extend.", "cudnn.claims", "nccl.claims")):
         importlib.import_module(module.name)
 print(*tracegrad.ops.PRIMITIVES)
 """
