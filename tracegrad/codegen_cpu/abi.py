@@ -100,6 +100,6 @@ class Context(Words):
 
     FAILED_CHECK = 0  # one more than the number of the check that failed first
     FAILED_VALUE = 1  # the value that it refused
-    INTERRUPT = 2  # points at a word that stops the call, between tasks, once it is not zero
+    INTERRUPT = 2  # points at a word that stops the call, between tasks or blocks, once it is not zero
     HOST_FUNCTIONS = 3  # points at a table of `i32 (ptr context, ptr arguments)`
     ALLOCATIONS = 4  # belongs to the allocator

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracegrad.loops import index as ix
+from tracegrad.loops.costs import WORK_PER_NANOSECOND
 from tracegrad.loops.nest import Check, Nest, Statement, Store
 from tracegrad.loops.scalars import Buffer, Load, index_operands
 from tracegrad.loops.steps import Branch, HostCall, Kernel, LoopProgram, Product, Repeat, Step, buffers
 
 _WORTH_OVERWRITING = 4096  # bytes
+# Ctrl-C cannot stop a call once it overwrites an input. So that must not begin before work which dwarfs what it saves.
+_LONG_WORK, _FEW_PASSES = 20_000_000 * WORK_PER_NANOSECOND, 16
+_MOST_WORK_PER_BYTE = 1 << 14
 
 
 def _is_copy(statement: Statement, old: Buffer, new: Buffer) -> bool:
@@ -110,9 +114,21 @@ def only_copies(step: Step, old: Buffer, new: Buffer) -> bool:
     return isinstance(step, Kernel) and not any(_without_copies(nest, old, new) for nest in step.nests)
 
 
+def _work(kernel: Kernel) -> int:
+    return sum(ix.estimate(nest.work) for nest in kernel.nests)
+
+
+def _must_heed_ctrl_c(nest: Nest) -> bool:
+    """Whether it is long, and comes back to its arrays again and again."""
+    if ix.estimate(nest.work) < _LONG_WORK:
+        return False
+    largest = max((ix.estimate(buffer.size) for buffer, _ in nest.accesses()), default=0)
+    return ix.estimate(nest.elements) > _FEW_PASSES * largest
+
+
 def _may_fail(step: Step, new: set[Buffer]) -> bool:
     """It is the first to need the `new` buffers."""
-    if isinstance(step, Branch | HostCall | Product | Repeat):
+    if isinstance(step, Branch | HostCall | Product | Repeat) or any(map(_must_heed_ctrl_c, step.nests)):
         return True
     allocates = any(not isinstance(buffer.size, int) for buffer in new | step.private)
     if step.rows != 1:  # for partial results
@@ -135,11 +151,15 @@ def overwritable(program: LoopProgram) -> list[tuple[int, int, Step]]:
     earlier = set[Buffer]().union(*used[:first_safe])
     outputs = {buffer: i for i, buffer in enumerate(program.outputs) if buffer not in earlier}
     pairs = []
-    for step in program.steps[first_safe:]:
-        for nest in step.nests if isinstance(step, Kernel) else ():
+    kernels = [step for step in program.steps[first_safe:] if isinstance(step, Kernel)]
+    work_left = sum(map(_work, kernels))
+    for step in kernels:
+        for nest in step.nests:
             for new in (store.buffer for store in nest.stores if store.buffer in outputs):
                 position = outputs.pop(new)
                 like = dict.fromkeys(x.buffer for x in nest.loads if (x.dtype, x.buffer.size) == (new.dtype, new.size))
                 safe = (old for old in like if old in inputs and can_overwrite(program.steps[first_safe:], old, new))
-                pairs += [(inputs[old], position, step) for old in safe]
+                if work_left <= _MOST_WORK_PER_BYTE * ix.estimate(new.bytes):
+                    pairs += [(inputs[old], position, step) for old in safe]
+        work_left -= _work(step)
     return pairs

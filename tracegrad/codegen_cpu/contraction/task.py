@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.contraction.problem import (
     BLOCK_DEPTH,
@@ -86,6 +87,7 @@ def _define_block(module: Module, geometry: Geometry) -> None:
         layers = fn.maximum(divide_up(depth, deepest), 1)  # with no depth, the zeros must still be stored
         layer_depth = divide_up(depth, layers)
         with fn.loop(0, layers, runs=True) as layer:
+            polling.poll(fn)
             first = front + layer * layer_depth
             steps = fn.minimum(layer_depth, front + depth - first)
             for table, operand in ((a_offsets, IN_A), (b_offsets, IN_B)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.gemm.block import Piece, multiply_block, reuses_b
 from tracegrad.codegen_cpu.gemm.geometry import (
@@ -37,6 +38,10 @@ def define(module: Module, geometry: Geometry) -> None:
         block_rows, block_depth = Plan.BLOCK_ROWS.load(plan), Plan.BLOCK_DEPTH.load(plan)
         holds_b = _claim_b(workspace, plan, piece) & (piece.depth <= block_depth) | (Plan.IS_KEPT.load(plan) != 0)
 
+        def end(status: Reg | Status) -> None:
+            fn.call("return_workspace", VOID, workspace)
+            fn.ret(status)
+
         with fn.loop(0, piece.depth, block_depth, runs=True) as front:
             depth = fn.minimum(piece.depth - front, block_depth)
             kept_b = piece.kept_b.offset(front * round_up(piece.columns, geometry.lanes), geometry.element)
@@ -48,10 +53,10 @@ def define(module: Module, geometry: Geometry) -> None:
                 with fn.when(front + depth == piece.depth):
                     status = _finish_block(geometry, context, plan, block, first_row + top, first_column)
                     with fn.when(status != Status.OK, unlikely=True):
-                        fn.call("return_workspace", VOID, workspace)
-                        fn.ret(status)
-        fn.call("return_workspace", VOID, workspace)
-        fn.ret(Status.OK)
+                        end(status)
+            with fn.when(front + depth < piece.depth), fn.when(polling.is_interrupted(context), unlikely=True):
+                end(Status.INTERRUPTED)
+        end(Status.OK)
 
 
 def _locate(fn: Function, geometry: Geometry, plan: Reg, task: Reg, workspace: Reg) -> tuple[Piece, Reg, Reg]:

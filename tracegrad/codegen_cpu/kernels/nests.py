@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.kernels.accumulate import RUN, Accumulators, total_in_lanes
 from tracegrad.codegen_cpu.kernels.body import Body
 from tracegrad.codegen_cpu.kernels.frame import Frame
@@ -24,7 +26,7 @@ from tracegrad.codegen_cpu.kernels.vectorizing import (
     vector_widths,
 )
 from tracegrad.loops import index as ix
-from tracegrad.loops.addressing import divmod_unsigned
+from tracegrad.loops.addressing import divmod_unsigned, times
 from tracegrad.loops.index import Var
 from tracegrad.loops.llvm import BOOL, I64, Reg, Variable
 from tracegrad.loops.nest import Nest
@@ -48,7 +50,7 @@ class NestWriter:
         levels = [*levels[: len(levels) - 1 - len(self._terms)], *levels[-1:]]
         self.frame, self.fn, self.nest, self.levels = frame, frame.fn, nest, levels
         self.prefetched = plan.prefetched.get(nest, []) if plan else []
-        self._is_tiled = bool(plan and plan.tile)
+        self._plan, self._is_tiled = plan, bool(plan and plan.tile)
         self.elements = ix.estimate(nest.elements) * (_TYPICAL_STEPS if frame.repeated else 1)
         self.width, self._register = vector_widths(nest, levels[-1], frame.machine, self.elements) if levels else (1, 1)
         self._totals_in_lanes = inside is not None and nest.variables[-1] in ix.variables(nest.stores[0].offset)
@@ -93,12 +95,41 @@ class NestWriter:
                 )
             self._row(scope, start, stop)
             return
-        with self.fn.loop(start, stop, opaque=not self._has_long_strides(depth)) as counter:
+        with self._loop(depth, start, stop, 1, opaque=not self._has_long_strides(depth)) as counter:
             self._bind(level, counter)
             inner = scope.inner()
             self._totals.reset(depth + 1)
             self._level(depth + 1, inner, bound | {*level.variables})
             self._totals.flush(depth + 1, inner)
+
+    @contextmanager
+    def _loop(self, depth: int | None, start: Reg | int, stop: Reg | int, step: int, opaque: bool) -> Iterator[Reg]:
+        """That of a level. If it may be long, it goes in blocks, between which Ctrl-C stops it."""
+        fn, steps = self.fn, None if depth is None else self._steps_between_polls(depth, step)
+        if steps is None:
+            with fn.loop(start, stop, step, opaque=opaque) as counter:
+                yield counter
+            return
+        with polling.blocks(fn, start, stop, times(steps, step)) as block:
+            with fn.loop(*block, step, runs=True, opaque=opaque) as counter:
+                yield counter
+
+    def _steps_between_polls(self, depth: int, step: int) -> Reg | int | None:
+        """None if the level needs no polls. Epilogues and transpositions, which have no plan, are short."""
+        if not self._plan:
+            return None
+        level, nest = self.levels[depth], self.nest
+        inner = [*(loop for deeper in self.levels[depth + 1 :] for loop in deeper.loops), *self._terms]
+        work_of_an_element = ix.estimate(nest.work) // max(ix.estimate(nest.elements), 1)
+        work = ix.product(loop.extent for loop in inner) * work_of_an_element
+        extent = ix.product(loop.extent for loop in level.loops)
+        if depth == 0 and self._is_tiled:
+            extent = ix.exact_quotient(extent, self._plan.kernel.rows) or extent  # of one of a tile's few rows
+        if isinstance(extent, int):
+            is_long = polling.is_long(work * level.longest)
+        else:  # in each of many short rows, blocks would cost too much
+            is_long = depth == 0 or depth < len(self.levels) - 1
+        return polling.steps_between_polls(self.frame.integer(work * step)) if is_long else None
 
     def _has_long_strides(self, depth: int) -> bool:
         """Whether a level is a hot innermost loop, with multiplications that LLVM should turn into additions.
@@ -202,15 +233,16 @@ class NestWriter:
         """The steps, with a pause after each `RUN` of them if float sums must be folded."""
         length = RUN * self.width
         if not self._totals.compensated or self.levels[-1].longest <= 2 * length:
-            self._steps(scope, start, stop, masked)
+            self._steps(scope, start, stop, masked, len(self.levels) - 1)
             return
-        with self.fn.loop(start, stop, length, opaque=True) as first:
-            self._steps(scope, first, self.fn.minimum(first + length, stop), masked)
+        with self._loop(len(self.levels) - 1, start, stop, length, opaque=True) as first:
+            self._steps(scope, first, self.fn.minimum(first + length, stop), masked, None)
             self._totals.fold()
 
-    def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool) -> None:
+    def _steps(self, scope: Lanes, start: Reg | int, stop: Reg | int, masked: bool, depth: int | None) -> None:
+        """`depth` is that of the level, or None for a short run of it."""
         if not (isinstance(start, int) and isinstance(stop, int) and stop - start <= self.width):
-            with self.fn.loop(start, stop, self.width, opaque=not self._has_long_strides(-1)) as first:
+            with self._loop(depth, start, stop, self.width, opaque=not self._has_long_strides(-1)) as first:
                 if self._edges and not masked:
                     self._step_by_place(scope, first)
                 else:

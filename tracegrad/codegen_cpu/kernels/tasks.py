@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import EPILOGUE_PARAMETERS, KERNEL_PARAMETERS, Status
 from tracegrad.codegen_cpu.kernels.cuts import CACHE_LINE, rows_of_task
 from tracegrad.codegen_cpu.kernels.frame import LARGEST, Frame, Target, saturated
@@ -113,9 +114,11 @@ def _write_rows(frame: Frame, plan: Schedule, rows: tuple[Reg, Reg], scratch: di
     if plan.tile is None:
         write_tile(*rows)
     else:
-        tile = frame.integer(plan.tile)
+        tile, work = frame.integer(plan.tile), plan.demand.work
         with fn.loop(*rows, tile, opaque=True) as start:
             write_tile(start, fn.minimum(start + tile, rows[1]))
+            if polling.is_long(work // plan.most_tasks if isinstance(work, int) else work):
+                polling.poll(fn)
     for writer in writers:
         writer.finish()
 

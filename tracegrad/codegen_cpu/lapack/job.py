@@ -157,6 +157,10 @@ class Job:
         length = (wanted * (1 + 2.0**-22)).to(I64) + 1  # single precision may have rounded it down
         return [self.scratch(length, dtype=answer.dtype), length]
 
+    def require_countable(self, workspace: Reg) -> None:
+        """Routines work out what they need in 32 bits. If that wraps, they ask for too little, and write beyond it."""
+        self._require(workspace <= LARGEST)
+
     def _require(self, fits: Reg) -> None:
         with self.fn.when(~fits, unlikely=True):
             self.fn.ret(Status.TOO_LARGE)

@@ -39,6 +39,8 @@ def _end_if_empty(job: Job, a: Array, bases: Sequence[Array], status: Array) -> 
 
 @driver("eigh")
 def eigh(job: Job, a: Array, *results: Array, lower: bool, vectors: bool) -> None:
+    if vectors:
+        job.require_countable((2 * a.rows + 6) * a.rows + 3)
     n, columns = a.rows, job.transpose(a)
     spaces = [job.work(), *[job.work(job.real_dtype)] * job.is_complex, job.work(_INT32)]
     info = job.lapack("syevd heevd", "NV"[vectors], "UL"[lower], n, columns, n, results[0], *spaces)
@@ -79,8 +81,10 @@ def eig(job: Job, a: Array, *results: Array, vectors: bool) -> None:
 def svd(job: Job, a: Array, *results: Array, full: bool, vectors: bool) -> None:
     s, *bases, status = results
     _end_if_empty(job, a, bases, status)
-    _end_unless_finite(job, a, results)
     m, n, k = a.rows, a.columns, s.columns
+    if vectors:
+        job.require_countable(k * (5 * k + 7 if job.is_complex else 4 * k + 7) + job.fn.maximum(m, n))
+    _end_unless_finite(job, a, results)
     u, vh = [job.scratch(x.columns, x.rows) for x in bases] or [job.scratch(1)] * 2
     spaces: list[Argument] = [job.work(), job.scratch(8 * k, dtype=_INT32)]
     if job.is_complex:

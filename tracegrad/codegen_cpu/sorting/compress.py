@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.sorting.vectors import count_true, true_lanes_first
 from tracegrad.loops.llvm import I32, I64, PTR, U8, Module, Reg
@@ -37,7 +38,7 @@ def define(module: Module, name: str) -> None:
                     fn.store(at, result.offset(found.get(), I64))
                     found.set(found.get() + (fn.load(U8, mask.offset(at)) != 0).to(I64))
 
-        with fn.loop(0, whole, BLOCK) as start:
+        with polling.loop(fn, 0, whole, BLOCK) as start:
             with fn.when((fn.load(U8.vector(BLOCK), mask.offset(start)) != 0).any()):
                 has_room = found.get() + BLOCK <= count
                 fn.choose(has_room, lambda: by_vectors(start), lambda: one_by_one(start, start + BLOCK))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import Status
 from tracegrad.codegen_cpu.sorting import quicksort, rows
 from tracegrad.codegen_cpu.sorting.rows import Row
@@ -80,7 +81,7 @@ def _write_row(element: Ty, row: Row) -> Reg:
 def _drawn_together(fn: Function, words: Reg, bits: Reg, edge: Reg, step: int, beyond: Reg) -> Reg:
     """Of the `beyond` words on one side of `edge`, brings those of its run next to it. Gives the run's end."""
     run, end = fn.load(I64, words.offset(edge, I64)) >> bits, fn.variable(I64, edge)
-    with fn.loop(1, beyond + 1) as distance:
+    with polling.loop(fn, 1, beyond + 1) as distance:
         here = words.offset(edge + step * distance, I64)
         word = fn.load(I64, here)
         with fn.when(word >> bits == run, unlikely=True):
@@ -101,7 +102,7 @@ def _define_sort_words(module: Module) -> None:
         start = fn.variable(I64, _drawn_together(fn, words, bits, low, -1, low))
         stop = _drawn_together(fn, words, bits, high - 1, 1, count - high) + 1
         run = fn.variable(I64, fn.load(I64, words.offset(start.get(), I64)) >> bits)
-        with fn.loop(start.get() + 1, stop + 1) as at:
+        with polling.loop(fn, start.get() + 1, stop + 1) as at:
             # Thanks to the padding, there is a word at `stop` to read.
             following = fn.select(at < stop, fn.load(I64, words.offset(at, I64)) >> bits, 0)
             with fn.when(following != run.get()):
@@ -126,13 +127,13 @@ def _define_sort_run(module: Module) -> None:
             position = fn.load(I64, words.offset(at, I64)) & position_mask
             return fn.load(I64, keys.offset(position, I64)), position
 
-        with fn.loop(0, count, runs=True) as at:
+        with polling.loop(fn, 0, count) as at:
             key, _ = unpacked(at)
             least.set(fn.minimum(least.get(), key))
             most.set(fn.maximum(most.get(), key))
         with fn.when((least.get() == most.get()) & (first <= 0) & (last >= count)):
             fn.ret(Status.OK)  # true ties, which are in order already
         dropped = _dropped_bits(least.get(), most.get(), bits)
-        with fn.loop(0, count, runs=True) as at:
+        with polling.loop(fn, 0, count) as at:
             fn.store(_word(*unpacked(at), least.get(), dropped, bits), words.offset(at, I64))
         fn.ret(fn.call("sort_words", I32, *fn.args, dropped))

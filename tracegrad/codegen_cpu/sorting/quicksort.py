@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status, Words
 from tracegrad.codegen_cpu.sorting import network
 from tracegrad.codegen_cpu.sorting.vectors import count_true, lane_count, true_lanes_first
@@ -20,6 +21,7 @@ WORTH_THREADS = 1 << 15  # elements
 THREADED_LEVELS = 6  # of partitions, after which each part is one task
 DEEPEST = 64  # the smaller part is always taken first
 _GOLDEN = 0x9E3779B9
+_STOPPED = -1  # what a partition gives after Ctrl-C
 
 
 class Part(Words):
@@ -69,13 +71,13 @@ def _part(parts: Reg, number: Reg) -> Reg:
 
 
 def _define_partition(module: Module, name: str, element: Ty, goes_first: Callable[[Reg, Reg], Reg]) -> None:
-    """`name(source, target, count, pivot)` fills `target` from both ends, and says how many went first.
+    """`name(context, source, target, count, pivot)` fills `target` from both ends, and says how many went first.
 
     Each vector is stored at both. What does not belong there is overwritten later, since the gap is whole vectors.
     """
     lanes = lane_count(module, element) if "avx2" in module.features else 1
-    with module.function(name, I64, (PTR, PTR, I64, element)) as fn:
-        source, target, count, pivot = fn.args
+    with module.function(name, I64, (PTR, PTR, PTR, I64, element)) as fn:
+        _, source, target, count, pivot = fn.args
         pivots, vector = pivot.splat(lanes), element.vector(lanes)
         front = fn.variable(I64, 0)
 
@@ -92,7 +94,7 @@ def _define_partition(module: Module, name: str, element: Ty, goes_first: Callab
             place(x, goes_first(x, pivots) | ~is_odd, count - lanes)  # the other lanes land in the gap
             front.set(count_true(goes_first(x, pivots) & is_odd))
         end = count - lanes
-        with fn.loop(odd, count, lanes, runs=True) as read:
+        with polling.loop(fn, odd, count, lanes, _STOPPED) as read:
             x = fn.load(vector, source.offset(read, element))
             is_first = goes_first(x, pivots)
             place(x, is_first, end - read + front.get())
@@ -114,9 +116,9 @@ def _pivot(fn: Function, element: Ty, source: Reg, count: Reg) -> Reg:
 
 
 def _define_split(module: Module, element: Ty) -> None:
-    """`split(part, smaller)` finishes a part and gives false, or else cuts a smaller one off it."""
-    with module.function("split", BOOL, (PTR, PTR)) as fn:
-        part, smaller = fn.args
+    """`split(context, part, smaller)` cuts a smaller part off; or finishes or abandons the part, and gives false."""
+    with module.function("split", BOOL, (PTR, PTR, PTR)) as fn:
+        context, part, smaller = fn.args
         source, other, target = (word.load(part, PTR) for word in (Part.SOURCE, Part.OTHER, Part.TARGET))
         count, first, last = (word.load(part) for word in (Part.COUNT, Part.FIRST, Part.LAST))
         with fn.when((last <= 0) | (first >= count)):
@@ -127,11 +129,13 @@ def _define_split(module: Module, element: Ty) -> None:
             fn.call("network", VOID, source, target, count)
             fn.ret(False)
         pivot = _pivot(fn, element, source, count)
-        lesser = fn.variable(I64, fn.call("partition_below", I64, source, other, count, pivot))
+        lesser = fn.variable(I64, fn.call("partition_below", I64, context, source, other, count, pivot))
         is_least = lesser.get() == 0
         with fn.when(is_least, unlikely=True):
-            lesser.set(fn.call("partition_up_to", I64, source, other, count, pivot))
+            lesser.set(fn.call("partition_up_to", I64, context, source, other, count, pivot))
         cut = lesser.get()
+        with fn.when(cut == _STOPPED, unlikely=True):
+            fn.ret(False)
         is_short = 2 * cut < count
         low, high = fn.select(is_short, smaller, part), fn.select(is_short, part, smaller)
         _describe(low, other, source, target, cut, first, fn.select(is_least, 0, last))  # equal elements are in order
@@ -143,21 +147,22 @@ def _define_split(module: Module, element: Ty) -> None:
 
 def _define_tasks(module: Module) -> None:
     with module.function("split_part", I32, KERNEL_PARAMETERS) as fn:
-        _, job, task = fn.args
+        context, job, task = fn.args
         parts, total = fn.load(PTR, job), fn.load(I64, job.offset(1, I64))
         halves = _part(parts, task), _part(parts, task + total)
-        with fn.when(~fn.call("split", BOOL, *halves)):
+        with fn.when(~fn.call("split", BOOL, context, *halves)):
             for half in halves:
                 _describe(half, *[fn.const(I64, 0)] * Part.SIZE)
         fn.ret(Status.OK)
 
     with module.function("finish_part", I32, KERNEL_PARAMETERS) as fn:
-        _, parts, task = fn.args
+        context, parts, task = fn.args
         waiting, top = fn.stack(I64, Part.SIZE * DEEPEST), fn.variable(I64, 0)
         fn.store(fn.load(I64.vector(Part.SIZE.value), _part(parts, task)), waiting)
         with fn.forever() as working:
             part = _part(waiting, top.get())
-            was_cut = fn.call("split", BOOL, part, part.offset(Part.SIZE, I64))
+            was_cut = fn.call("split", BOOL, context, part, part.offset(Part.SIZE, I64))
             top.set(top.get() + fn.select(was_cut, fn.const(I64, 1), -1))
             working.leave_if(top.get() < 0)
+        polling.poll(fn)  # a part may have been abandoned
         fn.ret(Status.OK)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.sorting import quicksort, rows
 from tracegrad.codegen_cpu.sorting.rows import Row
 from tracegrad.codegen_cpu.sorting.vectors import count_true, greatest, lane_count, positions, sweep
@@ -15,11 +16,18 @@ def define(element: Ty, module: Module, name: str) -> None:
 
 
 def _integers(element: Ty, row: Row) -> Reg:
-    fn, (data, spare) = row.context.fn, row.scratch
-    fn.call("memcpy", PTR, data, row.source, row.length * element.bytes)
+    data, spare = row.scratch
+    _copy(element, data, row.source, row.length)
     status = quicksort.call(element, row.context, data, spare, row.length, row.first, row.last)
-    fn.call("memcpy", PTR, row.result, data.offset(row.first, element), (row.last - row.first) * element.bytes)
+    _copy(element, row.result, data.offset(row.first, element), row.last - row.first)
     return status
+
+
+def _copy(element: Ty, target: Reg, source: Reg, count: Reg) -> None:
+    fn = count.fn
+    with polling.blocks(fn, 0, count, polling.ELEMENTS_BETWEEN_POLLS) as (first, end):
+        size = (end - first) * element.bytes
+        fn.call("memcpy", PTR, target.offset(first, element), source.offset(first, element), size)
 
 
 def _floats(element: Ty, row: Row) -> Reg:

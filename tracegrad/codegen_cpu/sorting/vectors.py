@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.loops.llvm import I64, U8, U64, Function, Module, Reg, Ty, ty
 
 
@@ -22,7 +23,7 @@ def positions(start: Reg, lanes: int) -> Reg:
 def sweep(count: Reg, lanes: int, body: Callable[[Reg, int], object]) -> None:
     """Calls `body(position, lanes)` for whole vectors, and then for each element that is left."""
     fn, whole = count.fn, count & -lanes
-    with fn.loop(0, whole, lanes) as position:
+    with polling.loop(fn, 0, whole, lanes) as position:
         body(position, lanes)
     with fn.loop(whole, count) as position:
         body(position, 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from tracegrad.codegen_cpu import pool
+from tracegrad.codegen_cpu import polling, pool
 from tracegrad.codegen_cpu.abi import KERNEL_PARAMETERS, Status, Words
 from tracegrad.codegen_cpu.machine import Machine
 from tracegrad.codegen_cpu.sparse.problem import Panel, Problem, multiply_add
@@ -22,6 +22,7 @@ LEAST_NANOSECONDS_PER_TASK = 32_768
 _NANOSECONDS_TO_FIND_A_BAND = 24  # in one row
 _SAMPLES, _BUCKETS = 1024, 256  # of the histogram that gives bands equal numbers of entries
 _SUMMED_PER_TASK = 8192
+_ROWS_BETWEEN_POLLS = 256
 _STEP = 4  # entries, when there is one dense column
 _SHORT_ROW = 32  # entries, below which the second loop's mispredicted end costs more than the steps save
 
@@ -62,7 +63,7 @@ def _band_start(p: Problem, plan: Reg, band: Reg) -> Reg:
 
 def _spread(p: Problem, rows: tuple[Reg, Reg], band: tuple[Reg, Reg], target: Reg, panel: Panel) -> None:
     fn, (low, high) = p.fn, band
-    with fn.loop(*rows) as row:
+    with polling.blocks(fn, *rows, _ROWS_BETWEEN_POLLS) as block, fn.loop(*block) as row:
         start, stop = fn.variable(I64, p.pointer(row)), fn.variable(I64, p.pointer(row + 1))
         with fn.when(low > 0):
             start.set(bisect(fn, start.get(), stop.get(), lambda entry: p.column(entry) < low))
@@ -94,7 +95,8 @@ def define(element: Ty, index: Ty, machine: Machine, module: Module, name: str) 
         part, band = task // Plan.BANDS.load(plan), task % Plan.BANDS.load(plan)
         target = fn.select(part == 0, p.result, p.row(Plan.PARTIALS.load(plan, PTR), (part - 1) * p.result_rows))
         low, high = _band_start(p, plan, band), _band_start(p, plan, band + 1)
-        fn.call("memset", PTR, p.row(target, low), fn.const(I32, 0), (high - low) * p.width * element.bytes)
+        with polling.blocks(fn, low * p.width, high * p.width, polling.ELEMENTS_BETWEEN_POLLS) as (first, end):
+            fn.call("memset", PTR, target.offset(first, element), fn.const(I32, 0), (end - first) * element.bytes)
         spread = partial(_spread, p, p.share(part, Plan.PARTS.load(plan)), (low, high), target)
         fn.choose(p.width == 1, partial(spread, Panel(0, element, 1)), partial(p.for_panels, spread))
         fn.ret(Status.OK)

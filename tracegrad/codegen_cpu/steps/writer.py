@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tracegrad.codegen_cpu import polling
 from tracegrad.codegen_cpu.abi import Status
 from tracegrad.codegen_cpu.kernels.frame import Frame, Target
 from tracegrad.codegen_cpu.kernels.schedule import Schedule
@@ -82,6 +83,6 @@ class Writer:
             self.return_on_failure(fn.call("tg_parallel", I32, self.context, fn.symbol(name), record, *counts))
             return
         status = fn.call(name, I32, self.context, record, fn.const(I64, 0))
-        allocates = not isinstance(work, int)
-        if allocates or any(isinstance(statement, Check) for nest in nests for statement in nest.statements):
+        may_stop = polling.is_long(work + plan.demand.work)  # one of run-time size may also run out of memory
+        if may_stop or any(isinstance(statement, Check) for nest in nests for statement in nest.statements):
             self.return_on_failure(status)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tracegrad.codegen_cpu.abi import Words
+from tracegrad.codegen_cpu import polling
+from tracegrad.codegen_cpu.abi import Status, Words
 from tracegrad.codegen_cpu.contraction.entry import allocate
 from tracegrad.codegen_cpu.contraction.problem import MOST_ROWS, WORDS_PER_AXIS, Block, Problem
 from tracegrad.codegen_cpu.contraction.task import most_columns
@@ -99,6 +100,7 @@ class Grid:
         """A loop over the strips, which gives a first tile and a count."""
         size, end = self.batch_size(start, stop), stop * self.across
         with self.fn.loop(start * self.across, end, size, runs=True) as first:
+            polling.poll(self.fn)
             yield first, self.fn.minimum(size, end - first)
 
 
@@ -139,4 +141,6 @@ def multiply_directly(geometry: Geometry, problem: Reg, sums: Reg, *spans: tuple
         block = Block.new(
             fn, top=row, rows=rows, left=column, columns=columns, front=front, depth=back - front, sums=sums
         )
-        fn.call("multiply_block", I32, fn.args[0], problem, block)
+        status = fn.call("multiply_block", I32, fn.args[0], problem, block)
+        with fn.when(status != Status.OK, unlikely=True):
+            fn.ret(status)
