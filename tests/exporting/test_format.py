@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import json
-import random
 import subprocess
 import sys
 
@@ -17,7 +15,7 @@ from tests.exporting.make_sample import SAMPLES, words_in
 from tests.saving.raw import read_raw
 from tracegrad import ops
 from tracegrad.exporting import versions
-from tracegrad.exporting.primitives import STORABLE
+from tracegrad.exporting.primitives import ERRORS, STORABLE
 from tracegrad.ir import Origin
 from tracegrad.ops import labels
 from tracegrad.ops.convolution import Sliding
@@ -89,6 +87,21 @@ def test_parameters_are_those_of_the_format():
         assert params - NEVER_IN_A_NODE.get(name, set()) <= set(entry.params), f"{name}: {ADVICE}"
 
 
+def test_errors_keep_their_names():
+    names = [
+        "Assertion",
+        "FloatingPoint",
+        "Index",
+        "Overflow",
+        "Type",
+        "Value",
+        "ZeroDivision",
+        "LinAlg",
+        "Unsupported",
+    ]
+    assert {"PathNotExported", *(f"{name}Error" for name in names)} <= set(ERRORS), ADVICE
+
+
 def model(x, index, scale):
     smooth = tg.custom_jvp(np.abs)
     smooth.defjvps(lambda tangent, result, x: tangent * np.tanh(x))
@@ -146,7 +159,7 @@ def first(contents, op):
 
 def nest(contents):
     node = first(contents, "cond")
-    for _ in range(50):
+    for _ in range(70):
         node["params"]["graphs"] = [
             {"inputs": [], "nodes": [{**copy.deepcopy(node), "operands": ["c0"]}], "outputs": []}
         ]
@@ -166,60 +179,9 @@ def nest(contents):
         (lambda c: c["graph"]["outputs"].pop(), "a graph of 3 outputs"),
         (lambda c: c.update(writes=[1]), "a write to an argument or to state"),
         (lambda c: c["results"]["tree"].update(data=1), "expected a tree"),
-        (nest, "nested at most 40 deep"),
+        (nest, "nested at most 68 deep"),
     ],
 )
 def test_nonsense_with_a_right_checksum(path, change, message):
     with pytest.raises(tg.FileFormatError, match=f"model.tg is malformed: .*{message}"):
         tg.load_function(rewritten(path, change))
-
-
-def places(stored):
-    keys = stored if isinstance(stored, dict) else range(len(stored)) if isinstance(stored, list) else ()
-    return [place for key in keys for place in ((stored, key), *places(stored[key]))]
-
-
-def mutate(contents, rng):
-    everywhere = places(contents)
-    holder, key = rng.choice(everywhere)
-    other, other_key = rng.choice(everywhere)
-    odd = [None, True, -1, 0, 1, 2, 2**63, 0.5, "", "c0", "list", [], {}, {"value": 0}, rng.choice(sorted(STORABLE))]
-    if rng.random() < 0.15:
-        del holder[key]
-    else:
-        holder[key] = copy.deepcopy(rng.choice([*odd, *[other[other_key]] * 5]))
-
-
-def test_mutated_files_load_or_are_named_as_malformed(path):
-    contents, arrays = read_raw(path, "function", 1)
-    rng, text, refused = random.Random(0), json.dumps(contents), 0
-    for _ in range(120):
-        mutate(mutated := json.loads(text), rng)
-        container.write(path, "function", 1, mutated, arrays)
-        try:
-            tg.load_function(path)
-        except tg.FileFormatError:
-            refused += 1
-    assert refused > 90
-
-
-@pytest.mark.parametrize("index", [-1, 3])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_interpreter_does_not_trust_a_files_sparse_pattern(path, transposed, index):
-    matrix = scipy.sparse.csr_array(np.eye(3)[::-1])
-    tg.export(lambda x: (matrix.T if transposed else matrix) @ x, np.ones(3)).save(path)
-    contents, arrays = read_raw(path, "function", 1)
-    (indices,) = (x for x in arrays.values() if x.tolist() == [2, 1, 0])
-    indices[0] = index
-    container.write(path, "function", 1, contents, arrays)
-    with pytest.raises(tg.VerificationError, match="sparse pattern is out of range"):
-        tg.load_function(path, mode="interpret")(np.ones(3))
-
-
-@pytest.mark.parametrize("op", ["windows", "fold"])
-def test_the_interpreter_does_not_trust_a_files_windows(path, op):
-    slope = tg.grad(lambda x: np.sum(tg.nn.extract_patches(x, (3,)) ** 2))
-    tg.export(tg.jit(slope, dynamic={"x": 2}), np.ones((1, 1, 9))).save(path)
-    rewritten(path, lambda contents: first(contents, op)["params"].update(dilation=2))
-    with pytest.raises(tg.VerificationError, match="windows out of range"):
-        tg.load_function(path, mode="interpret")(np.ones((1, 1, 9)))

@@ -39,7 +39,8 @@ class Exported(Jitted[..., Any]):
         function.__signature__ = program.signature  # type: ignore[attr-defined]
         super().__init__(function, jit(function, **program.jit_options, **placement)._jit_cache.options)
         self._program, self._text, self._placement = program, text, placement
-        self._arrays = {name: array for name, array in arrays.items() if name not in self._cells()}
+        cells = self._cells()
+        self._arrays = {name: array for name, array in arrays.items() if name not in cells}
 
     def _cells(self) -> dict[str, Any]:
         """By the name of their array in a file."""

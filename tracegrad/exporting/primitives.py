@@ -29,7 +29,7 @@ from tracegrad.exporting.schema import (
     record,
     union,
 )
-from tracegrad.ops import labels, messages
+from tracegrad.ops import labels
 from tracegrad.ops.convolution import Sliding
 from tracegrad.ops.library import Label, Stage
 
@@ -40,8 +40,14 @@ RULE = Kind(lambda stored, _: stored, lambda stored, _: stored)
 _BODY, _AXES, _INTS, _SIZES = many(GRAPH, 1), many(AXIS), many(INT), many(POSITIVE)
 _ORDER = integer(0, 1000)
 
-_ERRORS = (AssertionError, FloatingPointError, IndexError, OverflowError, TypeError, ValueError, ZeroDivisionError)
-ERRORS = {error.__name__: error for error in (*_ERRORS, np.linalg.LinAlgError, PathNotExported, UnsupportedError)}
+_BUILT_IN = (AssertionError, FloatingPointError, IndexError, OverflowError, TypeError, ValueError, ZeroDivisionError)
+ERRORS: dict[str, type[Exception]] = {error.__name__: error for error in _BUILT_IN}
+# Spelt out, so that our own classes can be renamed.
+ERRORS |= {
+    "LinAlgError": np.linalg.LinAlgError,
+    "PathNotExported": PathNotExported,
+    "UnsupportedError": UnsupportedError,
+}
 
 _SLIDING = record(
     Sliding,
@@ -174,8 +180,8 @@ _store("list_flatten list_split", 2, dtype=DTYPE, shape=DIMS)
 _store("list_entry list_read list_dims", 3, dtype=DTYPE, shape=DIMS)
 
 # debug.print and debug.check
-_store(messages.print_line.name, _at_least(0), template=TEXT)
-_store(messages.assertion.name, _at_least(1), template=TEXT, instances=COUNT)
+_store("print", _at_least(0), template=TEXT)
+_store("assertion", _at_least(1), template=TEXT, instances=COUNT)
 
 # Nested graphs
 _store("cond", _at_least(1), graphs=many(GRAPH))

@@ -90,7 +90,8 @@ class Program:
         first = len(graph.inputs) - len(fields["captures"])
         expect(first >= 0, f"at most {len(graph.inputs)} captures", len(fields["captures"]))
         sizes = [size for value in graph.inputs[:first] for size in value.type.sizes]
-        self._arguments = [value for value in graph.inputs[:first] if value not in sizes]
+        measuring = set(sizes)
+        self._arguments = [value for value in graph.inputs[:first] if value not in measuring]
         self.captures = [
             _capture(entry, arrays.get(f"capture{position}"), value.type, device)
             for position, (entry, value) in enumerate(zip(fields["captures"], graph.inputs[first:], strict=True))
@@ -106,7 +107,8 @@ class Program:
         count = len(self._forms) + len(fields["writes"])
         expect(len(graph.outputs) == count, f"a graph of {count} outputs", len(graph.outputs))
         cells = [x for x, source in zip(graph.inputs[first:], self.captures, strict=True) if isinstance(source, Cell)]
-        targets = {i: x.type for i, x in enumerate(graph.inputs) if x in self._arguments or x in cells}
+        writable = {*self._arguments, *cells}
+        targets = {i: x.type for i, x in enumerate(graph.inputs) if x in writable}
         for position, new in zip(fields["writes"], graph.outputs[len(self._forms) :], strict=True):
             expect(targets.get(position) == new.type, "a write to an argument or to state, of its type", position)
         for entry in fields["in_c_order"]:

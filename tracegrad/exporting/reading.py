@@ -1,4 +1,4 @@
-"""From JSON and arrays to a graph, in which every node has been through its type rule."""
+"""From JSON and arrays to a graph, in which every node has been through its type rule and its safeguards."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ import numpy as np
 
 from tracegrad import ops
 from tracegrad.errors import VerificationError
+from tracegrad.exporting.assumptions import admit
 from tracegrad.exporting.primitives import DIMS, STORABLE
 from tracegrad.exporting.rules import read_rule
+from tracegrad.exporting.safeguards import Safeguards
 from tracegrad.exporting.schema import (
     ANYTHING,
     BOOL,
     COUNT,
     DTYPE,
     INT,
-    MOST_AXES,
+    MOST_ELEMENTS,
     TEXT,
     Kind,
     Malformed,
@@ -30,9 +32,10 @@ from tracegrad.exporting.schema import (
 )
 from tracegrad.ir import Constant, Dim, Graph, Node, Origin, Type, Value, verify
 from tracegrad.ir.dtypes import HANDLE, INT64
+from tracegrad.ir.graph import as_dim
+from tracegrad.limits import MOST_AXES, MOST_NESTED_TRACES
 
-MOST_NESTING = 40
-_MOST_ELEMENTS = 2**56  # so that no count of bytes overflows
+MOST_NESTING = MOST_NESTED_TRACES + 4  # layers and custom rules add graphs of their own
 _LIST = many(ANYTHING)
 _NODE = {"op": TEXT, "operands": _LIST, "params": ANYTHING, "results": COUNT, "origin": COUNT}
 ORIGINS = many(record(Origin, file=TEXT, line=COUNT, stabilize=BOOL, derivative_of=TEXT, backward=BOOL))
@@ -41,7 +44,7 @@ ORIGINS = many(record(Origin, file=TEXT, line=COUNT, stabilize=BOOL, derivative_
 def _require_sane(type: Type) -> None:
     fixed = [dim for dim in type.shape if not isinstance(dim, Value)]
     expect(len(type.shape) <= MOST_AXES, f"at most {MOST_AXES} axes", len(type.shape))
-    is_sane = min(fixed, default=0) >= 0 and math.prod(filter(None, fixed)) <= _MOST_ELEMENTS
+    is_sane = min(fixed, default=0) >= 0 and math.prod(filter(None, fixed)) <= MOST_ELEMENTS
     expect(is_sane, "a shape that an array can have", type.shape)
 
 
@@ -78,8 +81,10 @@ class GraphReader:
         for value, type in zip(inputs, types, strict=True):
             value.type = Type(value.dtype, DIMS.read([*type["shape"]], self))
             _require_sane(value.type)
-        nodes = [self._node(position, node) for position, node in enumerate(parts["nodes"])]
-        graph = Graph(inputs, nodes, map(self._value, parts["outputs"]))
+        safe = Safeguards(inputs)
+        for position, node in enumerate(parts["nodes"]):
+            self._values += self._node(safe, position, node).outputs
+        graph = Graph(inputs, safe.nodes, map(self._value, parts["outputs"]))
         return graph if self._depth else verified(graph)
 
     def nested(self, stored: Any) -> Graph:
@@ -94,7 +99,7 @@ class GraphReader:
             return INT.read(stored, self)
         size = read_fields(stored, {"value": Kind(ANYTHING.write, lambda name, _: self._value(name))})["value"]
         expect(size.type == Type(INT64), "a size that is an int64 scalar", size.type)
-        return size
+        return as_dim(size)
 
     def _value(self, stored: Any) -> Value:
         if type(stored) is str and stored in self._constants:
@@ -102,17 +107,15 @@ class GraphReader:
         expect(type(stored) is int and 0 <= stored < len(self._values), "a constant or an earlier value", stored)
         return self._values[stored]
 
-    def _node(self, position: int, stored: Any) -> Node:
+    def _node(self, safe: Safeguards, position: int, stored: Any) -> Node:
         fields = read_fields(stored, _NODE)
         name = fields["op"]
         if name not in STORABLE:
             raise Malformed(f"node {position} is an unknown primitive, {name!r}; a newer tracegrad may have written it")
         try:
-            node = self._typed(**fields)
+            return admit(safe, self._typed(**fields))
         except (VerificationError, ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
             raise Malformed(f"node {position} ({name}): {error or type(error).__name__}") from None
-        self._values += node.outputs
-        return node
 
     def _typed(self, op: str, operands: Sequence[Any], params: Any, results: int, origin: int) -> Node:
         entry, inputs = STORABLE[op], [*map(self._value, operands)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracegrad.ir.dtypes import HANDLE, DType, canonical
+from tracegrad.limits import MOST_AXES
 from tracegrad.saving.tensors import dtype_name, dtype_named
 
 
@@ -69,7 +70,8 @@ def many(kind: Kind, length: int | None = None) -> Kind:
 
 
 def read_fields(stored: Any, fields: Mapping[str, Kind], scope: Any = None) -> dict[str, Any]:
-    expect(type(stored) is dict and stored.keys() == fields.keys(), f"an object with {sorted(fields)}", stored)
+    if type(stored) is not dict or stored.keys() != fields.keys():
+        expect(False, f"an object with {sorted(fields)}", stored)
     found = {}
     for name, kind in fields.items():
         try:
@@ -113,7 +115,7 @@ def _number(value: Any) -> int | float:
     return int(value) if isinstance(value, int | np.integer) else float(value)
 
 
-MOST_AXES = 64
+MOST_ELEMENTS = 2**56  # so that no count of bytes overflows
 ANYTHING = _plain("anything", lambda x: x, lambda _: True)
 BOOL = _plain("true or false", bool, lambda x: type(x) is bool)
 TEXT = _plain("a string", str, lambda x: type(x) is str)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracegrad.errors import FileFormatError
-from tracegrad.exporting.schema import POSITIVE, expect
+from tracegrad.exporting.schema import POSITIVE, Malformed, expect
 
 KIND, VERSION = "function", 1
 
@@ -20,8 +19,8 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, np.ndarray]], None]] =
 def upgrade(contents: Any, arrays: dict[str, np.ndarray]) -> None:
     expect(type(contents) is dict and "version" in contents, "an object with a version", contents)
     version = POSITIVE.read(contents["version"], None)
-    if version > VERSION:
-        raise FileFormatError(
+    if version > VERSION:  # as in a newer release's pickle
+        raise Malformed(
             f"the function has format version {version}, and this tracegrad reads up to {VERSION}; upgrade tracegrad"
         )
     for older in range(version, VERSION):
