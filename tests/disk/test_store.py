@@ -141,7 +141,9 @@ def test_sizes(text, size):
         assert tg.config.cache_size == size
 
 
-@pytest.mark.parametrize("setting", [{"cache_size": x} for x in (0, -1, "big", "5 TB", True)] + [{"cache": 3}])
+@pytest.mark.parametrize(
+    "setting", [{"cache_size": x} for x in (0, -1, "big", "5 PB", "9" * 400, True)] + [{"cache": 3}]
+)
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=r"config\.cache"), tg.config(**setting):
         pass

@@ -12,6 +12,8 @@ import safetensors.numpy
 import scipy.sparse
 
 import tracegrad as tg
+from tests.readers.edits import places
+from tests.saving.raw import read_raw
 from tests.saving.sample import Box, Layer, Model, Pair, sample
 from tracegrad.saving import container
 
@@ -185,6 +187,37 @@ def test_version_1_stays_readable():
 
 
 @pytest.mark.parametrize(
+    ("maker", "moments"),
+    [("sgd", []), ("momentum", ["velocity"]), ("adam", ["mean", "square"]), ("adamw", ["mean", "square"])],
+)
+def test_the_state_of_an_optimiser_keeps_the_layout_that_checkpoints_have(again, maker, moments):
+    tg.save(again.path, getattr(tg.optim, maker)(0.1).init({"w": np.ones(2, "float32")}))
+    found = {name: (x.dtype.name, x.shape) for name, x in read_raw(again.path, "checkpoint", 1)[1].items()}
+    assert found == {"step": ("int64", ()), **{f"{name}.w": ("float32", (2,)) for name in moments}}
+
+
+@pytest.mark.parametrize(("name", "key"), [("MT19937", "pos"), ("Philox", "buffer_pos")])
+def test_a_generator_cannot_point_outside_its_buffer(again, name, key):
+    tg.save(again.path, np.random.Generator(getattr(np.random, name)(0)))
+    contents, arrays = read_raw(again.path, "checkpoint", 1)
+    (holder,) = (x for x, field in places(contents) if field == "keys" and key in x["keys"])
+    holder["children"][holder["keys"].index(key)]["value"] = -(10**9)
+    container.write(again.path, "checkpoint", 1, contents, arrays)
+    with pytest.raises(tg.FileFormatError, match=f"impossible {key}"):
+        tg.load(again.path)
+
+
+def test_an_empty_sparse_matrix_is_checked_too(again):
+    tg.save(again.path, scipy.sparse.csr_array((2, 2)))
+    contents, arrays = read_raw(again.path, "checkpoint", 1)
+    arrays["indptr"][1] = 10**9
+    container.write(again.path, "checkpoint", 1, contents, arrays)
+    with pytest.raises(tg.FileFormatError, match="indptr falls"):
+        tg.load(again.path)
+
+
+@pytest.mark.parametrize("like", [None, [1]])
+@pytest.mark.parametrize(
     "node",
     [
         {"kind": "os.system", "children": []},
@@ -194,10 +227,10 @@ def test_version_1_stays_readable():
         [],
     ],
 )
-def test_nonsense_with_a_right_checksum_is_refused(again, node):
+def test_nonsense_with_a_right_checksum_is_refused(again, node, like):
     container.write(again.path, "checkpoint", 1, node, {})
     with pytest.raises(tg.FileFormatError, match="is malformed"):
-        tg.load(again.path)
+        tg.load(again.path, like=like)
 
 
 def test_memory_stays_near_one_copy(again):

@@ -72,7 +72,7 @@ def _settings_in(path: str, is_trusted: bool) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting are not tomllib's errors
         raise ValueError(
             f'{path} is not valid TOML: {error}; write lines like cudnn = "off", allow_tf32 = true'
         ) from None
@@ -85,6 +85,6 @@ def _settings_in(path: str, is_trusted: bool) -> Iterator[tuple[str, Any]]:
         if name not in SETTINGS:
             advice = f"remove the heading [{name}]" if isinstance(value, dict) else advice_for(name, SETTINGS)
             raise ValueError(f"{path}: there is no setting {name!r}; {advice}")
-        if name in _FOLDERS and isinstance(value, str) and value.lower() not in ("", *FLAGS):
+        if name in _FOLDERS and isinstance(value, str) and value.lower() not in ("", *FLAGS) and "\0" not in value:
             value = os.path.join(os.path.dirname(path), os.path.expanduser(value))
         yield name, value

@@ -9,7 +9,8 @@ from typing import Any
 
 _FLOATS = ("float16", "float32", "float64")
 MAX_THREADS = 256
-_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
 FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -59,7 +60,8 @@ def parse_device(value: Any) -> str:
 
 
 def parse_names(value: Any) -> tuple[str, ...]:
-    parts = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    is_collection = isinstance(value, Iterable) and not isinstance(value, dict)  # whose values would be ignored
+    parts = value.split(",") if isinstance(value, str) else list(value) if is_collection else [value]
     if not all(isinstance(part, str) for part in parts):
         raise ValueError(f'must be names of passes, such as ("fusion", "hoist"), not {value!r}')
     return tuple(sorted({part.strip() for part in parts} - {""}))
@@ -102,12 +104,12 @@ def _parse_cache(value: Any) -> str:
 
 def _parse_bytes(value: Any) -> int:
     text = str(value).lower()
-    number = text.rstrip("bgikm")
+    number = text.rstrip("bgikmt")
     unit = _UNITS.get(text[len(number) :] or "b", 0)
-    size = int(float(number) * unit) if number.strip().replace(".", "", 1).isdecimal() else 0
-    if size < 1:
+    size = float(number) * unit if number.strip().replace(".", "", 1).isdecimal() else 0
+    if not 1 <= size < 2**63:
         raise ValueError(f'must be a positive number of bytes, or a size such as "500 MB" or "2 GiB", not {value!r}')
-    return size
+    return int(size)
 
 
 SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {

@@ -15,6 +15,8 @@ from tracegrad.transforms.lists import List
 GENERATORS = ("Generator", "RandomState")
 KINDS = ("sparse", "List", *GENERATORS)
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_LAST_POSITIONS = {"pos": 624, "buffer_pos": 4}  # in the buffers of MT19937 and Philox
+_LARGEST_POOL = 4096  # words; NumPy's default is 4
 _SPARSE_FORMATS = ("csr", "csc", "coo", "bsr", "dia", "dok", "lil")
 
 
@@ -48,29 +50,54 @@ def join(kind: str, static: Any, parts: list[Any], device: Device | None) -> Any
         return _sparse(static, parts, device)
     if kind == "List":
         return List(parts, **static)
-    make_bits = getattr(np.random, _algorithm(parts[0]))
+    state, make_bits = parts[0], getattr(np.random, _algorithm(parts[0]))
+    if _algorithm(state) != static:
+        raise ValueError(f"the state of a {_algorithm(state)} is labelled {static!r}")
     if kind == "RandomState":
         legacy = np.random.RandomState(make_bits(0))
-        legacy.set_state(parts[0])
+        _require_like(state, legacy.get_state(legacy=False))
+        legacy.set_state(state)
         return legacy
-    bits = make_bits(parts[1] and np.random.SeedSequence(**parts[1]))
-    bits.state = parts[0]
+    bits = make_bits(None if parts[1] is None else _seed_sequence(**parts[1]))
+    _require_like(state, bits.state)
+    bits.state = state
     return np.random.Generator(bits)
 
 
+def _require_like(state: Any, model: Any, name: str = "state") -> None:
+    """NumPy trusts a generator's state, and reads wherever a position in it points."""
+    fits = type(state) is type(model) and np.shape(state) == np.shape(model)
+    if not fits or (name in _LAST_POSITIONS and not 0 <= state <= _LAST_POSITIONS[name]):
+        raise ValueError(f"a generator has an impossible {name}")
+    for key in model if isinstance(model, dict) else ():
+        _require_like(state[key], model[key], key)
+
+
+def _seed_sequence(entropy: Any, spawn_key: Any, pool_size: Any, n_children_spawned: Any) -> np.random.SeedSequence:
+    """A range, or a great pool, would keep NumPy busy for ever."""
+    ranges = [seeds for seeds in tree.leaves([entropy, spawn_key]) if isinstance(seeds, range)]
+    if pool_size > _LARGEST_POOL or any(seeds[_LARGEST_POOL:] for seeds in ranges):
+        raise ValueError("a generator has impossible seeds")
+    return np.random.SeedSequence(
+        entropy, spawn_key=spawn_key, pool_size=pool_size, n_children_spawned=n_children_spawned
+    )
+
+
 def _sparse(static: dict[str, Any], arrays: list[Any], device: Device | None) -> Any:
-    from tracegrad.sparse.host import Layout, to_scipy
+    from tracegrad.sparse.host import Layout, corruption, to_scipy
 
     if static["format"] not in _SPARSE_FORMATS:
         raise ValueError(f"there is no sparse format {static['format']!r}")
     layout = Layout("csc" if static["format"] == "csc" else "csr", static["is_matrix"], static["shape"])
-    matrix = to_scipy(layout, *arrays)
-    if device is None and static["format"] == layout.format:
-        matrix.check_format()
-        return matrix
-    leaves, structure = tree.flatten(matrix, sparse="whole")  # which checks the indices
+    data, indices, indptr = arrays
+    if problem := corruption(data, indices, indptr, *layout.stored_shape):  # SciPy's own check has gaps
+        raise ValueError(f"a sparse matrix is corrupt: {problem}")
+    if data.dtype != static["dtype"]:
+        raise ValueError(f"a sparse matrix of {data.dtype} is labelled {static['dtype']}")
+    matrix = to_scipy(layout, data, indices, indptr)
     if device is None:
         return matrix.asformat(static["format"])
+    leaves, structure = tree.flatten(matrix, sparse="whole")
     return tree.unflatten(structure, [moved(leaf, device) for leaf in leaves])
 
 

@@ -9,7 +9,8 @@ from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.runtime.residence import named
 from tracegrad.saving import container
 from tracegrad.saving.container import FilePath, Reader
-from tracegrad.saving.description import Description, Node
+from tracegrad.saving.description import Description
+from tracegrad.saving.nodes import Node, require_well_formed
 from tracegrad.saving.restoring import Mismatch, Restorer, difference, same_bits
 from tracegrad.trace import active_trace
 
@@ -42,9 +43,7 @@ def load(path: FilePath, *, like: Any = None, into: Any = None, device: str | No
         _require_untraced(f"load with {label}")
     with container.opened(path) as file:
         try:
-            root, names = (
-                (file.contents(KIND, VERSION), None) if file.kind is not None else _foreign(file, template, label)
-            )
+            root, names = _foreign(file, template, label) if file.kind is None else (_own(file), None)
             restorer = Restorer(file, device, into is not None, names)
             result = restorer.restore(root, template, label)
         except Mismatch as mismatch:
@@ -58,6 +57,13 @@ def load(path: FilePath, *, like: Any = None, into: Any = None, device: str | No
 def _require_untraced(what: str) -> None:
     if active_trace() is not None:
         raise TracerError(f"inside a traced function, {what} would happen once and not on each call; do it outside")
+
+
+def _own(file: Reader) -> Node:
+    root = file.contents(KIND, VERSION)
+    with file.parsing():
+        require_well_formed(root, file.tensors)
+    return root
 
 
 def _foreign(file: Reader, template: Any, label: str) -> tuple[Node, dict[str, str] | None]:

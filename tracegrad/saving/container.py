@@ -22,7 +22,7 @@ import safetensors
 from tracegrad.errors import FileFormatError
 from tracegrad.files import replacing
 from tracegrad.runtime.residence import on_host
-from tracegrad.saving.tensors import NAMES, Tensor, dtype_name, dtype_named, pieces, stored_as
+from tracegrad.saving.tensors import NAMES, Tensor, dtype_name, dtype_named, pieces, require_text, stored_as
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Table: TypeAlias = dict[str, tuple[str, list[int]]]  # the code and shape of each tensor
@@ -105,9 +105,10 @@ class Reader:
             raise FileFormatError(f"{self.path} holds arrays from another tool, not a {kind}; read it with tg.load")
         version = self._metadata.get(_VERSION, "")
         # First, since a later version may have other checksums.
-        if self.kind == kind and version.isdecimal() and int(version) > newest:
+        number = int(version) if version.isdecimal() and len(version) < 10 else 0
+        if self.kind == kind and number > newest:
             raise FileFormatError(
-                f"{self.path} has format version {version}, and this tracegrad reads up to {newest}; upgrade tracegrad"
+                f"{self.path} has format version {number}, and this tracegrad reads up to {newest}; upgrade tracegrad"
             )
         if self._metadata.get(_DIGEST) != _digest(self._metadata, self._table):
             raise FileFormatError(f"{self.path} is damaged or was altered: its header does not match its checksum")
@@ -115,6 +116,8 @@ class Reader:
             reader = _READERS.get(self.kind, "a newer tracegrad")
             raise FileFormatError(f"{self.path} holds a {self.kind}, not a {kind}; read it with {reader}")
         with self.parsing():
+            if not number:
+                raise ValueError(f"there is no version {version!r}")
             for name, given, checksum in json.loads(self._metadata[_TENSORS]):
                 dtype, stored = dtype_named(given), self.tensors[name]
                 shape = stored.shape if dtype == stored.dtype else stored.shape[:-1]
@@ -125,14 +128,16 @@ class Reader:
 
     def read(self, name: str) -> np.ndarray:
         """A new array, which owns its memory."""
-        array = np.empty(self.tensors[name].shape, self.tensors[name].dtype)
+        with self.parsing():  # an empty tensor's shape may be one that NumPy cannot hold
+            array = np.empty(self.tensors[name].shape, self.tensors[name].dtype)
         memory = array.reshape(-1).view(np.uint8).data
         self._file.seek(self._starts[name])
         if self._file.readinto(memory) != array.nbytes:
             raise FileFormatError(f"{self.path} was truncated while tensor {name!r} was being read")
         if name in self._checksums and zlib.crc32(memory) != self._checksums[name]:
             raise FileFormatError(f"{self.path} is damaged or was altered: tensor {name!r} does not match its checksum")
-        return array
+        with self.parsing():
+            return require_text(array)
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -141,7 +146,9 @@ class Reader:
             yield
         except FileFormatError:
             raise
-        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except RecursionError:
+            raise FileFormatError(f"{self.path} is malformed: its contents are nested too deeply") from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise FileFormatError(f"{self.path} is malformed: {type(error).__name__}: {error}") from error
 
 

@@ -1,25 +1,26 @@
-"""Takes a tree apart into JSON nodes and named tensors. docs/saving.md lists the kinds of node."""
+"""Takes a tree apart into the JSON nodes of `nodes`, and named tensors."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.errors import TracerError, UnsupportedError
+from tracegrad.limits import MOST_TREE_LEVELS
 from tracegrad.random.streams import RandomStreams
 from tracegrad.saving import branches, bundles, plain
 from tracegrad.saving.branches import Branch
 from tracegrad.saving.container import RESERVED_NAME
+from tracegrad.saving.nodes import Node
 from tracegrad.saving.tensors import dtype_name
 from tracegrad.trace import Cell, Tracer
 from tracegrad.trace.cells import locked
 from tracegrad.transforms.holders import shared_variables
 from tracegrad.transforms.shared import Shared
 
-Node: TypeAlias = dict[str, Any]
 OBJECTS = ("object", "wrapper")
 _STATE = "shared variables, random streams or generators"
 
@@ -111,6 +112,8 @@ class Description:
             node["static"] = plain.encode(branch.static, static=True)
         if id(value) in self._open:
             raise UnsupportedError(f"this {type(value).__name__} contains itself")
+        if len(path) >= MOST_TREE_LEVELS:
+            raise UnsupportedError(f"containers and objects can be nested {MOST_TREE_LEVELS} deep; keep them in a list")
         outer, states, tensors = (self._open, self._in_object), self._states, len(self.paths)
         self._open = {*self._open, id(value)}
         if branch.kind in ("object", *bundles.GENERATORS):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tracegrad.errors import UnsupportedError
-from tracegrad.saving.tensors import dtype_name, dtype_named
+from tracegrad.saving.tensors import dtype_name, dtype_named, require_text
 
 
 def encode(value: Any, *, static: bool = False) -> Any:
@@ -68,6 +68,11 @@ def name_of(value: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def _scalar(name: str, digits: str) -> np.generic:
+    (scalar,) = require_text(np.frombuffer(bytes.fromhex(digits), dtype_named(name)))
+    return scalar
+
+
 def _collection(build: Callable[[list[Any]], Any]) -> Callable[[Any], Any]:
     return lambda items: build([decode(item) for item in items])
 
@@ -83,13 +88,15 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "slice": _collection(lambda ends: slice(*ends)),
     "dict": lambda pairs: {decode(key): decode(value) for key, value in pairs},
     "dtype": dtype_named,
-    "scalar": lambda pair: np.frombuffer(bytes.fromhex(pair[1]), dtype_named(pair[0]))[0],
+    "scalar": lambda pair: _scalar(*pair),
     "name": str,
 }
 
 
 def decode(encoded: Any) -> Any:
     """What went by its name comes back as that string: nothing is ever imported or looked up."""
+    if isinstance(encoded, list):
+        raise ValueError("a list has no tag")
     if not isinstance(encoded, dict):
         return encoded
     ((tag, data),) = encoded.items()

@@ -20,7 +20,8 @@ from tracegrad.runtime.residence import home_of, named, on_host
 from tracegrad.saving import branches, bundles, plain
 from tracegrad.saving.branches import Branch
 from tracegrad.saving.container import Reader
-from tracegrad.saving.description import OBJECTS, Node, is_array, is_plain
+from tracegrad.saving.description import OBJECTS, is_array, is_plain
+from tracegrad.saving.nodes import Node
 from tracegrad.saving.tensors import Tensor, dtype_name, dtype_named
 from tracegrad.trace import Cell
 from tracegrad.trace.cells import store
@@ -60,7 +61,7 @@ class Restorer:
                 return self._fresh(node, self._home(None))
         kind = node["kind"]
         if kind == "again":
-            first, result = self._numbered[node["id"]]
+            first, result = self._numbered.get(node["id"], (..., None))
             if first is not template:
                 raise Mismatch(where, "the file has an object here that it has elsewhere too, and this is another")
             return result

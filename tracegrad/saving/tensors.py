@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ _CODES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 NAMES = {code: name for name, code in _CODES.items()}
-_TEXT_OR_TIME = re.compile(r"<U\d+|\|S\d+|<[Mm]8(\[\w+\])?")
+# No count is 0: NumPy would widen such strings, and divide by such a unit of time.
+_TEXT_OR_TIME = re.compile(r"(<U|\|S)[1-9]\d*|<[Mm]8(\[([1-9]\d*)?[A-Za-z]+\])?")
 _PIECE_BYTES = 1 << 20
 
 
@@ -42,8 +44,8 @@ def dtype_name(dtype: DType) -> str:
     """The same for either byte order."""
     if dtype.name in _CODES or dtype.name == "complex128":
         return dtype.name
-    if dtype.kind in "USMm":
-        return dtype.newbyteorder("<").str
+    if _TEXT_OR_TIME.fullmatch(name := dtype.newbyteorder("<").str):
+        return name
     raise UnsupportedError(f"dtype {dtype} is not one of numbers of up to 64 bits, fixed-width strings or dates")
 
 
@@ -53,6 +55,13 @@ def dtype_named(name: str) -> DType:
         raise ValueError(f"there is no dtype {name!r}")
     is_added = name.startswith(("bfloat", "float8"))
     return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_added else name)
+
+
+def require_text(array: np.ndarray) -> np.ndarray:
+    """NumPy trusts the code points in an array of strings."""
+    if array.dtype.kind == "U" and array.reshape(-1).view(np.uint32).max(initial=0) > sys.maxunicode:
+        raise ValueError("a string has a character that Unicode lacks")
+    return array
 
 
 def stored_as(dtype: DType, shape: tuple[int, ...]) -> tuple[str, list[int]]:
