@@ -17,6 +17,7 @@ import tracegrad as tg
 
 X = np.array([0.5, 2.0])
 SCALE = 1.0
+PACKAGES = ["debug", "distributed", "dnn", "extend", "linalg", "nn", "optim", "random", "sparse", "special"]
 WEIGHT = tg.shared(np.array([1.0, 2.0]))
 
 
@@ -189,8 +190,26 @@ def test_wrappers_look_like_their_functions_and_jit_sees_through_them(monkeypatc
 
 def test_pickles_name_only_what_is_public():
     things = [*(function for function, _ in FUNCTIONS.values()), *OPTIMISERS, WEIGHT, tg.random.RandomStreams(0)]
+    things += [tg.List([X]), tg.stats.norm(1.0), tg.dnn.RNNBlock("float32", 2, 1, "gru")]
     words = {word for _, word, _ in pickletools.genops(pickle.dumps(things)) if isinstance(word, str)}
     assert {word for word in words if word.startswith("tracegrad.")} == {"tracegrad.optim"}
+
+
+@pytest.mark.parametrize("package", ["", *PACKAGES])
+def test_public_functions_are_pickled_by_their_public_names(package):
+    module = getattr(tg, package) if package else tg
+    functions = [x for name in module.__all__ if inspect.isfunction(x := getattr(module, name))]
+    assert pickle.loads(pickle.dumps(functions)) == functions
+    assert {x.__module__ for x in functions} <= {"tracegrad", *(f"tracegrad.{name}" for name in PACKAGES)}
+
+
+def test_more_pickles_of_the_first_release_open():
+    stored = Path(__file__).with_name("release_0_1_more.pickle").read_bytes()
+    exported, variable, arrays, frozen, logpdf, block, relu = pickle.loads(stored)
+    assert exported.state["w"] is variable and exported(X).tolist() == [0.5, 4]
+    assert [x.tolist() for x in arrays] == [[0.5, 2], [2]] and arrays.dtype == np.float32
+    assert frozen.logpdf(1.0) == logpdf(1.0, 1.0, 2.0) == pytest.approx(-np.log(2 * np.sqrt(2 * np.pi)))
+    assert block == tg.dnn.RNNBlock("float32", 2, 1, "gru") and relu is tg.nn.relu
 
 
 def test_a_pickle_of_the_first_release_opens():

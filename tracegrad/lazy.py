@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -24,7 +25,10 @@ def on_first_use(
         if name not in home_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         module = importlib.import_module(f"{package}.{home_of[name] or name}")
-        return vars(sys.modules[package]).setdefault(name, getattr(module, name) if home_of[name] else module)
+        found = getattr(module, name) if home_of[name] else module
+        if isinstance(found, FunctionType):
+            found.__module__ = package  # pickles name it so, and its home may move
+        return vars(sys.modules[package]).setdefault(name, found)
 
     return public, find, lambda: sorted(public)
 

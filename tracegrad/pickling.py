@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec
 
 P = ParamSpec("P")
@@ -27,6 +27,18 @@ class _Public:
         from pkgutil import resolve_name
 
         return resolve_name, (f"tracegrad.{self.name}" if ":" in self.name else f"tracegrad:{self.name}",)
+
+
+def name_publicly(package: dict[str, Any]) -> None:
+    """Makes pickles name a package's public functions by the package, and not by the modules inside it."""
+    for name in package["__all__"]:
+        if isinstance(function := package[name], FunctionType):
+            function.__module__, function.__qualname__ = package["__name__"], name
+
+
+def as_name(name: str) -> tuple[Any, ...]:
+    """What `__reduce__` gives for `tracegrad.<name>` itself."""
+    return _Public(name).__reduce__()
 
 
 def as_call(name: str, /, *args: Any, **options: Any) -> tuple[Any, ...]:
@@ -122,4 +134,5 @@ def gives_picklable(factory: Callable[P, Any]) -> Callable[P, Any]:
         made, name = factory(*args, **kwargs), f"{factory.__module__.split('.')[1]}.{factory.__name__}"
         return Wrapper.of(made, made, lambda: as_call(name, *args, **kwargs))
 
+    make.__module__ = ".".join(factory.__module__.split(".")[:2])
     return make

@@ -16,6 +16,7 @@ from tracegrad.distributed.parallel import data_parallel
 from tracegrad.distributed.replicas import replicate
 from tracegrad.distributed.shards import shard
 from tracegrad.distributed.world import local_rank, local_size, rank, size
+from tracegrad.pickling import name_publicly
 
 __all__ = [
     "Pending",
@@ -36,5 +37,6 @@ __all__ = [
     "size",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())
 
 ending.watch()

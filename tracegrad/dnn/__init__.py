@@ -17,6 +17,7 @@ from tracegrad.dnn.layers import (
 )
 from tracegrad.dnn.recurrent import RNNBlock
 from tracegrad.dnn.versions import version
+from tracegrad.pickling import name_publicly
 
 __all__ = [
     "RNNBlock",
@@ -34,3 +35,4 @@ __all__ = [
     "version",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())

@@ -15,6 +15,7 @@ from tracegrad.nn.arguments import require_choice
 from tracegrad.nn.geometry import with_fixed
 from tracegrad.nn.recurrent_params import GATES, Shapes, stack_shapes
 from tracegrad.numpy.rules.operands import array, fixed_size
+from tracegrad.pickling import as_call
 from tracegrad.trace import Tracer, active_trace, traceable, wrap
 from tracegrad.transforms.shared import Shared
 
@@ -45,6 +46,9 @@ class RNNBlock:
         for option, choices in _CHOICES.items():
             require_choice(getattr(self, option), choices, option)
         self._shapes((1, self.hidden_size))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return as_call("dnn.RNNBlock", **vars(self)) if type(self) is RNNBlock else super().__reduce_ex__(protocol)
 
     def get_param_size(self, input_size: Sequence[int]) -> int:
         """The number of elements of `w`, for an `input_size` of `[batch, input_dim]`."""

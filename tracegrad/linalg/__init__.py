@@ -5,6 +5,7 @@ from tracegrad.linalg.factors import cho_factor, cholesky, lu, lu_factor
 from tracegrad.linalg.functions import expm, sqrtm
 from tracegrad.linalg.solvers import cho_solve, det, inv, lu_solve, solve, solve_triangular
 from tracegrad.linalg.spectra import eig, eigh, eigvals, eigvalsh, lstsq, pinv, qr, svd, svdvals
+from tracegrad.pickling import name_publicly
 
 __all__ = [
     "block_diag",
@@ -31,3 +32,4 @@ __all__ = [
     "svdvals",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())

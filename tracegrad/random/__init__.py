@@ -1,5 +1,6 @@
 """Random numbers from a counter-based generator: functions of an explicit key, and `RandomStreams`, which has state."""
 
+from tracegrad.pickling import name_publicly
 from tracegrad.random.continuous import exponential, gumbel, normal, uniform
 from tracegrad.random.counts import binomial, multinomial, poisson
 from tracegrad.random.derived import chisquare, dirichlet, laplace, logistic, lognormal, standard_t
@@ -38,3 +39,4 @@ __all__ = [
     "uniform",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())

@@ -1,5 +1,6 @@
 """Sparse matrices. SciPy's CSR and CSC arrays and matrices pass in and out of every transform."""
 
+from tracegrad.pickling import name_publicly
 from tracegrad.sparse.functions import (
     csc_array,
     csc_matrix,
@@ -42,3 +43,4 @@ __all__ = [
     "with_data",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())

@@ -1,5 +1,6 @@
 """Special functions, named as in `scipy.special`."""
 
+from tracegrad.pickling import name_publicly
 from tracegrad.special.composite import log_softmax, logsumexp, multigammaln, polygamma, softmax
 from tracegrad.special.elementwise import (
     beta,
@@ -78,3 +79,4 @@ __all__ = [
     "xlogy",
 ]
 __dir__ = __all__.copy
+name_publicly(globals())

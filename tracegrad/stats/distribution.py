@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ import numpy as np
 from tracegrad import tree
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_float
 from tracegrad.numpy.rules.operands import cast, common_dtype, operand, promotable
+from tracegrad.pickling import as_name
 from tracegrad.trace import traceable, wrap
 from tracegrad.trace.tracer import operands
 
@@ -61,15 +62,11 @@ class Distribution:
         return f"tracegrad.stats.{self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self.name,)
+        return as_name(f"stats.{self.name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Frozen:
         _bound(self.name, self.__signature__, args, kwargs)
         return Frozen(dict(self.__signature__.bind(*args, **kwargs).arguments), self)
-
-
-def _named(name: str) -> Distribution:
-    return getattr(importlib.import_module("tracegrad.stats"), name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +75,9 @@ class Frozen:
 
     parameters: dict[str, Any]
     distribution: Distribution = tree.static()  # noqa: RUF009 (it makes a field)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (partial(self.distribution, **self.parameters),)
 
     def __getattr__(self, method: str) -> Callable[[Any], Any]:
         if method.startswith("_"):
@@ -101,6 +101,7 @@ def _method(name: str, signature: inspect.Signature, formula: Formula) -> Callab
         return anywhere(*_bound(name, signature, args, kwargs))
 
     method.__name__ = method.__qualname__ = name
+    method.__module__ = "tracegrad.stats"  # where pickles find it
     method.__doc__ = f"As `scipy.stats.{name}`, with derivatives by the point and the parameters."
     method.__signature__ = signature  # type: ignore[attr-defined]
     return method

@@ -26,6 +26,7 @@ from tracegrad.ir.dtypes import (
 )
 from tracegrad.ir.maps import EMPTY, ArrayMap, dims_of, elements_of
 from tracegrad.ops import Expr, lists
+from tracegrad.pickling import as_call
 from tracegrad.trace import Form, Tracer, current_trace, describe, is_value, lift, traceable, wrap
 from tracegrad.transforms.bodies import adopted, adopts, type_name
 from tracegrad.transforms.loops import fori_loop
@@ -58,6 +59,11 @@ class List:
     def __repr__(self) -> str:
         items = list(self) if isinstance(self._handle, ArrayMap) else "<traced>"
         return f"List({items}, dtype={self.dtype}, ndim={self.ndim})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not List or not isinstance(self._handle, ArrayMap):
+            return super().__reduce_ex__(protocol)
+        return as_call("List", list(self), dtype=self.dtype, ndim=self.ndim)
 
     # Reading
 
