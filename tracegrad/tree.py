@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tracegrad.limits import MOST_TREE_LEVELS
+
 __all__ = ["Structure", "flatten", "leaves", "map", "ravel", "register", "static", "unflatten"]
 __dir__ = __all__.copy
 
@@ -159,16 +161,22 @@ def flatten(tree: Any, *, sparse: SparseAs = "data") -> tuple[list[Any], Structu
     A sparse matrix gives its "data"; or if "whole", its data, indices and pointers; or it is a "leaf" itself.
     """
     found: list[Any] = []
-    return found, _collect(tree, found, sparse)
+    return found, _collect(tree, found, sparse, 0)
 
 
-def _collect(tree: Any, found: list[Any], sparse: SparseAs) -> Structure:
+def _collect(tree: Any, found: list[Any], sparse: SparseAs, level: int) -> Structure:
     rules = _rules(type(tree), sparse)
     if rules is None:
         found.append(tree)
         return _LEAF
+    if level == MOST_TREE_LEVELS:
+        raise ValueError(
+            f"a tree can be nested {MOST_TREE_LEVELS} deep, and this one is deeper or contains itself; keep the links "
+            "of a chain in a list, and leave out references that lead back, or make them tg.tree.static fields"
+        )
     children, data = rules.split(tree)
-    return Structure(rules.kind or type(tree), data, tuple([_collect(child, found, sparse) for child in children]))
+    parts = tuple([_collect(child, found, sparse, level + 1) for child in children])
+    return Structure(rules.kind or type(tree), data, parts)
 
 
 def one_level(tree: Any) -> tuple[list[Any], Structure] | None:

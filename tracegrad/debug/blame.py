@@ -60,13 +60,13 @@ class Blame:
         if not (has_bad(array) and (places := np.flatnonzero(np.isnan(array))).size):
             return Held(array)
         marks = np.full(array.shape, UNMARKED)
-        self._add(Cause(words, (), array.shape, places, array.flat[places], ()), marks)
+        self._add(Cause(words, (), array.shape, places, array.ravel()[places], ()), marks)
         return Held(array, marks)
 
     def _add(self, cause: Cause, marks: np.ndarray) -> None:
         self.causes.append(cause)
         self._starts.append(self._starts[-1] + cause.places.size)
-        marks.flat[cause.places] = np.arange(*self._starts[-2:])
+        np.put(marks, cause.places, np.arange(*self._starts[-2:]))
 
     def result(
         self, node: Node, operands: list[Held], sizes: Arrays, position: int, array: np.ndarray, steps: Sequence[Step]
@@ -84,8 +84,8 @@ class Blame:
         marks = np.where(is_bad(array), marks, UNMARKED)
         if (places := np.flatnonzero(is_new & (marks == UNMARKED))).size:
             is_elementwise = isinstance(node.op, ops.Elementwise)
-            shown = [x.array.flat[places] if is_elementwise else _summary(x.array) for x in operands]
-            self._add(Cause(node, tuple(steps), array.shape, places, array.flat[places], shown), marks)
+            shown = [x.array.ravel()[places] if is_elementwise else _summary(x.array) for x in operands]
+            self._add(Cause(node, tuple(steps), array.shape, places, array.ravel()[places], shown), marks)
         return Held(array, marks)
 
 

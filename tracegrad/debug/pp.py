@@ -121,7 +121,7 @@ def _locals(frame: FrameType | None) -> Iterator[tuple[Any, str]]:
         frame = frame.f_back
     for frame in frames[:traced]:
         for name, held in reversed(frame.f_locals.items()):
-            with suppress(RecursionError, TypeError):  # it is not a tree
+            with suppress(TypeError, ValueError):  # it is not a tree
                 leaves, structure = tree.flatten(held)
                 for leaf, path in zip(leaves, tree.paths(structure), strict=True):
                     yield leaf.value if isinstance(leaf, Tracer) else id(leaf), name + path

@@ -109,9 +109,9 @@ class Constant(Value):
     def of(cls, array: np.ndarray) -> Constant:
         """Keeps `array` itself where it can: nobody may write to it afterwards."""
         type = Type(array.dtype, array.shape)
-        bits = as_bits(array)
-        if array.size == 0 or (bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all()):
-            return cls.full(type, array.flat[0] if array.size else 0)
+        bits, first, last = as_bits(array), (0,) * array.ndim, (-1,) * array.ndim  # `flat` stops at 32 axes
+        if array.size == 0 or (bits[first] == bits[last] and (bits == bits[first]).all()):
+            return cls.full(type, array[first] if array.size else 0)
         return cls(type, np.require(array, requirements=["C", "A"]))
 
     @property

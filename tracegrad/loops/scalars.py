@@ -113,7 +113,7 @@ class Scalars:
         if buffer.size == 0:  # only a failed check or a false guard leads here
             return self.literal(buffer.dtype, 0)
         if buffer.data is not None and isinstance(index, int) and 0 <= index < buffer.data.size:
-            return self.literal(buffer.dtype, buffer.data.flat[index])
+            return self.literal(buffer.dtype, buffer.data.reshape(-1)[index])
         if guard is not None and ix.is_affine(index) and ix.within(index, buffer.size):
             guard = None
         return self._make(Load, buffer, index, guard)

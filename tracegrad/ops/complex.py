@@ -29,7 +29,7 @@ def _infer_make_complex(x: Value, y: Value) -> Type:
 
 
 def _evaluate_make_complex(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    z = np.empty(np.broadcast_shapes(x.shape, y.shape), complex_dtype(x.dtype))
+    z = np.empty(np.broadcast_arrays(x, y)[0].shape, complex_dtype(x.dtype))
     z.real, z.imag = x, y
     return z
 

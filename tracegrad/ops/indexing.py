@@ -35,9 +35,19 @@ def _infer_scatter_add(updates: Value, *indices: Value, shape: Shape) -> Type:
     return Type(updates.dtype, shape)
 
 
+def add_at(total: np.ndarray, indices: tuple[np.ndarray, ...], updates: np.ndarray) -> None:
+    """As `np.add.at`, which crashes beyond 32 axes."""
+    if max(total.ndim, updates.ndim) <= 32:
+        np.add.at(total, indices, updates)
+        return
+    places, flat = np.arange(total.size).reshape(total.shape)[indices], total.flatten()
+    np.add.at(flat, places.ravel(), np.broadcast_to(updates, places.shape).ravel())
+    total[...] = flat.reshape(total.shape)
+
+
 def _evaluate_scatter_add(updates: np.ndarray, *indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     total = np.zeros(shape, accumulator(updates.dtype))
-    np.add.at(total, indices, updates.astype(total.dtype, copy=False))
+    add_at(total, indices, updates.astype(total.dtype, copy=False))
     return total.astype(updates.dtype, copy=False)
 
 

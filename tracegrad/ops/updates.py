@@ -14,7 +14,7 @@ from tracegrad.ops.builder import Builder
 from tracegrad.ops.elementwise import equal, select
 from tracegrad.ops.expr import Expr
 from tracegrad.ops.index_maps import Ints, as_slices, element_count, without
-from tracegrad.ops.indexing import gather, scatter_add, with_instance_index
+from tracegrad.ops.indexing import add_at, gather, scatter_add, with_instance_index
 from tracegrad.ops.primitive import PRIMITIVES, Instances, Linear, Primitive, batch_first, require
 
 
@@ -68,7 +68,7 @@ def scatter_in_place(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray
 
 
 def scatter_onto_in_place(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    np.add.at(base, indices, updates)
+    add_at(base, indices, updates)
     return base
 
 

@@ -164,7 +164,7 @@ class _Planner:
             return None
         operands = [self._compact(value) for value in node.inputs]
         shapes = [self._shapes[slot] for slot in operands]
-        shape = shape if shape in shapes else np.broadcast_shapes(*shapes)
+        shape = shape if shape in shapes else ops.Builder().broadcast_shapes(*shapes)  # NumPy's stops at 32 axes
         if op is ops.select:
             return self._step(np.where, operands, shape, True)
         if ufunc is None:

@@ -19,7 +19,7 @@ _LIBRARIES = (
     os.path.dirname(np.__file__) + os.sep,
     contextlib.__file__,  # its decorators stand between the user's line and ours
 )
-_MISTAKES = (TypeError, ValueError, IndexError, OverflowError)
+_MISTAKES = (TypeError, ValueError, IndexError, OverflowError, RecursionError)
 
 
 @cache

@@ -15,6 +15,7 @@ from tracegrad.errors import TracerError, UnsupportedError
 from tracegrad.ir import Constant, Dim, Origin, Type, Value
 from tracegrad.ir.dtypes import HANDLE, INT64, is_differentiable
 from tracegrad.ir.graph import replace_sizes
+from tracegrad.limits import MOST_AXES, MOST_NESTED_TRACES, MOST_OPERATIONS
 from tracegrad.ops import Builder, Expr
 from tracegrad.ops.loop_batching import for_threads
 from tracegrad.trace.captured import CapturedArray
@@ -31,6 +32,15 @@ from tracegrad.trace.tracer import Form, Tracer
 
 State = Cell | Storage
 
+_TOO_DEEP = (
+    f"loops, branches and transforms can be nested {MOST_NESTED_TRACES} deep. Every branch is traced, so a recursion "
+    "through tg.cond never ends: write it as a tg.while_loop, and a long chain of conditions as a tg.switch"
+)
+_TOO_LONG = (
+    f"a traced function can have {MOST_OPERATIONS:,} operations. Python's loops are unrolled, so write a long one with "
+    "tg.scan, tg.fori_loop or tg.while_loop"
+)
+
 
 @cache
 def _import_rules() -> None:
@@ -45,6 +55,9 @@ class Trace(Builder):
         super().__init__()
         _import_rules()
         self.parent, self.is_open = innermost.get(), True
+        self.depth: int = self.parent.depth + 1 if self.parent else 1
+        if self.depth > MOST_NESTED_TRACES:
+            raise ValueError(_TOO_DEEP)
         self.path: Path | None = self.parent.path if self.parent else path
         self.is_lazy: bool = bool(self.parent and self.parent.is_lazy)  # it is, or lies in, a body that may not run
         self.sources: dict[Value, Any] = {}  # what each input stands for: an array, number, state or outer tracer
@@ -64,7 +77,9 @@ class Trace(Builder):
         self._wrapped: set[Value] = set()
 
     def current_origin(self) -> Origin:
-        """An inlined node keeps its own line."""
+        """An inlined node keeps its own line. Each new node asks once, so their number is limited here."""
+        if len(self.nodes) >= MOST_OPERATIONS:
+            raise ValueError(_TOO_LONG)
         return self.origin if self.origin.line else Origin(*user_line(), stabilizes.get())
 
     def dim(self, formula: Callable[..., Any], *dims: Dim) -> Dim:
@@ -101,6 +116,11 @@ class Trace(Builder):
         return tracer
 
     def wrap(self, value: Value, form: Form) -> Tracer:
+        if len(value.type.shape) > MOST_AXES:
+            raise ValueError(
+                f"an array can have {MOST_AXES} axes, as in NumPy, and this would have {len(value.shape)}; vmap, scan "
+                "and Jacobians add some, so reshape to fewer first"
+            )
         if (value in self._wrapped or isinstance(value, Constant)) and is_differentiable(value.dtype):
             (value,) = self.emit(ops.copy, [value], {})
         elif isinstance(value, Constant) and form is Form.ARRAY:  # its views must be nodes, which can be followed back

@@ -52,7 +52,7 @@ def can_steer(constant: Constant) -> bool:
         return False
     if is_float(data.dtype):
         return not data.ndim or bool(data.min() > 0)
-    return not data.ndim or any(data.flat[-1] == n - 1 and counts(data, axis) for axis, n in enumerate(data.shape))
+    return not data.ndim or any(data.item(-1) == n - 1 and counts(data, axis) for axis, n in enumerate(data.shape))
 
 
 def _after_subjects(graph: Graph, outer: Sequence[Value]) -> set[Node]:
