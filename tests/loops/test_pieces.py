@@ -13,7 +13,7 @@ import pytest
 import tracegrad as tg
 from tracegrad.codegen_cpu import machine
 from tracegrad.loops.llvm import I64, UNOPTIMIZED, backend, emission
-from tracegrad.loops.llvm.pieces import pieces
+from tracegrad.loops.llvm.pieces import MOST_LINES, pieces
 
 FUNCTIONS, STEPS, MODULUS = 6, 100, 1_000_003
 
@@ -102,6 +102,16 @@ def test_many_functions_make_ever_smaller_pieces():
     counts = [piece.text.count("define ") for piece in pieces(module, 2)]
     assert sum(counts) == 60 and len(counts) < 10
     assert counts[0] >= 5 * counts[-1]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_long_module_is_cut_up_even_for_one_thread(threads):
+    module = machine.host().module()
+    for number in range(150):
+        with module.function(f"f{number}", I64, (I64,)) as fn:
+            fn.ret(sum(range(1, 100), fn.args[0]))
+    counts = [piece.text.count("define ") for piece in pieces(module, threads)]
+    assert sum(counts) == 150 and 100 * (max(counts) - 1) <= MOST_LINES
 
 
 def test_other_work_is_done_once_between_starting_and_waiting():

@@ -298,3 +298,8 @@ def test_len_compiles_for_each_size_and_warns_once():
 def test_bad_options(dynamic, error, message):
     with pytest.raises(error, match=message):
         tg.jit(lambda x: x, dynamic=dynamic)(np.ones((2, 2)))
+
+
+def test_an_empty_array_takes_a_shape_of_run_time_size():
+    f = tg.jit(lambda x, y: (x * 2).reshape(y.shape) + y, dynamic={"y": 0})
+    assert f(np.ones((3, 0)), np.ones((0, 2))).shape == (0, 2)

@@ -145,6 +145,8 @@ def _transpose(e: Elements, node: Node, at: At, guard: Guard, order: Sequence[in
 
 def _reshape(e: Elements, node: Node, at: At, guard: Guard, shape: Sequence[Dim]) -> Scalar:
     (x,) = node.inputs
+    if 0 in x.shape:  # which run-time sizes in the new shape do not show
+        return e.scalars.literal(x.dtype, 0)
     offset, buffer = ix.ravel(at, e.extents(shape)), e.stored(x)
     if buffer is not None:
         return e.scalars.load(buffer, offset, guard)

@@ -150,7 +150,7 @@ def overwritable(program: LoopProgram) -> list[tuple[int, int, Step]]:
         placed |= used[i]
     earlier = set[Buffer]().union(*used[:first_safe])
     outputs = {buffer: i for i, buffer in enumerate(program.outputs) if buffer not in earlier}
-    pairs = []
+    pairs: list[tuple[int, int, Step]] = []
     kernels = [step for step in program.steps[first_safe:] if isinstance(step, Kernel)]
     work_left = sum(map(_work, kernels))
     for step in kernels:

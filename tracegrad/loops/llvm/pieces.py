@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
 
 LEAST_LINES = 110  # a piece costs LLVM as much to set up as some thirty lines do
+MOST_LINES = 3000  # unless one function has more; Ctrl-C waits for the piece that LLVM is working on
 _REFERENCE = re.compile(r"@([A-Za-z_][\w.]*)", re.ASCII)
 
 
@@ -21,7 +22,8 @@ def pieces(module: Module, threads: int, taken: Collection[str] = (), least: int
     """All but the functions that are `taken`. They must be linked into one library."""
     left = {name: text for name, text in module.definitions.items() if name not in taken and not _is_table(text)}
     costs = {name: lines for name, text in left.items() if (lines := optimized_lines(text))}
-    groups = _deal(costs, threads, least) if threads > 1 else [list(costs)] if costs else []
+    is_one_piece = threads == 1 and 0 < sum(costs.values()) <= MOST_LINES
+    groups = [list(costs)] if is_one_piece else _deal(costs, threads, least)
     others = [name for name in left if name not in costs]
     if groups and sum(left[name].count("\n") for name in others) < LEAST_LINES:
         groups[-1] += others
@@ -37,7 +39,7 @@ def _deal(costs: dict[str, int], threads: int, least: int) -> list[list[str]]:
     for name in sorted(costs, key=costs.__getitem__, reverse=True):
         if not groups or (room <= 0 and 2 * left >= least):
             groups.append([])
-            room = max(left // (threads + 1), least)
+            room = min(max(left // (threads + 1), least), MOST_LINES) if threads > 1 else MOST_LINES
         groups[-1].append(name)
         left, room = left - costs[name], room - costs[name]
     return groups

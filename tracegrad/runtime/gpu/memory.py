@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tracegrad.cuda.memory import Block
 from tracegrad.cuda.streams import Stream
 from tracegrad.errors import locate
 from tracegrad.ir.dtypes import INT64
+from tracegrad.lazy import computed_once
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Atom, Integer
 from tracegrad.loops.scalars import Buffer
@@ -115,6 +115,6 @@ class Memory:
             error = failure(value, **node.params)
             raise locate(error, str(node.origin)) if node.origin.file else error
 
-    @cached_property
+    @computed_once
     def _mailbox(self) -> np.ndarray:
         return transfers.pinned_empty(self.stream.device, (3,), INT64)
