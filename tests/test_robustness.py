@@ -9,6 +9,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from textwrap import dedent
 
 import numpy as np
@@ -20,7 +21,7 @@ import tracegrad as tg
 from tests.cuda.helpers import run_script
 from tests.interrupts import heeding_ctrl_c, native_handler
 from tracegrad.loops.llvm import backend
-from tracegrad.trace import active_trace
+from tracegrad.trace.stack import innermost
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -96,7 +97,7 @@ def test_ctrl_c_leaves_no_trace_open_even_while_its_traceback_is_kept():
                 gradient(0.0)
             break
         except KeyboardInterrupt:
-            assert active_trace() is None
+            assert innermost not in copy_context()  # even None would keep calls off the native path
     assert moment > 10 and gradient(0.0) == 1
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tracegrad.errors import TracerError
@@ -26,13 +26,15 @@ active_trace = innermost.get
 
 def within(trace: Trace, work: Callable[..., T], *args: Any) -> T:
     """Calls `work(*args)` with the trace open. Ctrl-C could skip the end of a `with` block, and leave it so."""
-    was_for_threads, token = for_threads.get(), innermost.set(innermost.get())
+    was_for_threads = for_threads.get()
+    tokens: list[Token[Trace | None]] = []
     try:
-        innermost.set(trace)
+        tokens.extend(map(innermost.set, [trace]))  # in C, where Ctrl-C cannot make us lose the token
         return work(*args)
     finally:
         trace.is_open = False
-        innermost.reset(token)
+        for token in tokens:
+            innermost.reset(token)
         if for_threads.get() != was_for_threads and innermost.get() is None:
             for_threads.set(was_for_threads)
 
