@@ -113,6 +113,9 @@ class Function:
 
     def select(self, condition: Reg, if_true: Operand, if_false: Operand) -> Reg:
         a, b = self.unify(if_true, if_false, lanes=condition.ty.lanes)
+        if a.ty.kind == "float" and "neon" in self.module.features:
+            # Or LLVM makes `x < c ? x : c` an fminnm, which gives NaN where x is a signalling one.
+            a, b = (self.compute(x.ty, f"freeze {x}") for x in (a, b))
         return self.compute(a.ty, f"select {condition}, {a}, {b}")
 
     def minimum(self, a: Operand, b: Operand) -> Reg:
