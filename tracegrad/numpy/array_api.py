@@ -9,6 +9,7 @@ import numpy as np
 
 from tracegrad.errors import UnsupportedError
 from tracegrad.numpy.calls import REPLACEMENTS, call, float_or, unreplaced
+from tracegrad.numpy.classes import unmasked
 from tracegrad.trace import Tracer, active_trace
 from tracegrad.trace.tracer import API_VERSIONS, require_device
 
@@ -74,10 +75,15 @@ class Info:
         return np.__array_namespace_info__().dtypes(device=device, kind=kind)
 
 
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """NumPy 2.6 knows its scalar types by identity, and so would refuse ours."""
+    return np.isdtype(unmasked(dtype), tuple(map(unmasked, kind)) if isinstance(kind, tuple) else unmasked(kind))
+
+
 def namespace_info() -> Any:
     return Info() if active_trace() else np.__array_namespace_info__()
 
 
 # Used outside a trace too, in place of NumPy's.
-EXTENDED: dict[Any, Callable[..., Any]] = {np.sort: sort, np.argsort: argsort}
+EXTENDED: dict[Any, Callable[..., Any]] = {np.sort: sort, np.argsort: argsort, np.isdtype: isdtype}
 STANDARD_NAMES = {"__array_api_version__": API_VERSIONS[-1], "__array_namespace_info__": namespace_info}

@@ -32,7 +32,7 @@ class StandIn(type):
     _construct: Callable[..., Any]
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
-        return type(name, tuple(map(_unmasked, bases)), namespace, **keywords)
+        return type(name, tuple(map(unmasked, bases)), namespace, **keywords)
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return cls._construct(*args, **kwargs)
@@ -46,10 +46,10 @@ class StandIn(type):
         return issubclass(other, cls._original)
 
     def __eq__(cls, other: object) -> Any:
-        return cls._original == _unmasked(other)
+        return cls._original == unmasked(other)
 
     def __ne__(cls, other: object) -> Any:
-        return cls._original != _unmasked(other)
+        return cls._original != unmasked(other)
 
     def __hash__(cls) -> int:
         return hash(cls._original)
@@ -58,7 +58,7 @@ class StandIn(type):
         return repr(cls._original)
 
 
-def _unmasked(x: Any) -> Any:
+def unmasked(x: Any) -> Any:
     return x._original if isinstance(x, StandIn) else x
 
 

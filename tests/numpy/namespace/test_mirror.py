@@ -64,8 +64,10 @@ def test_classes_pass_for_numpys():
     assert isinstance(x[0], int | tnp.float32) and issubclass(np.matrix, tnp.ndarray) and tnp.double is tnp.float64
     for module in (np, tnp):
         assert module.issubdtype(x.dtype, tnp.floating) and module.issubdtype(tnp.int8, np.integer)
-        assert not module.issubdtype(tnp.int8, tnp.floating) and module.isdtype(tnp.int8, "signed integer")
+        assert not module.issubdtype(tnp.int8, tnp.floating)
         assert module.finfo(tnp.float32).bits == 32 and module.iinfo(tnp.int8).max == 127
+    assert tnp.isdtype(tnp.int8, "signed integer") and tnp.isdtype(x.dtype, ("bool", tnp.float32))
+    assert tnp.isdtype(tnp.int8, tnp.int8) and not tnp.isdtype(x.dtype, tnp.float64)
     assert isinstance(np.random.default_rng(0), tnp.random.Generator)
 
     class Tagged(tnp.ndarray):

@@ -71,7 +71,7 @@ def test_constructors_are_traced_when_they_are_like_a_traced_array():
         n, pair = x.shape[0], [x[0], 2.0]
         out = np.zeros(2, like=x)
         out[0] = x[1]
-        sized = [make(n, like=x) for make in (np.arange, np.eye, np.identity, np.ones, np.tri)]
+        sized = [make(n, like=x) for make in (np.arange, np.eye, np.identity, np.ones)] + [np.tri(3, n, like=x)]
         makers = np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.require
         others = np.full(n, x[0], like=x), np.fromfunction(np.add, (n, 2), like=x), np.fromiter(pair, float, like=x)
         return [out, *sized, *(make(pair, like=x) for make in makers), *others, np.empty(0, like=x)]

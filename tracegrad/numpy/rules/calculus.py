@@ -94,7 +94,9 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * mat
     x = array(p)
     axis = one_axis(axis, x.ndim)
     phases: Any = wrap(x.move_axis(axis, x.ndim - 1))
-    steps, dtype = np.diff(phases), np.result_type(phases, period)
+    dtype = np.result_type(phases, period)
+    converts_first = np.unwrap(np.array([1, 0], np.uint8))[1] == 0  # older releases subtract integers, which can wrap
+    steps = np.diff(phases.astype(dtype) if converts_first else phases)
     half = period // 2 if is_integer(dtype) else period / 2
     lowest = -half
     shortest = np.mod(steps - lowest, period) + lowest
