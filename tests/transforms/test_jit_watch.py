@@ -1,5 +1,6 @@
 """A jitted function is never stale, and is not traced again without reason. The oracle is the plain function."""
 
+import builtins
 import collections
 import dataclasses
 import functools
@@ -503,6 +504,15 @@ def test_too_much_to_watch_is_reported(monkeypatch):
     rows = [[1.0] * 10 for _ in range(10)]
     with pytest.warns(RuntimeWarning, match="unseen"):
         tg.jit(lambda x: x * np.sum(rows))(1.0)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="there is no frozendict yet")
+def test_what_a_frozen_dict_holds_may_change():
+    table = builtins.frozendict(scales=[1.0])
+    scaled = tg.jit(lambda x: x * table["scales"][0])
+    assert scaled(1.0) == 1
+    table["scales"][0] = 3.0
+    assert scaled(1.0) == 3
 
 
 def test_installed_packages_are_read_as_far_as_the_limit(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import importlib.util
 import os
@@ -20,7 +21,8 @@ from tracegrad.runtime.watches import ATTRIBUTE
 # pytest rewrites an `assert` into calls of its own, which lead to the whole of its session.
 _LIBRARIES = ("tracegrad", "numpy", "scipy", "ml_dtypes", "pytest", "_pytest")
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
-CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)
+_FROZEN_DICT = getattr(builtins, "frozendict", dict)  # since Python 3.15
+CONTAINERS = (tuple, list, dict, _FROZEN_DICT, set, frozenset, deque, bytearray, MappingProxyType)
 
 
 def dictionary(value: Any) -> dict[str, Any]:
