@@ -3,7 +3,11 @@
 # ruff: noqa: I001 (it would give each name an import of its own)
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
+
+if os.name != "posix" or sys.implementation.name != "cpython":
+    raise ImportError("tracegrad needs CPython on Linux or another POSIX system; on Windows, use WSL")
 
 from tracegrad.configuration import config as config
 from tracegrad.lazy import on_first_use

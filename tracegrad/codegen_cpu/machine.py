@@ -150,6 +150,8 @@ def host() -> Machine:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     if triple.startswith(("aarch64", "arm64")):
         features |= {"neon"}
+    elif not triple.startswith("x86_64"):
+        raise RuntimeError(f"tracegrad compiles for x86-64 and aarch64, not {triple}; mode='interpret' works anywhere")
     return Machine(triple, cpu, frozenset(features))
 
 
