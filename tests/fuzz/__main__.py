@@ -3,29 +3,11 @@
 import argparse
 import re
 import sys
-import warnings
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
 
-from tests.fuzz.compare import TARGETS, case_for, failure_of
+from tests.fuzz.compare import TARGETS, case_for
 from tests.fuzz.shrink import shrink
-
-
-class Worker:
-    """A process of its own, since a fault may be a crash or a hang."""
-
-    def __init__(self):
-        self._pool = None
-
-    def failure(self, case):
-        self._pool = self._pool or ProcessPoolExecutor(1, get_context("spawn"))
-        try:
-            return self._pool.submit(failure_of, case).result()
-        except BrokenProcessPool:
-            self._pool = None
-            return "the process crashed or hung"
+from tests.fuzz.worker import Worker
 
 
 def main():
@@ -34,10 +16,9 @@ def main():
     parser.add_argument("--target", choices=TARGETS, help="by default each seed picks one")
     parser.add_argument("--no-shrink", action="store_true")
     options, worker, counts = parser.parse_args(), Worker(), Counter()
-    warnings.simplefilter("ignore")
     for done, seed in enumerate(options.seeds, 1):
-        case = case_for(seed, options.target)
-        counts.update([case.target, *["dynamic"] * case.dynamic])
+        case = worker.run(case_for, seed, options.target)
+        counts.update([case.target, case.call, *["slopes"] * case.has_slope])
         if failure := worker.failure(case):
             counts["failed"] += 1
             print(f"# Seed {seed}: {failure}", flush=True)

@@ -27,6 +27,24 @@ def array(dtype, shape, contents, seed):
     return values
 
 
+def awkward(x, way):
+    """The same values, laid out in one of the ways that compiled code cannot read as they are."""
+    match way % 5:
+        case 0:
+            laid = np.empty(x.shape, x.dtype, order="F")
+        case 1:
+            laid = np.empty([2 * n for n in x.shape], x.dtype)[..., *[slice(None, None, -2)] * x.ndim]
+        case 2:
+            laid = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+        case 3 if x.dtype.kind != "V":  # bfloat16 has one byte order
+            laid = np.empty(x.shape, x.dtype.newbyteorder())
+        case _:
+            laid = np.empty_like(x)
+    laid[...] = x
+    laid.flags.writeable = way % 2 == 0
+    return laid
+
+
 def _special(dtype):
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)

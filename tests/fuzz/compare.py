@@ -10,14 +10,12 @@ from typing import NamedTuple
 from tests.fuzz import generate, targets
 from tests.fuzz.program import Program
 from tests.fuzz.rounding import Reference
+from tests.fuzz.slopes import slope_difference
+from tests.fuzz.steps import library
 from tests.fuzz.steps.elementwise import arithmetic
 from tests.fuzz.targets import Fault
 from tests.gpu.driver import simulate
-from tracegrad.ir import verify
-from tracegrad.loops.lower import lower
-from tracegrad.loops.verifier import verify_program
 from tracegrad.passes.stabilize import stabilize
-from tracegrad.runtime.pipeline import optimize
 
 TARGETS = [*targets.MACHINES, "gpu"]
 _MOST_SECONDS = 60  # of processor time, for one program
@@ -25,14 +23,15 @@ _SCRIPT = """{source}
 if __name__ == "__main__":
     from tests.fuzz.compare import Case, failure_of
 
-    print(failure_of(Case(open(__file__).read(), {target!r}, dynamic={dynamic})))
+    print(failure_of(Case(open(__file__).read(), {target!r}, {call!r}, {has_slope})))
 """
 
 
 class Case(NamedTuple):
     source: str
     target: str
-    dynamic: bool
+    call: str = "bare"  # the machine code itself, where that can be; or "jit"; or "dynamic", with every axis so
+    has_slope: bool = False  # for finite differences to check
 
     def __str__(self):
         """A script that fails as this does."""
@@ -43,9 +42,18 @@ def case_for(seed, target=None):
     """Half are large, since most ways to make code fast start at some thousands of elements."""
     rng = random.Random(f"case {seed}")
     target = target or rng.choice(["host"] * 5 + ["sse4", "avx512", "avx512", "neon", "gpu"])
-    flavour = rng.choice([generate.EXACT] * 5 + [generate.WILD] * 3 + [generate.SMOOTH, generate.SINGLE])
+    flavour = rng.choice(
+        [*[generate.EXACT] * 4, *[generate.WILD] * 3, generate.MIXED, generate.SMOOTH, generate.SINGLE]
+    )
     room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
-    return Case(_program(rng, seed, flavour, room).source, target, dynamic=rng.random() < 0.2)
+    call = rng.choices(["bare", "jit", "dynamic"], [7, 1, 2])[0]
+    is_smooth = seed % 10 == 0 or (seed % 10 > 1 and flavour is generate.SMOOTH)
+    source = _program(rng, seed, flavour, room).source
+    return Case(source, target, call, has_slope=is_smooth and room <= 5000 and _derivatives(source) <= 1)
+
+
+def _derivatives(source):
+    return source.count("tg.grad") + source.count("tg.Rop")
 
 
 def _program(rng, seed, flavour, room):
@@ -55,8 +63,10 @@ def _program(rng, seed, flavour, room):
         return generate.layers(
             seed, rng.choice([flavour, generate.SINGLE, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room
         )
+    calls = library.EXACT if flavour is generate.EXACT else library.EXACT + library.ROUNDED
     if rng.random() < 0.6:  # with few kinds of step, each meets the others often
-        flavour = flavour._replace(steps=[arithmetic, *rng.sample(flavour.steps, rng.randint(3, 8))])
+        few = [*rng.sample(flavour.steps, rng.randint(3, 8)), *rng.sample(calls, rng.choice([0, 0, 0, 1, 2]))]
+        flavour = flavour._replace(steps=[arithmetic, *few])
     plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))
     return generate.generate(seed, flavour, room, 3, plan)
 
@@ -65,7 +75,7 @@ def check(case):
     program = Program(case.source)
     graph, arguments = program.traced()
     # Sums of derivatives have no order that would settle the sign of a zero.
-    signed_zeros = "tg.grad" not in case.source and "tg.Rop" not in case.source
+    signed_zeros = not _derivatives(case.source)
 
     def require(name, found, reference):
         if difference := reference.difference(found, signed_zeros):
@@ -74,12 +84,12 @@ def check(case):
     require("NumPy", program.in_numpy(), reference := Reference(graph, arguments))
     if (stable := stabilize(graph)) is not graph:
         reference = Reference(stable, arguments)
-    verify(optimized := optimize(stable))
-    verify_program(lower(optimized))
+    if case.has_slope and (difference := slope_difference(program)):
+        raise Fault(difference)
     if case.target == "gpu":
-        require(case.target, targets.on_gpu(program, case.dynamic), reference)
+        require(case.target, targets.on_gpu(program, case.call == "dynamic"), reference)
     else:
-        require(case.target, targets.on_cpu(program, stable, arguments, case.target, case.dynamic), reference)
+        require(case.target, targets.on_cpu(program, stable, arguments, case.target, case.call), reference)
 
 
 def failure_of(case):

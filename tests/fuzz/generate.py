@@ -46,6 +46,8 @@ SINGLE = SMOOTH._replace(dtypes=["float32"])
 LOOPS = SMOOTH._replace(steps=[*_RECURRENT, elementwise.bounded_function], blocks=_CONTROL)
 # Every dtype, with infinities, NaN, subnormals and integers that wrap.
 WILD = Flavour(_ALL_DTYPES, ["whole", "normal", "special"], _ANYWHERE + _DISCRETE + _ROUNDED + _UNBOUNDED, _BLOCKS)
+# Every dtype, but finite, and so with derivatives.
+MIXED = Flavour(_ALL_DTYPES, ["whole", "normal"], [*_ANYWHERE, *_DISCRETE, *_ROUNDED, elementwise.real_part], _BLOCKS)
 
 _SOURCE = """\
 import {numpy} as np

@@ -1,9 +1,13 @@
-"""Stands in for `tracegrad`, with Python's own loops and NumPy. Derivatives, and all inside them, are its own."""
+"""Stands in for `tracegrad`, with Python's own loops and NumPy. Derivatives, and all inside them, are its own.
+
+So are random numbers, from the interpreter.
+"""
 
 import functools
 from types import SimpleNamespace
 
 import numpy as np
+from scipy import special  # noqa: F401
 
 import tracegrad as tg
 from tracegrad import Rop, checkpoint, grad, stop_gradient  # noqa: F401
@@ -94,4 +98,14 @@ def _pool(x, window, stride, padding, mode):
     return {"max": np.max, "sum": np.sum, "average_inc_pad": np.mean}[mode](windows, tuple(range(-len(window), 0)))
 
 
+def _interpreted(name):
+    def draw(*args):
+        with tg.config(mode="interpret"):
+            return getattr(tg.random, name)(*args)
+
+    return draw
+
+
+_SAMPLERS = "key fold_in bits integers bernoulli permutation uniform normal exponential"
 nn = SimpleNamespace(conv=_conv, pool=_pool)
+random = SimpleNamespace(**{name: _interpreted(name) for name in _SAMPLERS.split()})

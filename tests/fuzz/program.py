@@ -30,12 +30,12 @@ class Program:
     def arguments(self):
         return self._names()["arguments"]
 
-    def in_numpy(self):
+    def in_numpy(self, arguments=None):
         """The results, with Python's loops in place of tracegrad's."""
         names = self._names()
         names["tg"] = plain
         with np.errstate(all="ignore"):
-            return [np.asarray(x) for x in names["f"](*names["arguments"])]
+            return [np.asarray(x) for x in names["f"](*arguments or names["arguments"])]
 
     def traced(self):
         """The graph, and the arrays that it takes."""

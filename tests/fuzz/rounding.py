@@ -27,6 +27,15 @@ _OF_EXPONENTIALS = {"softmax", "log_softmax", "logsumexp", "logaddexp"}
 _EITHER_ZERO = {"maximum", "minimum", "max", "min", "sort", "scatter_onto", *_SUMS}
 _MATH = {op.name for op in vars(ops.transcendental).values() if isinstance(op, ops.Elementwise)} - {"sqrt"}
 _MATH |= {"sigmoid", "softplus", "log1mexp"}
+_SPECIAL = {op.name for op in vars(ops.special).values() if isinstance(op, ops.Elementwise)}
+_SPECIAL |= {"normal_tail_ratio", "polygamma_step", "gamma_density", "gamma_tail_moment"}
+_SPECIAL_ULPS = 40  # the largest of their documented bounds
+_FACTORISED = {"lu", "cholesky", "cholesky_pushforward", "cholesky_pullback", "triangular_solve", "solve", "inverse"}
+_FACTORISED |= {"det", "slogdet", "cofactors", "eigh", "svd"}
+_FOURIER = {"fft", "ifft", "rfft", "irfft"}
+_MAY_DIFFER = {"absolute"}.union(
+    _CORRECTLY_ROUNDED, _PRODUCTS, _OF_EXPONENTIALS, _EITHER_ZERO, _MATH, _SPECIAL, _FACTORISED, _FOURIER
+)
 
 
 class Reference:
@@ -54,20 +63,21 @@ class Reference:
     def _run(self, number):
         if self._untouched is None:
             self._untouched = set()
-            self._watching(lambda node, operands, y, params: self._untouched.update(map(_digest, operands)) or y)
+            self._watching(_CORRECTLY_ROUNDED, lambda _, xs, y, params: self._untouched.update(map(_digest, xs)) or y)
         while len(self._runs) <= number:
             pair, side = divmod(len(self._runs), 2)
-            self._runs.append(self._watching(_Errors(pair, 1 - 2 * side, self._untouched)))
+            self._runs.append(self._watching(_MAY_DIFFER, _Errors(pair, 1 - 2 * side, self._untouched)))
         return self._runs[number]
 
-    def _watching(self, change):
+    def _watching(self, names, change):
         run = Arrays.run
 
         def changed(arrays, node):
             run(arrays, node)
-            if len(node.outputs) == 1 and is_inexact(node.outputs[0].dtype):
-                operands, (output,) = [arrays[x] for x in node.inputs], node.outputs
-                arrays[output] = change(node, operands, arrays[output], node.params_with(arrays))
+            for output in node.outputs if node.op.name in names else ():
+                if is_inexact(output.dtype):
+                    operands = [arrays[x] for x in node.inputs]
+                    arrays[output] = change(node, operands, arrays[output], node.params_with(arrays))
 
         with mock.patch.object(Arrays, "run", changed):
             return interpret(self._graph, self._arguments)
@@ -137,6 +147,11 @@ class _Errors:
             largest = 1 + max(_sizes(x).max(initial=0) for x in operands)
             terms = 0 if name == "logaddexp" else np.prod([operands[0].shape[axis] for axis in params["axes"]])
             return abs(_wide(y)) * largest if name == "softmax" else abs(_wide(y)) + largest, terms
+        if name in _SPECIAL:
+            return np.maximum(abs(_wide(y)), 1), 8 * _SPECIAL_ULPS
+        if name in _FACTORISED or name in _FOURIER:  # by the measure of whole arrays, since all are well conditioned
+            largest = max(_sizes(x).max(initial=0) for x in (y, *operands) if is_inexact(x.dtype))
+            return np.full(y.shape, largest), 8 * operands[0].shape[-1] * (name in _FACTORISED)
         is_touched = name in _CORRECTLY_ROUNDED and not self._untouched.issuperset(map(_digest, operands))
         is_rounded = name in _MATH or (is_complex and name in ("multiply", "divide", "absolute", "sqrt"))
         return (abs(_wide(y)) if is_touched or is_rounded else None), 0

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,27 @@ class Value:
         return self.kind in "biu" or bool(np.all((self.example == np.round(self.example)) | np.isnan(self.example)))
 
 
+def _or_zeros(derivative, like):
+    """NumPy has run the function, so an error in its derivative is a fault. It stays in the program, to be reported."""
+    try:
+        return derivative()
+    except tg.TracerError:  # it has indexed or written to a plain array, which only the traced program can
+        raise
+    except Exception:
+        return [np.zeros_like(x) for x in like()]
+
+
+def _grad(f, argnums):
+    return lambda *xs: _or_zeros(lambda: tg.grad(f, argnums)(*xs), lambda: xs)
+
+
+def _rop(f, xs, tangents):
+    return _or_zeros(lambda: tg.Rop(f, xs, tangents), lambda: f(*xs))
+
+
+_FOR_EXAMPLES = SimpleNamespace(**{**vars(plain), "grad": _grad, "Rop": _rop})
+
+
 @dataclass
 class Draft:
     """What all the scopes of one program share."""
@@ -62,7 +84,7 @@ class Draft:
     flavour: Flavour
     dtype: str  # of most arguments
     arguments: dict[Value, str] = field(default_factory=dict)
-    examples: dict = field(default_factory=lambda: {"np": np, "tg": plain, "array": array})
+    examples: dict = field(default_factory=lambda: {"np": np, "tg": _FOR_EXAMPLES, "array": array})
     numbers: count = field(default_factory=count)
 
 

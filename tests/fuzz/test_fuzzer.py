@@ -9,6 +9,7 @@ from tests.fuzz.generate import EXACT, generate
 from tests.fuzz.rounding import Reference
 from tests.fuzz.shrink import shrink
 from tests.graphs import traced
+from tracegrad import ops
 from tracegrad.codegen_cpu.kernels import accumulate, schedule
 
 WHOLE, NORMAL = (array("float32", (40, 30), contents, 0) for contents in ("whole", "normal"))
@@ -42,11 +43,18 @@ def test_the_sign_of_a_zero_counts_unless_a_maximum_chose_it():
 
 
 def test_a_planted_fault_is_found(monkeypatch):
-    case = Case("import numpy as np\nf = lambda x: [x.max(0)]\narguments = [np.full((9, 99), -1)]", "host", False)
+    case = Case("import numpy as np\nf = lambda x: [x.max(0)]\narguments = [np.full((9, 99), -1)]", "host")
     assert failure_of(case) is None
     for module in (accumulate, schedule):
         monkeypatch.setattr(module, "identity", lambda combine, dtype: 0)
     assert failure_of(case).startswith("host: result 0 is 0, not -1")
+
+
+def test_a_planted_fault_in_a_derivative_is_found(monkeypatch):
+    case = Case("import numpy as np\nf = lambda x: [np.sin(x)]\narguments = [np.arange(9.0)]", "host", has_slope=True)
+    assert failure_of(case) is None
+    monkeypatch.setattr(ops.sin, "jvp", lambda tangents, out, x: tangents[0] * ops.cos(x) * 1.001)
+    assert failure_of(case._replace(source=case.source.replace("9", "11"))).startswith("the slope is")
 
 
 def test_shrinking_leaves_only_what_matters():

@@ -19,7 +19,7 @@ def test_programs(seed):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_loops_and_their_derivatives(seed):
-    check(Case(loops(seed, derivatives=[0, 1, 0, 1, 2][seed % 5]).source, "host", dynamic=False))
+    check(Case(loops(seed, derivatives=[0, 1, 0, 1, 2][seed % 5]).source, "host", has_slope=seed % 5 < 4))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -5,7 +5,7 @@ from tests.fuzz.steps.elementwise import cast
 from tests.fuzz.steps.reducing import widened
 
 _MOST_RUNS = 600  # of a body, since Python runs it too
-_MOST_TRACES = 70
+_MOST_TRACES = 130
 
 
 def _listed(values):
@@ -40,14 +40,17 @@ def _fitted(s, like):
 
 
 def _next_state(s, state):
-    """Some carries stay as they are, and some only add up. None grows fast."""
+    """Some carries stay as they are, some only add up, and some are replaced. None grows fast."""
 
     def moved(x):
         y = _fitted(s, x)
         if x.kind == "b":
             return f"{x} ^ {y}"
         small = f"({x} + {y}) % 7" if x.is_whole and not s.draft.flavour.is_smooth else f"np.sin({x} + {y})"
-        return s.pick(*[small] * 4, x, f"{x} + {y} % 2" if "%" in small else f"{x} - np.tanh({y})")
+        added = f"{x} + {y} % 2" if "%" in small else f"{x} - np.tanh({y})"
+        other = s.pick(*(z for z in state if (z.shape, z.dtype) == (x.shape, x.dtype)))
+        replaced = s.pick(other, other, small.replace(f"{x} + ", ""), f"np.ones_like({x})")
+        return s.pick(*[small] * 4, x, added, replaced)
 
     return _listed([moved(x) for x in state])
 
@@ -112,8 +115,8 @@ def scan(s, x):
     body = s.define(inner, ["state", "rows"], result)
 
     length, options = s.pick(*[count] * 3, _count(s, count)), s.pick("", "", "", ", reverse=True", ", checkpoint=True")
-    if state and state[0].is_whole and s.chance(0.2):
-        options = ", until=lambda state: (state[0] > 0).sum() % 5 == 1"
+    if state and "checkpoint" not in options and s.chance(0.2):
+        options += ", until=lambda state: (state[0] > 0).sum() % 5 == 1"
     call = f"tg.scan({body}, {_listed(state)}, [np.arange({count}), {_listed([rows, *stacked])[1:]}, {length}{options})"
     pair = s.name("pair")
     s.do(f"{pair} = {call}")
@@ -184,7 +187,9 @@ def derivative(s, x):
     """By some of the values that the body reads, which become its parameters."""
     if s.runs > _MOST_TRACES or "special" in s.draft.flavour.contents:
         return None
-    inner, is_forward = _grown(s.nested()), s.chance(0.25)
+    inner, is_forward = s.nested(), s.chance(0.25)
+    inner.runs *= 5  # which is about what a derivative costs the interpreter
+    _grown(inner)
     results = [y for y in dict.fromkeys([*inner.unread(), *inner.own[-1:]]) if y.kind == "f"]
     read = inner.reads(dict.fromkeys([*s.values, *s.draft.arguments]))
     by = [y for y in read if y.kind == "f" and y.size <= 4 * s.room and s.chance(0.9)]
@@ -192,6 +197,7 @@ def derivative(s, x):
         return None
     weights = [s.pick(y, y, 1, inner.argument(y.shape, y.dtype)) for y in results]
     cost = " + ".join(f"({y} * {weight}).sum()" for y, weight in zip(results, weights, strict=True))
+    inner.named("cost", cost)  # which NumPy may refuse
     body = s.define(inner, by, _listed(results) if is_forward else cost)
     body = s.pick(*[body] * 7, f"tg.checkpoint({body})")
     if is_forward:
