@@ -20,11 +20,12 @@ _PAIRS = 8  # of runs with opposite errors, so that one of them crosses any thre
 _ULPS, _HALF_ULPS = 8, 2
 _MARGIN = 4  # since errors can cancel, or wrap around
 
-_CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "divide", "sqrt", "convert", "scatter_onto"}
-_SUMS = {"sum", "cumsum", "dot", "scatter_add", "fold", "correlate", "recurrence", "conv", "conv_filters", "conv_image"}
+_CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "divide", "sqrt", "convert"}
+_SUMS = {"sum", "cumsum", "dot", "scatter_add", "scatter_onto", "fold", "correlate", "recurrence"}
+_SUMS |= {"conv", "conv_filters", "conv_image"}
 _PRODUCTS = {"prod", "cumprod"}
 _OF_EXPONENTIALS = {"softmax", "log_softmax", "logsumexp", "logaddexp"}
-_EITHER_ZERO = {"maximum", "minimum", "max", "min", "sort", "scatter_onto", *_SUMS}
+_EITHER_ZERO = {"maximum", "minimum", "max", "min", "sort", *_SUMS}
 _MATH = {op.name for op in vars(ops.transcendental).values() if isinstance(op, ops.Elementwise)} - {"sqrt"}
 _MATH |= {"sigmoid", "softplus", "log1mexp"}
 _SPECIAL = {op.name for op in vars(ops.special).values() if isinstance(op, ops.Elementwise)}

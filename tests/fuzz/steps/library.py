@@ -12,7 +12,7 @@ _SPECIAL = [
     *(f"{name}(2 * X)" for name in _ON_THE_LINE.split()),
     *(f"{name}(2 + X)" for name in ("gamma", "rgamma", "gammaln", "digamma", "entr")),
     *(f"{name}(0.5 + 0.4 * X)" for name in ("erfinv", "erfcinv", "ndtri", "logit")),
-    *["xlogy(X, 2 + X)", "betaln(2 + X, 3 - X)", "gammainc(2.5, 2 + X)"],
+    *["xlogy(X, 2 + X)", "betaln(2 + X, 3 - X)", "gammainc(np.full_like(X, 2.5), 2 + X)"],
 ]
 
 
