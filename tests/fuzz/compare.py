@@ -48,7 +48,7 @@ def case_for(seed, target=None):
     room = rng.choice([30, 300, 1500, 5000] if target == "gpu" else [30, 300, 5000, 20_000, 70_000, 70_000, 150_000])
     call = rng.choices(["bare", "jit", "dynamic"], [7, 1, 2])[0]
     is_smooth = seed % 10 == 0 or (seed % 10 > 1 and flavour is generate.SMOOTH)
-    source = _program(rng, seed, flavour, room).source
+    source = _program(rng, seed, flavour, room, cost=5 if target == "gpu" else 1).source
     return Case(source, target, call, has_slope=is_smooth and room <= 5000 and _derivatives(source) <= 1)
 
 
@@ -56,9 +56,9 @@ def _derivatives(source):
     return source.count("tg.grad") + source.count("tg.Rop")
 
 
-def _program(rng, seed, flavour, room):
+def _program(rng, seed, flavour, room, cost):
     if seed % 10 == 0:
-        return generate.loops(seed, rng.randrange(3), min(room, 20_000))
+        return generate.loops(seed, rng.randrange(3), min(room, 20_000), cost)
     if seed % 10 == 1:
         return generate.layers(
             seed, rng.choice([flavour, generate.SINGLE, generate.SINGLE]), rng.choice([0, 1, 1, 1]), room
@@ -68,7 +68,7 @@ def _program(rng, seed, flavour, room):
         few = [*rng.sample(flavour.steps, rng.randint(3, 8)), *rng.sample(calls, rng.choice([0, 0, 0, 1, 2]))]
         flavour = flavour._replace(steps=[arithmetic, *few])
     plan = rng.choices(flavour.blocks, k=rng.choice([0, 0, 0, 0, 1, 1, 2, 3]))
-    return generate.generate(seed, flavour, room, 3, plan)
+    return generate.generate(seed, flavour, room, 3, plan, cost)
 
 
 def check(case):

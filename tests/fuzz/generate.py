@@ -62,11 +62,14 @@ arguments = [{arguments}]
 """
 
 
-def generate(seed, flavour, room=2000, depth=0, plan=()):
-    """Arrays have up to about `room` elements, and functions nest `depth` deep. It begins with the nest in `plan`."""
+def generate(seed, flavour, room=2000, depth=0, plan=(), cost=1):
+    """Arrays have up to about `room` elements, and functions nest `depth` deep. It begins with the nest in `plan`.
+
+    Loops are shorter by the factor `cost`, for a target that is slow to run each step.
+    """
     rng = random.Random(seed)
     draft = Draft(rng, flavour, rng.choice(flavour.dtypes))
-    scope = Scope(draft, room, depth)
+    scope = Scope(draft, room, depth, cost)
     while not scope.own:
         scope.outer, scope.plan = [scope.argument(scope.shape(), draft.dtype)], plan
         scope.grow(rng.randint(1, 3) if plan else rng.randint(2, 9))
@@ -84,10 +87,10 @@ def generate(seed, flavour, room=2000, depth=0, plan=()):
     )
 
 
-def loops(seed, derivatives=0, room=200):
+def loops(seed, derivatives=0, room=200, cost=1):
     """A program of nested loops and branches, under so many derivatives."""
     plan = [*[blocks.derivative] * derivatives, blocks.scan, *_CONTROL[seed % 8 :][:1]]
-    return generate(seed, LOOPS, room, depth=derivatives + 2, plan=plan)
+    return generate(seed, LOOPS, room, depth=derivatives + 2, plan=plan, cost=cost)
 
 
 def layers(seed, flavour, derivatives, room):
