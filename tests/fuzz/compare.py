@@ -1,6 +1,7 @@
 """Runs a program in NumPy, in the interpreter and on one target, and raises if they disagree."""
 
 import random
+import re
 import signal
 import traceback
 import warnings
@@ -19,6 +20,7 @@ from tracegrad.passes.stabilize import stabilize
 
 TARGETS = [*targets.MACHINES, "gpu"]
 _MOST_SECONDS = 60  # of processor time, for one program
+_SUM_OF_NO_AXES = re.compile(r"\.(sum|mean)\(\(\)|\w\.sum\(\)")  # ours is the operand, and NumPy's adds +0 to it
 _SCRIPT = """{source}
 if __name__ == "__main__":
     from tests.fuzz.compare import Case, failure_of
@@ -77,11 +79,12 @@ def check(case):
     # Sums of derivatives have no order that would settle the sign of a zero.
     signed_zeros = not _derivatives(case.source)
 
-    def require(name, found, reference):
+    def require(name, found, reference, signed_zeros=signed_zeros):
         if difference := reference.difference(found, signed_zeros):
             raise Fault(f"{name}: {difference}")
 
-    require("NumPy", program.in_numpy(), reference := Reference(graph, arguments))
+    reference = Reference(graph, arguments)
+    require("NumPy", program.in_numpy(), reference, signed_zeros and not _SUM_OF_NO_AXES.search(case.source))
     if (stable := stabilize(graph)) is not graph:
         reference = Reference(stable, arguments)
     if case.has_slope and (difference := slope_difference(program)):
