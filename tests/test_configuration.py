@@ -42,6 +42,15 @@ def test_threads_follow_affinity(monkeypatch):
     assert Config().threads == 3
 
 
+def test_a_call_that_is_no_block_warns_and_a_decorator_does_not():
+    config = Config()
+    with pytest.warns(RuntimeWarning, match="has changed no setting") as caught:
+        config(mode="debug")
+        read = config(mode="interpret")(lambda: config.mode)
+        assert (read(), read(), config.mode) == ("interpret", "interpret", "compile")
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_a_block_restores_settings_even_when_one_is_refused():
     config = Config()
     config.threads = 4

@@ -5,14 +5,17 @@ from __future__ import annotations
 import importlib
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tracegrad.configuration.sources import advice_for, chosen_values
 from tracegrad.configuration.values import MAX_THREADS, SETTINGS, usable_cores
 
 __all__ = ["IMPORTED_AT", "Config", "config", "limit_default_threads", "listeners", "usable_cores"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 IMPORTED_AT = time.time_ns()
 # Called after every change, by the parts that keep a setting where native code can read it.
@@ -24,6 +27,30 @@ def limit_default_threads(count: int) -> None:
     SETTINGS["threads"] = (SETTINGS["threads"][0], lambda: min(count, MAX_THREADS))
     if config._sources["threads"] == "default":
         config._assign("threads", min(count, MAX_THREADS), "default", label="threads")
+
+
+class _Block:
+    """As a statement, `tg.config(threads=1)` looks like a switch, so one that is never used warns."""
+
+    def __init__(self, context: Any, where: tuple[str, int]) -> None:
+        self._context = context
+        self._unused_at: tuple[str, int] | None = where
+
+    def __call__(self, function: F) -> F:
+        self._unused_at = None
+        return self._context(function)
+
+    def __enter__(self) -> None:
+        self._unused_at = None
+        self._context.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._context.__exit__(*error)
+
+    def __del__(self) -> None:
+        if self._unused_at:
+            message = "this has changed no setting; write `with tg.config(...):`, or assign to an attribute"
+            warnings.warn_explicit(message, RuntimeWarning, *self._unused_at)
 
 
 class Config:
@@ -78,8 +105,13 @@ class Config:
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"config.{name} cannot be deleted; to change it for a while, use `with tg.config(...)`")
 
+    def __call__(self, **settings: Any) -> _Block:
+        """Changes these settings for a `with` block, or for each call of a function that it decorates."""
+        caller = sys._getframe(1)
+        return _Block(self._changed(settings), (caller.f_code.co_filename, caller.f_lineno))
+
     @contextmanager
-    def __call__(self, **settings: Any) -> Iterator[None]:
+    def _changed(self, settings: dict[str, Any]) -> Iterator[None]:
         before = [(name, value, self._sources[name]) for name, value in vars(self).items() if name in settings]
         try:
             for name, value in settings.items():
