@@ -1,6 +1,7 @@
 """`jit(dynamic=...)`: one trace and one compilation for every size, and NumPy's rules where sizes meet."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -250,6 +251,56 @@ def test_numpys_special_cases(function, shapes):
     jitted = tg.jit(function, dynamic=True)
     for args in ([normal(*shape) for shape in call] for call in shapes):
         assert_close(jitted(*args), function(*args))
+
+
+_RESIZING = {
+    "convolve": lambda x, k: np.convolve(x, k),
+    "correlate": lambda x, k: np.correlate(x, k, "same"),
+    "sliding windows": lambda x, k: np.lib.stride_tricks.sliding_window_view(x, 3),
+    "split": lambda x, k: np.split(x, 2)[1],
+    "array_split": lambda x, k: np.array_split(x, 3)[1],
+    "padded transform": lambda x, k: np.fft.irfft(np.fft.rfft(x, 2 * x.shape[0])).round(6) + 0,
+    "polydiv": lambda x, k: np.polydiv(x, k)[0],
+    "packbits": lambda x, k: np.packbits(x > 2),
+    "wider view": lambda x, k: x.astype(np.uint8).view(np.uint16),
+    "half": lambda x, k: x[: x.shape[0] // 2],
+}
+
+
+@pytest.mark.parametrize("name", _RESIZING)
+def test_a_size_that_follows_from_outer_ones_leaves_a_body(name):
+    def both(rows, k):
+        f = partial(_RESIZING[name], k=k)
+        return tg.map(f, rows), tg.cond(k[0] > 0, lambda: f(rows[0]), lambda: f(rows[1]))
+
+    jitted, k = tg.jit(both, dynamic=True), np.array([1.0, 2, -1])
+    for length in (8, 4):
+        rows = np.arange(2.0 * length).reshape(2, -1) + 1
+        want = np.stack([_RESIZING[name](row, k) for row in rows])
+        assert_same(jitted(rows, k), (want, want[0]))
+    assert jitted.cache_info().traces == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [("convolve", 0), ("sliding windows", 2), ("split", 3), ("padded transform", 0), ("wider view", 3)],
+)
+def test_such_a_size_is_checked_only_if_its_branch_runs(name, length):
+    def f(x, k, runs):
+        return tg.cond(runs, lambda: _RESIZING[name](x, k).sum().astype(float), lambda: k.sum())
+
+    jitted = tg.jit(f, dynamic=True)
+    jitted(np.ones(8), np.ones(3), np.True_)
+    assert jitted(np.ones(length), np.ones(3), np.False_) == 3
+    with pytest.raises(ValueError):
+        jitted(np.ones(length), np.ones(3), np.True_)
+
+
+def test_a_size_that_follows_from_outer_ones_broadcasts_in_a_branch():
+    def f(x, k):
+        return tg.cond(k[0] > 0, lambda: (np.correlate(x, k, "full") * k).sum(), x.sum)
+
+    assert tg.jit(f, dynamic=True)(np.arange(4.0), np.array([2.0])) == 24
 
 
 def test_an_error_does_not_overtake_the_branch_that_avoids_it():

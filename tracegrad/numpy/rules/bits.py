@@ -88,8 +88,10 @@ def _regrouped(words: Expr, dtype: DType) -> Expr:
 def _in_groups(x: Expr, parts: int) -> Expr:
     *rows, length = x.shape
     message = f"the last axis of shape {x.shape} does not hold a whole number of {parts * x.dtype.itemsize}-byte items"
-    count = at_least(quotient(length, parts), quotient(plus(length, parts - 1), parts), message)
-    return x.reshape((*rows, count, parts))
+    count = quotient(length, parts)
+    at_least(count, quotient(plus(length, parts - 1), parts), message)
+    whole = x if isinstance(length, int) else ops.slice_axis(x, len(rows), 0, product([count, parts]))
+    return whole.reshape((*rows, count, parts))
 
 
 @implements(method="view")

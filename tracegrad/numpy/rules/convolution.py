@@ -22,7 +22,7 @@ from tracegrad.trace import Tracer
 def _vectors(a: Expr, v: Expr) -> list[Expr]:
     if a.ndim != 1 or v.ndim != 1:
         raise ValueError(f"a convolution or correlation is of two vectors, not of shapes {a.shape} and {v.shape}")
-    return [ops.slice_axis(x, 0, 0, at_least(x.shape[0], 1, "a vector cannot be empty")) for x in promote(a, v)]
+    return list(promote(a, v))
 
 
 def _sliding(x: Expr, taps: Expr, mode: str, rounds_up: Dim = 0) -> Expr:
@@ -30,7 +30,8 @@ def _sliding(x: Expr, taps: Expr, mode: str, rounds_up: Dim = 0) -> Expr:
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}")
     (size,), (width,) = x.shape, taps.shape
-    overlap = plus(shorter(size, width), -1)  # the places at each end where the two meet only in part
+    x, taps = (ops.slice_axis(v, 0, 0, at_least(v.shape[0], 1, "a vector cannot be empty")) for v in (x, taps))
+    overlap = excess(shorter(size, width), 1)  # the places at each end where the two meet only in part
     skipped, count = {
         "full": (0, total(longer(size, width), overlap)),
         "same": (quotient(total(overlap, rounds_up), 2), longer(size, width)),
@@ -66,7 +67,8 @@ def sliding_window_view(
     if len(axes) != len(widths):
         raise ValueError(f"a window of shape {widths} does not fit {len(axes)} axes")
     for each, width in zip(axes, widths, strict=True):
-        size = at_least(windows.shape[each], width, f"a window is longer than axis {each}, whose size is {{}}")
+        size = windows.shape[each]
+        at_least(size, width, f"a window is longer than axis {each}, whose size is {{}}")
         grid = (excess(plus(size, 1), width), width)
         picked = gather(windows, [each], [positions(grid, 0) + positions(grid, 1)], each)
         windows = picked.move_axis(each + 1, windows.ndim)

@@ -13,9 +13,9 @@ from tracegrad.ir import Dim
 from tracegrad.ir.dtypes import canonical
 from tracegrad.numpy.rules.operands import array, frozen, integers, one_axis
 from tracegrad.numpy.rules.registry import implements
-from tracegrad.numpy.rules.sizes import fixed_or_traced
+from tracegrad.numpy.rules.sizes import checked_size, fixed_or_traced
 from tracegrad.ops import Expr, fourier
-from tracegrad.trace import Form, current_trace
+from tracegrad.trace import Form
 
 # The power of the number of points that divides a forward transform. The inverse has the rest.
 _POWERS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
@@ -40,8 +40,7 @@ def _checked(n: Dim, is_length: bool) -> Dim:
         if n < 1:
             raise ValueError(_NO_POINTS.format(n))
         return n
-    size = current_trace().size(n)
-    checked = ops.check(size, size >= 1, error=ValueError, message=_NO_POINTS).value
+    checked = checked_size(n, 1, _NO_POINTS)
     return n if is_length else checked
 
 

@@ -143,7 +143,8 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     axis = one_axis(axis, x.ndim)
     lengths = _section_lengths(x.shape[axis], sections)
     message = f"axis {axis} of shape {x.shape} does not split into {sections} equal parts"
-    return _sections(ary, axis, [at_least(lengths[-1], lengths[0], message)] * sections)
+    at_least(lengths[-1], lengths[0], message)
+    return _sections(ary, axis, [lengths[-1]] * sections)
 
 
 def _register_split(function: Callable[..., Any], least_rank: int, axis: int) -> None:

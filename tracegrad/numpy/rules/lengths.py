@@ -31,7 +31,7 @@ def longer(a: Dim, b: Dim) -> Dim:
 
 
 def quotient(length: Dim, divisor: int) -> Dim:
-    return length // divisor if isinstance(length, int) else ops.floor_divide(as_value(length), divisor).value
+    return current_trace().dim(lambda n: n // divisor if isinstance(n, int) else ops.floor_divide(n, divisor), length)
 
 
 def as_value(length: Dim) -> Expr:
@@ -39,7 +39,10 @@ def as_value(length: Dim) -> Expr:
 
 
 def at_least(length: Dim, least: Dim, message: str, error: type[Exception] = ValueError) -> Dim:
-    """`length`, checked. Whatever relies on the check must use the result. `message` may show the length as "{}"."""
+    """`length`, checked. Whatever relies on the check must use the result. `message` may show the length as "{}".
+
+    A size that comes from the result cannot leave a loop's body or a branch, so a function's own should not.
+    """
     if isinstance(length, int) and isinstance(least, int):
         if length < least:
             raise error(message.replace("{}", str(length)))

@@ -129,6 +129,7 @@ def polymul(a1: Any, a2: Any) -> Expr:
 def polydiv(u: Any, v: Any) -> tuple[Expr, Expr]:
     _no_poly1d(u, v)
     dividend, divisor = promote(*(inexact(_coefficients(p)) for p in (u, v)))
+    steps = excess(plus(dividend.shape[0], 1), divisor.shape[0])
     terms, width = (at_least(p.shape[0], 1, "a polynomial has no terms", IndexError) for p in (dividend, divisor))
     dividend, divisor = ops.slice_axis(dividend, 0, 0, terms), ops.slice_axis(divisor, 0, 0, width)
 
@@ -137,7 +138,6 @@ def polydiv(u: Any, v: Any) -> tuple[Expr, Expr]:
         factor = ops.gather(rest, place) * (1 / ops.slice_axis(divisor, 0, 0, 1).reshape(()))
         return [rest - ops.pad_axis(factor * divisor, 0, place.value, rest.shape[0]), factor]
 
-    steps = excess(plus(terms, 1), width)
     _, (rest,), (factors,) = run_scan(
         dividend.builder, step, [dividend], [dividend.builder.iota(steps)], [divisor], steps
     )

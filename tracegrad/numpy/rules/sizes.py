@@ -60,14 +60,24 @@ def given_shape(shape: Any) -> Shape:
         dim = fixed_or_traced(number, is_shape=True)
         if isinstance(dim, int) or isinstance(number, Size):
             return dim
-        trace = current_trace()
-        size = trace.size(dim)
-        checked = ops.check(size, size >= 0, error=ValueError, message=message).value
-        if trace.is_lazy and trace.knowledge.dependence(dim) == on.SIZE:
-            return ops.span(trace, 0, rederived(trace, dim))  # which can leave the body, as the check cannot
-        return checked
+        return checked_size(dim, 0, message)
 
     return tuple(map(read, frozen(shape) if np.iterable(shape) else [shape]))
+
+
+def checked_size(dim: Value, least: int, message: str) -> Dim:
+    """Raises ValueError below `least`. In a body, the result may be used before that check, and is then at least 0."""
+    trace = current_trace()
+    size = trace.size(dim)
+    checked = ops.check(size, size >= least, error=ValueError, message=message).value
+    # The formula can leave the body, as the check cannot.
+    return ops.span(trace, 0, rederived(trace, dim)) if _is_formula_in_body(dim) else checked
+
+
+def _is_formula_in_body(dim: Value) -> bool:
+    """Whether a loop's body or a branch computes it from sizes alone."""
+    trace = current_trace()
+    return trace.is_lazy and trace.knowledge.dependence(dim) == on.SIZE
 
 
 class Window(NamedTuple):
@@ -100,6 +110,8 @@ def window(size: Dim, item: slice) -> Window:
     def clamped(bound: Dim | None, default: Dim) -> Dim:
         if bound is None:
             return default
+        if isinstance(bound, Value) and _is_formula_in_body(bound):
+            bound = rederived(trace, bound)
         position = max(min(bound, _FAR), -_FAR) if isinstance(bound, int) else bound
         return trace.dim(_clamp, position, size, low, high)
 
