@@ -13,6 +13,9 @@ from tracegrad.loops.nesting import loops_over
 from tracegrad.loops.scalars import Apply, Buffer, Load, Position, Scalar, walk
 from tracegrad.loops.steps import Contraction, Product, View
 
+# The axis of the windows that must be adjacent in memory. A lone window may be read from an image where it is not.
+_WINOGRAD_CHANNELS = {"output": 4, "filters": 3}
+
 
 def emit_product(out: Emitter, node: Node, buffer: Buffer) -> None:
     a, b = node.inputs
@@ -28,7 +31,8 @@ def emit_contraction(out: Emitter, node: Node, buffer: Buffer) -> None:
     views = _view(out, a, adjacent=bool(winograd)), _view(out, b, adjacent=winograd == "filters")
     step = Contraction(*views, ix.product(depths), shape, buffer, groups=ix.estimate(groups), depths=tuple(depths))
     step.node = node
-    out.unfused.append(replace(step, winograd=winograd) if winograd else in_memory_order(step))
+    is_fit = winograd and step.a.strides[_WINOGRAD_CHANNELS[winograd]] == 1
+    out.unfused.append(replace(step, winograd=winograd) if is_fit else in_memory_order(step))
 
 
 def _view(out: Emitter, value: Value, adjacent: bool = False, scalable: bool = False) -> View:

@@ -4,8 +4,8 @@ Text is about twenty times quicker to produce than `llvmlite.ir` objects.
 """
 
 # ruff: noqa: F401
-from tracegrad.loops.llvm.function import Function, Loop
-from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
+from tracegrad.loops.llvm.function import UNOPTIMIZED, Function, Loop
+from tracegrad.loops.llvm.module import Module
 from tracegrad.loops.llvm.values import (
     BOOL,
     F16,

@@ -12,6 +12,9 @@ from tracegrad.loops.llvm.variables import Variable
 if TYPE_CHECKING:
     from tracegrad.loops.llvm.module import Module
 
+# The attributes of code that is quicker to compile than to run.
+UNOPTIMIZED = "optnone noinline"
+
 
 class Loop:
     """The ways out of a `Function.forever` block."""
@@ -182,7 +185,9 @@ class Function:
     def load(self, target: Ty, address: Reg, mask: Reg | None = None) -> Reg:
         """Reads adjacent lanes, or gathers from a vector of addresses. Masked-off lanes touch nothing and are 0."""
         if mask is None and address.ty.lanes == 1:
-            return self.emit(target, f"load {target.text}, {address}, align {target.bytes}")
+            # LLVM's quick code generator would fold the load of one float into a select's blend, which reads 16 bytes.
+            is_apart = self.attributes == UNOPTIMIZED and target.kind == "float" and target.lanes == 1
+            return self.emit(target, f"load {'volatile ' * is_apart}{target.text}, {address}, align {target.bytes}")
         if mask is not None and target.lanes == 1:
             value = self.variable(target, 0)
             with self.when(mask):

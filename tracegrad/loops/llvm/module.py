@@ -13,8 +13,6 @@ from tracegrad.loops.llvm.values import PTR, Reg, Ty, literal
 if TYPE_CHECKING:
     from tracegrad.loops.llvm.compilation import Compilation
 
-# The attributes of code that is quicker to compile than to run.
-UNOPTIMIZED = "optnone noinline"
 _SYMBOL = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 

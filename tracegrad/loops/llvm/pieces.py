@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tracegrad.loops.llvm.module import UNOPTIMIZED, Module
+from tracegrad.loops.llvm.function import UNOPTIMIZED
+from tracegrad.loops.llvm.module import Module
 
 LEAST_LINES = 110  # a piece costs LLVM as much to set up as some thirty lines do
 MOST_LINES = 3000  # unless one function has more; Ctrl-C waits for the piece that LLVM is working on

@@ -1,0 +1,27 @@
+"""What the fuzzer has found, shrunk."""
+
+import pytest
+
+from tests.fuzz.compare import Case, check
+
+
+def check_function(function, *arguments, target="host", call="bare"):
+    """Each argument is a dtype and a shape."""
+    arrays = ", ".join(f"array{(dtype, shape, 'normal', seed)}" for seed, (dtype, shape) in enumerate(arguments))
+    imports = "import numpy as np\nimport tracegrad as tg\nfrom tests.fuzz.arrays import array"
+    check(Case(f"{imports}\nf = {function}\narguments = [{arrays}]", target, call))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_select_reads_no_more_than_its_one_float(dtype):
+    select = "lambda x, y: [np.where(x.sum() > 0.5, y, x.sum())]"
+    check_function(select, (dtype, (12,)), (dtype, (1,)))
+
+
+@pytest.mark.parametrize("target", ["host", "sse4"])
+def test_winograd_on_an_image_of_one_window(target):
+    conv = "tg.nn.conv(x, w, stride=(1, 1), padding=[(0, 0)] * 2, dilation=(1, 1), groups=1, algo='winograd')"
+    for result in (conv, f"tg.grad(lambda w: {conv}.sum())(w)"):
+        check_function(
+            f"lambda w, x: [{result}]", ("float32", (17, 20, 3, 3)), ("float32", (1, 20, 3, 3)), target=target
+        )
