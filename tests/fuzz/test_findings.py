@@ -25,3 +25,9 @@ def test_winograd_on_an_image_of_one_window(target):
         check_function(
             f"lambda w, x: [{result}]", ("float32", (17, 20, 3, 3)), ("float32", (1, 20, 3, 3)), target=target
         )
+
+
+@pytest.mark.parametrize("row", [(1,), (1, 1), (3,)])
+def test_the_last_of_repeated_writes_stays_whatever_the_rows_shape(row):
+    write = "lambda x, i, v: [y := x.copy(), y.__setitem__(i % 4, v)][:1]"
+    check_function(write, ("float64", (4, *row)), ("int64", (40, 3)), ("float64", (40, 1, *row)))

@@ -49,7 +49,8 @@ def emit_scatter(out: Emitter, node: Node, buffer: Buffer) -> None:
     elif 0 in updates.shape:
         out.map(node.outputs[0], buffer, lambda at: out.scalars.literal(buffer.dtype, 0))
     if 0 not in whole:
-        in_order = node.op is ops.scatter and not node.params["unique"] and indices[0].shape == updates.shape
+        is_by_element = all(dim == 1 for dim in updates.shape[len(indices[0].shape) :])
+        in_order = node.op is ops.scatter and not node.params["unique"] and is_by_element
         out.add_nest(e.extents(updates.shape), body, sequential=in_order)
 
 
