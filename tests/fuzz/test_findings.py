@@ -6,8 +6,8 @@ from tests.fuzz.compare import Case, check
 
 
 def check_function(function, *arguments, target="host", call="bare"):
-    """Each argument is a dtype and a shape."""
-    arrays = ", ".join(f"array{(dtype, shape, 'normal', seed)}" for seed, (dtype, shape) in enumerate(arguments))
+    """Each argument is a dtype, a shape and, for indices, the length that they index."""
+    arrays = ", ".join(f"array{(*(*x, 'normal')[:3], seed)}" for seed, x in enumerate(arguments))
     imports = "import numpy as np\nimport tracegrad as tg\nfrom tests.fuzz.arrays import array"
     check(Case(f"{imports}\nf = {function}\narguments = [{arrays}]", target, call))
 
@@ -29,5 +29,5 @@ def test_winograd_on_an_image_of_one_window(target):
 
 @pytest.mark.parametrize("row", [(1,), (1, 1), (3,)])
 def test_the_last_of_repeated_writes_stays_whatever_the_rows_shape(row):
-    write = "lambda x, i, v: [y := x.copy(), y.__setitem__(i % 4, v)][:1]"
-    check_function(write, ("float64", (4, *row)), ("int64", (40, 3)), ("float64", (40, 1, *row)))
+    write = "lambda x, i, v: [y := x.copy(), y.__setitem__(i, v)][:1]"
+    check_function(write, ("float64", (30, *row)), ("int64", (200, 3), 30), ("float64", (200, 1, *row)))
