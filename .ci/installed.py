@@ -44,7 +44,7 @@ def require_files(archive, names, expected):
 def checked_wheel(python, folder):
     """The wheel is built from the source distribution, so that both are tested."""
     pip_install(python, "build")
-    run(python, "-m", "build", "--quiet", "--outdir", folder, ROOT)
+    run(python, "-m", "build", "-qq", "--outdir", folder, ROOT)
     (source,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
     library = {"tracegrad/py.typed", *(str(path.relative_to(ROOT)) for path in ROOT.glob("tracegrad/**/*.py"))}
     with tarfile.open(source) as archive:
