@@ -198,6 +198,23 @@ def test_the_shape_changes_only_outside_a_trace(jit):
         jit(lambda: w.set_value(np.ones(5)))()
 
 
+def test_a_value_with_run_time_sizes_is_stored_if_it_fits():
+    w = tg.shared(np.zeros(2))
+    means, positives = (
+        tg.jit(f, dynamic=True) for f in (lambda x: w.set_value(x.mean(0)), lambda x: w.set_value(x[x > 0]))
+    )
+    for rows in (3, 5):
+        means(np.full((rows, 2), float(rows)))
+        assert w.get_value().tolist() == [rows, rows]
+    positives(np.array([1.0, -1, 2]))
+    for columns in (1, 4):
+        with pytest.raises(TypeError, match=rf"cannot change to shape \({columns},\)"):
+            means(np.ones((3, columns)))
+    with pytest.raises(ValueError, match="differ on axis 0"):
+        positives(np.ones(3))
+    assert w.get_value().tolist() == [1, 2]
+
+
 def test_givens_reaches_compiled_functions(jit):
     w = tg.shared(np.ones(2))
     total, bump = jit(lambda: w.sum()), jit(lambda: w.set_value(w + 1))

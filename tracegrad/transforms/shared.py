@@ -213,11 +213,16 @@ def _write(values: Mapping[Cell, Any]) -> None:
     if trace is None:
         store(values)
         return
+    fitted = {}
     for variable, value in values.items():
-        if value.value.type != trace.read(variable).value.type:
-            raise TypeError(f"inside a traced function, {variable!r} cannot change to shape {value.shape}")
-    for variable, value in values.items():
-        trace.write(variable, trace.lift(value))
+        old, new = trace.read(variable), trace.lift(value)
+        if new.ndim != old.ndim or any(
+            isinstance(x, int) and x != y for x, y in zip(new.shape, old.shape, strict=True)
+        ):
+            raise TypeError(f"inside a traced function, {variable!r} cannot change to shape {new.shape}")
+        fitted[variable] = new.fitted(old.shape)  # run-time sizes are checked when it runs
+    for variable, new in fitted.items():
+        trace.write(variable, new)
 
 
 def shared(
