@@ -51,6 +51,8 @@ def case_for(seed, target=None):
     call = rng.choices(["bare", "jit", "dynamic"], [7, 1, 2])[0]
     is_smooth = seed % 10 == 0 or (seed % 10 > 1 and flavour is generate.SMOOTH)
     source = _program(rng, seed, flavour, room, cost=5 if target == "gpu" else 1).source
+    if call == "dynamic" and ".accumulate" in source and _derivatives(source):
+        call = "jit"  # a running maximum shares a tie's gradient otherwise if its length is not fixed
     return Case(source, target, call, has_slope=is_smooth and room <= 5000 and _derivatives(source) <= 1)
 
 
@@ -84,7 +86,9 @@ def check(case):
             raise Fault(f"{name}: {difference}")
 
     reference = Reference(graph, arguments)
-    require("NumPy", program.in_numpy(), reference, signed_zeros and not _SUM_OF_NO_AXES.search(case.source))
+    # `vmap` has stabilised its function already.
+    as_written = reference.as_written() if "tg.vmap" in case.source else reference
+    require("NumPy", program.in_numpy(), as_written, signed_zeros and not _SUM_OF_NO_AXES.search(case.source))
     if (stable := stabilize(graph)) is not graph:
         reference = Reference(stable, arguments)
     if case.has_slope and (difference := slope_difference(program)):

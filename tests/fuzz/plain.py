@@ -11,7 +11,7 @@ from scipy import special  # noqa: F401
 
 import tracegrad as tg
 from tracegrad import Rop, checkpoint, grad, stop_gradient  # noqa: F401
-from tracegrad.trace.stack import active_trace
+from tracegrad.trace import Tracer, active_trace
 
 
 def _instead_of(real):
@@ -60,8 +60,9 @@ def switch(index, branches):
     return branches[min(max(int(index), 0), len(branches) - 1)]()
 
 
-@_instead_of(tg.cond)
 def cond(condition, if_true, if_false):
+    if isinstance(condition, Tracer):  # otherwise NumPy itself may run, and fail in, the side that is not taken
+        return tg.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 

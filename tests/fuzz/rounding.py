@@ -5,6 +5,7 @@ Each operation that may round otherwise than NumPy's gets a random error, some t
 right to the bit, and any other element as near as the runs are to each other.
 """
 
+import copy
 import zlib
 from unittest import mock
 
@@ -28,6 +29,7 @@ _OF_EXPONENTIALS = {"softmax", "log_softmax", "logsumexp", "logaddexp"}
 _EITHER_ZERO = {"maximum", "minimum", "max", "min", "sort", *_SUMS}
 _MATH = {op.name for op in vars(ops.transcendental).values() if isinstance(op, ops.Elementwise)} - {"sqrt"}
 _MATH |= {"sigmoid", "softplus", "log1mexp"}
+_BESIDE_ONE = {"log1p", "expm1", "softplus", "log1mexp"}
 _SPECIAL = {op.name for op in vars(ops.special).values() if isinstance(op, ops.Elementwise)}
 _SPECIAL |= {"normal_tail_ratio", "polygamma_step", "gamma_density", "gamma_tail_moment"}
 _SPECIAL_ULPS = 40  # the largest of their documented bounds
@@ -44,7 +46,13 @@ class Reference:
 
     def __init__(self, graph, arguments):
         self._graph, self._arguments, self._runs, self._untouched = graph, arguments, [], None
-        self.results = interpret(graph, arguments)
+        self.results, self._as_written = interpret(graph, arguments), False
+
+    def as_written(self):
+        """One that allows for the errors of the formulas that stable forms have replaced, such as `log(1 + x)`."""
+        other = copy.copy(self)
+        other._runs, other._as_written = [], True
+        return other
 
     def difference(self, found, signed_zeros):
         """Describes the first result that is wrong, or gives None."""
@@ -67,7 +75,9 @@ class Reference:
             self._watching(_CORRECTLY_ROUNDED, lambda _, xs, y, params: self._untouched.update(map(_digest, xs)) or y)
         while len(self._runs) <= number:
             pair, side = divmod(len(self._runs), 2)
-            self._runs.append(self._watching(_MAY_DIFFER, _Errors(pair, 1 - 2 * side, self._untouched)))
+            self._runs.append(
+                self._watching(_MAY_DIFFER, _Errors(pair, 1 - 2 * side, self._untouched, self._as_written))
+            )
         return self._runs[number]
 
     def _watching(self, names, change):
@@ -114,7 +124,8 @@ def _excuses(other, ours, right, signed_zeros):
 
 
 class _Errors:
-    def __init__(self, seed, sign, untouched):
+    def __init__(self, seed, sign, untouched, as_written):
+        self._as_written = as_written
         self._rng, self._sign, self._untouched = np.random.default_rng(seed), sign, untouched
 
     def __call__(self, node, operands, y, params):
@@ -148,6 +159,8 @@ class _Errors:
             largest = 1 + max(_sizes(x).max(initial=0) for x in operands)
             terms = 0 if name == "logaddexp" else np.prod([operands[0].shape[axis] for axis in params["axes"]])
             return abs(_wide(y)) * largest if name == "softmax" else abs(_wide(y)) + largest, terms
+        if self._as_written and name in _BESIDE_ONE:
+            return abs(_wide(y)) + 1, 0
         if name in _SPECIAL:
             return np.maximum(abs(_wide(y)), 1), 8 * _SPECIAL_ULPS
         if name in _FACTORISED or name in _FOURIER:  # by the measure of whole arrays, since all are well conditioned

@@ -12,7 +12,7 @@ from tests.fuzz.program import Program
 def shrink(source, fails):
     """`fails` takes the source of a program that NumPy can run."""
     tree, tried = ast.parse(source), set()
-    while True:
+    while _runs(source):
         before = source
         for edits in (_fewer_results, _fresh_arguments, _simpler_statements, _smaller_numbers):
             position = 0
@@ -25,7 +25,8 @@ def shrink(source, fails):
                 else:
                     position += 1
         if source == before:
-            return source
+            break
+    return source
 
 
 def _cost(source):

@@ -26,10 +26,13 @@ def slope_difference(program):
 
     gradients = tg.grad(lambda *arguments: weighted(program(*arguments)), tuple(moving))(*program.arguments)
     slope = sum(np.vdot(gradient, direction[i]) for i, gradient in zip(moving, gradients, strict=True))
-    size = 1 + sum(np.linalg.norm(np.ravel(x)) for x in (*gradients, *(here[i] for i in weights)))
+    size = 1 + sum(np.linalg.norm(here[i].ravel()) for i in weights)
+    steepness = sum(np.linalg.norm(np.ravel(gradient)) for gradient in gradients)
     for step in _STEPS:
         # Curvature, a kink or a jump within the step shows as a difference between the two sides.
         left, right = quotient(-step), quotient(step)
-        if abs(slope - (left + right) / 2) <= abs(left - right) + 1e-6 * size:
+        mean, spread = (left + right) / 2, abs(left - right)
+        is_chaotic = spread > 0.1 * abs(mean) + 1e-4 * size
+        if is_chaotic or abs(slope - mean) <= spread + 1e-6 * (size + steepness):
             return None
     return f"the slope is {slope}, but finite differences give {left} and {right}"

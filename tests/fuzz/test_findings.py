@@ -31,3 +31,9 @@ def test_winograd_on_an_image_of_one_window(target):
 def test_the_last_of_repeated_writes_stays_whatever_the_rows_shape(row):
     write = "lambda x, i, v: [y := x.copy(), y.__setitem__(i, v)][:1]"
     check_function(write, ("float64", (30, *row)), ("int64", (200, 3), 30), ("float64", (200, 1, *row)))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_gpu_adds_at_an_index_that_it_has_just_checked():
+    beside_a_copy = "lambda x, y, i: [y, tg.grad(lambda x: x[i])(x)]"
+    check_function(beside_a_copy, ("float64", (2,)), ("float64", (2,)), ("int64", (), 2), target="gpu")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tracegrad.loops import index as ix
 from tracegrad.loops.index import Integer, Var
 from tracegrad.loops.nest import Loop, Nest, Store
-from tracegrad.loops.scalars import Buffer, Scalars
+from tracegrad.loops.scalars import Buffer, Load, Scalars, index_operands, walk
 from tracegrad.ops.reduction import identity
 
 
@@ -46,6 +46,10 @@ def _fold(nest: Nest, stores: list[Store]) -> Fold:
     is_apart = all(_is_injective(store.offset, kept) for store in stores) and (
         len(stores) == 1 or (covers and is_plain)
     )
+    # A total is stored after the nest's body, so an address that the body computes is gone by then.
+    addressing = walk([x for store in stores for x in index_operands(store.offset)])
+    written = {store.buffer for store in nest.stores}
+    is_apart = is_apart and not any(isinstance(x, Load) and x.buffer in written for x in addressing)
     return Fold(stores, kept, not is_apart, is_apart and covers and stores[0].fresh)
 
 
