@@ -138,7 +138,8 @@ class _Errors:
             ulps = (_ULPS + terms / 8) if y.itemsize > 2 else _HALF_ULPS
             error = ulps * (size * float(limits.eps) + float(limits.smallest_subnormal))
             overflows = size > float(limits.max)  # a partial sum may, in some order
-            moved = np.where(overflows, np.where(noise.real > 0, np.nan, 0), _wide(y) + noise * error)
+            anything = np.where(abs(noise.real) > 0.75, noise.real * np.inf, np.where(noise.real > 0, np.nan, 0))
+            moved = np.where(overflows, anything, _wide(y) + noise * error)
             y = np.where(np.isfinite(y) | (overflows & (name in _SUMS)), moved, y).astype(y.dtype)
         return np.where((y == 0) & (noise.real > 0), -y, y) if name in _EITHER_ZERO else y
 

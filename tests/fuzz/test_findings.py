@@ -6,7 +6,7 @@ from tests.fuzz.compare import Case, check
 
 
 def check_function(function, *arguments, target="host", call="bare"):
-    """Each argument is a dtype, a shape and, for indices, the length that they index."""
+    """Each argument is a dtype, a shape and perhaps its contents."""
     arrays = ", ".join(f"array{(*(*x, 'normal')[:3], seed)}" for seed, x in enumerate(arguments))
     imports = "import numpy as np\nimport tracegrad as tg\nfrom tests.fuzz.arrays import array"
     check(Case(f"{imports}\nf = {function}\narguments = [{arrays}]", target, call))
@@ -37,3 +37,11 @@ def test_the_last_of_repeated_writes_stays_whatever_the_rows_shape(row):
 def test_a_gpu_adds_at_an_index_that_it_has_just_checked():
     beside_a_copy = "lambda x, y, i: [y, tg.grad(lambda x: x[i])(x)]"
     check_function(beside_a_copy, ("float64", (2,)), ("float64", (2,)), ("int64", (), 2), target="gpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "length", "step"), [("host", "int64", 2052, 1), ("avx512", "float32", 30802, 2)]
+)
+def test_a_row_of_padding_is_not_read_where_its_last_vector_is_half_empty(target, dtype, length, step):
+    padded = f"lambda x, y: [(np.pad(x[:, ::{step}], [(1, 3), (0, 0)]).astype('float32') * y).sum(1)]"
+    check_function(padded, (dtype, (2, step * length), "whole"), ("float32", (length,), "whole"), target=target)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from tracegrad.loops.llvm.masks import safe_mask
 from tracegrad.loops.llvm.values import BOOL, I32, I64, PTR, VOID, Operand, Reg, Ty, literal
 from tracegrad.loops.llvm.variables import Variable
 
@@ -194,6 +195,10 @@ class Function:
                 value.set(self.load(target, address))
             return value.get()
         kind = "load" if address.ty.lanes == 1 else "gather"
+        if kind == "load" and mask is not None:
+            mask = safe_mask(self.coerce(mask, BOOL.vector(target.lanes)), target)
+            if mask is None:
+                return self.const(target, 0)
         name = f"llvm.masked.{kind}.{target.suffix}.{address.ty.suffix}"
         lanes = self.coerce(True if mask is None else mask, BOOL.vector(target.lanes))
         return self.call(name, target, address, self.const(I32, target.bytes), lanes, self.const(target, 0))
