@@ -95,3 +95,13 @@ def test_weights_of_a_run_time_size(replace):
 
     weights = np.arange(9.0)
     np.testing.assert_array_equal(tg.jit(pick)(weights, 7), pick(weights, 7))
+
+
+def test_permutations_under_vmap_with_run_time_sizes():
+    shuffled = tg.vmap(lambda key, x: tg.random.permutation(key, x))
+    dynamic = tg.jit(shuffled, dynamic={"key": (0,), "x": (0, 1)})
+    for rows, length in ((3, 5), (4, 9)):
+        keys, x = tg.random.split(tg.random.key(0), rows), np.arange(rows * length).reshape(rows, length)
+        assert dynamic(keys, x).tolist() == [
+            tg.random.permutation(*pair).tolist() for pair in zip(keys, x, strict=True)
+        ]

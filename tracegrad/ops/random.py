@@ -82,8 +82,9 @@ def _batch_swaps(instances: Instances, *operands: Expr) -> Expr:
     items, *pairs = instances.stacked(operands)
     builder = items.builder
     starts = (builder.iota(instances.size) * builder.size(items.shape[1])).expand(pairs[0].shape, [1])
-    flat = (x.reshape([element_count(builder, x.shape)]) for x in (items, *(starts + position for position in pairs)))
-    return swap_each(*flat).reshape(items.shape)
+    count = element_count(builder, starts.shape)  # once, or a run-time size would be two
+    here, there = ((starts + position).reshape([count]) for position in pairs)
+    return swap_each(items.reshape([element_count(builder, items.shape)]), here, there).reshape(items.shape)
 
 
 # (items, here, there): `items`, after exchanging those at `here[i]` and `there[i]` for each i in turn. The positions
