@@ -118,6 +118,17 @@ def test_gradients_in_single_precision(name):
     assert_close(gradient, [g.astype(np.float32) for g in problem.gradient(problem.point)], 1e-4)
 
 
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name != "cond"])  # its branches have fixed shapes
+def test_gradients_with_every_axis_dynamic(name):
+    problem = PROBLEMS[name]
+
+    def cost(point):
+        return sum(np.sum(np.sin(y)) for y in problem.traced(point))
+
+    gradient = tg.jit(tg.grad(cost), dynamic=True, mode="interpret")
+    assert_close(gradient(problem.point), tg.grad(cost)(problem.point), 1e-11)
+
+
 def test_every_registered_function_is_in_the_table(monkeypatch):
     """docs/coverage.md lists these as traced, since it is written from the same tables."""
     unused = set()

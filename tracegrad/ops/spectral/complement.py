@@ -47,7 +47,8 @@ def _length(x: Expr) -> Expr:
 
 def _transpose(ct: Expr, tangent: Any, basis: Expr, kept: tuple[Dim]) -> list[Expr | None]:
     """A loss of the span alone makes `extra.T @ ct` Hermitian. That is tried on one vector, since it may be vast."""
-    extra, pulled, builder = _trailing(basis, *kept), _trailing(ct, *kept), ct.builder
+    extra, builder = _trailing(basis, *kept), ct.builder
+    pulled = slice_axis(ct, ct.ndim - 1, *kept, extra.shape[-1])
     steps = builder.iota(extra.shape[-1]).astype(ct.real.dtype) + 1
     probe = as_column(sin(steps * steps).astype(ct.dtype)).broadcast_to((*ct.shape[:-2], extra.shape[-1], 1))
     skew = dot(swap_last(extra), dot(pulled, probe)) - dot(adjoint(pulled), dot(extra.conj(), probe))
