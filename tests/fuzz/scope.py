@@ -181,6 +181,9 @@ class Scope:
         with np.errstate(all="ignore"):
             exec(text, self.draft.examples)
 
+    def shape_of(self, expression):
+        return np.shape(eval(expression, self.draft.examples))
+
     def named(self, prefix, expression, contents=None):
         """A value that no statement here assigns."""
         self.run(f"{(name := self.name(prefix))} = {expression}")

@@ -175,7 +175,10 @@ def scattered(s, x):
         return None
     index = _picking(s, target)
     ufunc = s.pick(*["add"] * 4, "maximum" if s.room <= 1500 else "add")  # that is interpreted an element at a time
-    s.do(f"np.{ufunc}.at({target}, np.s_[{index}], {_update(s, target, index)})")
+    update, shape = _update(s, target, index), s.shape_of(f"{target}[{index}]")
+    if target.ndim == 1 < len(shape):  # NumPy 2.4 would read past a vector of updates, and not broadcast it
+        update = f"np.broadcast_to({update}, {shape})"
+    s.do(f"np.{ufunc}.at({target}, np.s_[{index}], {update})")
     return [target]
 
 

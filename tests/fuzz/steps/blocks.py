@@ -46,7 +46,8 @@ def _next_state(s, state):
         y = _fitted(s, x)
         if x.kind == "b":
             return f"{x} ^ {y}"
-        small = f"({x} + {y}) % 7" if x.is_whole and not s.draft.flavour.is_smooth else f"np.sin({x} + {y})"
+        stays_whole = x.kind in "iu" or (x.is_whole and not s.draft.flavour.is_smooth)
+        small = f"({x} + {y}) % 7" if stays_whole else f"np.sin({x} + {y})"
         added = f"{x} + {y} % 2" if "%" in small else f"{x} - np.tanh({y})"
         other = s.pick(*(z for z in state if (z.shape, z.dtype) == (x.shape, x.dtype)))
         replaced = s.pick(other, other, small.replace(f"{x} + ", ""), f"np.ones_like({x})")
