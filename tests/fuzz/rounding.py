@@ -141,7 +141,10 @@ class _Errors:
             anything = np.where(abs(noise.real) > 0.75, noise.real * np.inf, np.where(noise.real > 0, np.nan, 0))
             moved = np.where(overflows, anything, _wide(y) + noise * error)
             y = np.where(np.isfinite(y) | (overflows & (name in _SUMS)), moved, y).astype(y.dtype)
-        return np.where((y == 0) & (noise.real > 0), -y, y) if name in _EITHER_ZERO else y
+        if name not in _EITHER_ZERO:
+            return y
+        zero = np.zeros_like(y)
+        return np.where(y == 0, np.where(noise.real > 0, -zero, zero), y)
 
     def _noise(self, y):
         """Between a half and 1, with either sign."""
