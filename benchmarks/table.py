@@ -69,7 +69,7 @@ def draw(rows: list[Row], path: str) -> None:
         colours = ["tab:blue" if value >= 1 else "tab:red" for value in values]
         bars = panel.barh([row.name for row in rows], [value - 1 for value in values], left=1, color=colours)
         panel.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=8)
-        panel.set(title=title, xscale="log", xlim=(min(0.9, min(values) / 2), 2.2 * max(values)))
+        panel.set(title=title, xscale="log", xlim=(min(0.9, min(values) / 2), 3 * max(values)))
         panel.xaxis.set_major_formatter("{x:g}x")
         panel.axvline(1, color="black", linewidth=0.8)
     panels[0].invert_yaxis()
