@@ -9,7 +9,6 @@ from pathlib import Path
 
 import tracegrad as tg
 from tools.public_api import MADE, RESULTS, Name, public_names
-from tracegrad.stats.distribution import Distribution
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -32,8 +31,6 @@ for `inspect.signature`. Arrays are `Any`, since a function may be given traced 
 
 def summary(value: object) -> str:
     """The first sentence of its own docstring, or the first two if that is very short."""
-    if isinstance(value, Distribution):
-        return "Has " + ", ".join(f"`{method}`" for method in dir(value) if method != "name") + "."
     is_plain_attribute = not callable(value) and type(value).__module__ == "builtins"
     text = "" if is_plain_attribute and not isinstance(value, property | type(tg)) else value.__doc__ or ""
     paragraph = " ".join(inspect.cleandoc(text).partition("\n\n")[0].split())

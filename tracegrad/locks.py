@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 
-_IMPORTED_ON_FIRST_USE = ("tracegrad", "llvmlite", "ml_dtypes", "numpy", "platformdirs", "safetensors", "scipy")
+_IMPORTED_ON_FIRST_USE = ("tracegrad", "llvmlite", "ml_dtypes", "numpy", "safetensors", "scipy")
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
 

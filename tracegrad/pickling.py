@@ -134,5 +134,4 @@ def gives_picklable(factory: Callable[P, Any]) -> Callable[P, Any]:
         made, name = factory(*args, **kwargs), f"{factory.__module__.split('.')[1]}.{factory.__name__}"
         return Wrapper.of(made, made, lambda: as_call(name, *args, **kwargs))
 
-    make.__module__ = ".".join(factory.__module__.split(".")[:2])
     return make

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.fuzz.plain import cond, fori_loop
 
 SHAPES = [(600, 2), (400, 3), (300, 4), (24, 24), (40, 17), (200, 200), (600, 1)]
 PLACES = [
@@ -66,12 +67,6 @@ def random_step(rng):
     return "\n    ".join(["def step(i, a, b, picks, matrix):", "n, m = a.shape", *lines])
 
 
-def python_fori_loop(low, high, body, state):
-    for j in range(low, high):
-        state = body(j, state)
-    return state
-
-
 def repeated(step, a, b, *fixed):
     seen = []
     for i in range(3):
@@ -111,7 +106,7 @@ def on_variables(step, device, a, b, *fixed):
 def check(seed, device):
     rng, draws = random.Random(seed), np.random.default_rng(seed)
     source, (n, m) = random_step(rng), rng.choice(SHAPES)
-    plain = {"np": np, "cond": lambda p, f, g: f() if p else g(), "fori_loop": python_fori_loop}
+    plain = {"np": np, "cond": cond, "fori_loop": fori_loop}
     traced = {"np": tg.numpy, "cond": tg.cond, "fori_loop": tg.fori_loop}
     for names in (plain, traced):
         exec(source, names)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tracegrad as tg
+from tests.fuzz.plain import cond, fori_loop
 
 ARRAYS = ["x", "y", "a", "b", "v.get_value()", "w.get_value()", "(table + 0 * x)"]
 NUMBERS = ["k", "{p}[0]", "{p}[k]", "{p}.sum()", "{p}.max()", "scale", "box.rate", "cfg['shift']", "helper(k)"]
@@ -79,19 +80,13 @@ class PlainVariable:
         self.value[index] = value
 
 
-def plain_fori_loop(low, high, body, state):
-    for i in range(low, high):
-        state = body(i, state)
-    return state
-
-
 PLAIN = {
     "shared": PlainVariable,
     "jit": lambda f, dynamic: f,
     "update": lambda values: [variable.set_value(x) for variable, x in values.items()],
     "say": lambda text, x: print(text.format(x)),
-    "cond": lambda test, f, g: f() if test else g(),
-    "fori_loop": plain_fori_loop,
+    "cond": cond,
+    "fori_loop": fori_loop,
 }
 OURS = {
     "shared": tg.shared,

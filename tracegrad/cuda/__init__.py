@@ -34,19 +34,16 @@ def get_context(name: str) -> str:
 
 def new_stream(device: str | None = None) -> Stream:
     """A stream of its own on the device. In `with stream:`, this thread's work goes to it."""
-    """Makes a stream. Within `with stream:`, its device's work is queued on it. Arrays may pass between streams."""
     return Stream(gpu_or_default(device))
 
 
 def current_stream(device: str | None = None) -> Stream:
     """The stream that this thread's work on a device goes to."""
-    """The stream that this thread's work on the device goes to."""
     return gpu_or_default(device).stream
 
 
 def synchronize(device: str | None = None) -> None:
     """Waits for the work of all the device's streams."""
-    """Waits for all the work on a device."""
     gpu = gpu_or_default(device)
     gpu.synchronize()
     return_borrowed(gpu)
@@ -54,12 +51,10 @@ def synchronize(device: str | None = None) -> None:
 
 def memory_stats(device: str | None = None) -> Statistics:
     """The memory pool's bytes `in_use`, `cached` and `peak_in_use`, and its `allocations` and `driver_allocations`."""
-    """The pool's bytes `in_use`, `cached` and `peak_in_use`, and its `allocations` and `driver_allocations`."""
     return gpu_or_default(device).pool.statistics()
 
 
 def empty_cache(device: str | None = None) -> None:
     """Waits for the device, and gives the pool's unused memory back to the driver."""
-    """Waits for the device, and gives the memory that no array uses back to the driver, for other libraries."""
     synchronize(device)
     gpu_or_default(device).empty_cache()

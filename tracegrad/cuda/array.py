@@ -99,7 +99,6 @@ class DeviceArray(Arithmetic):
 
     def to_device(self, device: Any, /) -> Any:
         """The array on a GPU, or for "cpu" as a NumPy array. It is copied only if it is elsewhere."""
-        """The array on that device, which for "cpu" is a NumPy array."""
         return moved(self, None if device == "cpu" else get_device(device))
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from tracegrad import tree
 from tracegrad.cuda.foreign import as_device_array, is_on_gpu
 from tracegrad.ir.dtypes import FLOAT64, DType, accumulator, is_complex, is_inexact, real_dtype
 from tracegrad.optim.schedules import cosine_decay, exponential_decay, linear_schedule, piecewise_constant, warmup
-from tracegrad.pickling import Deferred, Wrapper, as_call
+from tracegrad.pickling import Deferred, Wrapper, as_call, name_publicly
 from tracegrad.trace import Skeleton, Tracer, active_trace, describe, is_value, lift, split, user_errors, wrap
 from tracegrad.transforms.bodies import require_no_lists
 from tracegrad.transforms.shared import Shared, shared, update
@@ -213,3 +213,6 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> Any:
         return (_array(leaf) * scale.astype(_working_dtype(leaf))).astype(_dtype(leaf)) if _is_trained(leaf) else leaf
 
     return tree.map(scaled, grads)
+
+
+name_publicly(globals())

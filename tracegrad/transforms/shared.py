@@ -216,9 +216,7 @@ def _write(values: Mapping[Cell, Any]) -> None:
     fitted = {}
     for variable, value in values.items():
         old, new = trace.read(variable), trace.lift(value)
-        if new.ndim != old.ndim or any(
-            isinstance(x, int) and x != y for x, y in zip(new.shape, old.shape, strict=True)
-        ):
+        if ops.common_shape(new.shape, old.shape) is None:
             raise TypeError(f"inside a traced function, {variable!r} cannot change to shape {new.shape}")
         fitted[variable] = new.fitted(old.shape)  # run-time sizes are checked when it runs
     for variable, new in fitted.items():
